@@ -1,0 +1,130 @@
+//! A directory of spec files that a runtime watches.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::{Format, MAX_SPEC_BYTES, ParseError, Spec};
+
+/// A failure with one spec file.
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    /// The name would lead out of the directory.
+    #[error("{0:?} is not a CDI spec name: it must be a file name")]
+    Name(String),
+    /// The spec is not valid.
+    #[error("invalid CDI spec {path}: {cause}")]
+    Content {
+        /// The file.
+        path: PathBuf,
+        /// The mistake.
+        cause: ParseError,
+    },
+    /// The filesystem refused.
+    #[error("cannot {action} CDI spec {path}: {cause}")]
+    Io {
+        /// `read`, `write` or `remove`.
+        action: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
+}
+
+/// Spec files by name, without their extensions.
+#[derive(Clone, Debug)]
+pub struct SpecDir {
+    directory: PathBuf,
+    format: Format,
+}
+
+impl SpecDir {
+    /// Specs in `directory`, to be written in `format`. The first write creates the directory.
+    pub fn new(directory: impl Into<PathBuf>, format: Format) -> Self {
+        Self { directory: directory.into(), format }
+    }
+
+    /// Where [`write`](Self::write) puts this spec.
+    pub fn path(&self, name: &str) -> Result<PathBuf, FileError> {
+        self.path_in(name, self.format)
+    }
+
+    /// Validates a spec and puts it in place atomically, unless the file already says the same.
+    ///
+    /// A copy in the other format is removed, since a device that two files define resolves in
+    /// neither. Nothing is synced: specs are meant to be written again after a reboot.
+    pub fn write(&self, name: &str, spec: &Spec) -> Result<PathBuf, FileError> {
+        let path = self.path(name)?;
+        let text = match spec.render(self.format) {
+            Ok(text) => text,
+            Err(invalid) => return Err(FileError::Content { path, cause: invalid.into() }),
+        };
+        if !read_bounded(&path).is_ok_and(|current| current == text.as_bytes())
+            && let Err(cause) = self.replace(&path, &text)
+        {
+            return Err(FileError::Io { action: "write", path, cause });
+        }
+        self.remove_in(name, self.format.other())?;
+        Ok(path)
+    }
+
+    /// Reads a spec in whichever format it was written.
+    pub fn read(&self, name: &str) -> Result<Option<Spec>, FileError> {
+        for format in [self.format, self.format.other()] {
+            let path = self.path_in(name, format)?;
+            match read_bounded(&path) {
+                Ok(text) => {
+                    return Spec::parse(&text).map(Some).map_err(|cause| FileError::Content { path, cause });
+                }
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+                Err(cause) => return Err(FileError::Io { action: "read", path, cause }),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Removes a spec in both formats. A missing one is no error.
+    pub fn remove(&self, name: &str) -> Result<(), FileError> {
+        self.remove_in(name, Format::Json)?;
+        self.remove_in(name, Format::Yaml)
+    }
+
+    /// Runtimes notice a rename within the directory, and ignore the temporary file's extension.
+    fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o755).create(&self.directory)?;
+        let mut file = tempfile::Builder::new()
+            .prefix("spec.")
+            .suffix(".tmp")
+            .permissions(Permissions::from_mode(0o644))
+            .tempfile_in(&self.directory)?;
+        file.write_all(text.as_bytes())?;
+        file.persist(path)?;
+        Ok(())
+    }
+
+    fn remove_in(&self, name: &str, format: Format) -> Result<(), FileError> {
+        let path = self.path_in(name, format)?;
+        match fs::remove_file(&path) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => {
+                Err(FileError::Io { action: "remove", path, cause })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn path_in(&self, name: &str, format: Format) -> Result<PathBuf, FileError> {
+        if name.is_empty() || name.contains(['/', '\0']) {
+            return Err(FileError::Name(name.into()));
+        }
+        Ok(self.directory.join(format!("{name}.{}", format.extension())))
+    }
+}
+
+/// Reads one byte past the limit, so that parsing can tell.
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    File::open(path)?.take(MAX_SPEC_BYTES as u64 + 1).read_to_end(&mut text)?;
+    Ok(text)
+}

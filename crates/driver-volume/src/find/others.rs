@@ -1,0 +1,117 @@
+//! The driver's programs, firmware and loader files.
+
+use std::path::{Path, PathBuf};
+
+use super::tree::Tree;
+use super::{Search, Source, Sources, places};
+use crate::DriverVersion;
+use crate::elf::{Elf, ElfError, Machine};
+use crate::manifest::FIXED_PATHS;
+
+const MAX_LOADER_FILE_BYTES: u64 = 64 << 10;
+
+/// Not `nvidia-modprobe`: it is setuid, and makes device nodes.
+const PROGRAMS: [&str; 7] = [
+    "nvidia-smi",
+    "nvidia-debugdump",
+    "nvidia-persistenced",
+    "nvidia-cuda-mps-control",
+    "nvidia-cuda-mps-server",
+    "nvidia-imex",
+    "nvidia-imex-ctl",
+];
+
+/// Each loader's directory, and the parent under which a container gets it.
+const LOADER_DIRECTORIES: [(&str, &str); 5] = [
+    ("vulkan/icd.d", "/etc"),
+    ("vulkan/implicit_layer.d", "/etc"),
+    ("OpenCL/vendors", "/etc"),
+    ("glvnd/egl_vendor.d", "/usr/share"),
+    ("egl/egl_external_platform.d", "/usr/share"),
+];
+
+pub(super) fn collect(tree: &mut Tree, search: &Search, version: &DriverVersion, sources: &mut Sources) {
+    let with_extras = |known: Vec<PathBuf>| [search.extra_directories.clone(), known].concat();
+    programs(tree, &with_extras(places::PROGRAMS.map(PathBuf::from).into()), search.machine, sources);
+    firmware(tree, &with_extras(places::firmware()), version, sources);
+    for parent in with_extras(places::LOADER_FILES.map(PathBuf::from).into()) {
+        loader_files(tree, &parent, sources);
+        take(
+            tree,
+            &parent.join("nvidia/nvoptix.bin"),
+            format!("{FIXED_PATHS}/usr/share/nvidia/nvoptix.bin"),
+            sources,
+        );
+    }
+}
+
+/// Takes the file at `path`, if there is one and nothing has that place yet.
+fn take(tree: &mut Tree, path: &Path, place: String, sources: &mut Sources) {
+    if !sources.contains_key(&place)
+        && let Ok(entry) = tree.watch(path)
+    {
+        match tree.source(&entry) {
+            Ok(source) => drop(sources.insert(place, source)),
+            Err(error) => tree.reject(path, error),
+        }
+    }
+}
+
+fn programs(tree: &mut Tree, directories: &[PathBuf], machine: Machine, sources: &mut Sources) {
+    for directory in directories {
+        let Ok((directory, names)) = tree.list(directory) else { continue };
+        for name in names.iter().filter(|name| PROGRAMS.contains(&name.as_str())) {
+            let path = directory.join(name);
+            let file = tree.watch(&path).and_then(|entry| entry.open());
+            match file.map_err(ElfError::from).and_then(Elf::read) {
+                Ok(elf) if elf.machine != Some(machine) => tree.reject(path, "is for another machine"),
+                Ok(_) | Err(ElfError::NotElf) => take(tree, &path, format!("bin/{name}"), sources),
+                Err(error) => tree.reject(path, error),
+            }
+        }
+    }
+}
+
+fn firmware(tree: &mut Tree, parents: &[PathBuf], version: &DriverVersion, sources: &mut Sources) {
+    for parent in parents {
+        let Ok((directory, names)) = tree.list(parent.join(format!("nvidia/{version}"))) else { continue };
+        for name in names.iter().filter(|name| name.starts_with("gsp") && name.ends_with(".bin")) {
+            take(
+                tree,
+                &directory.join(name),
+                format!("{FIXED_PATHS}/lib/firmware/nvidia/{version}/{name}"),
+                sources,
+            );
+        }
+    }
+}
+
+fn loader_files(tree: &mut Tree, parent: &Path, sources: &mut Sources) {
+    for (loader, place) in LOADER_DIRECTORIES {
+        let Ok((directory, names)) = tree.list(parent.join(loader)) else { continue };
+        for name in names.iter().filter(|name| is_nvidia_loader_file(name)) {
+            let path = directory.join(name);
+            let bytes = tree.watch(&path).and_then(|entry| entry.read(MAX_LOADER_FILE_BYTES));
+            match bytes.and_then(|bytes| String::from_utf8(bytes).map_err(std::io::Error::other)) {
+                Ok(text) => {
+                    let source = Source::Text(without_host_directories(&text));
+                    sources.entry(format!("{FIXED_PATHS}{place}/{loader}/{name}")).or_insert(source);
+                }
+                Err(error) => tree.reject(path, error),
+            }
+        }
+    }
+}
+
+fn is_nvidia_loader_file(name: &str) -> bool {
+    name.contains("nvidia") && (name.ends_with(".json") || name.ends_with(".icd"))
+}
+
+/// RPMs name the library by its path on the host. In a container only its bare name resolves.
+fn without_host_directories(text: &str) -> String {
+    let bare = |part| {
+        let file_name = Path::new(part).file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        if str::starts_with(part, '/') && file_name.starts_with("lib") { file_name } else { part }
+    };
+    text.split('"').map(bare).collect::<Vec<_>>().join("\"")
+}

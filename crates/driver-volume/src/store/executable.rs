@@ -1,0 +1,53 @@
+//! Programs that the host's runtime must be able to run.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use rustix::fs::StatVfsMountFlags;
+use rustix::mount::{MountFlags, mount_bind, mount_remount};
+
+use super::label::{self, Label};
+use super::{StoreError, failed_to, write};
+
+/// Copies the program `source` to `target` atomically, unless that is the same already.
+pub fn install_program(source: &Path, target: &Path) -> Result<(), StoreError> {
+    let program = fs::read(source).map_err(failed_to("read", source))?;
+    if fs::read(target).is_ok_and(|installed| installed == program) {
+        return Ok(());
+    }
+    let (directory, staged) = (target.parent().unwrap_or(target), target.with_extension("new"));
+    let install = || {
+        write::create_directories(directory)?;
+        let lock = File::open(directory)?;
+        lock.lock()?;
+        let _ = fs::remove_file(&staged);
+        write::file(&staged, 0o755, |file| file.write_all(&program))?;
+        label::apply(&staged, Label::HostProgram)?;
+        fs::rename(&staged, target)?;
+        lock.sync_all()
+    };
+    install().map_err(failed_to("install", target))
+}
+
+/// Makes `directory` executable where its filesystem is mounted `noexec`, as `/var` is on some hosts.
+///
+/// From a container, this reaches the host if the directory is mounted with bidirectional
+/// propagation. A runtime may clear `noexec` on that mount alone, so `host_view` names the same
+/// directory below a recursive mount of the host's root. Returns whether anything was mounted.
+pub fn allow_execution(directory: &Path, host_view: Option<&Path>) -> Result<bool, StoreError> {
+    write::create_directories(directory).map_err(failed_to("create", directory))?;
+    let is_noexec =
+        |path: &Path| rustix::fs::statvfs(path).is_ok_and(|fs| fs.f_flag.contains(StatVfsMountFlags::NOEXEC));
+    if !is_noexec(directory) && !host_view.is_some_and(is_noexec) {
+        return Ok(false);
+    }
+    // A remount does not propagate, but a new mount does, with the flags of its source.
+    let remount = || -> io::Result<bool> {
+        mount_bind(directory, directory)?;
+        mount_remount(directory, MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV, "")?;
+        mount_bind(directory, directory)?;
+        Ok(true)
+    };
+    remount().map_err(failed_to("mount without noexec", directory))
+}

@@ -1,0 +1,34 @@
+//! SELinux labels.
+
+use std::io;
+use std::path::Path;
+
+use rustix::fs::XattrFlags;
+use rustix::io::Errno;
+
+const ATTRIBUTE: &str = "security.selinux";
+
+#[derive(Clone, Copy)]
+pub(super) enum Label {
+    /// Any container may read and execute it.
+    SharedWithContainers,
+    /// The runtime may execute it, and no container may write it.
+    HostProgram,
+}
+
+/// Labels `path` if a directory above it has a label, which is how a host with SELinux looks.
+pub(super) fn apply(path: &Path, label: Label) -> io::Result<()> {
+    let is_labelled = |directory: &Path| rustix::fs::getxattr(directory, ATTRIBUTE, &mut [0u8; 0]).is_ok();
+    if !path.ancestors().skip(1).any(is_labelled) {
+        return Ok(());
+    }
+    let context: &[u8] = match label {
+        Label::SharedWithContainers => b"system_u:object_r:container_file_t:s0\0",
+        Label::HostProgram => b"system_u:object_r:bin_t:s0\0",
+    };
+    match rustix::fs::lsetxattr(path, ATTRIBUTE, context, XattrFlags::empty()) {
+        // A policy without these types (Bottlerocket), a filesystem with one fixed label, or no root.
+        Err(Errno::INVAL | Errno::NOTSUP | Errno::PERM | Errno::ACCESS) => Ok(()),
+        other => Ok(other?),
+    }
+}

@@ -1,0 +1,138 @@
+//! Digests and copies of a driver's files.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufReader, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use super::label::{self, Label};
+use super::{StoreError, failed_to};
+use crate::find::{Driver, Source};
+use crate::stamp::Identity;
+use crate::{Item, Manifest};
+
+pub(super) const DIGEST_DIGITS: usize = 16;
+
+/// Differs whenever the content might, without reading any.
+pub(super) fn digest_of_identities(driver: &Driver) -> String {
+    format!("{:x}", Sha256::digest(format!("{:?}", driver.sources)))
+}
+
+/// The same for the same files, wherever and whenever they were installed.
+pub(super) fn digest_of_content(driver: &Driver) -> Result<String, StoreError> {
+    let mut digest = Sha256::new();
+    digest.update(manifest_text(driver));
+    for source in driver.sources.values() {
+        match source {
+            Source::File(path, identity) => {
+                let hash = |file: &File| io::copy(&mut BufReader::with_capacity(1 << 16, file), &mut digest);
+                with_source(driver, path, *identity, hash).map_err(failed_to("read", path))?;
+            }
+            Source::Text(text) => digest.update(text),
+            Source::Link(_) => {}
+        }
+    }
+    Ok(format!("{:x}", digest.finalize())[..DIGEST_DIGITS].into())
+}
+
+/// Writes a whole volume into the new directory `target`, and syncs it.
+pub(super) fn volume(driver: &Driver, target: &Path) -> Result<(), StoreError> {
+    for name in ["bin", "lib", "lib64"] {
+        create_directories(&target.join(name)).map_err(failed_to("create", target))?;
+    }
+    for (name, source) in &driver.sources {
+        let path = target.join(name);
+        let mode = if name.starts_with("bin/") || name.starts_with("lib") { 0o755 } else { 0o644 };
+        let written = create_directories(path.parent().unwrap_or(target)).and_then(|()| match source {
+            Source::File(origin, identity) => file(&path, mode, |copy| {
+                with_source(driver, origin, *identity, |mut original| io::copy(&mut original, copy))
+            }),
+            Source::Text(text) => file(&path, mode, |copy| copy.write_all(text.as_bytes())),
+            Source::Link(link_target) => symlink(link_target, &path),
+        });
+        written.map_err(failed_to("write", &path))?;
+    }
+    file(&target.join(Manifest::FILE_NAME), 0o644, |file| file.write_all(manifest_text(driver).as_bytes()))
+        .and_then(|()| finish(target))
+        .map_err(failed_to("finish", target))
+}
+
+/// Moves every file of one tree to the same place in another.
+pub(super) fn move_into(from: &Path, to: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let place = to.join(entry.file_name());
+        if entry.file_type()?.is_dir() && place.is_dir() {
+            move_into(&entry.path(), &place)?;
+        } else {
+            fs::rename(entry.path(), place)?;
+        }
+    }
+    Ok(())
+}
+
+/// Containers run as any user, so modes are set whatever the umask.
+pub(super) fn create_directories(path: &Path) -> io::Result<()> {
+    let absent: Vec<_> =
+        path.ancestors().take_while(|step| !step.as_os_str().is_empty() && !step.exists()).collect();
+    fs::create_dir_all(path)?;
+    absent.into_iter().try_for_each(|directory| fs::set_permissions(directory, Permissions::from_mode(0o755)))
+}
+
+pub(super) fn file(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    fill(&mut file)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    file.sync_all()
+}
+
+/// Labels a tree for containers, and syncs its directories.
+fn finish(directory: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            finish(&entry.path())?;
+        } else {
+            label::apply(&entry.path(), Label::SharedWithContainers)?;
+        }
+    }
+    label::apply(directory, Label::SharedWithContainers)?;
+    File::open(directory)?.sync_all()
+}
+
+/// Uses a file, and fails if it is not, to the end, the one that was judged.
+fn with_source<T>(
+    driver: &Driver,
+    path: &Path,
+    judged: Identity,
+    consume: impl FnOnce(&File) -> io::Result<T>,
+) -> io::Result<()> {
+    let file = driver.root.resolve(path)?.open()?;
+    consume(&file)?;
+    if Identity::from(file.metadata()?) != judged {
+        return Err(io::Error::other(format!(
+            "{} changed meanwhile; is the driver being installed?",
+            path.display()
+        )));
+    }
+    Ok(())
+}
+
+impl Driver {
+    /// The manifest that a volume of this driver has.
+    pub fn manifest(&self) -> Manifest {
+        let item = |source: &Source| match source {
+            Source::File(_, identity) => Item::File { size: identity.size },
+            Source::Text(text) => Item::File { size: text.len() as u64 },
+            Source::Link(target) => Item::Link { target: target.clone() },
+        };
+        let items = self.sources.iter().map(|(name, source)| (name.clone(), item(source))).collect();
+        Manifest { driver_version: self.version().clone(), machine: self.machine, items }
+    }
+}
+
+fn manifest_text(driver: &Driver) -> String {
+    serde_json::to_string_pretty(&driver.manifest()).expect("a manifest is only strings and numbers") + "\n"
+}

@@ -1,0 +1,83 @@
+//! File locks, which order work across threads and across overlapping plugin pods alike.
+//!
+//! They are taken in this order: a claim's, its GPUs' by UUID, the base spec's.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// Held until dropped, or until the process dies.
+pub struct Lock {
+    _file: File,
+    /// Claims come and go, so their lock files must too.
+    remove: Option<PathBuf>,
+}
+
+impl Lock {
+    /// Blocks until it has the lock of a file or directory that stays.
+    pub fn wait(path: &Path) -> io::Result<Self> {
+        let file = if path.is_dir() { File::open(path)? } else { open(path)? };
+        file.lock()?;
+        Ok(Self { _file: file, remove: None })
+    }
+
+    /// Takes a lock whose file exists only while it is held. Dropping the future gives up the wait.
+    pub async fn transient(path: &Path, longest_pause: Duration) -> io::Result<Self> {
+        let mut pause = Duration::from_millis(1);
+        loop {
+            if let Some(lock) = Self::try_transient(path)? {
+                return Ok(lock);
+            }
+            tokio::time::sleep(pause).await;
+            pause = longest_pause.min(pause * 2);
+        }
+    }
+
+    pub fn try_transient(path: &Path) -> io::Result<Option<Self>> {
+        let file = open(path)?;
+        match file.try_lock() {
+            // The holder before may have removed the file since it was opened.
+            Ok(()) if file.metadata()?.nlink() > 0 => {
+                Ok(Some(Self { _file: file, remove: Some(path.into()) }))
+            }
+            Ok(()) | Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if let Some(path) = &self.remove {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).open(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn a_transient_lock_has_one_holder_and_leaves_no_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, is_held) = (directory.path().join("lock"), AtomicBool::new(false));
+        let contend = || {
+            for _lock in std::iter::repeat_with(|| Lock::try_transient(&path).unwrap()).flatten().take(300) {
+                assert!(!is_held.swap(true, Ordering::SeqCst));
+                std::thread::yield_now();
+                is_held.store(false, Ordering::SeqCst);
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(contend))));
+        assert!(!path.exists());
+    }
+}

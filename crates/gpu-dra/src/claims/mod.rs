@@ -1,0 +1,114 @@
+//! Prepare and unprepare.
+//!
+//! Each call first waits: for the claim's lock, the API server and the node. The kubelet may cancel it
+//! there, and nothing has changed. The changes then run on a thread that owns the lock and always finishes.
+
+mod files;
+mod ledger;
+mod locks;
+mod plan;
+mod record;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use files::ClaimFiles;
+use kubelet_plugin::{ClaimError, ClaimRef, Claims, PreparedDevice};
+pub use ledger::{Ledger, StateError};
+use locks::Lock;
+use plan::{Planner, Refusal};
+pub use record::{HeldDevice, Record};
+use tokio::sync::watch;
+
+use crate::node::Node;
+use crate::plugin::NodeState;
+use crate::specs;
+
+/// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
+const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Claim(#[from] ClaimError),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    State(#[from] StateError),
+    #[error("this node can't hand out GPUs now: {0}")]
+    Unavailable(String),
+    #[error("the driver hit a bug; its log has the details")]
+    Bug,
+}
+
+pub struct Preparer {
+    pub node_name: String,
+    pub claims: Claims,
+    pub node: watch::Receiver<NodeState>,
+    pub files: Arc<ClaimFiles>,
+}
+
+impl kubelet_plugin::Driver for Preparer {
+    type Error = Error;
+
+    async fn prepare(&self, claim: &ClaimRef) -> Result<Vec<PreparedDevice>, Error> {
+        // Before the API read, so that an unprepare can't slip in and be undone.
+        let lock = self.files.ledger.lock_claim(&claim.uid).await?;
+        let earlier = self.files.usable_record(&claim.uid)?;
+        let allocation = self.claims.allocation(claim).await;
+        let node = self.node().await?;
+
+        let boot_id = self.files.boot_id();
+        let planner = Planner { node_name: &self.node_name, boot_id: &boot_id, inventory: &node.inventory };
+        let record = match (allocation, earlier) {
+            // What this boot has prepared already does not depend on the API server.
+            (Err(ClaimError::Unreachable(_)), Some(earlier)) if earlier.boot_id == boot_id => {
+                planner.renew(earlier)?
+            }
+            (allocation, earlier) => planner.plan(claim, &allocation?, earlier)?,
+        };
+        let prepared = record.devices.iter().map(|device| PreparedDevice {
+            request: device.request.clone(),
+            pool: self.node_name.clone(),
+            device: device.name.clone(),
+            cdi_ids: specs::claim::cdi_ids(&record, device),
+            share_id: device.share_id.clone(),
+        });
+        let prepared = prepared.collect();
+        self.change(lock, move |files| files.prepare(&record, &node)).await.map(|()| prepared)
+    }
+
+    async fn unprepare(&self, claim: &ClaimRef) -> Result<(), Error> {
+        let (lock, uid) = (self.files.ledger.lock_claim(&claim.uid).await?, claim.uid.clone());
+        self.change(lock, move |files| files.unprepare(&uid)).await
+    }
+}
+
+impl Preparer {
+    async fn node(&self) -> Result<Arc<Node>, Error> {
+        let mut states = self.node.clone();
+        let _ = tokio::time::timeout(
+            FIRST_LOOK_LIMIT,
+            states.wait_for(|state| !matches!(state, NodeState::Unknown)),
+        )
+        .await;
+        match &*states.borrow() {
+            NodeState::Ready(node) => Ok(node.clone()),
+            NodeState::Unavailable(reason) => Err(Error::Unavailable(reason.clone())),
+            NodeState::Unknown => Err(Error::Unavailable("the plugin is still looking for them".into())),
+        }
+    }
+
+    async fn change(
+        &self,
+        lock: Lock,
+        work: impl FnOnce(&ClaimFiles) -> Result<(), StateError> + Send + 'static,
+    ) -> Result<(), Error> {
+        let (files, span) = (self.files.clone(), tracing::Span::current());
+        let finished = tokio::task::spawn_blocking(move || {
+            let _held = (lock, span.enter());
+            work(&files)
+        });
+        Ok(finished.await.map_err(|_| Error::Bug)??)
+    }
+}

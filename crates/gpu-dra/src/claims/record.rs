@@ -1,0 +1,125 @@
+//! What is kept on disk about one claim: all that unprepare needs.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// Raised only for a change that an earlier release would mishandle. Added fields need no new version.
+const VERSION: u32 = 1;
+
+/// A claim has at most 32 devices, which take about 10 KiB.
+pub const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    version: u32,
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    /// The boot in which the claim was last prepared.
+    pub boot_id: String,
+    pub devices: Vec<HeldDevice>,
+    /// A later release's fields, which survive a rollback.
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+/// One allocation result.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldDevice {
+    /// As allocated, with any subrequest.
+    pub request: String,
+    /// As published, such as `gpu-0`.
+    pub name: String,
+    /// The hardware that the name stood for.
+    pub uuid: String,
+    /// Admin access sees a device without holding it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub admin_access: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share_id: Option<String>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unreadable {
+    #[error("it is damaged ({0})")]
+    Damaged(String),
+    #[error("it has format {0}, and this release reads only {VERSION}; run the later release that wrote it")]
+    Newer(u32),
+}
+
+impl Record {
+    pub fn new(claim: &kubelet_plugin::ClaimRef, boot_id: &str, devices: Vec<HeldDevice>) -> Self {
+        let (uid, namespace, name) = (claim.uid.clone(), claim.namespace.clone(), claim.name.clone());
+        Self { version: VERSION, uid, namespace, name, boot_id: boot_id.into(), devices, unknown: Map::new() }
+    }
+
+    pub fn parse(bytes: &[u8], uid: &str) -> Result<Self, Unreadable> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let damaged = |error: serde_json::Error| Unreadable::Damaged(error.to_string());
+        let Versioned { version } = serde_json::from_slice(bytes).map_err(damaged)?;
+        if version > VERSION {
+            return Err(Unreadable::Newer(version));
+        }
+        let record: Self = serde_json::from_slice(bytes).map_err(damaged)?;
+        // A UUID names a directory.
+        let is_uuid =
+            |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
+        if record.uid != uid
+            || record.devices.is_empty()
+            || !record.devices.iter().all(|device| is_uuid(&device.uuid))
+        {
+            return Err(Unreadable::Damaged("its UID or its devices make no sense".into()));
+        }
+        Ok(record)
+    }
+
+    /// The devices that no other claim may have.
+    pub fn owned(&self) -> impl Iterator<Item = &HeldDevice> {
+        self.devices.iter().filter(|device| !device.admin_access)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const FORMAT_1: &str = r#"{"version":1,"uid":"u1","namespace":"n","name":"c","bootId":"b","devices":[
+        {"request":"a/b","name":"gpu-0","uuid":"GPU-0","adminAccess":true,"shareId":"s","later":[1]}],"later":{}}"#;
+
+    #[test]
+    fn format_1_opens_whole_and_keeps_unknown_fields() {
+        let record = Record::parse(FORMAT_1.as_bytes(), "u1").unwrap();
+        assert!(record.devices[0].admin_access);
+        assert_eq!(serde_json::to_value(record).unwrap(), serde_json::from_str::<Value>(FORMAT_1).unwrap());
+    }
+
+    #[test]
+    fn a_newer_format_is_told_from_damage() {
+        assert_eq!(Record::parse(br#"{"version":2,"devices":"new"}"#, "u1"), Err(Unreadable::Newer(2)));
+        assert!(matches!(Record::parse(b"", "u1"), Err(Unreadable::Damaged(_))));
+        assert!(matches!(Record::parse(FORMAT_1.as_bytes(), "u2"), Err(Unreadable::Damaged(_))));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_damage_turns_a_uuid_into_a_path(at in any::<prop::sample::Index>(), damage in "[./\"a]{1,3}") {
+            let mut text = FORMAT_1.to_owned();
+            text.insert_str(at.index(text.len()), &damage);
+            if let Ok(record) = Record::parse(text.as_bytes(), "u1") {
+                prop_assert!(!record.devices[0].uuid.contains(['/', '.']));
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! `--feature-gates`, in the syntax and with the names of the Go driver.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+/// Gates of features that this driver lacks. Turning one on is worth a warning.
+const UNSUPPORTED: [&str; 10] = [
+    "ConsumableShares",
+    "DRAListTypeAttributes",
+    "DeviceMetadata",
+    "DynamicMIG",
+    "FabricManagerPartitioning",
+    "HostManagedIMEXDaemon",
+    "MPSSupport",
+    "NVMLDeviceHealthCheck",
+    "PassthroughSupport",
+    "TimeSlicingSettings",
+];
+
+/// Gates that only tune ComputeDomains or Kubernetes' logging library.
+const IRRELEVANT: [&str; 8] = [
+    "AllAlpha",
+    "AllBeta",
+    "ComputeDomainCliques",
+    "ContextualLogging",
+    "CrashOnNVLinkFabricErrors",
+    "IMEXDaemonsWithDNSNames",
+    "LoggingAlphaOptions",
+    "LoggingBetaOptions",
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FeatureGates(BTreeMap<&'static str, bool>);
+
+impl FeatureGates {
+    /// The gates that are on, but can't be honoured.
+    pub fn unsupported(&self) -> impl Iterator<Item = &'static str> {
+        UNSUPPORTED.into_iter().filter(|gate| self.0.get(gate) == Some(&true))
+    }
+}
+
+impl FromStr for FeatureGates {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let known = || UNSUPPORTED.into_iter().chain(IRRELEVANT);
+        let setting = |setting: &str| {
+            let (name, value) =
+                setting.split_once('=').ok_or(format!("{setting:?} needs =true or =false"))?;
+            let gate = known().find(|gate| *gate == name.trim()).ok_or_else(|| {
+                format!("unknown gate {name:?}; the gates are {}", known().collect::<Vec<_>>().join(", "))
+            })?;
+            match value.trim().to_lowercase().as_str() {
+                "true" | "t" | "1" => Ok((gate, true)),
+                "false" | "f" | "0" => Ok((gate, false)),
+                _ => Err(format!("{gate} is {value:?}, not true or false")),
+            }
+        };
+        text.split(',')
+            .filter(|setting| !setting.trim().is_empty())
+            .map(setting)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn mistakes_are_named() {
+        for (text, message) in
+            [("MPSSupport", "needs =true"), ("Mps=true", "the gates are"), ("MPSSupport=on", "not true")]
+        {
+            assert!(text.parse::<FeatureGates>().unwrap_err().contains(message), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn the_last_setting_wins_and_a_trailing_comma_is_fine(
+            settings in prop::collection::vec((prop::sample::select(&UNSUPPORTED[..]), any::<bool>()), 0..8),
+        ) {
+            let text: String = settings.iter().map(|(gate, on)| format!("{gate}={on}, ")).collect();
+            prop_assert_eq!(text.parse(), Ok(FeatureGates(settings.into_iter().collect())));
+        }
+    }
+}

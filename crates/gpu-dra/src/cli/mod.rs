@@ -1,0 +1,75 @@
+//! The command line. A flag that the Go driver has too keeps its name, variable and default.
+
+mod gates;
+mod logging;
+mod node;
+mod plugin;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+pub use node::{HostSocket, NodeOptions, absolute};
+pub use plugin::PluginOptions;
+
+use crate::commands::{cdi, devices, volume};
+
+/// A Kubernetes DRA driver for NVIDIA GPUs.
+#[derive(Parser)]
+#[command(name = "gpu-dra", version)]
+pub enum Command {
+    /// Serve this node's GPUs to the kubelet
+    Plugin(Box<PluginOptions>),
+    /// Show the devices that the plugin would publish on this node
+    Devices(devices::Options),
+    /// The library volume, for hosts without Kubernetes
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+    /// CDI specs, for Podman and Docker hosts
+    #[command(subcommand)]
+    Cdi(CdiCommand),
+    /// The child process that has NVML loaded
+    #[command(hide = true)]
+    NvmlWorker,
+    /// Runs a program chrooted to the driver root
+    #[command(hide = true)]
+    InRoot {
+        root: PathBuf,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<OsString>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum VolumeCommand {
+    /// Copy a driver's user space into a volume, and print the volume's path
+    Build(volume::BuildOptions),
+    /// Say whether an image asks for the driver, and print the variables with which it finds the volume
+    Env(volume::EnvOptions),
+}
+
+#[derive(Subcommand)]
+pub enum CdiCommand {
+    /// Build the volume, install the hook, and write a spec of kind nvidia.com/gpu
+    Generate(cdi::Options),
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_flag_is_in_the_manual() {
+        fn check(command: &clap::Command, manual: &str) {
+            for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
+                assert!(manual.contains(&format!("--{flag}")), "docs/configuration.md lacks --{flag}");
+            }
+            command.get_subcommands().for_each(|command| check(command, manual));
+        }
+        let manual =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/configuration.md"));
+        check(&Command::command(), &manual.unwrap());
+    }
+}

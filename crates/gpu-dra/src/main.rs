@@ -1,0 +1,43 @@
+//! `gpu-dra`: the kubelet plugin and its commands.
+
+mod claims;
+mod cli;
+mod commands;
+mod devices;
+mod node;
+mod plugin;
+mod specs;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::cli::{CdiCommand, Command, VolumeCommand};
+
+/// The name in ResourceSlices and DeviceClasses, and in users' manifests.
+const DRIVER_NAME: &str = "gpu.nvidia.com";
+
+/// Ends a command. Every error's text already has its cause.
+type Fatal = Box<dyn std::error::Error + Send + Sync>;
+
+fn run(command: Command) -> Result<(), Fatal> {
+    match command {
+        Command::Plugin(options) => plugin::run(*options),
+        Command::Devices(options) => commands::devices::run(&options),
+        Command::Volume(VolumeCommand::Build(options)) => commands::volume::build(&options),
+        Command::Volume(VolumeCommand::Env(options)) => commands::volume::env(&options),
+        Command::Cdi(CdiCommand::Generate(options)) => commands::cdi::generate(&options),
+        Command::NvmlWorker => Ok(nvidia::serve_worker()?),
+        Command::InRoot { root, command } => Err(node::exec_in_root(&root, &command).into()),
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("gpu-dra: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The numbers of the driver's device nodes.
+//!
+//! The host makes its nodes only on first use, so they may be absent or stale. Containers get nodes
+//! made from the kernel's numbers, and need none on the host.
+
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nvidia::{DeviceNumber, Gpu, Majors};
+
+use super::Unavailable;
+
+pub const CONTROL_MINOR: u32 = 255;
+const MODESET_MINOR: u32 = 254;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceNode {
+    /// Below `/dev`.
+    pub name: String,
+    pub number: DeviceNumber,
+    pub mode: u32,
+}
+
+impl DeviceNode {
+    pub fn new(name: impl Into<String>, major: u32, minor: u32) -> Self {
+        Self { name: name.into(), number: DeviceNumber { major, minor }, mode: 0o666 }
+    }
+}
+
+#[derive(Debug)]
+pub struct DeviceNodes {
+    /// Where this process sees the driver's `dev`.
+    pub directory: PathBuf,
+    /// What every container needs, whichever its GPU.
+    pub control: Vec<DeviceNode>,
+    gpu_major: u32,
+}
+
+impl DeviceNodes {
+    pub fn find(majors: &Majors, directory: &Path) -> Result<Self, Unavailable> {
+        let major_of = |name| number_of(&directory.join(name)).map(|number| number.major);
+        // A node outlives its module, so nodes are believed only where /proc knows nothing of the driver.
+        let (gpu_major, uvm_major) = match majors.gpu() {
+            Some(major) => (Some(major), majors.named("nvidia-uvm")),
+            None => (major_of("nvidiactl"), major_of("nvidia-uvm")),
+        };
+        let gpu_major = gpu_major.ok_or_else(|| Unavailable::NoControlNode(directory.join("nvidiactl")))?;
+        let uvm_major =
+            uvm_major.ok_or_else(|| Unavailable::NoUvm("nvidia-modprobe did not load it".into()))?;
+
+        let mut control = vec![
+            DeviceNode::new("nvidiactl", gpu_major, CONTROL_MINOR),
+            DeviceNode::new("nvidia-uvm", uvm_major, 0),
+            DeviceNode::new("nvidia-uvm-tools", uvm_major, 1),
+        ];
+        if majors.named("nvidia-modeset").or(major_of("nvidia-modeset")).is_some() {
+            control.push(DeviceNode::new("nvidia-modeset", gpu_major, MODESET_MINOR));
+        }
+        Ok(Self { directory: directory.into(), control, gpu_major })
+    }
+
+    /// A whole GPU's own nodes.
+    pub fn of_gpu(&self, gpu: &Gpu) -> Vec<DeviceNode> {
+        // The runtime makes the container's user the owner, so a card needs no wider mode than on a host.
+        let drm = gpu.drm_nodes.iter().map(|(name, number)| DeviceNode {
+            name: format!("dri/{name}"),
+            number: *number,
+            mode: if name.starts_with("card") { 0o660 } else { 0o666 },
+        });
+        std::iter::once(DeviceNode::new(format!("nvidia{}", gpu.minor), self.gpu_major, gpu.minor))
+            .chain(drm)
+            .collect()
+    }
+}
+
+/// The numbers of the character device at `path`.
+pub fn number_of(path: &Path) -> Option<DeviceNumber> {
+    let device = path.metadata().ok().filter(|found| found.file_type().is_char_device())?.rdev();
+    Some(DeviceNumber { major: rustix::fs::major(device), minor: rustix::fs::minor(device) })
+}

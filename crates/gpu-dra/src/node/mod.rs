@@ -1,0 +1,187 @@
+//! One look at the whole node: its driver, GPUs and device nodes.
+//!
+//! A late driver, an upgrade and a lost GPU are all one case: the look goes stale, and another is taken.
+
+mod device_nodes;
+mod host_dev;
+mod uvm;
+mod volume;
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+pub use device_nodes::{DeviceNode, DeviceNodes};
+use driver_volume::{Root, Stamp, Store, StoreError, Volume};
+use nvidia::{Inventory, Nvml, NvmlError};
+pub use uvm::exec_in_root;
+
+use crate::cli::{HostSocket, NodeOptions};
+
+/// This binary, even after its file was replaced.
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+
+/// NVML's path in a volume.
+pub const NVML_LIBRARY: &str = "lib64/libnvidia-ml.so.1";
+
+/// Why the node has no GPU to offer.
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    #[error(
+        "{0}\nIf the driver is installed elsewhere, set --nvidia-driver-root (Helm: nvidiaDriverRoot) or \
+         --driver-search-path"
+    )]
+    NoDriver(Box<driver_volume::NotFound>),
+    #[error(
+        "the loaded kernel module is version {loaded}, but the driver's files are {installed}, and no copy of \
+         {loaded} is saved; reload the module, or install the matching files"
+    )]
+    Mismatch { loaded: String, installed: String },
+    #[error("the library volume: {0}")]
+    Volume(#[from] StoreError),
+    #[error("NVML at {0}: {1}")]
+    Nvml(PathBuf, NvmlError),
+    #[error("CUDA needs the nvidia-uvm module, which is not loaded: {0}. Run `modprobe nvidia-uvm` at boot")]
+    NoUvm(String),
+    #[error("cannot find the numbers of /dev/nvidiactl: /proc/devices lists no driver, and {0} is no device")]
+    NoControlNode(PathBuf),
+}
+
+/// A node that can hand out GPUs.
+#[derive(Debug)]
+pub struct Node {
+    pub seen_at: Instant,
+    pub inventory: Inventory,
+    pub volume: Volume,
+    pub hook: PathBuf,
+    pub device_nodes: DeviceNodes,
+    /// The host daemons' sockets: where this process sees each, and where a container gets it.
+    pub sockets: Vec<(PathBuf, PathBuf)>,
+    /// From this process's paths to the host's.
+    pub to_host: cdi::RootTransform,
+}
+
+/// The outcome of one look.
+pub struct Look {
+    pub node: Result<Node, Unavailable>,
+    /// What is amiss without costing the whole node.
+    pub warnings: Vec<String>,
+    pub freshness: Freshness,
+}
+
+/// Tells, for a few dozen system calls, whether a look is out of date.
+pub struct Freshness {
+    files: Stamp,
+    kernel: String,
+    /// Only its absence counts, or two releases would overwrite each other's for a whole rollout.
+    hook: Option<PathBuf>,
+}
+
+pub struct Scanner {
+    options: NodeOptions,
+    volume_root: PathBuf,
+    hook_source: PathBuf,
+    nvml: Nvml,
+}
+
+impl Scanner {
+    /// The volumes and the hook go into `volume_root`, which must have the same path on the host.
+    pub fn new(options: &NodeOptions, volume_root: &Path) -> Result<Self, String> {
+        let program =
+            std::env::current_exe().map_err(|cause| format!("cannot find this program's file: {cause}"))?;
+        let hook_source = program.with_file_name(hook::PROGRAM);
+        if !hook_source.is_file() {
+            return Err(format!("{} is missing; install it beside gpu-dra", hook_source.display()));
+        }
+        Ok(Self {
+            options: options.clone(),
+            volume_root: volume_root.into(),
+            hook_source,
+            nvml: options.nvml(),
+        })
+    }
+
+    pub fn store_directory(&self) -> PathBuf {
+        self.volume_root.join("volumes")
+    }
+
+    pub fn is_fresh(&self, look: &Freshness) -> bool {
+        look.files.is_current()
+            && look.hook.as_deref().is_none_or(Path::exists)
+            && look.kernel == self.options.kernel().fingerprint()
+    }
+
+    /// Looks at the node, and makes what containers need of it. This can take a minute.
+    pub fn look(&self) -> Look {
+        // Taken first, so that a change during the look makes it stale.
+        let kernel = self.options.kernel().fingerprint();
+        let (mut files, mut warnings) = (Stamp::default(), Vec::new());
+        let node = self.assemble(&mut files, &mut warnings);
+        let hook = node.as_ref().ok().map(|node| node.hook.clone());
+        Look { node, warnings, freshness: Freshness { files, kernel, hook } }
+    }
+
+    fn assemble(&self, files: &mut Stamp, warnings: &mut Vec<String>) -> Result<Node, Unavailable> {
+        let found = self.options.search().find();
+        files.clone_from(found.as_ref().map_or_else(|not_found| &not_found.stamp, |driver| driver.stamp()));
+        let modprobe = found.as_ref().ok().and_then(|driver| driver.host_program("nvidia-modprobe"));
+
+        driver_volume::allow_execution(
+            &self.volume_root,
+            Some(&self.options.through_host_root(&self.volume_root)),
+        )?;
+        let volume = volume::choose(found, &Store::open(self.store_directory())?, warnings)?;
+        ["", "bin", "lib", "lib64"].iter().for_each(|directory| files.add(volume.path().join(directory)));
+        let hook = self.volume_root.join(hook::PROGRAM);
+        driver_volume::install_program(&self.hook_source, &hook)?;
+
+        warnings.extend(host_dev::complete_own_dev().err());
+        let (library, kernel) = (volume.path().join(NVML_LIBRARY), self.options.kernel());
+        let inventory =
+            Inventory::discover(&self.nvml, &library, &kernel).map_err(|e| Unavailable::Nvml(library, e))?;
+        warnings.extend(inventory.problems.iter().cloned());
+        warnings.extend(inventory.gpus.is_empty().then(|| "NVML shows no usable GPU".into()));
+
+        let (dev, to_host) = self.dev_directory();
+        let device_nodes = match DeviceNodes::find(&kernel.majors(), &dev) {
+            Err(Unavailable::NoUvm(_)) => {
+                uvm::load(&self.options.driver_root(), modprobe.as_deref()).map_err(Unavailable::NoUvm)?;
+                DeviceNodes::find(&kernel.majors(), &dev)?
+            }
+            other => other?,
+        };
+        let sockets =
+            self.options.host_sockets.iter().filter_map(|daemon| self.socket(*daemon, files)).collect();
+        let node = Node { seen_at: Instant::now(), inventory, volume, hook, device_nodes, sockets, to_host };
+        warnings.extend(
+            host_dev::link_char_devices(&node, &self.options.through_host_root("/dev".as_ref())).err(),
+        );
+        Ok(node)
+    }
+
+    /// Where this process sees the driver's nodes, and the way from its paths to the host's.
+    fn dev_directory(&self) -> (PathBuf, cdi::RootTransform) {
+        let (root, host_root) = (self.options.driver_root(), self.options.host_driver_root());
+        let (dev, host_dev) = match &self.options.nvidia_dev_root {
+            Some(dev_root) => (self.options.through_host_root(dev_root).join("dev"), dev_root.join("dev")),
+            None if root.join("dev").is_dir() => (root.join("dev"), host_root.join("dev")),
+            None => (self.options.through_host_root("/dev".as_ref()), "/dev".into()),
+        };
+        (dev.clone(), cdi::RootTransform::new(cdi::Side::Host, root, host_root).and(dev, host_dev))
+    }
+
+    /// A mount with no source would stop every container, so a socket counts only while it exists.
+    fn socket(&self, daemon: HostSocket, files: &mut Stamp) -> Option<(PathBuf, PathBuf)> {
+        let name = match daemon {
+            HostSocket::Persistenced => "nvidia-persistenced/socket",
+            HostSocket::Fabricmanager => "nvidia-fabricmanager/socket",
+        };
+        let (root, in_container) = (self.options.driver_root(), Path::new("/var/run").join(name));
+        files.add(root.join("run").join(name));
+        let inside = Root::open(&root).ok()?;
+        let found =
+            inside.resolve(Path::new("/run").join(name)).or_else(|_| inside.resolve(&in_container)).ok()?;
+        let seen_at = root.join(found.path().strip_prefix("/").ok()?);
+        files.add(&seen_at);
+        Some((seen_at, in_container))
+    }
+}

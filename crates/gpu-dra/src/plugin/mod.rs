@@ -1,0 +1,100 @@
+//! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
+
+mod monitor;
+mod owner;
+mod retention;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cdi::SpecDir;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use kubelet_plugin::{Claims, Publisher, Server, ServerConfig};
+pub use monitor::NodeState;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::retention::Retention;
+use crate::claims::{ClaimFiles, Ledger, Preparer};
+use crate::cli::PluginOptions;
+use crate::node::Scanner;
+use crate::specs::BaseSpec;
+use crate::{DRIVER_NAME, Fatal};
+
+pub fn run(options: PluginOptions) -> Result<(), Fatal> {
+    options.logging.start();
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), node = options.node_name, "starting");
+    for gate in options.feature_gates.unsupported() {
+        tracing::warn!("the feature gate {gate} is on, but this release lacks that feature");
+    }
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(options))
+}
+
+async fn serve(options: PluginOptions) -> Result<(), Fatal> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let client = connect(options.kubeconfig.as_deref())
+        .await
+        .map_err(|cause| format!("no access to a cluster: {cause}"))?;
+    let scanner = Scanner::new(&options.node, &options.volume_root())?;
+
+    let directory = options.plugin_directory();
+    let (ledger, specs) = (Ledger::open(&directory)?, SpecDir::new(&options.cdi_root, options.cdi_format));
+    let retention =
+        Arc::new(Retention::new(directory.join("retired"), scanner.store_directory(), ledger.clone()));
+    let base = BaseSpec::new(specs.clone(), ledger.clone());
+    let files = Arc::new(ClaimFiles { ledger, specs, base, kernel: options.node.kernel() });
+    let node = monitor::start(scanner, files.clone(), retention.clone())?;
+
+    let preparer = Preparer {
+        node_name: options.node_name.clone(),
+        claims: Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout)),
+        node: node.clone(),
+        files: files.clone(),
+    };
+    let config = ServerConfig {
+        driver_name: DRIVER_NAME.into(),
+        registry_directory: options.kubelet_registrar_directory_path.clone(),
+        plugin_directory: directory,
+    };
+    let server = Server::start(&config, Arc::new(preparer))?;
+    if let Some(port) = options.probe_port() {
+        tokio::spawn(kubelet_plugin::serve_probes(listen(port).await?, server.status()));
+    }
+
+    let publisher = Publisher::new(&client, DRIVER_NAME, &options.node_name);
+    let outcome = tokio::select! {
+        failure = owner::run(server.status(), publisher, node, files, retention) => failure.map(drop),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    tracing::info!("stopping");
+    server.shutdown().await;
+    outcome
+}
+
+async fn connect(kubeconfig: Option<&Path>) -> Result<Client, Fatal> {
+    let mut config = match kubeconfig {
+        Some(path) => {
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
+                .await?
+        }
+        None => Config::infer().await?,
+    };
+    // Each caller retries by itself, within its own deadline.
+    config.default_retry = false;
+    Ok(Client::try_from(config)?)
+}
+
+/// On both address families, or on IPv4 where the kernel has no IPv6.
+async fn listen(port: u16) -> Result<TcpListener, Fatal> {
+    let addresses =
+        [IpAddr::V6(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()].map(|ip| SocketAddr::new(ip, port));
+    let listener = TcpListener::bind(&addresses[..])
+        .await
+        .map_err(|cause| format!("cannot listen on port {port}: {cause}"))?;
+    tracing::info!(port = listener.local_addr()?.port(), "serving probes");
+    Ok(listener)
+}

@@ -1,0 +1,90 @@
+//! The base spec, which every container start reads, restarts included.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cdi::{Device, Spec, SpecDir};
+use driver_volume::Stamp;
+
+use super::edits;
+use crate::claims::{Ledger, StateError};
+use crate::devices;
+use crate::node::Node;
+
+pub(super) const KIND: &str = "k8s.gpu.nvidia.com/device";
+
+fn file_name() -> String {
+    cdi::transient_name(KIND, "base")
+}
+
+pub struct BaseSpec {
+    specs: SpecDir,
+    ledger: Ledger,
+    /// The node that the file was last written for, and how the file looked then.
+    written: Mutex<Option<(Arc<Node>, Stamp)>>,
+}
+
+impl BaseSpec {
+    pub fn new(specs: SpecDir, ledger: Ledger) -> Self {
+        Self { specs, ledger, written: Mutex::default() }
+    }
+
+    /// Makes the file right for `node`, or for a later look if there was one. If it is right already,
+    /// that costs a lock and one `stat`.
+    pub fn sync(&self, node: &Arc<Node>) -> Result<(), StateError> {
+        // A prepare writes its record and then comes here, so no writer can miss both.
+        let _lock = self.ledger.lock_base_spec()?;
+        let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
+        let node = &match &*written {
+            Some((last, file)) if last.seen_at >= node.seen_at && file.is_current() => return Ok(()),
+            Some((last, _)) if last.seen_at >= node.seen_at => last.clone(),
+            _ => node.clone(),
+        };
+
+        let name = file_name();
+        let present =
+            devices::whole_gpus(&node.inventory).map(|gpu| Device::new(&gpu.uuid, edits::gpu(node, gpu)));
+        let mut devices: Vec<_> = present.collect();
+        devices.extend(self.still_held(&name, &devices)?);
+        if devices.is_empty() {
+            self.specs.remove(&name)?;
+        } else {
+            self.specs.write(&name, &Spec::new(KIND, edits::driver(node), devices))?;
+        }
+        *written = Some((node.clone(), self.stamp()));
+        Ok(())
+    }
+
+    /// How the file looks now.
+    pub fn stamp(&self) -> Stamp {
+        let mut stamp = Stamp::default();
+        self.specs.path(&file_name()).into_iter().for_each(|path| stamp.add(path));
+        stamp
+    }
+
+    /// Devices that the node no longer shows, but whose IDs the kubelet still has for a claim.
+    fn still_held(&self, name: &str, present: &[Device]) -> Result<Vec<Device>, StateError> {
+        let nodes = |device: &Device| -> Vec<_> {
+            device.container_edits.device_nodes.iter().map(|node| (node.major, node.minor)).collect()
+        };
+        let taken: HashSet<_> = present.iter().flat_map(nodes).collect();
+        let mut gone = self.specs.read(name).ok().flatten().map(|spec| spec.devices).unwrap_or_default();
+        // Numbers that have passed to another GPU would hand that one to the wrong claim.
+        gone.retain(|old| {
+            present.iter().all(|new| new.name != old.name) && nodes(old).iter().all(|n| !taken.contains(n))
+        });
+        if !gone.is_empty() {
+            let records =
+                self.ledger.uids()?.into_iter().map(|uid| self.ledger.read(&uid)).collect::<Vec<_>>();
+            gone.retain(|old| {
+                records.iter().any(|record| match record {
+                    Ok(record) => {
+                        record.iter().flat_map(|record| &record.devices).any(|held| held.uuid == old.name)
+                    }
+                    Err(_unreadable) => true,
+                })
+            });
+        }
+        Ok(gone)
+    }
+}

@@ -1,0 +1,66 @@
+//! What a container gets, with the host's paths.
+
+use std::path::Path;
+
+use cdi::{ContainerEdits, Hook, HookName, Mount, NodeType};
+use nvidia::Gpu;
+
+use crate::node::{DeviceNode, Node};
+
+const HOOK_TIMEOUT_SECONDS: u32 = 30;
+
+/// The driver and the control nodes. `PATH` and `LD_LIBRARY_PATH` are left to the image: CDI could
+/// only replace them.
+pub fn driver(node: &Node) -> ContainerEdits {
+    let mut edits = ContainerEdits {
+        // Stops NVIDIA's runtime, where a node has it, from acting on an image's `all`.
+        env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
+        device_nodes: device_nodes(node, &node.device_nodes.control),
+        mounts: node.sockets.iter().map(|(socket, place)| bind(socket, place, "noexec")).collect(),
+        ..Default::default()
+    };
+    node.to_host.apply_to_edits(&mut edits);
+
+    // These two have their host paths already.
+    edits.mounts.push(bind(node.volume.path(), driver_volume::MOUNT_POINT.as_ref(), "ro"));
+    let is_consumer_card =
+        |gpu: &Gpu| gpu.brand.is_some_and(|brand| brand.starts_with("GeForce") || brand.starts_with("Titan"));
+    let allow_compat = !node.inventory.gpus.iter().any(is_consumer_card);
+    edits.hooks.push(Hook {
+        hook_name: HookName::CreateContainer,
+        path: node.hook.clone(),
+        args: hook::Setup { volume: node.volume.path().into(), allow_compat }.to_arguments(),
+        // With none, the hook would inherit the variables that the image chose.
+        env: vec!["LC_ALL=C".into()],
+        timeout: Some(HOOK_TIMEOUT_SECONDS),
+    });
+    edits
+}
+
+/// One whole GPU.
+pub fn gpu(node: &Node, gpu: &Gpu) -> ContainerEdits {
+    let mut edits = ContainerEdits {
+        device_nodes: device_nodes(node, &node.device_nodes.of_gpu(gpu)),
+        ..Default::default()
+    };
+    node.to_host.apply_to_edits(&mut edits);
+    edits
+}
+
+fn device_nodes(node: &Node, devices: &[DeviceNode]) -> Vec<cdi::DeviceNode> {
+    let convert = |device: &DeviceNode| cdi::DeviceNode {
+        path: Path::new("/dev").join(&device.name),
+        host_path: Some(node.device_nodes.directory.join(&device.name)),
+        node_type: Some(NodeType::Character),
+        major: device.number.major.into(),
+        minor: device.number.minor.into(),
+        file_mode: Some(device.mode),
+        ..Default::default()
+    };
+    devices.iter().map(convert).collect()
+}
+
+fn bind(source: &Path, place: &Path, option: &str) -> Mount {
+    let options = [option, "nosuid", "nodev", "bind"].map(String::from).into();
+    Mount { host_path: source.into(), container_path: place.into(), options, mount_type: String::new() }
+}

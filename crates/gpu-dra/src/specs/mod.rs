@@ -1,0 +1,7 @@
+//! The CDI specs: a base one with the driver and every device, and a small one for each claim.
+
+mod base;
+pub mod claim;
+pub mod edits;
+
+pub use base::BaseSpec;

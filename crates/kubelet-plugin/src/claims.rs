@@ -1,0 +1,78 @@
+//! Reading the claim that the kubelet asks about.
+
+use std::time::Duration;
+
+use k8s_openapi::api::resource::v1::{DeviceAllocationResult, ResourceClaim};
+use kube::{Api, Client};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::{ClaimRef, describe};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Why a claim's allocation is not to be had.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ClaimError {
+    /// The API server has no claim of that name.
+    #[error("the claim does not exist; create it, or delete the pod")]
+    Missing,
+    /// The name belongs to another claim now.
+    #[error("the claim was deleted and recreated with UID {0}; recreate the pod")]
+    Recreated(String),
+    /// The scheduler has given it no devices.
+    #[error("the claim is not allocated; let the scheduler place the pod, without setting its nodeName")]
+    Unallocated,
+    /// The API server answered with a refusal.
+    #[error("the API server refused to show the claim: {0}; check the plugin's RBAC")]
+    Refused(String),
+    /// The API server did not answer. This says nothing about the claim.
+    #[error("cannot reach the API server to read the claim: {0}; the kubelet will try again")]
+    Unreachable(String),
+}
+
+/// Reads claims from the API server itself, since a cache may not have the allocation yet.
+#[derive(Clone)]
+pub struct Claims {
+    client: Client,
+    patience: Duration,
+}
+
+impl Claims {
+    /// Faults that pass within `patience` are ridden out, because the kubelet's retry takes a minute.
+    pub fn new(client: Client, patience: Duration) -> Self {
+        Self { client, patience }
+    }
+
+    /// The claim's devices and configs, every driver's.
+    pub async fn allocation(&self, claim: &ClaimRef) -> Result<DeviceAllocationResult, ClaimError> {
+        let found = self.read(claim).await?;
+        let uid = found.metadata.uid.unwrap_or_default();
+        if uid != claim.uid {
+            return Err(ClaimError::Recreated(uid));
+        }
+        let allocation = found.status.and_then(|status| status.allocation).ok_or(ClaimError::Unallocated)?;
+        Ok(allocation.devices.unwrap_or_default())
+    }
+
+    async fn read(&self, claim: &ClaimRef) -> Result<ResourceClaim, ClaimError> {
+        let api = Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace);
+        let deadline = Instant::now() + self.patience;
+        let (mut pause, mut cause) = (FIRST_PAUSE, format!("no answer within {:?}", self.patience));
+        while Instant::now() < deadline {
+            // Half the time at most, so that one dead connection leaves room for a fresh one.
+            match timeout_at(deadline.min(Instant::now() + self.patience / 2), api.get(&claim.name)).await {
+                Ok(Ok(found)) => return Ok(found),
+                Ok(Err(kube::Error::Api(status))) if status.code == 404 => return Err(ClaimError::Missing),
+                Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
+                    return Err(ClaimError::Refused(status.message));
+                }
+                Ok(Err(error)) => cause = describe(&error),
+                Err(_) => {}
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+        Err(ClaimError::Unreachable(cause))
+    }
+}

@@ -1,0 +1,42 @@
+//! The vendor-neutral half of a Kubernetes DRA driver, for `resource.k8s.io/v1` (1.34 and later).
+//!
+//! - [`Server`] registers with the kubelet and passes its calls to a [`Driver`].
+//! - [`Claims`] reads a claim's allocation, and checks that it is the claim that the kubelet means.
+//! - [`Publisher`] keeps a node's ResourceSlices equal to a [`Pool`].
+//! - [`serve_probes`] answers the pod's liveness and readiness probes.
+
+mod claims;
+mod driver;
+mod probes;
+mod quantity;
+mod registration;
+mod server;
+mod slices;
+mod sockets;
+
+pub use claims::{ClaimError, Claims};
+pub use driver::{ClaimRef, Driver, PreparedDevice};
+pub use probes::serve_probes;
+pub use quantity::binary_quantity;
+pub use registration::Registration;
+pub use server::{Server, ServerConfig, Status};
+pub use slices::{Pool, Publisher};
+pub use sockets::SocketError;
+
+mod proto {
+    pub(crate) mod dra {
+        tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+    }
+    pub(crate) mod registration {
+        tonic::include_proto!("pluginregistration");
+    }
+}
+
+/// kube's own texts stop at `ServiceError: client error (Connect)`, or print a whole `Status`.
+fn describe(error: &kube::Error) -> String {
+    if let kube::Error::Api(status) = error {
+        return format!("{} ({})", status.message, status.code);
+    }
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}

@@ -1,0 +1,49 @@
+//! `grpc.health.v1`, for the pod's probes.
+
+use futures::stream::Empty;
+use tokio::net::TcpListener;
+use tokio_stream::wrappers::TcpListenerStream;
+use tonic::{Request, Response};
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_server::{Health, HealthServer};
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
+
+use crate::{Registration, Status};
+
+/// Serves the services `liveness` (also `""`) and `readiness` for good.
+///
+/// Alive means that the plugin's sockets take connections, and ready that it is also registered.
+/// Neither depends on the hardware: a restart mends no driver, and a sick node must not stall a rollout.
+pub async fn serve_probes(listener: TcpListener, status: Status) {
+    let (service, calls) = (HealthServer::new(Probes(status)), TcpListenerStream::new(listener));
+    if let Err(error) = tonic::transport::Server::builder().serve_with_incoming(service, calls).await {
+        tracing::error!("cannot serve probes: {error}");
+    }
+}
+
+struct Probes(Status);
+
+#[tonic::async_trait]
+impl Health for Probes {
+    type WatchStream = Empty<Result<HealthCheckResponse, tonic::Status>>;
+
+    async fn check(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<HealthCheckResponse>, tonic::Status> {
+        let passes = match request.get_ref().service.as_str() {
+            "" | "liveness" => self.0.is_reachable().await,
+            "readiness" => self.0.registration() == Registration::Registered && self.0.is_reachable().await,
+            _ => return Err(tonic::Status::not_found("the services are liveness and readiness")),
+        };
+        let status = if passes { ServingStatus::Serving } else { ServingStatus::NotServing };
+        Ok(Response::new(HealthCheckResponse { status: status.into() }))
+    }
+
+    async fn watch(
+        &self,
+        _: Request<HealthCheckRequest>,
+    ) -> Result<Response<Self::WatchStream>, tonic::Status> {
+        Err(tonic::Status::unimplemented("use Check"))
+    }
+}

@@ -1,0 +1,119 @@
+//! The plugin's two gRPC servers.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::UnixStream;
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinHandle;
+
+use crate::driver::DraService;
+use crate::proto::dra::dra_plugin_server::DraPluginServer;
+use crate::proto::registration::registration_server::RegistrationServer;
+use crate::registration::RegistrationService;
+use crate::sockets::{self, SocketFile};
+use crate::{Driver, Registration, SocketError};
+
+/// Within a pod's default grace period of 30 s.
+const DRAIN_LIMIT: Duration = Duration::from_secs(20);
+const REGISTRATION_REMINDER: Duration = Duration::from_secs(10);
+
+/// Where the kubelet looks. In a container, both directories must have their host paths.
+#[derive(Clone, Debug)]
+pub struct ServerConfig {
+    /// Such as `gpu.example.com`.
+    pub driver_name: String,
+    /// Usually `/var/lib/kubelet/plugins_registry`.
+    pub registry_directory: PathBuf,
+    /// The driver's own, usually `/var/lib/kubelet/plugins/<driver name>`.
+    pub plugin_directory: PathBuf,
+}
+
+/// A plugin that the kubelet can call.
+pub struct Server {
+    registration_socket: SocketFile,
+    dra_socket: SocketFile,
+    registration: watch::Receiver<Registration>,
+    stop: oneshot::Sender<()>,
+    dra: JoinHandle<Result<(), tonic::transport::Error>>,
+}
+
+impl Server {
+    /// Starts serving on the current runtime.
+    pub fn start(config: &ServerConfig, driver: Arc<impl Driver>) -> Result<Self, SocketError> {
+        let instance = format!("{:08x}", RandomState::new().hash_one(()) >> 32);
+        let (stop, stopped) = oneshot::channel();
+
+        // This one first: calls can follow a registration at once.
+        let (dra_socket, calls) = sockets::listen(&config.plugin_directory, "dra", &instance, "plugin")?;
+        let service = DraPluginServer::new(DraService(driver));
+        let stopped = async { stopped.await.unwrap_or_default() };
+        let dra = tokio::spawn(
+            tonic::transport::Server::builder().serve_with_incoming_shutdown(service, calls, stopped),
+        );
+
+        let (registration_socket, calls) =
+            sockets::listen(&config.registry_directory, &config.driver_name, &instance, "reg")?;
+        let (state, registration) = watch::channel(Registration::Waiting);
+        let endpoint = dra_socket.0.to_string_lossy().into_owned();
+        let service = RegistrationService { driver_name: config.driver_name.clone(), endpoint, state };
+        tokio::spawn(
+            tonic::transport::Server::builder().serve_with_incoming(RegistrationServer::new(service), calls),
+        );
+
+        Ok(Self { registration_socket, dra_socket, registration, stop, dra })
+    }
+
+    /// A view of the server for other tasks.
+    pub fn status(&self) -> Status {
+        let sockets = [self.registration_socket.0.clone(), self.dra_socket.0.clone()];
+        Status { registration: self.registration.clone(), sockets }
+    }
+
+    /// Deregisters, and lets the calls under way finish. The slices stay, for the next instance.
+    pub async fn shutdown(self) {
+        drop(self.registration_socket);
+        drop(self.stop);
+        if tokio::time::timeout(DRAIN_LIMIT, self.dra).await.is_err() {
+            tracing::warn!("stopping with calls still under way; the kubelet will repeat them");
+        }
+    }
+}
+
+/// How a [`Server`] is doing.
+#[derive(Clone, Debug)]
+pub struct Status {
+    registration: watch::Receiver<Registration>,
+    sockets: [PathBuf; 2],
+}
+
+impl Status {
+    /// What the kubelet last said.
+    pub fn registration(&self) -> Registration {
+        self.registration.borrow().clone()
+    }
+
+    /// Waits until the kubelet has accepted the plugin, and meanwhile logs the likely cause.
+    pub async fn registered(&self) {
+        let mut registration = self.registration.clone();
+        for pause in (0..).map(|reminders| REGISTRATION_REMINDER * (1 << u32::min(reminders, 5))) {
+            match tokio::time::timeout(pause, registration.wait_for(|now| *now == Registration::Registered))
+                .await
+            {
+                Ok(_) => return,
+                Err(_) => tracing::warn!(
+                    "the kubelet has not registered {}, so no device is offered. If the kubelet has another root \
+                     directory (k0s, MicroK8s, --root-dir), point the plugin's kubelet directories there",
+                    self.sockets[0].display()
+                ),
+            }
+        }
+    }
+
+    /// Whether the kubelet could still connect. If not, only a restart makes the sockets anew.
+    pub async fn is_reachable(&self) -> bool {
+        futures::future::try_join_all(self.sockets.iter().map(UnixStream::connect)).await.is_ok()
+    }
+}

@@ -1,0 +1,161 @@
+//! One look at the node's GPUs.
+
+use std::path::Path;
+
+use crate::kernel::BoundGpu;
+use crate::nvml::Session;
+use crate::nvml::protocol::{GpuFacts, Request};
+use crate::{DeviceNumber, Kernel, Nvml, NvmlError, PciAddress};
+
+/// The minors above this belong to the control nodes.
+const MAX_MINOR: u32 = 253;
+
+/// The GPUs at one moment. It never changes: when the node does, take another.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Inventory {
+    /// As NVML spells it, such as `550.163.01`.
+    pub driver_version: Option<String>,
+    /// The newest CUDA that the driver runs: major and minor.
+    pub cuda_version: Option<(u32, u32)>,
+    /// The GPUs that answered, by minor.
+    pub gpus: Vec<Gpu>,
+    /// What went wrong with the others, and with single queries. Another look may do better.
+    pub problems: Vec<String>,
+}
+
+/// One physical GPU. A field is `None` where the card does not tell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    /// `GPU-`, then letters, digits and dashes.
+    pub uuid: String,
+    /// The `N` of `/dev/nvidiaN`.
+    pub minor: u32,
+    /// NVML's number for it, which need not be the minor.
+    pub index: u32,
+    /// Such as `NVIDIA H100 80GB HBM3`.
+    pub product_name: Option<String>,
+    /// Such as `Nvidia` or `GeForce`.
+    pub brand: Option<&'static str>,
+    /// Such as `Hopper`.
+    pub architecture: Option<&'static str>,
+    /// Major and minor.
+    pub compute_capability: Option<(i32, i32)>,
+    /// All of its memory.
+    pub memory_bytes: Option<u64>,
+    /// How it reaches system memory: `None`, `HMM` or `ATS`.
+    pub addressing_mode: Option<&'static str>,
+    /// Whether it is in MIG mode, and so not usable whole.
+    pub mig_enabled: bool,
+    /// Its place on the bus.
+    pub pci_address: Option<PciAddress>,
+    /// Its root complex, such as `pci0000:00`.
+    pub pcie_root: Option<String>,
+    /// Its NUMA node.
+    pub numa_node: Option<u32>,
+    /// Its nodes in `/dev/dri`.
+    pub drm_nodes: Vec<(String, DeviceNumber)>,
+}
+
+impl Inventory {
+    /// Asks the NVML at `library`. One GPU's failure or hang costs only that GPU.
+    pub fn discover(nvml: &Nvml, library: &Path, kernel: &Kernel) -> Result<Self, NvmlError> {
+        let (mut session, system) = Session::start(nvml, library)?;
+        let mut inventory = Self {
+            driver_version: system.driver_version,
+            cuda_version: system.cuda_version.map(|version| (version / 1000, version % 1000 / 10)),
+            gpus: Vec::new(),
+            problems: system.failed_queries,
+        };
+        let requests = (0..system.gpu_count.min(MAX_MINOR + 1)).map(|index| Request::Describe { index });
+        for (index, answer) in (0..).zip(session.query_all::<GpuFacts>(requests.collect())) {
+            let added = answer
+                .map_err(|error| error.to_string())
+                .and_then(|facts| inventory.add(index, facts, kernel));
+            inventory.problems.extend(added.err().map(|cause| format!("GPU {index} is left out: {cause}")));
+        }
+        inventory.gpus.sort_by_key(|gpu| gpu.minor);
+        Ok(inventory)
+    }
+
+    /// The GPU with this UUID.
+    pub fn gpu(&self, uuid: &str) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.uuid == uuid)
+    }
+
+    fn add(&mut self, index: u32, facts: GpuFacts, kernel: &Kernel) -> Result<(), String> {
+        if facts.name.as_deref().is_some_and(|name| name.trim_start_matches("NVIDIA ") == "DGX Display") {
+            return Ok(());
+        }
+        self.problems.extend(facts.failed_queries.iter().map(|failure| format!("GPU {index}: {failure}")));
+        let (uuid, minor, pci_address) = identify(&facts, kernel)?;
+        if self.gpus.iter().any(|other| other.uuid == uuid || other.minor == minor) {
+            return Err(format!("another GPU has its UUID {uuid} or its minor {minor}"));
+        }
+        self.gpus.push(Gpu {
+            uuid,
+            minor,
+            index,
+            product_name: facts.name,
+            brand: facts.brand.map(brand),
+            architecture: facts.architecture.map(architecture),
+            compute_capability: facts.compute_capability,
+            memory_bytes: facts.memory_bytes,
+            addressing_mode: facts
+                .addressing_mode
+                .and_then(|mode| ["None", "HMM", "ATS"].get(mode as usize).copied()),
+            mig_enabled: facts.mig_enabled,
+            pci_address,
+            pcie_root: pci_address.and_then(|address| kernel.pcie_root(address)),
+            numa_node: pci_address.and_then(|address| kernel.numa_node(address)),
+            drm_nodes: pci_address.map(|address| kernel.drm_nodes(address)).unwrap_or_default(),
+        });
+        Ok(())
+    }
+}
+
+/// No GPU can be handed out without its UUID and minor. What NVML withholds, `/proc` may know.
+fn identify(facts: &GpuFacts, kernel: &Kernel) -> Result<(String, u32, Option<PciAddress>), String> {
+    let address: Option<PciAddress> = facts.bus_id.as_ref().and_then(|id| id.parse().ok());
+    let is_same = |other: &BoundGpu| {
+        facts.uuid.is_some() && other.uuid == facts.uuid
+            || facts.minor.is_some() && other.minor == facts.minor
+    };
+    let bound = match address {
+        Some(_) if facts.uuid.is_some() && facts.minor.is_some() => None,
+        Some(address) => Some(kernel.bound_gpu(address)),
+        None => kernel.bound_addresses().into_iter().map(|address| kernel.bound_gpu(address)).find(is_same),
+    };
+    let minor = facts.minor.or(bound.as_ref().and_then(|gpu| gpu.minor)).filter(|minor| *minor <= MAX_MINOR);
+    let address = address.or(bound.as_ref().map(|gpu| gpu.address));
+    let uuid = facts.uuid.clone().or(bound.and_then(|gpu| gpu.uuid)).filter(|uuid| is_uuid(uuid));
+    Ok((uuid.ok_or("it has no usable UUID")?, minor.ok_or("it has no usable device minor")?, address))
+}
+
+/// UUIDs become file names, CDI names and attribute values.
+fn is_uuid(text: &str) -> bool {
+    text.len() <= 64
+        && text.split('-').all(|part| !part.is_empty() && part.bytes().all(|b| b.is_ascii_alphanumeric()))
+}
+
+/// Spelled as users' selectors expect.
+fn brand(value: u32) -> &'static str {
+    const NAMES: &str = "Unknown Quadro Tesla NVS Grid GeForce Titan NvidiaVApps NvidiaVPC NvidiaVCS NvidiaVWS \
+                         NvidiaCloudGaming QuadroRTX NvidiaRTX Nvidia GeForceRTX TitanRTX";
+    NAMES.split(' ').nth(value as usize).unwrap_or("Unknown")
+}
+
+fn architecture(value: u32) -> &'static str {
+    match value {
+        2 => "Kepler",
+        3 => "Maxwell",
+        4 => "Pascal",
+        5 => "Volta",
+        6 => "Turing",
+        7 => "Ampere",
+        8 => "Ada Lovelace",
+        9 => "Hopper",
+        10 => "Blackwell",
+        13 => "Rubin",
+        _ => "Unknown",
+    }
+}

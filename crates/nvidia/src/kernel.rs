@@ -1,0 +1,219 @@
+//! What the kernel says of the driver and its GPUs, in `/proc` and `/sys`.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use crate::PciAddress;
+
+/// These files are a few hundred bytes.
+const MAX_FILE_BYTES: u64 = 64 << 10;
+
+/// A character device's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceNumber {
+    /// The driver's number.
+    pub major: u32,
+    /// The device's number within that driver.
+    pub minor: u32,
+}
+
+/// The character majors in `/proc/devices`. Most are dynamic, and change when a module is reloaded.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Majors(BTreeMap<String, u32>);
+
+impl Majors {
+    fn parse(text: &str) -> Self {
+        let character = text.lines().skip_while(|line| *line != "Character devices:").skip(1);
+        let entries = character.map_while(|line| {
+            let (major, name) = line.trim().split_once(' ')?;
+            Some((name.to_owned(), major.parse().ok()?))
+        });
+        Self(entries.filter(|(name, _)| name.starts_with("nvidia")).collect())
+    }
+
+    /// The major of the GPUs and of `nvidiactl`.
+    pub fn gpu(&self) -> Option<u32> {
+        self.named("nvidia").or(self.named("nvidia-frontend"))
+    }
+
+    /// The major of one of the driver's modules, such as `nvidia-uvm`.
+    pub fn named(&self, name: &str) -> Option<u32> {
+        self.0.get(name).copied()
+    }
+}
+
+/// One file of `/proc/driver/nvidia/gpus`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct BoundGpu {
+    pub(crate) address: PciAddress,
+    pub(crate) uuid: Option<String>,
+    pub(crate) minor: Option<u32>,
+}
+
+/// A `/proc` and a `/sys`.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    proc: PathBuf,
+    sys: PathBuf,
+}
+
+impl Kernel {
+    /// The kernel whose `/proc` and `/sys` are at these paths.
+    pub fn new(proc: impl Into<PathBuf>, sys: impl Into<PathBuf>) -> Self {
+        Self { proc: proc.into(), sys: sys.into() }
+    }
+
+    /// Tells this boot from every other.
+    pub fn boot_id(&self) -> Option<String> {
+        read(&self.proc.join("sys/kernel/random/boot_id"))
+    }
+
+    /// The version of the loaded kernel module.
+    pub fn module_version(&self) -> Option<String> {
+        parse_module_version(&read(&self.proc.join("driver/nvidia/version"))?)
+    }
+
+    /// The driver's character majors.
+    pub fn majors(&self) -> Majors {
+        Majors::parse(&read(&self.proc.join("devices")).unwrap_or_default())
+    }
+
+    /// The extra directory in which the kernel looks for firmware.
+    pub fn firmware_directory(&self) -> Option<PathBuf> {
+        read(&self.sys.join("module/firmware_class/parameters/path"))
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from)
+    }
+
+    /// Differs whenever the driver or its devices may have changed. It touches no GPU.
+    pub fn fingerprint(&self) -> String {
+        let drm: Vec<_> = self.bound_addresses().into_iter().map(|gpu| (gpu, self.drm_nodes(gpu))).collect();
+        format!("{:?}", (self.boot_id(), self.module_version(), self.majors(), drm))
+    }
+
+    /// The device minor of each GPU. Reading them calls into the driver, which a sick GPU can block.
+    pub fn bound_minors(&self) -> Vec<u32> {
+        self.bound_addresses().into_iter().filter_map(|address| self.bound_gpu(address).minor).collect()
+    }
+
+    /// The GPUs that the driver has taken.
+    pub fn bound_addresses(&self) -> Vec<PciAddress> {
+        list(&self.proc.join("driver/nvidia/gpus")).iter().filter_map(|name| name.parse().ok()).collect()
+    }
+
+    pub(crate) fn bound_gpu(&self, address: PciAddress) -> BoundGpu {
+        let text =
+            read(&self.proc.join(format!("driver/nvidia/gpus/{address}/information"))).unwrap_or_default();
+        let uuid = field(&text, "GPU UUID").map(str::to_owned);
+        BoundGpu { address, uuid, minor: field(&text, "Device Minor").and_then(|minor| minor.parse().ok()) }
+    }
+
+    /// The root complex, such as `pci0000:00`.
+    pub(crate) fn pcie_root(&self, address: PciAddress) -> Option<String> {
+        let target = fs::read_link(self.pci_device(address)).ok()?;
+        let mut below_devices = target.iter().skip_while(|name| *name != "devices").skip(1);
+        let root = below_devices.next()?.to_str()?;
+        (root.starts_with("pci") && target.ends_with(address.to_string())).then(|| root.into())
+    }
+
+    /// `None` where the kernel says -1.
+    pub(crate) fn numa_node(&self, address: PciAddress) -> Option<u32> {
+        read(&self.pci_device(address).join("numa_node"))?.parse().ok()
+    }
+
+    /// The GPU's `cardN` and `renderDN`, which exist only with the `nvidia-drm` module.
+    pub(crate) fn drm_nodes(&self, address: PciAddress) -> Vec<(String, DeviceNumber)> {
+        let directory = self.pci_device(address).join("drm");
+        let names = list(&directory)
+            .into_iter()
+            .filter(|name| name.starts_with("card") || name.starts_with("renderD"));
+        let with_number = |name: String| {
+            let numbers = read(&directory.join(&name).join("dev"))?;
+            let (major, minor) = numbers.split_once(':')?;
+            Some((name, DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? }))
+        };
+        names.filter_map(with_number).collect()
+    }
+
+    fn pci_device(&self, address: PciAddress) -> PathBuf {
+        self.sys.join(format!("bus/pci/devices/{address}"))
+    }
+}
+
+/// The open and the proprietary module put the version in different columns.
+fn parse_module_version(text: &str) -> Option<String> {
+    let is_version =
+        |word: &&str| word.contains('.') && word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    field(text, "NVRM version")?.split_whitespace().find(is_version).map(str::to_owned)
+}
+
+/// The value of a `Key: value` line.
+fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim()))
+}
+
+fn read(path: &Path) -> Option<String> {
+    let mut bytes = Vec::new();
+    File::open(path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).trim_end().into())
+}
+
+fn list(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn the_version_is_found_in_both_modules_wording() {
+        let gcc = "GCC version:  gcc version 12.2.0 (Debian 12.2.0-14)";
+        let closed =
+            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.216.03  Fri Oct 25 22:43:06 UTC 2024";
+        let open =
+            "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.95.05  Release Build  (a@b)  Tue";
+        assert_eq!(parse_module_version(&format!("{closed}\n{gcc}")).unwrap(), "535.216.03");
+        assert_eq!(parse_module_version(&format!("{open}\n{gcc}")).unwrap(), "580.95.05");
+        assert_eq!(parse_module_version(gcc), None);
+    }
+
+    #[test]
+    fn majors_are_whole_names_of_the_character_section() {
+        let text = "Character devices:\n  1 mem\n195 nvidia-frontend\n508 nvidia-uvm-x\n\nBlock devices:\n259 nvidia-uvm";
+        let majors = Majors::parse(text);
+        assert_eq!((majors.gpu(), majors.named("nvidia-uvm")), (Some(195), None));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_major_is_found_whatever_follows(major: u32, noise in "(?s).{0,80}") {
+            let majors = Majors::parse(&format!("Character devices:\n{major:3} nvidia-uvm\n\n{noise}"));
+            prop_assert_eq!(majors.named("nvidia-uvm"), Some(major));
+        }
+
+        #[test]
+        fn a_module_version_is_only_digits_and_dots(noise in "[0-9a. \t\né]{0,30}") {
+            let version = parse_module_version(&format!("NVRM version:{noise}")).unwrap_or_default();
+            prop_assert!(version.chars().all(|c| c.is_ascii_digit() || c == '.'));
+        }
+
+        #[test]
+        fn nvml_spells_the_same_pci_address(domain in 0..0x2_0000u32, bus: u8, device in 0..32u8, noise in ".{1,12}") {
+            let address: PciAddress = format!("{domain:08X}:{bus:02X}:{device:02X}.0").parse().unwrap();
+            prop_assert_eq!(address.to_string(), format!("{domain:04x}:{bus:02x}:{device:02x}.0"));
+            let followed = format!("{address}.{noise}");
+            prop_assert!(followed.parse::<PciAddress>().is_err());
+        }
+    }
+}

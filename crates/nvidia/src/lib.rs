@@ -1,0 +1,15 @@
+//! The node's NVIDIA hardware, from NVML, `/proc` and `/sys`.
+//!
+//! NVML is never loaded into the calling process. A call into a sick driver can hang for good, a
+//! loaded library can't be swapped after an upgrade, and open handles block a GPU reset. So [`Nvml`]
+//! runs it in a child, which the program provides by calling [`serve_worker`].
+
+mod inventory;
+mod kernel;
+mod nvml;
+mod pci;
+
+pub use inventory::{Gpu, Inventory};
+pub use kernel::{DeviceNumber, Kernel, Majors};
+pub use nvml::{Deadlines, Nvml, NvmlError, serve_worker};
+pub use pci::PciAddress;

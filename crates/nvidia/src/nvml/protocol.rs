@@ -1,0 +1,44 @@
+//! What passes between a program and its NVML worker, as lines of JSON. Both are the same binary.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// A request or its answer. Answers come in any order.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Numbered<T> {
+    pub(crate) id: u64,
+    pub(crate) body: T,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Loads and initialises the library. Answered by [`SystemFacts`].
+    Start { library: PathBuf },
+    /// Answered by [`GpuFacts`].
+    Describe { index: u32 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SystemFacts {
+    pub(crate) gpu_count: u32,
+    pub(crate) driver_version: Option<String>,
+    pub(crate) cuda_version: Option<u32>,
+    pub(crate) failed_queries: Vec<String>,
+}
+
+/// `None` is a query that the card does not support, or one that is in `failed_queries`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct GpuFacts {
+    pub(crate) uuid: Option<String>,
+    pub(crate) minor: Option<u32>,
+    pub(crate) bus_id: Option<String>,
+    pub(crate) name: Option<String>,
+    pub(crate) brand: Option<u32>,
+    pub(crate) architecture: Option<u32>,
+    pub(crate) compute_capability: Option<(i32, i32)>,
+    pub(crate) memory_bytes: Option<u64>,
+    pub(crate) addressing_mode: Option<u32>,
+    pub(crate) mig_enabled: bool,
+    pub(crate) failed_queries: Vec<String>,
+}

@@ -1,0 +1,50 @@
+//! Calls that nvml-wrapper lacks, or whose newer values it turns into errors.
+
+#![allow(unsafe_code)]
+
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlDeviceAddressingMode_t, nvmlMemory_t, nvmlReturn_t};
+
+/// A call that fills in one value about a device.
+type Query<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
+
+fn query<T, E>(device: &Device<'_>, symbol: &Result<Query<T>, E>, mut value: T) -> Result<T, NvmlError> {
+    let call = symbol.as_ref().map_err(|_| NvmlError::FunctionNotFound)?;
+    // SAFETY: the handle is live while `device` is, and the binding's type says that the call writes one `T`.
+    nvml_try(unsafe { call(device.handle(), &raw mut value) })?;
+    Ok(value)
+}
+
+/// The first field of a versioned struct: its size, and its version in the top byte.
+fn struct_version<T>(version: u32) -> u32 {
+    u32::try_from(size_of::<T>()).unwrap_or(0) | version << 24
+}
+
+pub(super) fn brand(gpu: &Device<'_>) -> Result<u32, NvmlError> {
+    query(gpu, &gpu.nvml().lib().nvmlDeviceGetBrand, 0)
+}
+
+pub(super) fn architecture(gpu: &Device<'_>) -> Result<u32, NvmlError> {
+    query(gpu, &gpu.nvml().lib().nvmlDeviceGetArchitecture, 0)
+}
+
+pub(super) fn total_memory(gpu: &Device<'_>) -> Result<u64, NvmlError> {
+    let memory = nvmlMemory_t { total: 0, free: 0, used: 0 };
+    Ok(query(gpu, &gpu.nvml().lib().nvmlDeviceGetMemoryInfo, memory)?.total)
+}
+
+pub(super) fn addressing_mode(gpu: &Device<'_>) -> Result<u32, NvmlError> {
+    let mode =
+        nvmlDeviceAddressingMode_t { version: struct_version::<nvmlDeviceAddressingMode_t>(1), value: 0 };
+    Ok(query(gpu, &gpu.nvml().lib().nvmlDeviceGetAddressingMode, mode)?.value)
+}
+
+/// The first version of the call, which also answers without `libcuda`.
+pub(super) fn cuda_version(nvml: &Nvml) -> Result<u32, NvmlError> {
+    let call = nvml_sym(nvml.lib().nvmlSystemGetCudaDriverVersion.as_ref())?;
+    let mut version = 0;
+    // SAFETY: the call writes one `int`.
+    nvml_try(unsafe { call(&raw mut version) })?;
+    u32::try_from(version).map_err(|_| NvmlError::Unknown)
+}

@@ -1,0 +1,46 @@
+//! The child process, which has NVML loaded.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::protocol::{Numbered, Request};
+use super::queries;
+
+static LIBRARY: OnceLock<nvml_wrapper::Nvml> = OnceLock::new();
+
+/// Answers an [`Nvml`](crate::Nvml) on the socket that is standard input, until that closes.
+///
+/// Each request has its own thread, so one stuck GPU delays no other. The caller should exit as soon
+/// as this returns: threads may still be stuck, and the kernel releases what NVML holds.
+pub fn serve_worker() -> io::Result<()> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let answers = std::sync::Arc::new(Mutex::new(socket.try_clone()?));
+    for line in BufReader::new(socket).lines() {
+        let Numbered { id, body } = serde_json::from_str(&line?)?;
+        let answers = answers.clone();
+        std::thread::Builder::new().spawn(move || -> io::Result<()> {
+            let line = serde_json::to_string(&Numbered { id, body: answer(body) })? + "\n";
+            answers.lock().unwrap_or_else(PoisonError::into_inner).write_all(line.as_bytes())
+        })?;
+    }
+    Ok(())
+}
+
+fn answer(request: Request) -> Result<Value, String> {
+    fn encode(facts: impl Serialize) -> Result<Value, String> {
+        serde_json::to_value(facts).map_err(|error| error.to_string())
+    }
+    let started = || LIBRARY.get().ok_or("NVML is not started");
+    match request {
+        Request::Start { library } => {
+            let nvml = queries::start(&library)?;
+            encode(queries::system(LIBRARY.get_or_init(|| nvml))?)
+        }
+        Request::Describe { index } => encode(queries::gpu(started()?, index)?),
+    }
+}

@@ -1,0 +1,42 @@
+//! PCI addresses.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// Where a device sits on the PCI bus. Prints as sysfs names it: `0000:1a:00.0`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PciAddress {
+    domain: u32,
+    bus: u32,
+    device: u32,
+    function: u32,
+}
+
+impl FromStr for PciAddress {
+    type Err = String;
+
+    /// Also takes NVML's spelling: upper case, with an eight-digit domain.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = |digits: &str, limit: u32| {
+            let plain = digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+            u32::from_str_radix(digits, 16).ok().filter(|number| plain && *number <= limit)
+        };
+        let parse = || {
+            let (rest, function) = text.split_once('.')?;
+            let [domain, bus, device] = rest.split(':').collect::<Vec<_>>()[..] else { return None };
+            Some(Self {
+                domain: number(domain, u32::MAX)?,
+                bus: number(bus, 0xff)?,
+                device: number(device, 0x1f)?,
+                function: number(function, 7)?,
+            })
+        };
+        parse().ok_or_else(|| format!("{text:?} is not a PCI address such as 0000:1a:00.0"))
+    }
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)
+    }
+}

@@ -1,0 +1,118 @@
+//! The simulated `nvidia-smi`. Like the real one it finds NVML through the loader, and knows nothing else.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::process::ExitCode;
+
+const USAGE: &str = "the simulator knows `nvidia-smi`, `nvidia-smi -L` and \
+                     `nvidia-smi --query-gpu=FIELDS --format=csv,noheader,nounits`";
+const RTLD_NOW: c_int = 2;
+
+unsafe extern "C" {
+    fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
+    fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
+}
+
+type Result<T> = std::result::Result<T, String>;
+
+struct Nvml(*mut c_void);
+
+impl Nvml {
+    fn start() -> Result<Self> {
+        // SAFETY: the name is a C string.
+        let nvml = Self(unsafe { dlopen(c"libnvidia-ml.so.1".as_ptr(), RTLD_NOW) });
+        if nvml.0.is_null() {
+            return Err("cannot find libnvidia-ml.so.1".into());
+        }
+        nvml.call(c"nvmlInit_v2", [0; 3]).map(|()| nvml)
+    }
+
+    /// Every function used here takes up to three words, all of which travel in registers.
+    fn call(&self, name: &CStr, [a, b, c]: [usize; 3]) -> Result<()> {
+        type Function = Option<extern "C" fn(usize, usize, usize) -> u32>;
+        // SAFETY: the library is open, and a null symbol becomes `None`.
+        let function = unsafe { std::mem::transmute::<*mut c_void, Function>(dlsym(self.0, name.as_ptr())) };
+        match function.ok_or(format!("NVML lacks {name:?}"))?(a, b, c) {
+            0 => Ok(()),
+            code => Err(format!("{name:?} failed with NVML error {code}")),
+        }
+    }
+
+    /// Calls a function that writes a `T` through the argument that `arguments` puts its address in.
+    fn get<T>(&self, name: &CStr, mut value: T, arguments: impl FnOnce(usize) -> [usize; 3]) -> Result<T> {
+        self.call(name, arguments((&raw mut value).expose_provenance())).map(|()| value)
+    }
+
+    fn text(&self, name: &CStr, device: usize) -> Result<String> {
+        self.get(name, [0; 96], |buffer| [device, buffer, 96]).map(|bytes| until_nul(&bytes))
+    }
+
+    fn gpus(&self) -> Result<Vec<usize>> {
+        let count = self.get(c"nvmlDeviceGetCount_v2", 0u32, |count| [count, 0, 0])? as usize;
+        (0..count).map(|index| self.get(c"nvmlDeviceGetHandleByIndex_v2", 0, |gpu| [index, gpu, 0])).collect()
+    }
+
+    fn field(&self, field: &str, gpu: usize) -> Result<String> {
+        let of_gpu = |answer| [gpu, answer, 0];
+        Ok(match field {
+            "index" => self.get(c"nvmlDeviceGetIndex", 0u32, of_gpu)?.to_string(),
+            "name" => self.text(c"nvmlDeviceGetName", gpu)?,
+            "uuid" => self.text(c"nvmlDeviceGetUUID", gpu)?,
+            "memory.total" => (self.get(c"nvmlDeviceGetMemoryInfo", [0u64; 3], of_gpu)?[0] >> 20).to_string(),
+            "pci.bus_id" => until_nul(
+                &self.get(c"nvmlDeviceGetPciInfo_v3", [0u32; 17], of_gpu)?.map(u32::to_ne_bytes).concat()
+                    [36..],
+            ),
+            "driver_version" => {
+                until_nul(&self.get(c"nvmlSystemGetDriverVersion", [0; 80], |text| [text, 80, 0])?)
+            }
+            "compute_cap" => {
+                let both =
+                    self.get(c"nvmlDeviceGetCudaComputeCapability", [0u32; 2], |at| [gpu, at, at + 4])?;
+                format!("{}.{}", both[0], both[1])
+            }
+            "mig.mode.current" => {
+                match self.get(c"nvmlDeviceGetMigMode", [0u32; 2], |at| [gpu, at, at + 4]) {
+                    Ok([0, _]) => "Disabled".into(),
+                    Ok(_) => "Enabled".into(),
+                    Err(_) => "[N/A]".into(),
+                }
+            }
+            _ => return Err(format!("the simulator has no field {field:?}")),
+        })
+    }
+
+    fn listing(&self, gpu: usize) -> Result<String> {
+        let [index, name, uuid] = ["index", "name", "uuid"].map(|field| self.field(field, gpu));
+        Ok(format!("GPU {}: {} (UUID: {})", index?, name?, uuid?))
+    }
+}
+
+fn until_nul(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into()
+}
+
+fn run(arguments: &[&str]) -> Result<()> {
+    let fields = match arguments {
+        [] | ["-L" | "--list-gpus"] => None,
+        [query, "--format=csv,noheader,nounits"] => Some(query.strip_prefix("--query-gpu=").ok_or(USAGE)?),
+        _ => return Err(USAGE.into()),
+    };
+    let nvml = Nvml::start()?;
+    let gpus = nvml.gpus()?;
+    for gpu in &gpus {
+        let row =
+            |fields: &str| fields.split(',').map(|field| nvml.field(field, *gpu)).collect::<Result<Vec<_>>>();
+        println!("{}", fields.map_or_else(|| nvml.listing(*gpu), |fields| Ok(row(fields)?.join(", ")))?);
+    }
+    if gpus.is_empty() { Err("no devices were found".into()) } else { Ok(()) }
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let result = run(&arguments.iter().map(String::as_str).collect::<Vec<_>>());
+    result
+        .inspect_err(|error| eprintln!("nvidia-smi: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,137 @@
+//! NVML's C types.
+
+use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
+
+/// The `nvmlReturn_t` values that the simulator gives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Error {
+    Uninitialized = 1,
+    InvalidArgument = 2,
+    NotSupported = 3,
+    NotFound = 6,
+    InsufficientSize = 7,
+    DriverNotLoaded = 9,
+    Timeout = 10,
+    GpuIsLost = 15,
+    ModuleMismatch = 18,
+    StructVersionMismatch = 25,
+    Unknown = 999,
+}
+
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+/// A pointer to which a call writes its answer.
+#[repr(transparent)]
+pub struct Out<'a, T>(Option<&'a mut MaybeUninit<T>>);
+
+impl<T> Out<'_, T> {
+    pub fn set(self, value: T) -> Result {
+        self.0.ok_or(Error::InvalidArgument)?.write(value);
+        Ok(())
+    }
+}
+
+/// A `char *` to which a call writes text.
+#[repr(transparent)]
+pub struct Buffer(*mut u8);
+
+impl Buffer {
+    pub fn set(self, capacity: u32, text: &str) -> Result {
+        if self.0.is_null() {
+            return Err(Error::InvalidArgument);
+        }
+        if text.len() >= capacity as usize {
+            return Err(Error::InsufficientSize);
+        }
+        // SAFETY: the caller promises `capacity` bytes, and the text with its terminator is no longer.
+        unsafe { self.0.copy_from_nonoverlapping(format!("{text}\0").as_ptr(), text.len() + 1) };
+        Ok(())
+    }
+}
+
+/// A `const char *`.
+#[repr(transparent)]
+pub struct Text(*const c_char);
+
+impl Text {
+    pub fn get(&self) -> Result<&str> {
+        if self.0.is_null() {
+            return Err(Error::InvalidArgument);
+        }
+        // SAFETY: the caller promises a C string.
+        unsafe { CStr::from_ptr(self.0) }.to_str().or(Err(Error::InvalidArgument))
+    }
+}
+
+/// A versioned struct, if its caller filled in this `version` and the struct's size.
+pub fn versioned<T>(value: Option<&mut T>, version: usize, field: impl Fn(&T) -> u32) -> Result<&mut T> {
+    let value = value.ok_or(Error::InvalidArgument)?;
+    if field(value) as usize == size_of::<T>() | version << 24 {
+        Ok(value)
+    } else {
+        Err(Error::StructVersionMismatch)
+    }
+}
+
+/// Text in a fixed-size field.
+pub fn field<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+}
+
+/// An `nvmlDevice_t`: the GPU's index, plus one so that it is never null.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Device(usize);
+
+impl Device {
+    pub fn of(index: usize) -> Self {
+        Self(index + 1)
+    }
+
+    pub fn index(self) -> usize {
+        self.0.wrapping_sub(1)
+    }
+}
+
+#[repr(C)]
+pub struct PciInfo {
+    pub legacy_bus_id: [u8; 16],
+    pub domain: u32,
+    pub bus: u32,
+    pub device: u32,
+    pub device_and_vendor: u32,
+    pub subsystem: u32,
+    pub bus_id: [u8; 32],
+}
+
+#[repr(C)]
+pub struct Memory {
+    pub total: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+#[repr(C)]
+pub struct MemoryV2 {
+    pub version: u32,
+    pub total: u64,
+    pub reserved: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+#[repr(C)]
+pub struct AddressingMode {
+    pub version: u32,
+    pub value: u32,
+}
+
+#[repr(C)]
+pub struct Event {
+    pub device: Device,
+    pub kind: u64,
+    pub data: u64,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}

@@ -1,0 +1,72 @@
+//! What every call goes through: the node's state as it is now, and the faults in it.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use crate::abi::{Device, Error, Result};
+use crate::model::identity::{BLANK, View};
+use crate::model::profile::Profile;
+use crate::model::state::{Effect, Gpu, unversioned};
+
+pub const POLL: Duration = Duration::from_millis(20);
+
+static IDENTITY: [u8; BLANK.len()] = BLANK;
+
+/// How many initialisations have not been shut down.
+pub static USERS: AtomicU32 = AtomicU32::new(0);
+
+/// Exports each function under its own name. Its body gets a [`Call`], and its result becomes the return code.
+macro_rules! export {
+    ($(fn $name:ident($call:ident $(, $argument:ident: $type:ty)* $(,)?) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> u32 {
+            let run = |$call: $crate::call::Call| -> $crate::abi::Result { $body };
+            run($crate::call::Call(stringify!($name))).map_or_else(|error| error as u32, |()| 0)
+        }
+    )*};
+}
+
+/// A call, by its function's name.
+pub struct Call(pub &'static str);
+
+impl Call {
+    /// The node, for a call that needs no initialisation.
+    pub fn look(&self, gpu: Option<usize>) -> Result<View> {
+        loop {
+            let view = View::of(&IDENTITY).ok_or(Error::DriverNotLoaded)?;
+            let mut faults = view.state.faults.iter().rev().filter(|fault| fault.call == unversioned(self.0));
+            match faults.find(|fault| fault.gpu.is_none() || fault.gpu == gpu).map(|fault| fault.effect) {
+                Some(Effect::NotSupported) => return Err(Error::NotSupported),
+                Some(Effect::Unknown) => return Err(Error::Unknown),
+                Some(Effect::Hang) => std::thread::sleep(POLL),
+                None => return Ok(view),
+            }
+        }
+    }
+
+    /// The node, for a call about no GPU in particular.
+    pub fn node(&self) -> Result<View> {
+        initialised()?;
+        self.look(None)
+    }
+
+    /// The node, for a call about one of its GPUs.
+    pub fn node_of(&self, device: Device) -> Result<View> {
+        initialised()?;
+        let view = self.look(Some(device.index()))?;
+        let gpu = view.state.gpus.get(device.index()).ok_or(Error::InvalidArgument)?;
+        if gpu.lost { Err(Error::GpuIsLost) } else { Ok(view) }
+    }
+
+    pub fn gpu(&self, device: Device) -> Result<Gpu> {
+        Ok(self.node_of(device)?.state.gpus.swap_remove(device.index()))
+    }
+
+    pub fn profile(&self, device: Device) -> Result<&'static Profile> {
+        Ok(self.node_of(device)?.state.profile)
+    }
+}
+
+fn initialised() -> Result {
+    if USERS.load(Ordering::SeqCst) == 0 { Err(Error::Uninitialized) } else { Ok(()) }
+}

@@ -1,0 +1,70 @@
+//! Queries about one GPU.
+
+use crate::abi::{AddressingMode, Buffer, Device, Error, Memory, MemoryV2, Out, PciInfo, field, versioned};
+
+const BRAND_NVIDIA: u32 = 14;
+const VENDOR: u32 = 0x10de;
+
+export! {
+    fn nvmlDeviceGetUUID(call, device: Device, uuid: Buffer, capacity: u32) { uuid.set(capacity, &call.gpu(device)?.uuid) }
+
+    fn nvmlDeviceGetName(call, device: Device, name: Buffer, capacity: u32) {
+        name.set(capacity, call.profile(device)?.product)
+    }
+
+    fn nvmlDeviceGetMinorNumber(call, device: Device, minor: Out<u32>) { minor.set(call.gpu(device)?.minor) }
+
+    fn nvmlDeviceGetBrand(call, device: Device, brand: Out<u32>) {
+        call.gpu(device)?;
+        brand.set(BRAND_NVIDIA)
+    }
+
+    fn nvmlDeviceGetArchitecture(call, device: Device, architecture: Out<u32>) {
+        architecture.set(call.profile(device)?.architecture)
+    }
+
+    fn nvmlDeviceGetCudaComputeCapability(call, device: Device, major: Out<i32>, minor: Out<i32>) {
+        let capability = call.profile(device)?.compute_capability;
+        major.set(capability.0).and(minor.set(capability.1))
+    }
+
+    fn nvmlDeviceGetMemoryInfo(call, device: Device, memory: Out<Memory>) {
+        let total = call.profile(device)?.memory_mib << 20;
+        memory.set(Memory { total, free: total, used: 0 })
+    }
+
+    fn nvmlDeviceGetMemoryInfo_v2(call, device: Device, memory: Option<&mut MemoryV2>) {
+        let total = call.profile(device)?.memory_mib << 20;
+        let memory = versioned(memory, 2, |memory| memory.version)?;
+        *memory = MemoryV2 { version: memory.version, total, reserved: 0, free: total, used: 0 };
+        Ok(())
+    }
+
+    fn nvmlDeviceGetPciInfo_v3(call, device: Device, info: Out<PciInfo>) {
+        let state = call.node_of(device)?.state;
+        let gpu = &state.gpus[device.index()];
+        let address = gpu.address().to_uppercase();
+        info.set(PciInfo {
+            legacy_bus_id: field(&address),
+            domain: 0,
+            bus: gpu.bus,
+            device: 0,
+            device_and_vendor: state.profile.device_id << 16 | VENDOR,
+            subsystem: VENDOR,
+            bus_id: field(&format!("0000{address}")),
+        })
+    }
+
+    fn nvmlDeviceGetAddressingMode(call, device: Device, mode: Option<&mut AddressingMode>) {
+        let value = call.profile(device)?.addressing_mode.ok_or(Error::NotSupported)?;
+        versioned(mode, 1, |mode| mode.version)?.value = value;
+        Ok(())
+    }
+
+    fn nvmlDeviceGetMigMode(call, device: Device, current: Out<u32>, pending: Out<u32>) {
+        if !call.profile(device)?.has_mig {
+            return Err(Error::NotSupported);
+        }
+        current.set(0).and(pending.set(0))
+    }
+}

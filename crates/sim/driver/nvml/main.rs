@@ -1,0 +1,12 @@
+//! The simulated `libnvidia-ml.so.1`: NVML's C ABI over a simulated node.
+
+#![allow(unsafe_code, non_snake_case)]
+
+#[macro_use]
+mod call;
+mod abi;
+mod device;
+mod events;
+#[path = "../../src/model/mod.rs"]
+pub mod model;
+mod system;

@@ -1,0 +1,55 @@
+//! The driver's files, laid out as Ubuntu's packages have them.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use driver_volume::elf::Machine;
+use driver_volume::ld_cache::{Cache, Library};
+
+use crate::model::state::State;
+use crate::model::{identity, tree};
+
+macro_rules! built {
+    ($name:literal) => {
+        ($name, include_bytes!(concat!(env!("OUT_DIR"), "/", $name)))
+    };
+}
+
+const LIBRARIES: [(&str, &[u8]); 2] = [built!("libnvidia-ml.so"), built!("libcuda.so")];
+const PROGRAMS: [(&str, &[u8]); 2] = [built!("nvidia-smi"), built!("nvidia-modprobe")];
+
+/// Installs version `state.installed`, in place of any other.
+pub(crate) fn driver(root: &Path, state: &State) -> io::Result<()> {
+    let version = &state.installed;
+    for (name, program) in PROGRAMS {
+        tree::write(&root.join("usr/bin").join(name), program)?;
+    }
+    tree::write(
+        &root.join(format!("usr/lib/firmware/nvidia/{version}/gsp_ga10x.bin")),
+        b"simulated firmware\n",
+    )?;
+
+    let directory = format!("usr/lib/{}", Machine::NATIVE.triplet());
+    let on_disk = root.join(&directory);
+    let sonames = LIBRARIES.map(|(name, _)| (format!("{name}.1"), format!("/{directory}/{name}.1")));
+    for ((name, library), (soname, _)) in LIBRARIES.iter().zip(&sonames) {
+        let library = identity::fill_in(library, root, state)
+            .ok_or(io::Error::other("its path is too long or not UTF-8"))?;
+        let (file, link) = (format!("{name}.{version}"), on_disk.join(soname));
+        let previous = fs::read_link(&link).ok();
+        tree::write(&on_disk.join(&file), &library)?;
+        if let Some(previous) = previous.filter(|previous| *previous != Path::new(&file)) {
+            fs::remove_file(&link)?;
+            fs::remove_file(on_disk.join(previous))?;
+        }
+        if !link.exists() {
+            symlink(&file, link)?;
+        }
+    }
+
+    let mut cache = Cache::default();
+    sonames.iter().for_each(|(name, path)| cache.prefer(Library::new(name, path, Machine::NATIVE)));
+    tree::write(&root.join("etc/ld.so.cache"), &cache.to_bytes())
+}

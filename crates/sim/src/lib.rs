@@ -1,0 +1,25 @@
+//! A simulated NVIDIA GPU node: a host root with `dev`, `proc`, `sys` and a driver.
+//!
+//! The driver's `libnvidia-ml.so.1` has NVML's C ABI, so programs load it as they load NVIDIA's and
+//! need no switch for it. Changes reach processes that have it loaded already.
+
+mod guard;
+mod install;
+pub mod model;
+mod node;
+
+pub use guard::refuse_real_driver;
+pub use model::profile::{PROFILES, Profile};
+pub use model::state::{Effect, Fault, Gpu, State};
+pub use node::{DEFAULT_DRIVER, Hardware, Node};
+
+/// Why a node could not be made or changed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The request makes no sense.
+    #[error("{0}")]
+    Refused(String),
+    /// The node's files could not be read or written.
+    #[error("cannot use {0} as a simulated node: {1}")]
+    Io(std::path::PathBuf, std::io::Error),
+}

@@ -1,0 +1,90 @@
+//! `gpu-sim`: makes a simulated GPU node, and breaks it on request.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use driver_volume::DriverVersion;
+use gpu_sim::{Effect, Error, Hardware, Node};
+
+/// A simulated NVIDIA GPU node. Changes take effect in running processes.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Make DIR a host root with dev, proc, sys and a driver
+    Create {
+        dir: PathBuf,
+        /// a100, h100, gb200, l4 or a30
+        #[arg(long, default_value = "h100")]
+        profile: String,
+        /// How many GPUs
+        #[arg(long, default_value_t = 8)]
+        gpus: u32,
+        /// Each GPU's device minor instead, such as 2,3,0,1
+        #[arg(long, value_delimiter = ',', conflicts_with = "gpus")]
+        minors: Option<Vec<u32>>,
+        /// The driver to install and load
+        #[arg(long, default_value = gpu_sim::DEFAULT_DRIVER)]
+        driver_version: DriverVersion,
+        /// Refuse if the host whose root is at this path has a real NVIDIA driver
+        #[arg(long, value_name = "DIR")]
+        host_root: Option<PathBuf>,
+    },
+    /// Raise an XID error
+    Xid {
+        dir: PathBuf,
+        /// The GPU's NVML index
+        #[arg(long)]
+        gpu: usize,
+        code: u64,
+    },
+    /// Make a GPU fall off the bus
+    Lose {
+        dir: PathBuf,
+        /// The GPU's NVML index
+        #[arg(long)]
+        gpu: usize,
+    },
+    /// Make an NVML function misbehave
+    Fail {
+        dir: PathBuf,
+        /// The function, such as nvmlDeviceGetName
+        #[arg(long, value_name = "SYMBOL")]
+        call: String,
+        /// not-supported, unknown or hang
+        #[arg(long, value_name = "EFFECT")]
+        with: Effect,
+        /// Only for the GPU with this NVML index
+        #[arg(long)]
+        gpu: Option<usize>,
+    },
+    /// Lift every fault, as a GPU reset would
+    Repair { dir: PathBuf },
+    /// Start a new boot, which loads the installed driver
+    Reboot { dir: PathBuf },
+    /// Replace the driver's files; the loaded module stays until a reboot
+    Install { dir: PathBuf, version: DriverVersion },
+}
+
+fn run(command: Command) -> Result<(), Error> {
+    match command {
+        Command::Create { dir, profile, gpus, minors, driver_version, host_root } => {
+            host_root.as_deref().map_or(Ok(()), gpu_sim::refuse_real_driver)?;
+            let usual = Hardware::new(&profile, gpus)?;
+            Node::create(&dir, &Hardware { minors: minors.unwrap_or(usual.minors), driver_version, ..usual })
+                .map(drop)
+        }
+        Command::Xid { dir, gpu, code } => Node::open(&dir)?.xid(gpu, code),
+        Command::Lose { dir, gpu } => Node::open(&dir)?.lose(gpu),
+        Command::Fail { dir, call, with, gpu } => Node::open(&dir)?.fail(&call, with, gpu),
+        Command::Repair { dir } => Node::open(&dir)?.repair(),
+        Command::Reboot { dir } => Node::open(&dir)?.reboot(),
+        Command::Install { dir, version } => Node::open(&dir)?.install(&version),
+    }
+}
+
+fn main() -> ExitCode {
+    run(Command::parse())
+        .inspect_err(|error| eprintln!("gpu-sim: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

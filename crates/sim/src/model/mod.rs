@@ -1,0 +1,6 @@
+//! The simulated hardware and kernel. The driver's files compile this too, so it uses only `std`.
+
+pub mod identity;
+pub mod profile;
+pub mod state;
+pub mod tree;

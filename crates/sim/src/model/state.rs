@@ -1,0 +1,187 @@
+//! Everything that can change on a simulated node, in one text file that every call reads afresh.
+
+use std::fmt::{self, Display};
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::str::FromStr;
+
+use super::profile::Profile;
+
+/// Holds the state file, below the node's root.
+pub const DIRECTORY: &str = "gpu-sim";
+
+/// A node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct State {
+    /// Tells this node from every other.
+    pub id: String,
+    /// The model of all its GPUs.
+    pub profile: &'static Profile,
+    /// Changes with each boot.
+    pub boot_id: String,
+    /// The version of the driver's files.
+    pub installed: String,
+    /// The version of the loaded kernel module.
+    pub loaded: Option<String>,
+    /// Whether `nvidia-uvm` is loaded too.
+    pub uvm_loaded: bool,
+    /// By NVML index.
+    pub gpus: Vec<Gpu>,
+    /// Calls that misbehave.
+    pub faults: Vec<Fault>,
+    /// The XIDs of this boot, oldest first: a GPU's index, and the code.
+    pub xids: Vec<(usize, u64)>,
+}
+
+/// A card.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    /// With its `GPU-` prefix.
+    pub uuid: String,
+    /// The `N` of `/dev/nvidiaN`.
+    pub minor: u32,
+    /// Its PCI bus.
+    pub bus: u32,
+    /// Whether it fell off that bus.
+    pub lost: bool,
+}
+
+impl Gpu {
+    /// Its address, as sysfs spells it.
+    pub fn address(&self) -> String {
+        format!("0000:{:02x}:00.0", self.bus)
+    }
+}
+
+/// One NVML function that misbehaves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// The function, without a `_v2` suffix: a fault applies to all its versions.
+    pub call: String,
+    /// What it does instead.
+    pub effect: Effect,
+    /// The index of the one GPU that is affected.
+    pub gpu: Option<usize>,
+}
+
+/// A function's name without its version suffix.
+pub fn unversioned(call: &str) -> &str {
+    call.split('_').next().unwrap_or(call)
+}
+
+/// How a call misbehaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// `NVML_ERROR_NOT_SUPPORTED`.
+    NotSupported,
+    /// `NVML_ERROR_UNKNOWN`.
+    Unknown,
+    /// It does not return until the fault is lifted.
+    Hang,
+}
+
+impl Effect {
+    fn name(self) -> &'static str {
+        ["not-supported", "unknown", "hang"][self as usize]
+    }
+}
+
+impl FromStr for Effect {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let all = [Self::NotSupported, Self::Unknown, Self::Hang];
+        all.into_iter().find(|effect| effect.name() == text).ok_or("expected not-supported, unknown or hang")
+    }
+}
+
+impl State {
+    /// Reads the state of the node at `root`.
+    pub fn load(root: &Path) -> io::Result<Self> {
+        Self::parse(&fs::read_to_string(root.join(DIRECTORY).join("state"))?)
+            .ok_or_else(|| io::Error::other("its state file is damaged"))
+    }
+
+    /// Changes the state under a lock, and brings `/proc`, `/sys` and `/dev` into line.
+    pub fn update<T>(root: &Path, change: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
+        let lock = File::open(root.join(DIRECTORY))?;
+        lock.lock()?;
+        let mut state = Self::load(root)?;
+        let result = change(&mut state);
+        state.save(root)?;
+        Ok(result)
+    }
+
+    /// Makes this the state of the node at `root`.
+    pub fn save(&self, root: &Path) -> io::Result<()> {
+        super::tree::write(&root.join(DIRECTORY).join("state"), self.to_string().as_bytes())?;
+        super::tree::publish(root, self)
+    }
+
+    /// The reverse of `to_string`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut lines = text.lines().map(|line| line.split(' ').collect::<Vec<_>>());
+        let ["node", id, profile, boot_id, installed, loaded, uvm_loaded] = lines.next()?[..] else {
+            return None;
+        };
+        let mut state = Self {
+            id: id.into(),
+            profile: Profile::named(profile).ok()?,
+            boot_id: boot_id.into(),
+            installed: installed.into(),
+            loaded: read_optional(loaded)?,
+            uvm_loaded: uvm_loaded.parse().ok()?,
+            gpus: Vec::new(),
+            faults: Vec::new(),
+            xids: Vec::new(),
+        };
+        for line in lines {
+            match line[..] {
+                ["gpu", uuid, minor, bus, lost] => state.gpus.push(Gpu {
+                    uuid: uuid.into(),
+                    minor: minor.parse().ok()?,
+                    bus: bus.parse().ok()?,
+                    lost: lost.parse().ok()?,
+                }),
+                ["fault", call, effect, gpu] => {
+                    state.faults.push(Fault {
+                        call: call.into(),
+                        effect: effect.parse().ok()?,
+                        gpu: read_optional(gpu)?,
+                    });
+                }
+                ["xid", gpu, code] => state.xids.push((gpu.parse().ok()?, code.parse().ok()?)),
+                _ => return None,
+            }
+        }
+        Some(state)
+    }
+}
+
+impl Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, profile, boot_id, installed, loaded, uvm_loaded, .. } = self;
+        writeln!(
+            f,
+            "node {id} {} {boot_id} {installed} {} {uvm_loaded}",
+            profile.name,
+            show_optional(loaded)
+        )?;
+        for Gpu { uuid, minor, bus, lost } in &self.gpus {
+            writeln!(f, "gpu {uuid} {minor} {bus} {lost}")?;
+        }
+        for Fault { call, effect, gpu } in &self.faults {
+            writeln!(f, "fault {call} {} {}", effect.name(), show_optional(gpu))?;
+        }
+        self.xids.iter().try_for_each(|(gpu, code)| writeln!(f, "xid {gpu} {code}"))
+    }
+}
+
+fn show_optional(value: &Option<impl Display>) -> String {
+    value.as_ref().map_or("-".into(), ToString::to_string)
+}
+
+fn read_optional<T: FromStr>(word: &str) -> Option<Option<T>> {
+    if word == "-" { Some(None) } else { word.parse().ok().map(Some) }
+}

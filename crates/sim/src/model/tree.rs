@@ -1,0 +1,160 @@
+//! The node's `/proc`, `/sys` and `/dev`, as functions of its state.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char, c_int};
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use super::state::{Gpu, State};
+
+const GPU_MAJOR: u32 = 195;
+const DRM_MAJOR: u32 = 226;
+const UVM_MAJOR: u32 = 509;
+
+enum Item {
+    Text(String),
+    Link(String),
+    Node(u32, u32),
+}
+
+/// By path below the root.
+type Items = BTreeMap<PathBuf, Item>;
+
+/// Makes the three trees say what `state` does. What is right already is not touched.
+pub fn publish(root: &Path, state: &State) -> io::Result<()> {
+    let mut items = Items::new();
+    let mut add = |path: &str, item| drop(items.insert(path.into(), item));
+    add("proc/sys/kernel/random/boot_id", Item::Text(format!("{}\n", state.boot_id)));
+    add("proc/devices", Item::Text(devices(state)));
+    for (index, gpu) in (0..).zip(&state.gpus) {
+        add_pci_device(&mut add, state, index, gpu);
+    }
+    if let Some(version) = &state.loaded {
+        add_module(&mut add, state, version);
+    }
+
+    for top in ["proc/driver", "dev", "sys"] {
+        fs::create_dir_all(root.join(top))?;
+        prune(root, Path::new(top), &items)?;
+    }
+    items.iter().try_for_each(|(path, item)| create(&root.join(path), item))
+}
+
+fn devices(state: &State) -> String {
+    let mut text = "Character devices:\n  1 mem\n  5 /dev/tty\n 10 misc\n".to_owned();
+    if state.loaded.is_some() {
+        text.extend(["nvidia", "nvidia-modeset", "nvidiactl"].map(|name| format!("{GPU_MAJOR} {name}\n")));
+        text += &format!("{DRM_MAJOR} drm\n");
+        text.extend(state.uvm_loaded.then(|| format!("{UVM_MAJOR} nvidia-uvm\n")));
+    }
+    text + "\nBlock devices:\n259 blkext\n"
+}
+
+/// Two GPUs to a root complex, and four to a NUMA node.
+fn add_pci_device(add: &mut impl FnMut(&str, Item), state: &State, index: u32, gpu: &Gpu) {
+    let (address, root_bus) = (gpu.address(), gpu.bus & !7);
+    let device = format!("devices/pci0000:{root_bus:02x}/0000:{root_bus:02x}:0{}.0/{address}", gpu.bus & 7);
+    add(&format!("sys/bus/pci/devices/{address}"), Item::Link(format!("../../../{device}")));
+    let id = format!("{:#06x}", state.profile.device_id);
+    for (name, value) in [
+        ("vendor", "0x10de"),
+        ("device", &id),
+        ("class", "0x030200"),
+        ("numa_node", &(index / 4).to_string()),
+    ] {
+        add(&format!("sys/{device}/{name}"), Item::Text(format!("{value}\n")));
+    }
+    if state.loaded.is_some() {
+        // card0 is the board's own video output.
+        for (name, minor) in [("card", index + 1), ("renderD", index + 128)] {
+            add(&format!("sys/{device}/drm/{name}{minor}/dev"), Item::Text(format!("{DRM_MAJOR}:{minor}\n")));
+            add(&format!("dev/dri/{name}{minor}"), Item::Node(DRM_MAJOR, minor));
+        }
+    }
+}
+
+fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
+    let machine = std::env::consts::ARCH;
+    let banner = format!(
+        "NVRM version: NVIDIA UNIX Open Kernel Module for {machine}  {version}  Release Build  (gpu-sim)\n"
+    );
+    add("proc/driver/nvidia/version", Item::Text(banner));
+    let params = "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\nRegistryDwords: \"\"\n";
+    add("proc/driver/nvidia/params", Item::Text(params.into()));
+    add("dev/nvidiactl", Item::Node(GPU_MAJOR, 255));
+    add("dev/nvidia-modeset", Item::Node(GPU_MAJOR, 254));
+    if state.uvm_loaded {
+        add("dev/nvidia-uvm", Item::Node(UVM_MAJOR, 0));
+        add("dev/nvidia-uvm-tools", Item::Node(UVM_MAJOR, 1));
+    }
+    for gpu in &state.gpus {
+        let (address, Gpu { uuid, minor, .. }) = (gpu.address(), gpu);
+        let information = format!(
+            "Model: \t\t {}\nGPU UUID: \t {uuid}\nBus Type: \t PCIe\nBus Location: \t {address}\n\
+             Device Minor: \t {minor}\nGPU Excluded:\t No\n",
+            state.profile.product
+        );
+        add(&format!("proc/driver/nvidia/gpus/{address}/information"), Item::Text(information));
+        add(&format!("dev/nvidia{minor}"), Item::Node(GPU_MAJOR, *minor));
+    }
+}
+
+/// Removes what is below `directory` and leads to no item.
+fn prune(root: &Path, directory: &Path, items: &Items) -> io::Result<()> {
+    for entry in fs::read_dir(root.join(directory))? {
+        let entry = entry?;
+        let path = directory.join(entry.file_name());
+        let is_wanted = items.range(path.clone()..).next().is_some_and(|(item, _)| item.starts_with(&path));
+        match (is_wanted, entry.file_type()?.is_dir()) {
+            (true, true) => prune(root, &path, items)?,
+            (true, false) => {}
+            (false, true) => fs::remove_dir_all(entry.path())?,
+            (false, false) => fs::remove_file(entry.path())?,
+        }
+    }
+    Ok(())
+}
+
+fn create(path: &Path, item: &Item) -> io::Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    match item {
+        Item::Text(text) => write(path, text.as_bytes()),
+        _ if path.symlink_metadata().is_ok() => Ok(()),
+        Item::Link(target) => symlink(target, path),
+        Item::Node(major, minor) => {
+            // Only root may make nodes. For anyone else an empty file stands in.
+            make_node(path, *major, *minor).or_else(|_| fs::write(path, ""))?;
+            fs::set_permissions(path, Permissions::from_mode(0o666))
+        }
+    }
+}
+
+/// Replaces a file atomically, unless it has this content already.
+pub fn write(path: &Path, content: &[u8]) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|current| current == content) {
+        return Ok(());
+    }
+    let staged = path.with_file_name(".gpu-sim.new");
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    fs::write(&staged, content)?;
+    if content.starts_with(b"\x7fELF") {
+        fs::set_permissions(&staged, Permissions::from_mode(0o755))?;
+    }
+    fs::rename(staged, path)
+}
+
+#[allow(unsafe_code)]
+fn make_node(path: &Path, major: u32, minor: u32) -> io::Result<()> {
+    const CHARACTER_DEVICE: u32 = 0o020_000;
+    unsafe extern "C" {
+        fn mknod(path: *const c_char, mode: u32, device: u64) -> c_int;
+    }
+    let device = u64::from(major << 8 | minor & 0xff | (minor & !0xff) << 12);
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path is a C string that outlives the call.
+    let status = unsafe { mknod(path.as_ptr(), CHARACTER_DEVICE, device) };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}

@@ -1,0 +1,198 @@
+//! Making a node, and doing things to it.
+
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use driver_volume::DriverVersion;
+
+use crate::model::state::{self, Effect, Fault, Gpu, State};
+use crate::{Error, Profile, install};
+
+/// The driver that a node has unless told otherwise.
+pub const DEFAULT_DRIVER: &str = "580.95.05";
+
+/// As many as the driver has minors for in its MIG tables.
+const MAX_GPUS: u32 = 32;
+const FELL_OFF_THE_BUS: u64 = 79;
+const OWN_DIRECTORIES: [&str; 5] = ["dev", "etc", "proc", "sys", "usr"];
+
+/// What a new node has.
+#[derive(Clone, Debug)]
+pub struct Hardware {
+    /// The model of its GPUs.
+    pub profile: &'static Profile,
+    /// Each GPU's device minor, by NVML index.
+    pub minors: Vec<u32>,
+    /// The driver that is installed and loaded.
+    pub driver_version: DriverVersion,
+}
+
+impl Hardware {
+    /// `gpus` cards of a profile, with minors that equal their indexes, and the default driver.
+    pub fn new(profile: &str, gpus: u32) -> Result<Self, Error> {
+        if gpus > MAX_GPUS {
+            return Err(Error::Refused(format!("a node has at most {MAX_GPUS} GPUs")));
+        }
+        let profile = Profile::named(profile).map_err(Error::Refused)?;
+        Ok(Self {
+            profile,
+            minors: (0..gpus).collect(),
+            driver_version: DEFAULT_DRIVER.parse().map_err(Error::Refused)?,
+        })
+    }
+}
+
+/// A simulated node on disk.
+#[derive(Clone, Debug)]
+pub struct Node {
+    root: PathBuf,
+}
+
+impl Node {
+    /// Makes `root` a node. If it is one with these GPUs already, it keeps them, and their UUIDs.
+    pub fn create(root: &Path, hardware: &Hardware) -> Result<Self, Error> {
+        let minors = &hardware.minors;
+        if (0..minors.len()).any(|at| minors[at] >= MAX_GPUS || minors[..at].contains(&minors[at])) {
+            return Err(Error::Refused(format!("the minors must differ, and be below {MAX_GPUS}")));
+        }
+        let node = Self { root: std::path::absolute(root).map_err(|cause| Error::Io(root.into(), cause))? };
+        let is_in_use =
+            |name: &&str| node.root.join(name).read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        if !node.root.join(state::DIRECTORY).is_dir()
+            && let Some(name) = OWN_DIRECTORIES.into_iter().find(is_in_use)
+        {
+            return Err(Error::Refused(format!(
+                "{} has a {name} of its own; give a new directory",
+                root.display()
+            )));
+        }
+
+        let is_same = |state: &State| {
+            state.profile == hardware.profile
+                && state.installed == hardware.driver_version.to_string()
+                && state.gpus.iter().map(|gpu| &gpu.minor).eq(minors)
+        };
+        let state = node.state().ok().filter(is_same).unwrap_or_else(|| new_state(hardware));
+        node.io(state.save(&node.root).and_then(|()| install::driver(&node.root, &state)))?;
+        Ok(node)
+    }
+
+    /// A node that exists.
+    pub fn open(root: &Path) -> Result<Self, Error> {
+        if !root.join(state::DIRECTORY).is_dir() {
+            return Err(Error::Refused(format!(
+                "{} is not a simulated node; run `gpu-sim create`",
+                root.display()
+            )));
+        }
+        Ok(Self { root: fs::canonicalize(root).map_err(|cause| Error::Io(root.into(), cause))? })
+    }
+
+    /// Its root directory.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Its state now.
+    pub fn state(&self) -> Result<State, Error> {
+        self.io(State::load(&self.root))
+    }
+
+    /// Changes its state in any way.
+    pub fn update(&self, change: impl FnOnce(&mut State)) -> Result<(), Error> {
+        self.io(State::update(&self.root, change))
+    }
+
+    /// Raises an XID error on a GPU, which goes on answering.
+    pub fn xid(&self, gpu: usize, code: u64) -> Result<(), Error> {
+        self.check_gpu(gpu)?;
+        self.update(|state| state.xids.push((gpu, code)))
+    }
+
+    /// Makes a GPU fall off the bus.
+    pub fn lose(&self, gpu: usize) -> Result<(), Error> {
+        self.check_gpu(gpu)?;
+        self.update(|state| {
+            state.gpus[gpu].lost = true;
+            state.xids.push((gpu, FELL_OFF_THE_BUS));
+        })
+    }
+
+    /// Makes an NVML function misbehave, for one GPU or for all.
+    pub fn fail(&self, call: &str, effect: Effect, gpu: Option<usize>) -> Result<(), Error> {
+        if !call.starts_with("nvml") || !call.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        {
+            return Err(Error::Refused(format!(
+                "{call:?} is not an NVML function's name, such as nvmlDeviceGetName"
+            )));
+        }
+        gpu.map_or(Ok(()), |gpu| self.check_gpu(gpu))?;
+        self.update(|state| state.faults.push(Fault { call: state::unversioned(call).into(), effect, gpu }))
+    }
+
+    /// Lifts every fault, as a GPU reset would.
+    pub fn repair(&self) -> Result<(), Error> {
+        self.update(lift_faults)
+    }
+
+    /// Starts a new boot, with no faults and with the installed driver loaded.
+    pub fn reboot(&self) -> Result<(), Error> {
+        self.update(|state| {
+            lift_faults(state);
+            state.xids.clear();
+            state.boot_id = random_uuid();
+            (state.loaded, state.uvm_loaded) = (Some(state.installed.clone()), true);
+        })
+    }
+
+    /// Replaces the driver's files, as a package upgrade does. The loaded module stays until a reboot.
+    pub fn install(&self, version: &DriverVersion) -> Result<(), Error> {
+        self.update(|state| state.installed = version.to_string())?;
+        self.io(install::driver(&self.root, &self.state()?))
+    }
+
+    fn check_gpu(&self, gpu: usize) -> Result<(), Error> {
+        let count = self.state()?.gpus.len();
+        if gpu < count {
+            Ok(())
+        } else {
+            Err(Error::Refused(format!("no GPU {gpu}: the node has {count}, from 0")))
+        }
+    }
+
+    fn io<T>(&self, result: io::Result<T>) -> Result<T, Error> {
+        result.map_err(|cause| Error::Io(self.root.clone(), cause))
+    }
+}
+
+fn new_state(hardware: &Hardware) -> State {
+    let gpu = |(index, minor): (u32, &u32)| Gpu {
+        uuid: format!("GPU-{}", random_uuid()),
+        minor: *minor,
+        bus: 0x1a + index / 2 * 8 + index % 2,
+        lost: false,
+    };
+    State {
+        id: random_uuid(),
+        profile: hardware.profile,
+        boot_id: random_uuid(),
+        installed: hardware.driver_version.to_string(),
+        loaded: Some(hardware.driver_version.to_string()),
+        uvm_loaded: true,
+        gpus: (0..).zip(&hardware.minors).map(gpu).collect(),
+        faults: Vec::new(),
+        xids: Vec::new(),
+    }
+}
+
+fn lift_faults(state: &mut State) {
+    state.faults.clear();
+    state.gpus.iter_mut().for_each(|gpu| gpu.lost = false);
+}
+
+fn random_uuid() -> String {
+    let hex = [(); 2].map(|()| format!("{:016x}", RandomState::new().hash_one(()))).concat();
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}

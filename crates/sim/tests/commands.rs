@@ -1,0 +1,119 @@
+//! The `gpu-sim` program. `tests/python` checks its library's ABI with NVIDIA's own client.
+
+#![allow(clippy::unwrap_used)]
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Output};
+
+use driver_volume::elf::Machine;
+use gpu_sim::{Node, State};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+/// Runs a command, with the node's directory as its first argument.
+fn sim(root: &Path, line: &str) -> Result<(), String> {
+    let mut words = line.split(' ');
+    let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-sim"));
+    let Output { status, stderr, .. } = command.args(words.next()).arg(root).args(words).output().unwrap();
+    status.success().then_some(()).ok_or(String::from_utf8(stderr).unwrap())
+}
+
+fn nvidia_smi(root: &Path) -> Result<String, String> {
+    let mut command = Command::new(root.join("usr/bin/nvidia-smi"));
+    let output = command
+        .arg("-L")
+        .env("LD_LIBRARY_PATH", root.join("usr/lib").join(Machine::NATIVE.triplet()))
+        .output()
+        .unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    if output.status.success() { Ok(out) } else { Err(err) }
+}
+
+fn node(flags: &str) -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    sim(root.path(), &format!("create {flags}")).unwrap();
+    root
+}
+
+#[test]
+fn each_profile_lists_its_gpus_and_creating_it_again_keeps_them() {
+    for profile in gpu_sim::PROFILES {
+        let flags = format!("--profile {} --gpus 2", profile.name);
+        let root = node(&flags);
+        let listing = nvidia_smi(root.path()).unwrap();
+        assert_eq!(listing.lines().filter(|line| line.contains(profile.product)).count(), 2, "{listing}");
+        sim(root.path(), &format!("create {flags}")).unwrap();
+        assert_eq!(nvidia_smi(root.path()).unwrap(), listing);
+    }
+}
+
+#[test]
+fn other_hardware_replaces_the_old_trees() {
+    let root = node("--gpus 4");
+    sim(root.path(), "create --minors 7").unwrap();
+    let has = |path| root.path().join(path).exists();
+    assert_eq!(
+        ["dev/nvidia7", "dev/nvidia0", "sys/bus/pci/devices/0000:1b:00.0"].map(has),
+        [true, false, false]
+    );
+}
+
+#[test]
+fn an_upgrade_is_a_mismatch_until_the_reboot_which_also_lifts_faults() {
+    let root = node("--gpus 1");
+    let boot_id = || fs::read_to_string(root.path().join("proc/sys/kernel/random/boot_id")).unwrap();
+    let first_boot = boot_id();
+    sim(root.path(), "lose --gpu 0").unwrap();
+    assert!(nvidia_smi(root.path()).unwrap_err().contains("error 15"));
+    sim(root.path(), "install 590.48.01").unwrap();
+    assert!(nvidia_smi(root.path()).unwrap_err().contains("error 18"));
+
+    sim(root.path(), "reboot").unwrap();
+    assert!(nvidia_smi(root.path()).is_ok() && boot_id() != first_boot);
+}
+
+#[test]
+fn mistakes_are_refused_and_change_nothing() {
+    let root = node("--gpus 1");
+    let before = Node::open(root.path()).unwrap().state().unwrap();
+    for (line, cause) in [
+        ("create --profile h1000", "there are a100, h100"),
+        ("create --gpus 33", "at most 32"),
+        ("create --minors 1,1", "must differ"),
+        ("xid --gpu 1 79", "no GPU 1"),
+        ("fail --call cuInit --with hang", "not an NVML function"),
+        ("fail --call nvmlInit --with fire", "not-supported, unknown or hang"),
+    ] {
+        assert!(sim(root.path(), line).unwrap_err().contains(cause), "{line}");
+    }
+    assert_eq!(Node::open(root.path()).unwrap().state().unwrap(), before);
+
+    let other = tempfile::tempdir().unwrap();
+    fs::create_dir_all(other.path().join("etc/precious")).unwrap();
+    assert!(sim(other.path(), "create").unwrap_err().contains("give a new directory"));
+    assert!(sim(other.path(), "repair").unwrap_err().contains("not a simulated node"));
+}
+
+#[test]
+fn a_host_with_a_driver_loaded_or_installed_is_refused() {
+    let (host, root) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let create = || sim(root.path(), &format!("create --host-root {}", host.path().display()));
+    create().unwrap();
+    sim(&host.path().join("run/nvidia/driver"), "create").unwrap();
+    assert!(create().unwrap_err().contains("real NVIDIA driver (at /run/nvidia/driver)"));
+    fs::create_dir_all(host.path().join("proc/driver/nvidia")).unwrap();
+    assert!(create().unwrap_err().contains("real NVIDIA driver (at /proc/driver/nvidia)"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_state_that_parses_is_written_back_the_same(lines in "((gpu G [0-9x] 26 false|fault nvmlA (hang|x) [0-]|xid 0 [0-9]{1,3})\n){0,5}") {
+        let text = format!("node i h100 b 580.95.05 - true\n{lines}");
+        if let Some(state) = State::parse(&text) {
+            prop_assert_eq!(State::parse(&state.to_string()), Some(state));
+        }
+    }
+}

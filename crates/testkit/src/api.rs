@@ -1,0 +1,228 @@
+//! A stand-in for the API server: objects by path, with lists, watches and optimistic concurrency.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Frame, Incoming};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+use crate::RUNTIME;
+
+const SLICES: &str = "/apis/resource.k8s.io/v1/resourceslices";
+
+type Chunk = Result<Frame<Bytes>, Infallible>;
+type Body = StreamBody<UnboundedReceiverStream<Chunk>>;
+
+/// How the server treats requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Availability {
+    /// It answers.
+    #[default]
+    Up,
+    /// It closes each connection.
+    Down,
+    /// It keeps requests waiting until it is up again.
+    Stalled,
+}
+
+#[derive(Default)]
+struct State {
+    objects: BTreeMap<String, Value>,
+    /// Every change: its collection, and the watch event.
+    history: Vec<(String, Value)>,
+    watches: Vec<(String, mpsc::UnboundedSender<Chunk>)>,
+    requests: Vec<String>,
+    availability: Availability,
+    admit: Option<fn(&mut Value)>,
+}
+
+/// Listens on the loopback address until the process ends.
+#[derive(Clone)]
+pub struct ApiServer {
+    state: Arc<Mutex<State>>,
+    port: u16,
+}
+
+impl ApiServer {
+    /// An empty server.
+    pub fn start() -> Self {
+        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let server = Self { state: Arc::default(), port: listener.local_addr().unwrap().port() };
+        let handle = server.clone();
+        RUNTIME.spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let _ = stream.set_nodelay(true);
+                let server = server.clone();
+                let service = hyper::service::service_fn(move |request| server.clone().serve(request));
+                let stream = hyper_util::rt::TokioIo::new(stream);
+                tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(stream, service));
+            }
+        });
+        handle
+    }
+
+    /// A kubeconfig for this server.
+    pub fn kubeconfig(&self) -> Value {
+        json!({
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": {"server": format!("http://127.0.0.1:{}", self.port)}}],
+            "users": [{"name": "test", "user": {}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        })
+    }
+
+    /// Creates or replaces an object, as another client would.
+    pub fn put(&self, collection: &str, object: Value) {
+        self.state().store(collection, object);
+    }
+
+    /// The object at a path.
+    pub fn get(&self, path: &str) -> Option<Value> {
+        self.state().objects.get(path).cloned()
+    }
+
+    /// Deletes the object at a path.
+    pub fn delete(&self, path: &str) {
+        self.state().remove(path);
+    }
+
+    /// All ResourceSlices, by name.
+    pub fn slices(&self) -> Vec<Value> {
+        self.state().list(SLICES)
+    }
+
+    /// Creates or replaces a ResourceSlice.
+    pub fn put_slice(&self, slice: Value) {
+        self.put(SLICES, slice);
+    }
+
+    /// Deletes all ResourceSlices, as a starting kubelet does.
+    pub fn wipe_slices(&self) {
+        self.slices().iter().for_each(|slice| self.delete(&path_of(SLICES, slice)));
+    }
+
+    /// Each request so far, such as `GET /api/v1/nodes/a`.
+    pub fn requests(&self) -> Vec<String> {
+        self.state().requests.clone()
+    }
+
+    /// How many of them were writes.
+    pub fn writes(&self) -> usize {
+        self.requests().iter().filter(|request| !request.starts_with("GET")).count()
+    }
+
+    /// Takes the server down or brings it back.
+    pub fn set(&self, availability: Availability) {
+        let mut state = self.state();
+        state.availability = availability;
+        state.watches.retain(|_| availability != Availability::Down);
+    }
+
+    /// Alters each object that is written, as a server does whose feature gate is off.
+    pub fn admit_with(&self, admit: fn(&mut Value)) {
+        self.state().admit = Some(admit);
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    async fn serve(self, request: Request<Incoming>) -> io::Result<Response<Body>> {
+        let (head, body) = request.into_parts();
+        let body = serde_json::from_slice(&body.collect().await.map_err(io::Error::other)?.to_bytes());
+        let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
+        self.state().requests.push(format!("{} {path}", head.method));
+        while self.state().availability == Availability::Stalled {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        let mut state = self.state();
+        if state.availability == Availability::Down {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+
+        let (chunks, stream) = mpsc::unbounded_channel();
+        let mut response = Response::new(StreamBody::new(UnboundedReceiverStream::new(stream)));
+        if query.contains("watch=true") {
+            let since = query.split('&').find_map(|pair| pair.strip_prefix("resourceVersion=")?.parse().ok());
+            let missed =
+                state.history.iter().skip(since.unwrap_or(0)).filter(|(collection, _)| collection == path);
+            missed.for_each(|(_, event)| send(&chunks, event));
+            state.watches.push((path.into(), chunks));
+            return Ok(response);
+        }
+        let answer = state.answer(&head.method, path, body.unwrap_or_default()).unwrap_or_else(|code| {
+            *response.status_mut() = code;
+            let reason = code.canonical_reason().unwrap().replace(' ', "");
+            json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": path})
+        });
+        send(&chunks, &answer);
+        Ok(response)
+    }
+}
+
+impl State {
+    fn answer(&mut self, method: &Method, path: &str, mut body: Value) -> Result<Value, StatusCode> {
+        self.admit.inspect(|admit| admit(&mut body));
+        let stored = self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND);
+        let version = |object: &Value| object["metadata"]["resourceVersion"].clone();
+        match *method {
+            Method::GET if path.ends_with("/resourceslices") || path.ends_with("/resourceclaims") => Ok(
+                json!({"metadata": {"resourceVersion": self.history.len().to_string()}, "items": self.list(path)}),
+            ),
+            Method::GET => stored,
+            Method::POST if self.objects.contains_key(&path_of(path, &body)) => Err(StatusCode::CONFLICT),
+            Method::POST => Ok(self.store(path, body)),
+            Method::PUT if version(&stored?) != version(&body) => Err(StatusCode::CONFLICT),
+            Method::PUT => Ok(self.store(path.rsplit_once('/').unwrap().0, body)),
+            Method::DELETE => self.remove(path).ok_or(StatusCode::NOT_FOUND),
+            _ => Err(StatusCode::METHOD_NOT_ALLOWED),
+        }
+    }
+
+    fn list(&self, collection: &str) -> Vec<Value> {
+        self.objects
+            .iter()
+            .filter(|(path, _)| path.starts_with(collection))
+            .map(|(_, object)| object.clone())
+            .collect()
+    }
+
+    fn store(&mut self, collection: &str, mut object: Value) -> Value {
+        object["metadata"]["resourceVersion"] = (self.history.len() + 1).to_string().into();
+        let before = self.objects.insert(path_of(collection, &object), object.clone());
+        self.announce(collection, if before.is_some() { "MODIFIED" } else { "ADDED" }, &object);
+        object
+    }
+
+    fn remove(&mut self, path: &str) -> Option<Value> {
+        let mut object = self.objects.remove(path)?;
+        object["metadata"]["resourceVersion"] = (self.history.len() + 1).to_string().into();
+        self.announce(path.rsplit_once('/')?.0, "DELETED", &object);
+        Some(object)
+    }
+
+    fn announce(&mut self, collection: &str, kind: &str, object: &Value) {
+        let event = json!({"type": kind, "object": object});
+        self.watches
+            .iter()
+            .filter(|(watched, _)| watched == collection)
+            .for_each(|(_, chunks)| send(chunks, &event));
+        self.history.push((collection.into(), event));
+    }
+}
+
+fn path_of(collection: &str, object: &Value) -> String {
+    format!("{collection}/{}", object["metadata"]["name"].as_str().unwrap())
+}
+
+fn send(chunks: &mpsc::UnboundedSender<Chunk>, value: &Value) {
+    let _ = chunks.send(Ok(Frame::data(format!("{value}\n").into())));
+}
