@@ -56,7 +56,8 @@ pub(crate) fn update_cache(rootfs: &Rootfs, libraries: &[Library]) -> io::Result
         let in_volume = std::str::from_utf8(entry.path).ok().filter(|path| path.starts_with(&volume));
         in_volume.is_none_or(|path| libraries.iter().any(|library| library.path == path))
     });
-    for library in libraries {
+    // In reverse, so that 64-bit entries come first, as tools that read `ldconfig -p` expect.
+    for library in libraries.iter().rev() {
         cache.prefer(ld_cache::Library::new(&library.name, &library.path, library.machine));
     }
     rootfs.directory("/etc")?.write("ld.so.cache", &cache.to_bytes())

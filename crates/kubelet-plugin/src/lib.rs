@@ -6,6 +6,7 @@
 //! - [`serve_probes`] answers the pod's liveness and readiness probes.
 
 mod claims;
+mod client;
 mod driver;
 mod probes;
 mod quantity;
@@ -15,6 +16,7 @@ mod slices;
 mod sockets;
 
 pub use claims::{ClaimError, Claims};
+pub use client::connect;
 pub use driver::{ClaimRef, Driver, PreparedDevice};
 pub use probes::serve_probes;
 pub use quantity::binary_quantity;

@@ -3,15 +3,13 @@
 mod monitor;
 mod owner;
 mod retention;
+mod runtime;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cdi::SpecDir;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
 use kubelet_plugin::{Claims, Publisher, Server, ServerConfig};
 pub use monitor::NodeState;
 use tokio::net::TcpListener;
@@ -35,7 +33,7 @@ pub fn run(options: PluginOptions) -> Result<(), Fatal> {
 
 async fn serve(options: PluginOptions) -> Result<(), Fatal> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let client = connect(options.kubeconfig.as_deref())
+    let client = kubelet_plugin::connect(options.kubeconfig.as_deref())
         .await
         .map_err(|cause| format!("no access to a cluster: {cause}"))?;
     let scanner = Scanner::new(&options.node, &options.volume_root())?;
@@ -64,6 +62,9 @@ async fn serve(options: PluginOptions) -> Result<(), Fatal> {
         tokio::spawn(kubelet_plugin::serve_probes(listen(port).await?, server.status()));
     }
 
+    let host_proc = options.node.through_host_root("/proc".as_ref());
+    tokio::spawn(runtime::warn_if_cdi_is_off(client.clone(), options.node_name.clone(), host_proc));
+
     let publisher = Publisher::new(&client, DRIVER_NAME, &options.node_name);
     let outcome = tokio::select! {
         failure = owner::run(server.status(), publisher, node, files, retention) => failure.map(drop),
@@ -73,19 +74,6 @@ async fn serve(options: PluginOptions) -> Result<(), Fatal> {
     tracing::info!("stopping");
     server.shutdown().await;
     outcome
-}
-
-async fn connect(kubeconfig: Option<&Path>) -> Result<Client, Fatal> {
-    let mut config = match kubeconfig {
-        Some(path) => {
-            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
-                .await?
-        }
-        None => Config::infer().await?,
-    };
-    // Each caller retries by itself, within its own deadline.
-    config.default_retry = false;
-    Ok(Client::try_from(config)?)
 }
 
 /// On both address families, or on IPv4 where the kernel has no IPv6.

@@ -1,0 +1,45 @@
+{{- define "gpu-dra.name" -}}
+{{ .Values.nameOverride | default .Chart.Name | trunc 48 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Short enough for a suffix such as -kubelet-plugin. */}}
+{{- define "gpu-dra.fullname" -}}
+{{- $name := include "gpu-dra.name" . }}
+{{- $combined := contains $name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $name) }}
+{{- .Values.fullnameOverride | default $combined | trunc 48 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "gpu-dra.namespace" -}}
+{{ .Values.namespaceOverride | default .Release.Namespace }}
+{{- end }}
+
+{{- define "gpu-dra.pluginAccount" -}}
+{{- $own := printf "%s-kubelet-plugin" (include "gpu-dra.fullname" .) }}
+{{- .Values.serviceAccount.name | default (.Values.serviceAccount.create | ternary $own "default") }}
+{{- end }}
+
+{{- define "gpu-dra.labels" -}}
+app.kubernetes.io/name: {{ include "gpu-dra.name" . | quote }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
+{{- end }}
+
+{{- define "gpu-dra.pluginSelector" -}}
+{{- $own := dict (printf "%s-component" (include "gpu-dra.name" .)) "kubelet-plugin" }}
+{{- .Values.selectorLabelsOverride | default $own | toYaml }}
+{{- end }}
+
+{{- define "gpu-dra.tag" -}}
+{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* Kubernetes expands $(NAME) in a variable's value, and $$ to $. */}}
+{{- define "gpu-dra.env" -}}
+{{- range $name, $value := . }}
+{{- if $value }}
+- name: {{ $name }}
+  value: {{ $value | toString | replace "$" "$$" | quote }}
+{{- end }}
+{{- end }}
+{{- end }}

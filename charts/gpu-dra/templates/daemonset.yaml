@@ -1,0 +1,142 @@
+{{- $plugin := .Values.kubeletPlugin }}
+{{- $container := $plugin.containers.gpus }}
+{{- $simulated := .Values.simulation.enabled }}
+{{- $registry := $plugin.kubeletRegistrarDirectoryPath | default (printf "%s/plugins_registry" $plugin.kubeletRootDirectoryPath) | clean }}
+{{- $plugins := $plugin.kubeletPluginsDirectoryPath | default (printf "%s/plugins" $plugin.kubeletRootDirectoryPath) | clean }}
+{{- $state := printf "%s/gpu.nvidia.com" $plugins }}
+{{- $driverRoot := $simulated | ternary "/var/lib/gpu-sim" (clean .Values.nvidiaDriverRoot) }}
+
+{{- /* The GPU Operator mounts its root anew on each driver restart. Only a mount of the parent shows that. */}}
+{{- $throughParent := and (not $simulated) (ne $driverRoot "/") }}
+
+{{- $gates := list }}
+{{- range $gate, $on := .Values.featureGates }}
+{{- $gates = append $gates (printf "%s=%t" $gate $on) }}
+{{- end }}
+{{- $env := dict
+  "NVIDIA_DRIVER_ROOT" $driverRoot
+  "DRIVER_ROOT_CTR_PATH" ($throughParent | ternary (printf "/driver-root-parent/%s" (base $driverRoot)) "/driver-root")
+  "NVIDIA_DEV_ROOT" .Values.nvidiaDevRoot
+  "DRIVER_SEARCH_PATH" (join ":" .Values.driverSearchPath)
+  "HOST_SOCKETS" (join "," .Values.hostSockets)
+  "PROC_ROOT" ($simulated | ternary "/driver-root/proc" "")
+  "SYS_ROOT" ($simulated | ternary "/driver-root/sys" "")
+  "KUBELET_REGISTRAR_DIRECTORY_PATH" $registry
+  "KUBELET_PLUGINS_DIRECTORY_PATH" $plugins
+  "VOLUME_ROOT" $plugin.volumeDirectoryPath
+  "CDI_ROOT" "/var/run/cdi"
+  "CDI_FORMAT" $plugin.cdiFormat
+  "HEALTHCHECK_PORT" $container.healthcheckPort
+  "FEATURE_GATES" (join "," $gates)
+  "LOG_VERBOSITY" .Values.logVerbosity
+  "NVIDIA_VISIBLE_DEVICES" "void" }}
+{{- range $container.env }}
+{{- $_ := unset $env .name }}
+{{- end -}}
+
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "gpu-dra.fullname" . }}-kubelet-plugin
+  namespace: {{ include "gpu-dra.namespace" . | quote }}
+  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "gpu-dra.pluginSelector" . | nindent 6 }}
+  {{- /* Helm merges maps, so a maxUnavailable of the user's arrives beside our maxSurge. */}}
+  {{- $strategy := deepCopy $plugin.updateStrategy }}
+  {{- if eq ($strategy.type | default "") "OnDelete" }}
+  {{- $_ := unset $strategy "rollingUpdate" }}
+  {{- else if not (has (dig "rollingUpdate" "maxUnavailable" 0 $strategy | toString) (list "0" "0%")) }}
+  {{- $_ := set $strategy.rollingUpdate "maxSurge" 0 }}
+  {{- end }}
+  updateStrategy: {{- toYaml $strategy | nindent 4 }}
+  template:
+    metadata:
+      labels: {{- merge (include "gpu-dra.pluginSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) | toYaml | nindent 8 }}
+      {{- with $plugin.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "gpu-dra.pluginAccount" . | quote }}
+      {{- $optional := dict "imagePullSecrets" .Values.imagePullSecrets "securityContext" $plugin.podSecurityContext }}
+      {{- range $field, $value := merge $optional (pick $plugin "priorityClassName" "nodeSelector" "affinity" "tolerations") }}
+      {{- if $value }}
+      {{- dict $field $value | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      {{- if $simulated }}
+      initContainers:
+        - name: simulate
+          image: {{ printf "%s:%s" .Values.simulation.image.repository (.Values.simulation.image.tag | default (include "gpu-dra.tag" .)) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - create
+            - /driver-root
+            - --profile={{ .Values.simulation.profile }}
+            - --gpus={{ .Values.simulation.gpus }}
+            - --host-root=/host-root
+          securityContext: {{- toYaml $container.securityContext | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: driver-root, mountPath: /driver-root}
+            - {name: host-root, mountPath: /host-root, readOnly: true}
+      {{- end }}
+      containers:
+        - name: gpus
+          image: {{ printf "%s:%s" .Values.image.repository (include "gpu-dra.tag" .) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [plugin]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- include "gpu-dra.env" $env | trim | nindent 12 }}
+            {{- with $container.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          securityContext: {{- toYaml $container.securityContext | nindent 12 }}
+          {{- with $container.resources }}
+          resources: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- if gt (int $container.healthcheckPort) 0 }}
+          startupProbe:
+            grpc: {port: {{ $container.healthcheckPort }}, service: liveness}
+            periodSeconds: 1
+            timeoutSeconds: 10
+            failureThreshold: 120
+          livenessProbe:
+            grpc: {port: {{ $container.healthcheckPort }}, service: liveness}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          readinessProbe:
+            grpc: {port: {{ $container.healthcheckPort }}, service: readiness}
+            periodSeconds: 5
+            timeoutSeconds: 10
+          {{- end }}
+          volumeMounts:
+            # The kubelet and the runtime are told these three paths, so each is the same as on the host.
+            - {name: registry, mountPath: {{ quote $registry }}}
+            - {name: state, mountPath: {{ quote $state }}}
+            # Bidirectional, so that the plugin can lift a noexec for the host.
+            - {name: volumes, mountPath: {{ quote $plugin.volumeDirectoryPath }}, mountPropagation: Bidirectional}
+            - {name: cdi, mountPath: /var/run/cdi}
+            - name: driver-root
+              mountPath: {{ $throughParent | ternary "/driver-root-parent" "/driver-root" }}
+              mountPropagation: HostToContainer
+              readOnly: {{ not $simulated }}
+            # Shows the host's mount flags. Its /dev, a mount of its own, stays writable for /dev/char.
+            - {name: host-root, mountPath: /host-root, mountPropagation: HostToContainer, readOnly: true}
+      volumes:
+        {{- range $name, $path := dict
+          "registry" $registry
+          "state" $state
+          "volumes" $plugin.volumeDirectoryPath
+          "cdi" $plugin.cdiDirectoryPath
+          "driver-root" ($throughParent | ternary (dir $driverRoot) $driverRoot)
+          "host-root" "/" }}
+        - name: {{ $name }}
+          hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
+        {{- end }}

@@ -1,0 +1,84 @@
+# A value that the Go driver's chart has too keeps its name and its meaning.
+
+# Where the host has the NVIDIA driver: /run/nvidia/driver with the GPU Operator,
+# /home/kubernetes/bin/nvidia on GKE.
+nvidiaDriverRoot: /
+# The host directory that holds the driver's `dev`. By default the driver's root if it has one, else /.
+nvidiaDevRoot: ""
+# More directories inside the driver's root to search for its files.
+driverSearchPath: []
+# Host daemons whose sockets containers get: persistenced, fabricmanager.
+hostSockets: []
+
+# Simulated GPUs, to try the driver. A node that has a real NVIDIA driver is refused.
+simulation:
+  enabled: false
+  # a100, h100, gb200, l4 or a30.
+  profile: h100
+  gpus: 8
+  # The Dockerfile's `simulator` target. The tag defaults to that of the driver's image.
+  image:
+    repository: gpu-dra-sim
+    tag: ""
+
+image:
+  repository: gpu-dra
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+nameOverride: ""
+fullnameOverride: ""
+namespaceOverride: ""
+selectorLabelsOverride: {}
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+featureGates: {}
+# 5 adds the driver's debug lines, and 7 those of its libraries.
+logVerbosity: 4
+
+kubeletPlugin:
+  # k0s has /var/lib/k0s/kubelet, and MicroK8s /var/snap/microk8s/common/var/lib/kubelet.
+  kubeletRootDirectoryPath: /var/lib/kubelet
+  # These two default to plugins_registry and plugins in the kubelet's root.
+  kubeletRegistrarDirectoryPath: ""
+  kubeletPluginsDirectoryPath: ""
+  # For the library volumes, about 500 MB each, and the hook. Pods in user namespaces must be able
+  # to reach it, which they can't inside the kubelet's directory.
+  volumeDirectoryPath: /var/lib/gpu-dra
+  cdiDirectoryPath: /var/run/cdi
+  # json or yaml.
+  cdiFormat: json
+
+  # The plugin runs on every Linux node, and offers nothing where it finds no driver.
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  tolerations:
+    - key: nvidia.com/gpu
+      operator: Exists
+      effect: NoSchedule
+  priorityClassName: system-node-critical
+  podAnnotations: {}
+  podSecurityContext: {}
+  # The new pod registers before the old one stops, so the node is never without a plugin.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 25%
+      maxUnavailable: 0
+
+  containers:
+    gpus:
+      env: []
+      resources: {}
+      securityContext:
+        privileged: true
+        readOnlyRootFilesystem: true
+      # -1 turns the probes off.
+      healthcheckPort: 51516

@@ -1,0 +1,39 @@
+# A monitor that sees all of a node's GPUs, in use or not, and takes none from anyone.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpu-monitor
+  labels:
+    resource.kubernetes.io/admin-access: "true"
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: all-gpus
+  namespace: gpu-monitor
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpus
+          exactly:
+            deviceClassName: gpu.nvidia.com
+            allocationMode: All
+            adminAccess: true
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: monitor
+  namespace: gpu-monitor
+spec:
+  resourceClaims:
+    - name: gpus
+      resourceClaimTemplateName: all-gpus
+  containers:
+    - name: main
+      image: debian:stable-slim
+      command: [sh, -c, "nvidia-smi -L; trap exit TERM; sleep 86400 & wait"]
+      resources:
+        claims:
+          - name: gpus

@@ -1,0 +1,100 @@
+use e2e::{Cluster, SIMULATED, repository, test_root};
+use testkit::{assert_has, complaint_of};
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_default_values_give_a_ready_pod_with_least_rights_and_no_shell() {
+    let cluster = Cluster::with("");
+    cluster.devices(0);
+    cluster.wait_for_log("no NVIDIA driver under /driver-root");
+
+    let rights = |account: &str| {
+        cluster.run(&format!(
+            "kubectl auth can-i --list --as system:serviceaccount:gpu-dra:{account} | tr -s ' '"
+        ))
+    };
+    let (ours, anyones) = (rights("gpu-dra-kubelet-plugin"), rights("default"));
+    let mut granted: Vec<_> = ours.lines().filter(|line| !anyones.contains(line)).collect();
+    granted.sort_unstable();
+    let slices = "resourceslices.resource.k8s.io [] [] [list watch create update delete]";
+    assert_eq!(granted, ["nodes [] [] [get]", "resourceclaims.resource.k8s.io [] [] [get]", slices]);
+
+    let exec = "kubectl -n gpu-dra exec daemonset/gpu-dra-kubelet-plugin --";
+    assert_has(cluster.run(&format!("{exec} gpu-dra --version")), env!("CARGO_PKG_VERSION"));
+    for absent in ["sh", "gpu-sim"] {
+        assert_has(cluster.run(&format!("{exec} {absent} 2>&1 || true")), "executable file not found");
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn simulation_refuses_a_node_with_a_real_driver() {
+    let mut cluster = Cluster::empty();
+    cluster.run(&format!(
+        "mkdir -p /run/nvidia/driver; mount --bind {} /run/nvidia/driver",
+        test_root("driver-550").display()
+    ));
+    cluster.start_install(SIMULATED);
+    let status = "kubectl -n gpu-dra get pods -o jsonpath='{.items[0].status.initContainerStatuses[0]}'";
+    cluster.wait_for(status, |status| status.contains("this node has a real NVIDIA driver"));
+    let slices = cluster.run("kubectl get resourceslices -o name");
+    cluster.uninstall();
+    cluster.run("umount --lazy /run/nvidia/driver");
+    assert_eq!(slices, "");
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn values_are_checked_and_the_go_charts_are_honoured() {
+    let cluster = Cluster::empty();
+    cluster.run("helm lint --strict charts/gpu-dra");
+    let template = "helm template a charts/gpu-dra -n default --kube-version 1.34.0";
+    for (value, named) in [
+        ("nvidiaDriverRoots=/", "nvidiaDriverRoots"),
+        ("nvidiaDriverRoot=run", "nvidiaDriverRoot"),
+        ("simulation.profile=h1", "h100"),
+    ] {
+        assert_has(complaint_of(&mut cluster.command(&format!("{template} --set {value}"))), named);
+    }
+
+    let values = repository("tests/fixtures/go-chart-values.yaml");
+    let applied = cluster.run(&format!(
+        "{template} -f {} -s templates/daemonset.yaml | kubectl create --dry-run=server -o json -f -",
+        values.display()
+    ));
+    let applied: serde_json::Value = serde_json::from_str(&applied).unwrap();
+    assert_eq!(
+        applied["spec"]["updateStrategy"]["rollingUpdate"],
+        serde_json::json!({"maxSurge": 0, "maxUnavailable": "100%"})
+    );
+    let pod = applied["spec"]["template"]["spec"].to_string();
+    for part in [
+        "/data/kubelet/plugins_registry",
+        "/data/kubelet/plugins/gpu.nvidia.com",
+        "MPSSupport=true",
+        "gpu-pool",
+        "dedicated",
+        "gpu.present",
+        "high",
+    ] {
+        assert_has(&pod, part);
+    }
+    assert_has(&pod, r#""value":"/opt/a \"b\" $$(HOME)""#);
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_plain_manifests_are_the_charts_and_the_server_accepts_them() {
+    let cluster = Cluster::empty();
+    let is_content = |line: &&str| !line.trim().is_empty();
+    let (rendered, committed) = (
+        cluster.run("hack/render-manifests"),
+        std::fs::read_to_string(repository("deploy/gpu-dra.yaml")).unwrap(),
+    );
+    assert!(
+        rendered.lines().filter(is_content).eq(committed.lines().filter(is_content)),
+        "run hack/render-manifests > deploy/gpu-dra.yaml"
+    );
+    cluster.run("kubectl apply -f deploy/gpu-dra.yaml; kubectl -n gpu-dra rollout status daemonset/gpu-dra-kubelet-plugin --timeout=3m");
+    cluster.run("kubectl delete -f deploy/gpu-dra.yaml");
+}

@@ -1,0 +1,8 @@
+//! The chart's pod, under its own RBAC, on a real kubelet, scheduler and containerd. Only the GPUs are simulated.
+
+#![allow(clippy::unwrap_used)]
+
+mod chart;
+mod claims;
+mod nodes;
+mod restarts;

@@ -1,0 +1,90 @@
+//! Nodes that are set up in other ways.
+
+use e2e::{Cluster, SIMULATED, program, test_root};
+use testkit::assert_has;
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_operators_root_may_be_mounted_late_and_replaced() {
+    let root = "/driver-root-parent/driver";
+    let env = format!(
+        r#"[{{"name": "PROC_ROOT", "value": "{root}/proc"}}, {{"name": "SYS_ROOT", "value": "{root}/sys"}}]"#
+    );
+    let cluster = Cluster::with(&format!(
+        "--set nvidiaDriverRoot=/run/nvidia/driver --set-json 'kubeletPlugin.containers.gpus.env={env}'"
+    ));
+    cluster.devices(0);
+
+    for (gpus, version) in [(1, "570.86.15"), (2, "580.95.05")] {
+        let (sim, files) = (program("gpu-sim"), format!("/var/lib/gpu-sim/{version}"));
+        cluster.run(&format!("{} create {files} --gpus {gpus} --driver-version {version}", sim.display()));
+        cluster.run(&format!("mkdir -p /run/nvidia/driver; mount --bind {files} /run/nvidia/driver"));
+        cluster.devices(gpus);
+        cluster.start_pod("a", |_| {});
+        assert_eq!(
+            cluster.exec("a", "nvidia-smi --query-gpu=driver_version --format=csv,noheader,nounits"),
+            version
+        );
+        assert_has(cluster.run("cat /var/run/cdi/*base*"), r#""hostPath":"/run/nvidia/driver/dev/nvidia0""#);
+
+        cluster.delete_workloads();
+        cluster.run("umount --lazy /run/nvidia/driver");
+        cluster.devices(0);
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn debians_real_nvml_loads_inside_the_image() {
+    let cluster = Cluster::with(&format!("--set nvidiaDriverRoot={}", test_root("driver-550").display()));
+    assert_has(cluster.wait_for_log("libnvidia-ml.so.1: driver not loaded"), "/var/lib/gpu-dra/volumes/550.");
+    cluster.devices(0);
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_volume_and_the_hook_execute_on_a_noexec_filesystem() {
+    let mut cluster = Cluster::empty();
+    cluster.run("mkdir -p /run/hardened; mount -t tmpfs -o noexec tmpfs /run/hardened");
+    let flags = format!("{SIMULATED} --set kubeletPlugin.volumeDirectoryPath=/run/hardened/gpu-dra");
+    cluster.install(&flags);
+    cluster.start_pod("a", |_| {});
+    assert_eq!(cluster.uuids_in("a").len(), 1);
+
+    let mounts = "grep /run/hardened /proc/mounts";
+    let before = cluster.run(mounts);
+    assert_has(before.lines().next().unwrap(), "noexec");
+    cluster.install(&format!("{flags} --set logVerbosity=5"));
+    cluster.wait_for_log("looked at the node");
+    assert_eq!(cluster.run(mounts), before, "each start adds mounts");
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn with_cdi_off_a_pod_gets_no_gpu_and_the_plugin_says_why() {
+    let mut cluster = Cluster::with(SIMULATED);
+    assert!(!cluster.wait_for_log("published").contains("CDI seems to be off"));
+    let set_cdi = |cluster: &Cluster, on: bool| {
+        cluster.run(&format!("sed -i 's/^enable_cdi = .*/enable_cdi = {on}/' $STATE/containerd.toml"));
+        cluster.restart("containerd");
+    };
+    set_cdi(&cluster, false);
+    cluster.install(&format!("{SIMULATED} --set logVerbosity=5"));
+    cluster.start_pod("a", |_| {});
+    let nodes = cluster.exec("a", "ls /dev");
+    set_cdi(&cluster, true);
+
+    assert!(!nodes.contains("nvidia"));
+    assert_has(cluster.wait_for_log("CDI seems to be off"), "containerd.toml");
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn with_the_wrong_kubelet_root_the_pod_is_not_ready_and_names_the_cause() {
+    let mut cluster = Cluster::empty();
+    cluster
+        .start_install(&format!("{SIMULATED} --set kubeletPlugin.kubeletRootDirectoryPath=/run/k0s/kubelet"));
+    cluster.wait_for_log("the kubelet has not registered /run/k0s/kubelet/plugins_registry/");
+    assert_eq!(cluster.get("-n gpu-dra daemonset gpu-dra-kubelet-plugin")["status"]["numberReady"], 0);
+    assert_eq!(cluster.run("kubectl get resourceslices -o name"), "");
+}
