@@ -25,10 +25,13 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
-  # The node owns its slices, which takes its UID.
+  # For its own node's UID and annotations.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
+    verbs: [get, list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -105,6 +108,8 @@ spec:
               value: "/var/lib/kubelet/plugins_registry"
             - name: LOG_VERBOSITY
               value: "4"
+            - name: MIG_LAYOUT_MODE
+              value: "verify"
             - name: NVIDIA_DRIVER_ROOT
               value: "/"
             - name: NVIDIA_VISIBLE_DEVICES

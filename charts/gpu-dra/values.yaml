@@ -10,6 +10,15 @@ driverSearchPath: []
 # Host daemons whose sockets containers get: persistenced, fabricmanager.
 hostSockets: []
 
+# How the GPUs are to be partitioned. The node annotation gpu.nvidia.com/mig-layout overrides `layout`.
+# For partitions on demand, set featureGates.DynamicMIG instead.
+mig:
+  # One size for all GPUs, as many as fit:   1g.10gb
+  # Or a list for each, by minor or UUID:    {"0": [3g.40gb, 1g.10gb*4], "1": none}
+  layout:
+  # verify reports a GPU that differs. apply replaces its partitions, once it is idle.
+  mode: verify
+
 # Simulated GPUs, to try the driver. A node that has a real NVIDIA driver is refused.
 simulation:
   enabled: false

@@ -1,6 +1,8 @@
 """The simulated library under NVIDIA's own NVML client, which shares nothing with it."""
 
 import ctypes
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pynvml as nvml
@@ -88,3 +90,63 @@ def test_xids_arrive_once_and_in_order_for_registered_gpus(node, start):
         assert (event.eventType, event.gpuInstanceId) == (nvml.nvmlEventTypeXidCriticalError, 0xFFFFFFFF)
     assert error_of(nvml.nvmlEventSetWait_v2, events, 50) == nvml.NVML_ERROR_TIMEOUT
     nvml.nvmlEventSetFree(events)
+
+
+def test_partitions_are_made_listed_and_destroyed_by_the_hardwares_rules(node, start):
+    (gpu,) = start("--profile", "h100", "--gpus", 1)
+    assert nvml.nvmlDeviceSetMigMode(gpu, nvml.NVML_DEVICE_MIG_ENABLE) == nvml.NVML_SUCCESS
+    profile = nvml.nvmlDeviceGetGpuInstanceProfileInfo(gpu, nvml.NVML_GPU_INSTANCE_PROFILE_3_SLICE, version=1)
+    assert (profile.id, profile.sliceCount, profile.instanceCount) == (9, 3, 2)
+    assert (profile.multiprocessorCount, profile.jpegCount, profile.memorySizeMB) == (60, 3, 40448)
+    placements, count = (nvml.c_nvmlGpuInstancePlacement_t * 2)(), ctypes.c_uint(2)
+    nvml.nvmlDeviceGetGpuInstancePossiblePlacements(gpu, profile.id, placements, ctypes.byref(count))
+    assert [(placement.start, placement.size) for placement in placements] == [(0, 4), (4, 4)]
+
+    create = (nvml.nvmlDeviceCreateGpuInstanceWithPlacement, gpu, profile.id, ctypes.byref(placements[1]))
+    instance = create[0](*create[1:])
+    assert error_of(*create) == nvml.NVML_ERROR_INSUFFICIENT_RESOURCES
+    info = nvml.nvmlGpuInstanceGetInfo(instance)
+    assert (info.id, info.profileId, info.placement.start) == (2, 9, 4)
+
+    two = nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, 1, 0, version=1)
+    compute = nvml.nvmlGpuInstanceCreateComputeInstance(instance, two.id)
+    assert (two.sliceCount, nvml.nvmlComputeInstanceGetInfo(compute).profileId) == (2, two.id)
+    device = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, 0)
+    assert (nvml.nvmlDeviceGetGpuInstanceId(device), nvml.nvmlDeviceGetComputeInstanceId(device)) == (2, 0)
+    attributes = nvml.nvmlDeviceGetAttributes(device)
+    assert (attributes.computeInstanceSliceCount, attributes.multiprocessorCount) == (2, 40)
+    assert nvml.nvmlDeviceGetName(device).endswith("MIG 2c.3g.40gb")
+    access = node.root / "proc/driver/nvidia/capabilities/gpu0/mig/gi2/ci0/access"
+    assert access.read_text().startswith("DeviceFileMinor: 22\n")
+
+    node.run("busy", "--gpu", 0, "--instance", 2)
+    assert [process.gpuInstanceId for process in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)] == [2]
+    assert error_of(nvml.nvmlComputeInstanceDestroy, compute) == nvml.NVML_ERROR_IN_USE
+    node.run("repair")
+    assert error_of(nvml.nvmlGpuInstanceDestroy, instance) == nvml.NVML_ERROR_IN_USE
+    assert error_of(nvml.nvmlDeviceSetMigMode, gpu, 0) == nvml.NVML_ERROR_IN_USE
+    nvml.nvmlComputeInstanceDestroy(compute)
+    nvml.nvmlGpuInstanceDestroy(instance)
+    assert not access.parent.parent.exists()
+
+
+def test_a_mode_change_is_refused_while_another_client_is_attached(node, start):
+    (gpu,) = start("--profile", "h100", "--gpus", 1)
+    client = f"import ctypes; ctypes.CDLL('{node.library()}').nvmlInit_v2(); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", client], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        refusal = nvml.nvmlDeviceSetMigMode(gpu, 1), nvml.nvmlDeviceGetMigMode(gpu)
+        other.communicate(b"\n")
+    assert refusal == (nvml.NVML_ERROR_IN_USE, [0, 1])
+    assert (nvml.nvmlDeviceSetMigMode(gpu, 1), nvml.nvmlDeviceGetMigMode(gpu)) == (0, [1, 1])
+
+
+def test_an_a100_changes_its_mode_at_a_reset_and_keeps_it_across_a_reboot(node, start):
+    (gpu,) = start("--profile", "a100", "--gpus", 1)
+    assert nvml.nvmlDeviceSetMigMode(gpu, 1) == nvml.NVML_ERROR_RESET_REQUIRED
+    assert nvml.nvmlDeviceGetMigMode(gpu) == [0, 1]
+    node.run("repair")
+    node.run("reboot")
+    assert nvml.nvmlDeviceGetMigMode(gpu) == [1, 1]

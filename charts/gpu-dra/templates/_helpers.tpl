@@ -43,3 +43,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{- define "gpu-dra.migLayout" -}}
+{{- if kindIs "map" .Values.mig.layout }}
+{{- range $gpu, $profiles := .Values.mig.layout }}{{ $gpu }}={{ join "," $profiles }};{{ end }}
+{{- else }}
+{{- .Values.mig.layout | default "" }}
+{{- end }}
+{{- end }}

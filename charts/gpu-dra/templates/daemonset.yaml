@@ -27,6 +27,8 @@
   "CDI_ROOT" "/var/run/cdi"
   "CDI_FORMAT" $plugin.cdiFormat
   "HEALTHCHECK_PORT" $container.healthcheckPort
+  "MIG_LAYOUT" (include "gpu-dra.migLayout" .)
+  "MIG_LAYOUT_MODE" .Values.mig.mode
   "FEATURE_GATES" (join "," $gates)
   "LOG_VERBOSITY" .Values.logVerbosity
   "NVIDIA_VISIBLE_DEVICES" "void" }}
@@ -76,6 +78,7 @@ spec:
             - --profile={{ .Values.simulation.profile }}
             - --gpus={{ .Values.simulation.gpus }}
             - --host-root=/host-root
+            - {{ printf "--host-driver-root=%s" .Values.nvidiaDriverRoot | quote }}
           securityContext: {{- toYaml $container.securityContext | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:

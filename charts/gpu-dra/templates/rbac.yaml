@@ -22,11 +22,15 @@ rules:
     verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get]
-  # The node owns its slices, which takes its UID.
+    {{- /* Before repartitioning a GPU, the plugin looks for claims that are allocated to it. */}}
+    verbs: [get{{ if eq .Values.mig.mode "apply" }}, list{{ end }}]
+  # For its own node's UID and annotations.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
+    verbs: [get, list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

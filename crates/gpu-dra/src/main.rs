@@ -4,6 +4,7 @@ mod claims;
 mod cli;
 mod commands;
 mod devices;
+mod layout;
 mod node;
 mod plugin;
 mod specs;

@@ -10,6 +10,7 @@ mod links;
 mod loader;
 mod oci;
 mod params;
+mod redirect;
 mod rootfs;
 
 use std::io;
@@ -57,12 +58,16 @@ pub fn main() -> ExitCode {
 fn run(setup: &Setup, warnings: &mut Warnings) -> Result<(), Error> {
     let container = Container::from_state(io::stdin().lock())?;
     let volume = Manifest::read(&setup.volume).map_err(|cause| Error::Volume(setup.volume.clone(), cause))?;
-    let rootfs =
-        Rootfs::open(&container.root).map_err(|cause| Error::Rootfs(container.root.clone(), cause))?;
+    let rootfs = Rootfs::open(&container.root, &container.mount_label)
+        .map_err(|cause| Error::Rootfs(container.root.clone(), cause))?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
     let choice = Choice::make(&rootfs, &volume, setup.allow_compat);
     let libraries = loader::libraries(&volume, &choice);
+    warnings.note(
+        "redirect the volume to the image's libcuda",
+        redirect::to_compat(&rootfs, &setup.volume, &choice),
+    );
     let is_cached = warnings.note("update /etc/ld.so.cache", loader::update_cache(&rootfs, &libraries));
     links::libraries(&rootfs, &volume, &libraries, is_cached, warnings);
     links::programs(&rootfs, &volume, &container.search_path, warnings);

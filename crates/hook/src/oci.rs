@@ -23,6 +23,8 @@ struct Config {
     root: Root,
     #[serde(default)]
     process: Process,
+    #[serde(default)]
+    linux: Linux,
 }
 
 #[derive(Deserialize)]
@@ -35,11 +37,19 @@ struct Process {
     env: Option<Vec<String>>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Linux {
+    mount_label: String,
+}
+
 pub(crate) struct Container {
     /// The root filesystem's path on the host.
     pub(crate) root: PathBuf,
     /// The `PATH` that its process will have.
     pub(crate) search_path: String,
+    /// The SELinux label of its mounts, or empty.
+    pub(crate) mount_label: String,
 }
 
 impl Container {
@@ -55,6 +65,7 @@ impl Container {
             .map_err(|cause| Error::Input { what: path.display().to_string(), cause })?;
         let env = config.process.env.unwrap_or_default();
         Ok(Self {
+            mount_label: config.linux.mount_label,
             root: state.bundle.join(state.root.unwrap_or(config.root.path)),
             search_path: env
                 .iter()

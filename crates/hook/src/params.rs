@@ -5,14 +5,13 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 
 use driver_volume::Entry;
-use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_remount, unmount};
+use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
 
-use crate::rootfs::Rootfs;
+use crate::rootfs::{INERT, Rootfs};
 
 const DIRECTORY: &str = "/proc/driver/nvidia";
 const PARAMS: &str = "/proc/driver/nvidia/params";
 const MAX_BYTES: u64 = 64 << 10;
-const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 /// Covers the driver's parameters with a copy that says `ModifyDeviceFiles: 0`.
 pub(crate) fn forbid_node_creation(rootfs: &Rootfs) -> io::Result<()> {
@@ -30,7 +29,7 @@ pub(crate) fn forbid_node_creation(rootfs: &Rootfs) -> io::Result<()> {
     }
 
     // The copy needs a filesystem for a moment. No pod can move a directory of /proc meanwhile.
-    mount("tmpfs", rootfs.root.resolve(DIRECTORY)?.descriptor_path(), "tmpfs", INERT, c"size=128k")?;
+    rootfs.mount_scratch(&rootfs.root.resolve(DIRECTORY)?)?;
     let scratch = rootfs.root.resolve(DIRECTORY)?;
     let covered = cover(&params, &scratch, &masked);
     unmount(scratch.descriptor_path(), UnmountFlags::DETACH)?;

@@ -1,6 +1,6 @@
 //! The only way in which the hook writes: new names, in the image's own filesystem.
 
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -10,25 +10,37 @@ use std::path::Path;
 use driver_volume::{Entry, Root};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::mount::MountFlags;
+
+pub(crate) const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 pub(crate) struct Rootfs {
     pub(crate) root: Root,
     mount: u64,
+    label: String,
 }
 
 impl Rootfs {
-    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+    pub(crate) fn open(path: &Path, mount_label: &str) -> io::Result<Self> {
         let root = Root::open(path)?;
         let top = root.resolve("/")?;
         let identity = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino()));
         if identity(&top.descriptor_path())? == identity(Path::new("/"))? {
             return Err(io::Error::other("it is the host's root"));
         }
-        Ok(Self { mount: mount_of(top.as_fd())?, root })
+        Ok(Self { mount: mount_of(top.as_fd())?, root, label: mount_label.into() })
     }
 
     pub(crate) fn has(&self, path: impl AsRef<Path>) -> bool {
         self.root.resolve(path).is_ok()
+    }
+
+    /// Covers a directory with a small filesystem that only this container has.
+    pub(crate) fn mount_scratch(&self, directory: &Entry) -> io::Result<()> {
+        let context =
+            if self.label.is_empty() { String::new() } else { format!(",context=\"{}\"", self.label) };
+        let options = CString::new(format!("size=1m,mode=755{context}"))?;
+        Ok(rustix::mount::mount("tmpfs", directory.descriptor_path(), "tmpfs", INERT, options.as_c_str())?)
     }
 
     /// A directory that may be written, made if need be.

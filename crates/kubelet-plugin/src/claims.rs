@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use k8s_openapi::api::resource::v1::{DeviceAllocationResult, ResourceClaim};
-use kube::{Api, Client};
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{ClaimRef, describe};
@@ -53,6 +54,32 @@ impl Claims {
         }
         let allocation = found.status.and_then(|status| status.allocation).ok_or(ClaimError::Unallocated)?;
         Ok(allocation.devices.unwrap_or_default())
+    }
+
+    /// The devices of one pool that any claim has been given, each with that claim's name.
+    ///
+    /// The API server can't select claims by node, so this reads them all. Use it sparingly.
+    pub async fn allocated_in(&self, driver: &str, pool: &str) -> Result<Vec<(String, String)>, String> {
+        let (api, mut page, mut found) =
+            (Api::<ResourceClaim>::all(self.client.clone()), ListParams::default().limit(500), Vec::new());
+        loop {
+            let answer = tokio::time::timeout(self.patience, api.list(&page))
+                .await
+                .map_err(|_| "no answer in time")?;
+            let list = answer.map_err(|error| describe(&error))?;
+            for claim in list.items {
+                let name = format!("{}/{}", claim.namespace().unwrap_or_default(), claim.name_any());
+                let results =
+                    claim.status.and_then(|status| status.allocation?.devices?.results).unwrap_or_default();
+                let ours =
+                    results.into_iter().filter(|result| result.driver == driver && result.pool == pool);
+                found.extend(ours.map(|result| (result.device, name.clone())));
+            }
+            page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
+            if page.continue_token.is_none() {
+                return Ok(found);
+            }
+        }
     }
 
     async fn read(&self, claim: &ClaimRef) -> Result<ResourceClaim, ClaimError> {

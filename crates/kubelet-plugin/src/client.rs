@@ -1,14 +1,18 @@
 //! The connection to the API server.
 
 use std::error::Error;
+use std::fmt::Debug;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::{Stream, StreamExt};
 use hyper_util::rt::TokioExecutor;
+use k8s_openapi::serde::de::DeserializeOwned;
 use kube::client::ConfigExt;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, Config, Resource};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -44,6 +48,19 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client, BoxError> {
         .map_err(BoxError::from)
         .service(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector));
     Ok(Client::new(service, config.default_namespace))
+}
+
+/// Watches the objects that these fields select, for good, and backs off while the server fails.
+pub(crate) fn watch<K>(
+    api: Api<K>,
+    fields: &str,
+) -> impl Stream<Item = watcher::Result<watcher::Event<K>>> + use<K>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    // Each new attempt starts with `Init`, which would pass for a success and end the back-off.
+    let is_news = |event: &watcher::Result<_>| std::future::ready(!matches!(event, Ok(watcher::Event::Init)));
+    watcher(api, watcher::Config::default().fields(fields)).filter(is_news).default_backoff()
 }
 
 /// Some small clusters serve with the CA's own certificate, as `openssl req -x509` makes one. Go's

@@ -3,11 +3,13 @@
 //! - [`Server`] registers with the kubelet and passes its calls to a [`Driver`].
 //! - [`Claims`] reads a claim's allocation, and checks that it is the claim that the kubelet means.
 //! - [`Publisher`] keeps a node's ResourceSlices equal to a [`Pool`].
+//! - [`OwnNode`] follows the Node's annotations, and writes Events on it.
 //! - [`serve_probes`] answers the pod's liveness and readiness probes.
 
 mod claims;
 mod client;
 mod driver;
+mod own_node;
 mod probes;
 mod quantity;
 mod registration;
@@ -18,11 +20,12 @@ mod sockets;
 pub use claims::{ClaimError, Claims};
 pub use client::connect;
 pub use driver::{ClaimRef, Driver, PreparedDevice};
+pub use own_node::OwnNode;
 pub use probes::serve_probes;
 pub use quantity::binary_quantity;
 pub use registration::Registration;
 pub use server::{Server, ServerConfig, Status};
-pub use slices::{Pool, Publisher};
+pub use slices::{Partitionable, Pool, Publisher};
 pub use sockets::SocketError;
 
 mod proto {

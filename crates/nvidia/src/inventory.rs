@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use crate::kernel::BoundGpu;
-use crate::nvml::Session;
-use crate::nvml::protocol::{GpuFacts, Request};
+use crate::mig::{Mig, Partition};
+use crate::nvml::protocol::{GpuFacts, Request, Which};
+use crate::nvml::{Access, Session};
 use crate::{DeviceNumber, Kernel, Nvml, NvmlError, PciAddress};
 
 /// The minors above this belong to the control nodes.
@@ -21,6 +22,8 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// What went wrong with the others, and with single queries. Another look may do better.
     pub problems: Vec<String>,
+    /// Whether a problem cost a GPU or a partition, and not only a detail.
+    pub lacks_devices: bool,
 }
 
 /// One physical GPU. A field is `None` where the card does not tell.
@@ -44,8 +47,10 @@ pub struct Gpu {
     pub memory_bytes: Option<u64>,
     /// How it reaches system memory: `None`, `HMM` or `ATS`.
     pub addressing_mode: Option<&'static str>,
-    /// Whether it is in MIG mode, and so not usable whole.
-    pub mig_enabled: bool,
+    /// How it can be partitioned, and how it is.
+    pub mig: Mig,
+    /// Those of its compute instances that a container can be given.
+    pub partitions: Vec<Partition>,
     /// Its place on the bus.
     pub pci_address: Option<PciAddress>,
     /// Its root complex, such as `pci0000:00`.
@@ -59,18 +64,21 @@ pub struct Gpu {
 impl Inventory {
     /// Asks the NVML at `library`. One GPU's failure or hang costs only that GPU.
     pub fn discover(nvml: &Nvml, library: &Path, kernel: &Kernel) -> Result<Self, NvmlError> {
-        let (mut session, system) = Session::start(nvml, library)?;
+        let (mut session, system) = Session::start(nvml, library, Access::Shared)?;
         let mut inventory = Self {
             driver_version: system.driver_version,
             cuda_version: system.cuda_version.map(|version| (version / 1000, version % 1000 / 10)),
             gpus: Vec::new(),
             problems: system.failed_queries,
+            lacks_devices: false,
         };
-        let requests = (0..system.gpu_count.min(MAX_MINOR + 1)).map(|index| Request::Describe { index });
+        let requests =
+            (0..system.gpu_count.min(MAX_MINOR + 1)).map(|index| Request::Describe(Which::Index(index)));
         for (index, answer) in (0..).zip(session.query_all::<GpuFacts>(requests.collect())) {
             let added = answer
                 .map_err(|error| error.to_string())
                 .and_then(|facts| inventory.add(index, facts, kernel));
+            inventory.lacks_devices |= added.is_err();
             inventory.problems.extend(added.err().map(|cause| format!("GPU {index} is left out: {cause}")));
         }
         inventory.gpus.sort_by_key(|gpu| gpu.minor);
@@ -91,6 +99,9 @@ impl Inventory {
         if self.gpus.iter().any(|other| other.uuid == uuid || other.minor == minor) {
             return Err(format!("another GPU has its UUID {uuid} or its minor {minor}"));
         }
+        let (partitions, problems) = partitions(&facts.mig, minor, kernel);
+        self.lacks_devices |= !problems.is_empty();
+        self.problems.extend(problems);
         self.gpus.push(Gpu {
             uuid,
             minor,
@@ -103,7 +114,8 @@ impl Inventory {
             addressing_mode: facts
                 .addressing_mode
                 .and_then(|mode| ["None", "HMM", "ATS"].get(mode as usize).copied()),
-            mig_enabled: facts.mig_enabled,
+            mig: facts.mig,
+            partitions,
             pci_address,
             pcie_root: pci_address.and_then(|address| kernel.pcie_root(address)),
             numa_node: pci_address.and_then(|address| kernel.numa_node(address)),
@@ -111,6 +123,38 @@ impl Inventory {
         });
         Ok(())
     }
+}
+
+/// Joins the capability files in `/proc` with what NVML knows. A bad file costs only its own partition.
+pub(crate) fn partitions(mig: &Mig, gpu_minor: u32, kernel: &Kernel) -> (Vec<Partition>, Vec<String>) {
+    let (mut partitions, mut problems) = (Vec::new(), Vec::new());
+    let mut files = kernel.mig_capabilities(gpu_minor);
+    for instance in &mig.instances {
+        for (compute, profile) in
+            instance.computes.iter().zip(mig.profile(instance.profile_id).into_iter().cycle())
+        {
+            let absent = || {
+                Err(format!(
+                    "{} does not exist",
+                    kernel.capability_file(gpu_minor, instance.id, Some(compute.id)).display()
+                ))
+            };
+            match files.remove(&(instance.id, compute.id)).unwrap_or_else(absent) {
+                Ok(_) if !is_uuid(&compute.uuid) => {
+                    problems.push(format!("{:?} is no usable UUID", compute.uuid))
+                }
+                Ok(capabilities) => partitions.push(Partition {
+                    profile: profile.clone(),
+                    placement: instance.placement,
+                    instance_id: instance.id,
+                    compute: compute.clone(),
+                    capabilities,
+                }),
+                Err(cause) => problems.push(format!("partition {} is left out: {cause}", compute.uuid)),
+            }
+        }
+    }
+    (partitions, problems)
 }
 
 /// No GPU can be handed out without its UUID and minor. What NVML withholds, `/proc` may know.
@@ -123,7 +167,7 @@ fn identify(facts: &GpuFacts, kernel: &Kernel) -> Result<(String, u32, Option<Pc
     let bound = match address {
         Some(_) if facts.uuid.is_some() && facts.minor.is_some() => None,
         Some(address) => Some(kernel.bound_gpu(address)),
-        None => kernel.bound_addresses().into_iter().map(|address| kernel.bound_gpu(address)).find(is_same),
+        None => kernel.bound_gpus().find(is_same),
     };
     let minor = facts.minor.or(bound.as_ref().and_then(|gpu| gpu.minor)).filter(|minor| *minor <= MAX_MINOR);
     let address = address.or(bound.as_ref().map(|gpu| gpu.address));

@@ -1,14 +1,18 @@
 //! What the kernel says of the driver and its GPUs, in `/proc` and `/sys`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::time::Duration;
 
 use crate::PciAddress;
 
 /// These files are a few hundred bytes.
 const MAX_FILE_BYTES: u64 = 64 << 10;
+const DRIVER_READ_LIMIT: Duration = Duration::from_secs(3);
+const CAPABILITIES: &str = "driver/nvidia/capabilities";
 
 /// A character device's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +21,27 @@ pub struct DeviceNumber {
     pub major: u32,
     /// The device's number within that driver.
     pub minor: u32,
+}
+
+/// What a capability file says of the node that grants it, `/dev/nvidia-caps/nvidia-cap<minor>`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capability {
+    /// The node's minor.
+    pub minor: u32,
+    /// Its permission bits.
+    pub mode: u32,
+}
+
+impl Capability {
+    /// The minors below this let their holder manage or watch every partition of the node.
+    const FIRST_OF_AN_INSTANCE: u32 = 3;
+
+    fn parse(text: &str) -> Option<Self> {
+        let number = |key| field(text, key)?.parse().ok();
+        let minor = number("DeviceFileMinor")
+            .filter(|minor| (Self::FIRST_OF_AN_INSTANCE..1 << 20).contains(minor))?;
+        Some(Self { minor, mode: number("DeviceFileMode").filter(|mode| *mode <= 0o777)? })
+    }
 }
 
 /// The character majors in `/proc/devices`. Most are dynamic, and change when a module is reloaded.
@@ -80,6 +105,11 @@ impl Kernel {
         Majors::parse(&read(&self.proc.join("devices")).unwrap_or_default())
     }
 
+    /// One of the module's numeric parameters, such as `DeviceFileMode`.
+    pub fn parameter(&self, name: &str) -> Option<u32> {
+        field(&read(&self.proc.join("driver/nvidia/params"))?, name)?.parse().ok()
+    }
+
     /// The extra directory in which the kernel looks for firmware.
     pub fn firmware_directory(&self) -> Option<PathBuf> {
         read(&self.sys.join("module/firmware_class/parameters/path"))
@@ -90,12 +120,53 @@ impl Kernel {
     /// Differs whenever the driver or its devices may have changed. It touches no GPU.
     pub fn fingerprint(&self) -> String {
         let drm: Vec<_> = self.bound_addresses().into_iter().map(|gpu| (gpu, self.drm_nodes(gpu))).collect();
-        format!("{:?}", (self.boot_id(), self.module_version(), self.majors(), drm))
+        let gpus = numbered(&self.proc.join(CAPABILITIES), "gpu");
+        let partitions: Vec<_> = gpus.into_iter().map(|gpu| (gpu, self.mig_instances(gpu))).collect();
+        format!("{:?}", (self.boot_id(), self.module_version(), self.majors(), drm, partitions))
     }
 
-    /// The device minor of each GPU. Reading them calls into the driver, which a sick GPU can block.
+    /// Each compute instance's two capabilities, or what is wrong with a file, by its two IDs.
+    pub(crate) fn mig_capabilities(
+        &self,
+        gpu_minor: u32,
+    ) -> BTreeMap<(u32, u32), Result<[Capability; 2], String>> {
+        let capability = |instance, compute| {
+            let path = self.capability_file(gpu_minor, instance, compute);
+            let parsed = read(&path).and_then(|text| Capability::parse(&text));
+            parsed
+                .ok_or_else(|| format!("{} has no usable DeviceFileMinor and DeviceFileMode", path.display()))
+        };
+        let both =
+            |instance, compute| Ok([capability(instance, None)?, capability(instance, Some(compute))?]);
+        let instances = self.mig_instances(gpu_minor).into_iter();
+        instances
+            .flat_map(|(id, computes)| {
+                computes.into_iter().map(move |compute| ((id, compute), both(id, compute)))
+            })
+            .collect()
+    }
+
+    pub(crate) fn capability_file(&self, gpu_minor: u32, instance: u32, compute: Option<u32>) -> PathBuf {
+        let below = compute.map(|id| format!("ci{id}/")).unwrap_or_default();
+        self.proc.join(format!("{CAPABILITIES}/gpu{gpu_minor}/mig/gi{instance}/{below}access"))
+    }
+
+    /// Each GPU instance's ID, and those of its compute instances.
+    fn mig_instances(&self, gpu_minor: u32) -> Vec<(u32, Vec<u32>)> {
+        let mig = self.proc.join(format!("{CAPABILITIES}/gpu{gpu_minor}/mig"));
+        numbered(&mig, "gi")
+            .into_iter()
+            .map(|id| (id, numbered(&mig.join(format!("gi{id}")), "ci")))
+            .collect()
+    }
+
+    /// The device minor of each GPU. A sick GPU costs a few seconds, and is left out.
     pub fn bound_minors(&self) -> Vec<u32> {
-        self.bound_addresses().into_iter().filter_map(|address| self.bound_gpu(address).minor).collect()
+        self.bound_gpus().filter_map(|gpu| gpu.minor).collect()
+    }
+
+    pub(crate) fn bound_gpus(&self) -> impl Iterator<Item = BoundGpu> {
+        self.bound_addresses().into_iter().map(|address| self.bound_gpu(address))
     }
 
     /// The GPUs that the driver has taken.
@@ -104,8 +175,8 @@ impl Kernel {
     }
 
     pub(crate) fn bound_gpu(&self, address: PciAddress) -> BoundGpu {
-        let text =
-            read(&self.proc.join(format!("driver/nvidia/gpus/{address}/information"))).unwrap_or_default();
+        let text = read_from_driver(self.proc.join(format!("driver/nvidia/gpus/{address}/information")))
+            .unwrap_or_default();
         let uuid = field(&text, "GPU UUID").map(str::to_owned);
         BoundGpu { address, uuid, minor: field(&text, "Device Minor").and_then(|minor| minor.parse().ok()) }
     }
@@ -160,11 +231,31 @@ fn read(path: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).trim_end().into())
 }
 
+/// Reads a file for which the driver asks the GPU, and gives up if that takes long. A file whose last
+/// read is still stuck is not tried again, so threads don't pile up.
+fn read_from_driver(path: PathBuf) -> Option<String> {
+    static UNDER_WAY: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let under_way = || UNDER_WAY.lock().unwrap_or_else(PoisonError::into_inner);
+    under_way().insert(path.clone()).then_some(())?;
+    let (answer, answered) = mpsc::channel();
+    std::thread::spawn(move || {
+        let text = read(&path);
+        under_way().remove(&path);
+        answer.send(text)
+    });
+    answered.recv_timeout(DRIVER_READ_LIMIT).ok()?
+}
+
 fn list(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.sort();
     names
+}
+
+/// The numbers of the names in a directory that are `prefix` and a number.
+fn numbered(directory: &Path, prefix: &str) -> Vec<u32> {
+    list(directory).iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect()
 }
 
 #[cfg(test)]
@@ -200,6 +291,14 @@ mod tests {
         fn a_major_is_found_whatever_follows(major: u32, noise in "(?s).{0,80}") {
             let majors = Majors::parse(&format!("Character devices:\n{major:3} nvidia-uvm\n\n{noise}"));
             prop_assert_eq!(majors.named("nvidia-uvm"), Some(major));
+        }
+
+        #[test]
+        fn a_capability_is_an_instances_or_refused(minor in "-?[0-9x]{0,8}", mode in "[0-9]{0,4}") {
+            if let Some(found) = Capability::parse(&format!("DeviceFileMinor: {minor}\nDeviceFileMode: {mode}\n")) {
+                prop_assert_eq!((Ok(found.minor), Ok(found.mode)), (minor.parse(), mode.parse()));
+                prop_assert!(found.minor > 2 && found.mode <= 0o777);
+            }
         }
 
         #[test]

@@ -6,10 +6,14 @@
 
 mod inventory;
 mod kernel;
+mod mig;
 mod nvml;
 mod pci;
 
 pub use inventory::{Gpu, Inventory};
-pub use kernel::{DeviceNumber, Kernel, Majors};
+pub use kernel::{Capability, DeviceNumber, Kernel, Majors};
+pub use mig::{
+    ComputeInstance, GpuInstance, Mig, MigEditor, MigError, MigProfile, Partition, Placement, Resources,
+};
 pub use nvml::{Deadlines, Nvml, NvmlError, serve_worker};
 pub use pci::PciAddress;

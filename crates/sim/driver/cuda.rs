@@ -7,7 +7,7 @@ pub mod model;
 
 use std::path::Path;
 
-use model::identity::{BLANK, View};
+use model::identity::View;
 
 const INVALID_VALUE: u32 = 1;
 const NO_DEVICE: u32 = 100;
@@ -15,11 +15,9 @@ const INVALID_DEVICE: u32 = 101;
 const DRIVER_MISMATCH: u32 = 803;
 const UNKNOWN: u32 = 999;
 
-static IDENTITY: [u8; BLANK.len()] = BLANK;
-
 /// Writes what `query` finds to `answer`, if CUDA can run here.
 fn answer<T>(answer: Option<&mut T>, query: impl FnOnce(View) -> Option<T>) -> u32 {
-    let Some(view) = View::of(&IDENTITY).filter(|view| !view.visible_gpus().is_empty()) else {
+    let Some(view) = View::now().filter(|view| !view.visible_gpus().is_empty()) else {
         return NO_DEVICE;
     };
     if !view.matches_module() {

@@ -85,7 +85,16 @@ impl Nvml {
 
     fn listing(&self, gpu: usize) -> Result<String> {
         let [index, name, uuid] = ["index", "name", "uuid"].map(|field| self.field(field, gpu));
-        Ok(format!("GPU {}: {} (UUID: {})", index?, name?, uuid?))
+        let mut text = format!("GPU {}: {} (UUID: {})", index?, name?, uuid?);
+        let partition =
+            |index| self.get(c"nvmlDeviceGetMigDeviceHandleByIndex", 0, |found| [gpu, index, found]).ok();
+        for (index, partition) in (0..).map_while(partition).enumerate() {
+            let name = self.field("name", partition).unwrap_or_default();
+            let profile = name.split_once(" MIG ").map_or("[N/A]", |(_, profile)| profile);
+            text +=
+                &format!("\n  MIG {profile:11} Device {index:2}: (UUID: {})", self.field("uuid", partition)?);
+        }
+        Ok(text)
     }
 }
 

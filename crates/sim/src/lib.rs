@@ -7,6 +7,7 @@ mod guard;
 mod install;
 pub mod model;
 mod node;
+mod partition;
 
 pub use guard::refuse_real_driver;
 pub use model::profile::{PROFILES, Profile};

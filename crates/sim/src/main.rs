@@ -29,6 +29,9 @@ enum Command {
         /// Refuse if the host whose root is at this path has a real NVIDIA driver
         #[arg(long, value_name = "DIR")]
         host_root: Option<PathBuf>,
+        /// A further place on that host to look for one
+        #[arg(long, default_value = "/", value_name = "DIR")]
+        host_driver_root: String,
     },
     /// Raise an XID error
     Xid {
@@ -58,6 +61,28 @@ enum Command {
         #[arg(long)]
         gpu: Option<usize>,
     },
+    /// Put a GPU into MIG mode with exactly these partitions, as an operator would with nvidia-smi
+    Mig {
+        dir: PathBuf,
+        /// The GPU's NVML index
+        #[arg(long)]
+        gpu: usize,
+        /// Such as 1g.5gb; 1g.5gb@6 at that memory slice; 3g.20gb:1+2 with those compute instances
+        partitions: Vec<String>,
+        /// Leave MIG mode instead
+        #[arg(long, conflicts_with = "partitions")]
+        off: bool,
+    },
+    /// Run a process on a GPU or on one of its GPU instances, until a repair
+    Busy {
+        dir: PathBuf,
+        /// The GPU's NVML index
+        #[arg(long)]
+        gpu: usize,
+        /// The GPU instance's ID
+        #[arg(long)]
+        instance: Option<u32>,
+    },
     /// Lift every fault, as a GPU reset would
     Repair { dir: PathBuf },
     /// Start a new boot, which loads the installed driver
@@ -68,8 +93,10 @@ enum Command {
 
 fn run(command: Command) -> Result<(), Error> {
     match command {
-        Command::Create { dir, profile, gpus, minors, driver_version, host_root } => {
-            host_root.as_deref().map_or(Ok(()), gpu_sim::refuse_real_driver)?;
+        Command::Create { dir, profile, gpus, minors, driver_version, host_root, host_driver_root } => {
+            host_root
+                .as_deref()
+                .map_or(Ok(()), |host| gpu_sim::refuse_real_driver(host, &host_driver_root))?;
             let usual = Hardware::new(&profile, gpus)?;
             Node::create(&dir, &Hardware { minors: minors.unwrap_or(usual.minors), driver_version, ..usual })
                 .map(drop)
@@ -77,6 +104,9 @@ fn run(command: Command) -> Result<(), Error> {
         Command::Xid { dir, gpu, code } => Node::open(&dir)?.xid(gpu, code),
         Command::Lose { dir, gpu } => Node::open(&dir)?.lose(gpu),
         Command::Fail { dir, call, with, gpu } => Node::open(&dir)?.fail(&call, with, gpu),
+        Command::Mig { dir, gpu, off: true, .. } => Node::open(&dir)?.leave_mig_mode(gpu),
+        Command::Mig { dir, gpu, partitions, .. } => Node::open(&dir)?.partition(gpu, &partitions.join(" ")),
+        Command::Busy { dir, gpu, instance } => Node::open(&dir)?.occupy(gpu, instance),
         Command::Repair { dir } => Node::open(&dir)?.repair(),
         Command::Reboot { dir } => Node::open(&dir)?.reboot(),
         Command::Install { dir, version } => Node::open(&dir)?.install(&version),

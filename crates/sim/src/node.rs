@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use driver_volume::DriverVersion;
 
+use crate::model::mig::Mig;
 use crate::model::state::{self, Effect, Fault, Gpu, State};
 use crate::{Error, Profile, install};
 
@@ -134,13 +135,17 @@ impl Node {
 
     /// Lifts every fault, as a GPU reset would.
     pub fn repair(&self) -> Result<(), Error> {
-        self.update(lift_faults)
+        self.update(reset)
     }
 
-    /// Starts a new boot, with no faults and with the installed driver loaded.
+    /// Starts a new boot, with no faults, no partitions, and the installed driver loaded.
     pub fn reboot(&self) -> Result<(), Error> {
         self.update(|state| {
-            lift_faults(state);
+            reset(state);
+            for gpu in &mut state.gpus {
+                let enabled = gpu.mig.enabled && state.profile.mode_needs_reset();
+                gpu.mig = Mig { enabled, pending: enabled, ..Mig::default() };
+            }
             state.xids.clear();
             state.boot_id = random_uuid();
             (state.loaded, state.uvm_loaded) = (Some(state.installed.clone()), true);
@@ -153,7 +158,7 @@ impl Node {
         self.io(install::driver(&self.root, &self.state()?))
     }
 
-    fn check_gpu(&self, gpu: usize) -> Result<(), Error> {
+    pub(crate) fn check_gpu(&self, gpu: usize) -> Result<(), Error> {
         let count = self.state()?.gpus.len();
         if gpu < count {
             Ok(())
@@ -173,6 +178,8 @@ fn new_state(hardware: &Hardware) -> State {
         minor: *minor,
         bus: 0x1a + index / 2 * 8 + index % 2,
         lost: false,
+        busy: false,
+        mig: Mig::default(),
     };
     State {
         id: random_uuid(),
@@ -187,12 +194,16 @@ fn new_state(hardware: &Hardware) -> State {
     }
 }
 
-fn lift_faults(state: &mut State) {
+/// A pending MIG mode takes effect too.
+fn reset(state: &mut State) {
     state.faults.clear();
-    state.gpus.iter_mut().for_each(|gpu| gpu.lost = false);
+    for gpu in &mut state.gpus {
+        (gpu.lost, gpu.busy) = (false, false);
+        gpu.mig.enabled = gpu.mig.pending;
+        gpu.mig.instances.values_mut().for_each(|instance| instance.busy = false);
+    }
 }
 
 fn random_uuid() -> String {
-    let hex = [(); 2].map(|()| format!("{:016x}", RandomState::new().hash_one(()))).concat();
-    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+    state::uuid_of([(); 2].map(|()| RandomState::new().hash_one(())))
 }

@@ -82,6 +82,9 @@ fn mistakes_are_refused_and_change_nothing() {
         ("create --gpus 33", "at most 32"),
         ("create --minors 1,1", "must differ"),
         ("xid --gpu 1 79", "no GPU 1"),
+        ("mig --gpu 0 1g.5gb", "there are 1g.10gb, "),
+        ("mig --gpu 0 4g.40gb 2g.20gb@2", "2g.20gb@2 does not fit"),
+        ("busy --gpu 0 --instance 3", "no GPU instance 3"),
         ("fail --call cuInit --with hang", "not an NVML function"),
         ("fail --call nvmlInit --with fire", "not-supported, unknown or hang"),
     ] {
@@ -98,8 +101,12 @@ fn mistakes_are_refused_and_change_nothing() {
 #[test]
 fn a_host_with_a_driver_loaded_or_installed_is_refused() {
     let (host, root) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let create = || sim(root.path(), &format!("create --host-root {}", host.path().display()));
+    let create = || {
+        sim(root.path(), &format!("create --host-driver-root /opt/own --host-root {}", host.path().display()))
+    };
     create().unwrap();
+    sim(&host.path().join("opt/own"), "create").unwrap();
+    assert!(create().unwrap_err().contains("real NVIDIA driver (at /opt/own)"));
     sim(&host.path().join("run/nvidia/driver"), "create").unwrap();
     assert!(create().unwrap_err().contains("real NVIDIA driver (at /run/nvidia/driver)"));
     fs::create_dir_all(host.path().join("proc/driver/nvidia")).unwrap();
@@ -110,7 +117,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn a_state_that_parses_is_written_back_the_same(lines in "((gpu G [0-9x] 26 false|fault nvmlA (hang|x) [0-]|xid 0 [0-9]{1,3})\n){0,5}") {
+    fn a_state_that_parses_is_written_back_the_same(lines in "((gpu G [0-9x] 26 false false true true|instance 7 1g.(10|5)gb 0 false( [0-9]){0,3}|fault nvmlA (hang|x) [0-]|xid 0 [0-9]{1,3})\n){0,5}") {
         let text = format!("node i h100 b 580.95.05 - true\n{lines}");
         if let Some(state) = State::parse(&text) {
             prop_assert_eq!(State::parse(&state.to_string()), Some(state));

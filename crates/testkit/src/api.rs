@@ -42,6 +42,7 @@ struct State {
     requests: Vec<String>,
     availability: Availability,
     admit: Option<fn(&mut Value)>,
+    minor: u32,
 }
 
 /// Listens on the loopback address until the process ends.
@@ -52,10 +53,13 @@ pub struct ApiServer {
 }
 
 impl ApiServer {
-    /// An empty server.
+    /// An empty server of version 1.34.
     pub fn start() -> Self {
         let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-        let server = Self { state: Arc::default(), port: listener.local_addr().unwrap().port() };
+        let server = Self {
+            state: Arc::new(Mutex::new(State { minor: 34, ..State::default() })),
+            port: listener.local_addr().unwrap().port(),
+        };
         let handle = server.clone();
         RUNTIME.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
@@ -131,6 +135,17 @@ impl ApiServer {
         self.state().admit = Some(admit);
     }
 
+    /// Makes it claim another minor version.
+    pub fn upgrade_to(&self, minor: u32) {
+        self.state().minor = minor;
+    }
+
+    /// The notes of all Events.
+    pub fn events(&self) -> Vec<String> {
+        let events = self.state().list("/apis/events.k8s.io/v1/events");
+        events.iter().filter_map(|event| event["note"].as_str().map(String::from)).collect()
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
@@ -158,7 +173,7 @@ impl ApiServer {
             state.watches.push((path.into(), chunks));
             return Ok(response);
         }
-        let answer = state.answer(&head.method, path, body.unwrap_or_default()).unwrap_or_else(|code| {
+        let answer = state.answer(&head.method, path, query, body.unwrap_or_default()).unwrap_or_else(|code| {
             *response.status_mut() = code;
             let reason = code.canonical_reason().unwrap().replace(' ', "");
             json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": path})
@@ -169,15 +184,31 @@ impl ApiServer {
 }
 
 impl State {
-    fn answer(&mut self, method: &Method, path: &str, mut body: Value) -> Result<Value, StatusCode> {
+    fn answer(
+        &mut self,
+        method: &Method,
+        path: &str,
+        query: &str,
+        mut body: Value,
+    ) -> Result<Value, StatusCode> {
         self.admit.inspect(|admit| admit(&mut body));
         let stored = self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND);
         let version = |object: &Value| object["metadata"]["resourceVersion"].clone();
         match *method {
-            Method::GET if path.ends_with("/resourceslices") || path.ends_with("/resourceclaims") => Ok(
-                json!({"metadata": {"resourceVersion": self.history.len().to_string()}, "items": self.list(path)}),
-            ),
+            Method::GET if path == "/version" => {
+                Ok(json!({"major": "1", "minor": format!("{}+", self.minor)}))
+            }
+            Method::GET
+                if ["/resourceslices", "/resourceclaims", "/nodes"]
+                    .iter()
+                    .any(|kind| path.ends_with(kind)) =>
+            {
+                Ok(
+                    json!({"metadata": {"resourceVersion": self.history.len().to_string()}, "items": self.list(path)}),
+                )
+            }
             Method::GET => stored,
+            Method::POST if query.contains("dryRun=All") => Ok(body),
             Method::POST if self.objects.contains_key(&path_of(path, &body)) => Err(StatusCode::CONFLICT),
             Method::POST => Ok(self.store(path, body)),
             Method::PUT if version(&stored?) != version(&body) => Err(StatusCode::CONFLICT),
@@ -187,10 +218,12 @@ impl State {
         }
     }
 
+    /// The objects of a kind, in all namespaces.
     fn list(&self, collection: &str) -> Vec<Value> {
+        let kind = collection.rsplit('/').next();
         self.objects
             .iter()
-            .filter(|(path, _)| path.starts_with(collection))
+            .filter(|(path, _)| path.rsplit('/').nth(1) == kind)
             .map(|(_, object)| object.clone())
             .collect()
     }

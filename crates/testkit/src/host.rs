@@ -13,6 +13,8 @@ use crate::{ApiServer, Claim, Kubelet, names_in, wait_for, wait_until};
 /// The node's name.
 pub const NODE: &str = "node-1";
 
+const CLAIMS: &str = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims";
+
 /// An allocation result of this driver on this node.
 pub fn result(request: &str, device: &str) -> Value {
     json!({"request": request, "driver": "gpu.nvidia.com", "pool": NODE, "device": device})
@@ -35,12 +37,15 @@ impl Host {
             program: program.into(),
             directory: TempDir::new_in("/tmp").unwrap(),
         };
-        host.api.put(
-            "/api/v1/nodes",
-            json!({"kind": "Node", "apiVersion": "v1", "metadata": {"name": NODE, "uid": "node-uid"}}),
-        );
+        host.annotate(json!({}));
         fs::write(host.path("kubeconfig"), host.api.kubeconfig().to_string()).unwrap();
         host
+    }
+
+    /// Replaces the Node object's annotations.
+    pub fn annotate(&self, annotations: Value) {
+        let metadata = json!({"name": NODE, "uid": "node-uid", "annotations": annotations});
+        self.api.put("/api/v1/nodes", json!({"kind": "Node", "apiVersion": "v1", "metadata": metadata}));
     }
 
     /// Gives the node GPUs and a driver.
@@ -144,8 +149,23 @@ impl Host {
         let claim = Claim { namespace: "default".into(), name: name.into(), uid: format!("uid-{name}") };
         let status = if devices.is_null() { json!({}) } else { json!({"allocation": {"devices": devices}}) };
         let object = json!({"metadata": {"name": name, "namespace": "default", "uid": claim.uid}, "spec": {}, "status": status});
-        self.api.put("/apis/resource.k8s.io/v1/namespaces/default/resourceclaims", object);
+        self.api.put(CLAIMS, object);
         claim
+    }
+
+    /// Deletes a claim from the API server.
+    pub fn delete_claim(&self, claim: &Claim) {
+        self.api.delete(&format!("{CLAIMS}/{}", claim.name));
+    }
+
+    /// Waits for an Event with this text.
+    #[track_caller]
+    pub fn wait_for_event(&self, text: &str) {
+        wait_for(
+            &format!("an Event with {text:?}"),
+            || self.api.events(),
+            |notes| notes.iter().any(|note| note.contains(text)),
+        );
     }
 
     /// Every JSON spec in the CDI directory.

@@ -17,7 +17,15 @@ fn the_default_values_give_a_ready_pod_with_least_rights_and_no_shell() {
     let mut granted: Vec<_> = ours.lines().filter(|line| !anyones.contains(line)).collect();
     granted.sort_unstable();
     let slices = "resourceslices.resource.k8s.io [] [] [list watch create update delete]";
-    assert_eq!(granted, ["nodes [] [] [get]", "resourceclaims.resource.k8s.io [] [] [get]", slices]);
+    assert_eq!(
+        granted,
+        [
+            "events.events.k8s.io [] [] [create patch]",
+            "nodes [] [] [get list watch]",
+            "resourceclaims.resource.k8s.io [] [] [get]",
+            slices
+        ]
+    );
 
     let exec = "kubectl -n gpu-dra exec daemonset/gpu-dra-kubelet-plugin --";
     assert_has(cluster.run(&format!("{exec} gpu-dra --version")), env!("CARGO_PKG_VERSION"));

@@ -31,6 +31,11 @@ fn every_example_runs_and_sees_exactly_what_it_was_allocated() {
     let examples =
         ["admin-access.yaml", "first-available.yaml", "one-gpu.yaml", "several-gpus.yaml", "shared-gpu.yaml"];
     assert_eq!(names_in(repository("deploy/examples")), examples, "each example needs a row below");
+    assert_eq!(
+        names_in(repository("deploy/mig")),
+        ["four-sizes.yaml", "one-partition.yaml"],
+        "each needs a test in mig.rs"
+    );
     // Alone first, while a pair on one PCIe root is sure to be free. Together they fill the node.
     cluster.run("kubectl apply -f deploy/examples/several-gpus.yaml");
     cluster.uuids_in("several-gpus -c train");

@@ -4,5 +4,6 @@
 
 mod chart;
 mod claims;
+mod mig;
 mod nodes;
 mod restarts;

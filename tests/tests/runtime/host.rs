@@ -49,15 +49,16 @@ fn a_missing_nvidia_uvm_is_loaded_with_the_drivers_own_program() {
 
 #[test]
 #[ignore = "needs root: run hack/test"]
-fn missing_nodes_are_made_in_its_own_dev_and_char_links_on_the_host() {
+fn missing_nodes_are_made_in_its_own_dev_and_with_char_links_in_the_hosts() {
     let (directory, _) = directory_with(&Hardware { minors: vec![3, 1], ..Hardware::new("l4", 2).unwrap() });
     // The running kernel appears to have the driver, and /dev is a container's, with one stale node.
-    let script = r#"mount --bind node/proc/devices /proc/devices; mount --bind node/proc/driver /proc/driver
+    let script = r#"sed -i "s/Mode: 438/Mode: 432/; s/GID: 0/GID: 44/" node/proc/driver/nvidia/params
+                    mount --bind node/proc/devices /proc/devices; mount --bind node/proc/driver /proc/driver
                     mount -t tmpfs tmpfs /dev; mknod /dev/null c 1 3; mknod /dev/nvidia1 c 194 1; mkdir -p host/dev
                     "$1" cdi generate --container-driver-root node --host-root host --volume-root kept >/dev/null
-                    stat -c '%n %t:%T' /dev/nvidia*; cd host/dev/char; readlink 195:3 195:255 509:0"#;
+                    stat -c '%n %t:%T' /dev/nvidia*; cd host/dev/char; stat -Lc '%t:%T %a %g' 195:3 195:254 509:0"#;
     let output = stdout_of(with_own_mounts(script).arg(program("gpu-dra")).current_dir(directory.path()));
-    let expected = "/dev/nvidia1 c3:1\n/dev/nvidia3 c3:3\n/dev/nvidiactl c3:ff\n/dev/nvidia3\n/dev/nvidiactl\n/dev/nvidia-uvm\n";
+    let expected = "/dev/nvidia1 c3:1\n/dev/nvidia3 c3:3\n/dev/nvidiactl c3:ff\nc3:3 660 44\nc3:fe 660 44\n1fd:0 660 44\n";
     assert_eq!(output, expected);
 }
 

@@ -95,6 +95,32 @@ fn a_distroless_image_works_read_only_as_another_user_with_the_hook_run_twice() 
 
 #[test]
 #[ignore = "needs root: run hack/test"]
+fn the_images_compat_libcuda_also_wins_over_the_search_path_of_cuda_images() {
+    let mut container = container_of("base");
+    e2e::add_dlopen(&container.rootfs());
+    let build = "mkdir -p usr/local/cuda/compat; cd usr/local/cuda/compat
+                 echo 'int cuInit(void) { return 575; }' | cc -shared -Wl,-soname,libcuda.so.1 -x c - -o libcuda.so.575.57.08";
+    stdout_of(Command::new("sh").args(["-ec", build]).current_dir(container.rootfs()));
+    container.push("/hooks/createContainer", container.config["hooks"]["createContainer"][0].clone());
+
+    for search_path in ["", "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"] {
+        let loaded = container.sh(&format!(
+            "LD_LIBRARY_PATH={search_path} dlopen libcuda.so.1 libnvidia-ml.so.1; cat /etc/ld.so.conf.d/00*"
+        ));
+        assert!(
+            loaded.contains("cuInit=575") && loaded.contains("nvmlInit=9") && !loaded.contains("warning"),
+            "{loaded}"
+        );
+    }
+    assert_has(
+        container.sh("ldconfig; dlopen libcuda.so.1; touch /usr/local/nvidia/lib64/.host/a 2>&1 || true"),
+        "575\ntouch",
+    );
+    assert_nvidia_smi_finds_nvml(&mut container);
+}
+
+#[test]
+#[ignore = "needs root: run hack/test"]
 fn a_musl_image_starts_and_its_own_libraries_still_load() {
     let mut container = container_of("musl");
     write(

@@ -34,6 +34,10 @@ impl Search {
         Self { root: root.into(), version: None, machine: Machine::NATIVE, extra_directories: Vec::new() }
     }
 
+    fn before(&self, known: impl IntoIterator<Item = impl Into<PathBuf>>) -> Vec<PathBuf> {
+        self.extra_directories.iter().cloned().chain(known.into_iter().map(Into::into)).collect()
+    }
+
     /// Finds the driver, reading only directories, ELF headers and small loader files.
     pub fn find(&self) -> Result<Driver, Box<NotFound>> {
         let not_found = |tried, other_version, stamp| {
@@ -62,7 +66,16 @@ impl Search {
         let missing = candidates.collect(&mut tree, &version, self.machine, &mut sources);
         others::collect(&mut tree, self, &version, &mut sources);
         let Tree { root, rejections, stamp, .. } = tree;
-        Ok(Driver { root, version, machine: self.machine, sources, missing, left_out: rejections, stamp })
+        Ok(Driver {
+            root,
+            version,
+            machine: self.machine,
+            sources,
+            program_directories: self.before(places::PROGRAMS),
+            missing,
+            left_out: rejections,
+            stamp,
+        })
     }
 }
 
@@ -73,6 +86,7 @@ pub struct Driver {
     version: DriverVersion,
     pub(crate) machine: Machine,
     pub(crate) sources: Sources,
+    program_directories: Vec<PathBuf>,
     missing: Vec<Missing>,
     left_out: Vec<Rejection>,
     stamp: Stamp,
@@ -126,7 +140,7 @@ impl Driver {
 
     /// A program that is the host's alone, such as `nvidia-modprobe`: its path inside the root.
     pub fn host_program(&self, name: &str) -> Option<PathBuf> {
-        let paths = places::PROGRAMS.iter().map(|directory| Path::new(directory).join(name));
+        let paths = self.program_directories.iter().map(|directory| directory.join(name));
         paths.filter_map(|path| self.root.resolve(path).ok()).map(|entry| entry.path().to_owned()).next()
     }
 }

@@ -31,10 +31,9 @@ const LOADER_DIRECTORIES: [(&str, &str); 5] = [
 ];
 
 pub(super) fn collect(tree: &mut Tree, search: &Search, version: &DriverVersion, sources: &mut Sources) {
-    let with_extras = |known: Vec<PathBuf>| [search.extra_directories.clone(), known].concat();
-    programs(tree, &with_extras(places::PROGRAMS.map(PathBuf::from).into()), search.machine, sources);
-    firmware(tree, &with_extras(places::firmware()), version, sources);
-    for parent in with_extras(places::LOADER_FILES.map(PathBuf::from).into()) {
+    programs(tree, &search.before(places::PROGRAMS), search.machine, sources);
+    firmware(tree, &search.before(places::firmware()), version, sources);
+    for parent in search.before(places::LOADER_FILES) {
         loader_files(tree, &parent, sources);
         take(
             tree,
@@ -94,8 +93,15 @@ fn loader_files(tree: &mut Tree, parent: &Path, sources: &mut Sources) {
             let bytes = tree.watch(&path).and_then(|entry| entry.read(MAX_LOADER_FILE_BYTES));
             match bytes.and_then(|bytes| String::from_utf8(bytes).map_err(std::io::Error::other)) {
                 Ok(text) => {
-                    let source = Source::Text(without_host_directories(&text));
-                    sources.entry(format!("{FIXED_PATHS}{place}/{loader}/{name}")).or_insert(source);
+                    // RPMs have one file for each architecture. Now alike, both would load the same driver.
+                    let (text, place) =
+                        (without_host_directories(&text), format!("{FIXED_PATHS}{place}/{loader}/"));
+                    let is_twin = |(path, source): (&String, &Source)| {
+                        path.starts_with(&place) && matches!(source, Source::Text(t) if *t == text)
+                    };
+                    if !sources.iter().any(is_twin) {
+                        sources.entry(place + name).or_insert(Source::Text(text));
+                    }
                 }
                 Err(error) => tree.reject(path, error),
             }

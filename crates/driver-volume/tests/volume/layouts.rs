@@ -52,7 +52,11 @@ fn an_unknown_directory_is_reached_through_either_cache_or_an_extra_directory() 
         assert!(install.search().find().is_err());
         let mut search = install.search();
         search.extra_directories.push("/opt/odd".into());
-        assert!(search.find().is_ok());
+        install.file("/opt/odd/nvidia-modprobe", "");
+        assert_eq!(
+            search.find().unwrap().host_program("nvidia-modprobe"),
+            Some("/opt/odd/nvidia-modprobe".into())
+        );
 
         install.cache(cache, &[&format!("/opt/odd/libnvidia-ml.so.{V}")]);
         assert_eq!(source(&install.find(), "lib64/libcuda.so"), "/opt/odd/libcuda.so.$V");

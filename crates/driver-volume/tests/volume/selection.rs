@@ -133,6 +133,10 @@ fn firmware_and_loader_files_get_their_fixed_paths_without_host_directories() {
         "/usr/share/vulkan/icd.d/nvidia_icd.x86_64.json",
         r#"{"library_path": "/usr/lib64/libGLX_nvidia.so.0"}"#,
     );
+    install.file(
+        "/usr/share/vulkan/icd.d/nvidia_icd.i686.json",
+        r#"{"library_path": "/usr/lib/libGLX_nvidia.so.0"}"#,
+    );
     install.file("/usr/share/vulkan/icd.d/radeon_icd.json", "{}");
     install.file("/vulkan/implicit_layer.d/nvidia_layers.json", "{}");
     install.file("/usr/share/glvnd/egl_vendor.d/10_nvidia.json", "{}");
@@ -144,7 +148,7 @@ fn firmware_and_loader_files_get_their_fixed_paths_without_host_directories() {
     let fixed: Vec<_> = volume.manifest().fixed_paths().collect();
     let expected = [
         "/etc/OpenCL/vendors/nvidia.icd",
-        "/etc/vulkan/icd.d/nvidia_icd.x86_64.json",
+        "/etc/vulkan/icd.d/nvidia_icd.i686.json",
         "/etc/vulkan/implicit_layer.d/nvidia_layers.json",
         &format!("/lib/firmware/nvidia/{V}/gsp_tu10x.bin"),
         "/usr/share/egl/egl_external_platform.d/15_nvidia_gbm.json",

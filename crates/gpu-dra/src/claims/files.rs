@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cdi::SpecDir;
 
+use super::partitions::Partitioner;
 use super::record::Unreadable;
 use super::{Ledger, Record, StateError};
 use crate::node::Node;
@@ -19,15 +20,27 @@ pub struct ClaimFiles {
 
 impl ClaimFiles {
     /// Every step is repeated each time, which mends whatever a kill or a reboot left undone.
-    pub(super) fn prepare(&self, record: &Record, node: &Arc<Node>) -> Result<(), StateError> {
-        self.ledger.acquire(record)?;
+    pub(super) fn prepare(&self, mut record: Record, node: &Arc<Node>) -> Result<(), StateError> {
+        let gpus = self.ledger.acquire(&record)?;
+        Partitioner::new(&self.ledger, &self.kernel, node).realise(&mut record)?;
+        drop(gpus);
         self.base.sync(node)?;
-        self.write_spec(record)
+        self.write_spec(&record)
     }
 
-    pub(super) fn unprepare(&self, uid: &str) -> Result<(), StateError> {
-        let record = self.usable_record(uid)?;
+    /// `node` may be `None` for a record with nothing to undo.
+    pub(super) fn unprepare(
+        &self,
+        uid: &str,
+        mut record: Option<Record>,
+        node: Option<&Node>,
+    ) -> Result<(), StateError> {
+        // First, so that no container can start on what is about to go.
         self.specs.remove(&specs::claim::file_name(uid))?;
+        if let Some((record, node)) = record.as_mut().zip(node) {
+            let _gpus = self.ledger.lock_gpus(record)?;
+            Partitioner::new(&self.ledger, &self.kernel, node).undo(record, &record.on_demand())?;
+        }
         self.ledger.release(uid, record.as_ref())
     }
 

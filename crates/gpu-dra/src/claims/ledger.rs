@@ -3,19 +3,20 @@
 //! ```text
 //! claims/<claim UID>.json        the record, which is the truth
 //! holders/<GPU UUID>/<claim UID> an empty file: an index of the records that own part of this GPU
+//! mig/<GPU UUID>                 an empty file: this driver has put the GPU into MIG mode
+//! mig/changes                    differs after each partition that it destroys, and each switch back
 //! ```
 //!
 //! A record is written before its index entries and removed after them, so a kill at any point leaves
 //! something that unprepare can clear by the UID alone.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::locks::Lock;
-use super::record::{self, Record, Unreadable};
+use super::record::{self, HeldDevice, Record, Unreadable};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StateError {
@@ -25,6 +26,8 @@ pub enum StateError {
     Record(PathBuf, Unreadable),
     #[error("{device} is held by claim {holder}; it is free when that claim's pods are gone")]
     Held { device: String, holder: String },
+    #[error("cannot change the GPU for {0}: {1}")]
+    Mig(String, nvidia::MigError),
     #[error(transparent)]
     Spec(#[from] cdi::FileError),
 }
@@ -40,7 +43,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open(directory: &Path) -> Result<Self, StateError> {
-        for path in ["claims", "holders", "locks"].map(|name| directory.join(name)) {
+        for path in ["claims", "holders", "locks", "mig"].map(|name| directory.join(name)) {
             fs::create_dir_all(&path).map_err(at(&path))?;
         }
         Ok(Self { directory: directory.into() })
@@ -61,6 +64,11 @@ impl Ledger {
     pub async fn lock_ownership(&self) -> Result<Lock, StateError> {
         let path = self.directory.join("locks/owner");
         Lock::transient(&path, Duration::from_millis(250)).await.map_err(at(&path))
+    }
+
+    /// For [`nvidia::Nvml::taking_turns_at`].
+    pub fn nvml_lock_path(&self) -> PathBuf {
+        self.directory.join("locks/nvml")
     }
 
     pub fn lock_base_spec(&self) -> Result<Lock, StateError> {
@@ -87,20 +95,58 @@ impl Ledger {
         }
     }
 
-    /// Takes all of the record's devices or none. It reads only the state of those GPUs.
-    pub fn acquire(&self, record: &Record) -> Result<(), StateError> {
-        let gpus: BTreeSet<_> = record.owned().map(|device| self.holders_of(&device.uuid)).collect();
-        let lock = |gpu: &PathBuf| fs::create_dir_all(gpu).and_then(|()| Lock::wait(gpu)).map_err(at(gpu));
-        let _locks = gpus.iter().map(lock).collect::<Result<Vec<_>, _>>()?;
+    pub fn lock_gpu(&self, gpu: &str) -> Result<Lock, StateError> {
+        let directory = self.holders_of(gpu);
+        fs::create_dir_all(&directory).and_then(|()| Lock::wait(&directory)).map_err(at(&directory))
+    }
+
+    pub fn lock_gpus(&self, record: &Record) -> Result<Vec<Lock>, StateError> {
+        record.owned_gpus().into_iter().map(|gpu| self.lock_gpu(gpu)).collect()
+    }
+
+    /// Takes all of the record's devices or none, and returns their GPUs' locks. It reads only their state.
+    pub fn acquire(&self, record: &Record) -> Result<Vec<Lock>, StateError> {
+        let locks = self.lock_gpus(record)?;
         for device in record.owned() {
-            if let Some(holder) = self.other_holder(&device.uuid, &record.uid)? {
+            if let Some(holder) = self.rival(device, &record.uid)? {
                 return Err(StateError::Held { device: device.name.clone(), holder });
             }
         }
         self.write(record)?;
-        gpus.iter()
-            .map(|gpu| gpu.join(&record.uid))
-            .try_for_each(|entry| fs::write(&entry, "").map_err(at(&entry)))
+        for entry in record.owned_gpus().into_iter().map(|gpu| self.holders_of(gpu).join(&record.uid)) {
+            fs::write(&entry, "").map_err(at(&entry))?;
+        }
+        Ok(locks)
+    }
+
+    /// The claims that own any part of a GPU.
+    pub fn holders(&self, gpu: &str) -> Result<Vec<String>, StateError> {
+        let directory = self.holders_of(gpu);
+        if directory.exists() { list(&directory) } else { Ok(Vec::new()) }
+    }
+
+    /// Whether this driver has put the GPU into MIG mode, and not seen it leave.
+    pub fn mode_is_ours(&self, gpu: &str) -> bool {
+        self.directory.join("mig").join(gpu).try_exists().unwrap_or(true)
+    }
+
+    pub fn set_mode_is_ours(&self, gpu: &str, is_ours: bool) -> Result<(), StateError> {
+        let mark = self.directory.join("mig").join(gpu);
+        if is_ours {
+            File::create(&mark).and_then(|_| sync_parent(&mark)).map_err(at(&mark))
+        } else {
+            remove(&mark)
+        }
+    }
+
+    /// A value that [`note_partition_change`](Self::note_partition_change) alters, in any process.
+    pub fn partition_changes(&self) -> Vec<u8> {
+        fs::read(self.directory.join("mig/changes")).unwrap_or_default()
+    }
+
+    pub fn note_partition_change(&self) -> Result<(), StateError> {
+        let path = self.directory.join("mig/changes");
+        fs::write(&path, format!("{:?}", std::time::SystemTime::now())).map_err(at(&path))
     }
 
     /// Forgets a claim. Without its record, every GPU's index is cleared of it.
@@ -113,31 +159,37 @@ impl Ledger {
         entries.chain([self.staging_path(uid), self.record_path(uid)]).try_for_each(|path| remove(&path))
     }
 
-    /// The caller holds the GPU's lock.
-    fn other_holder(&self, gpu: &str, uid: &str) -> Result<Option<String>, StateError> {
-        let directory = self.holders_of(gpu);
-        for other in list(&directory)?.into_iter().filter(|other| other != uid) {
+    /// Another claim that holds any of the same hardware. The caller holds the GPU's lock.
+    fn rival(&self, device: &HeldDevice, uid: &str) -> Result<Option<String>, StateError> {
+        for other in self.holders(&device.uuid)?.into_iter().filter(|other| other != uid) {
             match self.read(&other) {
-                Ok(Some(record)) if record.owned().any(|device| device.uuid == gpu) => {
+                Ok(Some(record)) if record.owned().any(|theirs| theirs.overlaps(device)) => {
                     return Ok(Some(format!("{}/{} (UID {other})", record.namespace, record.name)));
                 }
+                Ok(Some(_)) => {}
                 // A power cut can keep an entry and lose its record.
-                Ok(_) => remove(&directory.join(other))?,
+                Ok(None) => remove(&self.holders_of(&device.uuid).join(other))?,
                 Err(error) => return Ok(Some(format!("with UID {other} ({error})"))),
             }
         }
         Ok(None)
     }
 
-    /// Nothing is synced. A plain claim changes nothing that outlives a power cut, and after one the
-    /// kubelet prepares or unprepares each claim again.
-    fn write(&self, record: &Record) -> Result<(), StateError> {
+    /// Only a record with something to undo is synced. A plain claim changes nothing on the node, and
+    /// after a power cut the kubelet prepares or unprepares it again.
+    pub(super) fn write(&self, record: &Record) -> Result<(), StateError> {
         if self.read(&record.uid).is_ok_and(|stored| stored.as_ref() == Some(record)) {
             return Ok(());
         }
         let (staging, path) = (self.staging_path(&record.uid), self.record_path(&record.uid));
-        let write =
-            || fs::write(&staging, serde_json::to_vec(record)?).and_then(|()| fs::rename(&staging, &path));
+        let write = || {
+            fs::write(&staging, serde_json::to_vec(record)?)?;
+            if !record.has_something_to_undo() {
+                return fs::rename(&staging, &path);
+            }
+            File::open(&staging)?.sync_all()?;
+            fs::rename(&staging, &path).and_then(|()| sync_parent(&path))
+        };
         write().map_err(at(&path))
     }
 
@@ -161,6 +213,10 @@ impl Ledger {
 fn list(directory: &Path) -> Result<Vec<String>, StateError> {
     let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
     fs::read_dir(directory).and_then(|entries| entries.map(name).collect()).map_err(at(directory))
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
 fn remove(path: &Path) -> Result<(), StateError> {

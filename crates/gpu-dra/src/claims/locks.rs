@@ -1,6 +1,6 @@
 //! File locks, which order work across threads and across overlapping plugin pods alike.
 //!
-//! They are taken in this order: a claim's, its GPUs' by UUID, the base spec's.
+//! They are taken in this order: a claim's, its GPUs' by UUID, then NVML's or the base spec's.
 
 use std::fs::{self, File, TryLockError};
 use std::io;

@@ -4,8 +4,10 @@
 //! there, and nothing has changed. The changes then run on a thread that owns the lock and always finishes.
 
 mod files;
+mod holdings;
 mod ledger;
 mod locks;
+mod partitions;
 mod plan;
 mod record;
 
@@ -17,7 +19,7 @@ use kubelet_plugin::{ClaimError, ClaimRef, Claims, PreparedDevice};
 pub use ledger::{Ledger, StateError};
 use locks::Lock;
 use plan::{Planner, Refusal};
-pub use record::{HeldDevice, Record};
+pub use record::{HeldDevice, Record, Stage};
 use tokio::sync::watch;
 
 use crate::node::Node;
@@ -43,6 +45,8 @@ pub enum Error {
 
 pub struct Preparer {
     pub node_name: String,
+    /// Whether partitions are made for claims.
+    pub on_demand: bool,
     pub claims: Claims,
     pub node: watch::Receiver<NodeState>,
     pub files: Arc<ClaimFiles>,
@@ -57,9 +61,15 @@ impl kubelet_plugin::Driver for Preparer {
         let earlier = self.files.usable_record(&claim.uid)?;
         let allocation = self.claims.allocation(claim).await;
         let node = self.node().await?;
+        node.check_has_cuda().map_err(|cause| Error::Unavailable(cause.to_string()))?;
 
         let boot_id = self.files.boot_id();
-        let planner = Planner { node_name: &self.node_name, boot_id: &boot_id, inventory: &node.inventory };
+        let planner = Planner {
+            node_name: &self.node_name,
+            boot_id: &boot_id,
+            catalogue: node.catalogue(),
+            on_demand: self.on_demand,
+        };
         let record = match (allocation, earlier) {
             // What this boot has prepared already does not depend on the API server.
             (Err(ClaimError::Unreachable(_)), Some(earlier)) if earlier.boot_id == boot_id => {
@@ -75,12 +85,24 @@ impl kubelet_plugin::Driver for Preparer {
             share_id: device.share_id.clone(),
         });
         let prepared = prepared.collect();
-        self.change(lock, move |files| files.prepare(&record, &node)).await.map(|()| prepared)
+        self.change(lock, move |files| files.prepare(record, &node)).await.map(|()| prepared)
     }
 
     async fn unprepare(&self, claim: &ClaimRef) -> Result<(), Error> {
         let (lock, uid) = (self.files.ledger.lock_claim(&claim.uid).await?, claim.uid.clone());
-        self.change(lock, move |files| files.unprepare(&uid)).await
+        let mut record = self.files.usable_record(&uid)?;
+        let node = match record.as_mut().filter(|record| !record.on_demand().is_empty()) {
+            Some(record) => {
+                record.enter_boot(&self.files.boot_id());
+                match self.node().await {
+                    Err(error) if record.has_something_to_undo() => return Err(error),
+                    // Without a driver, a MIG mode that we switched on is left for the next claim to switch off.
+                    node => node.ok(),
+                }
+            }
+            None => None,
+        };
+        self.change(lock, move |files| files.unprepare(&uid, record, node.as_deref())).await
     }
 }
 

@@ -2,11 +2,11 @@
 
 use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceRequestAllocationResult};
 use kubelet_plugin::ClaimRef;
-use nvidia::Inventory;
 use serde_json::Value;
 
-use super::record::{HeldDevice, Record};
-use crate::{DRIVER_NAME, devices};
+use super::record::{HeldDevice, HeldPartition, OnDemand, Record, Stage};
+use crate::DRIVER_NAME;
+use crate::devices::{Catalogue, Kind, Offer, Use};
 
 const CONFIG_VERSION: &str = "resource.nvidia.com/v1beta1";
 
@@ -23,7 +23,7 @@ pub enum Refusal {
     )]
     UnknownDevice { device: String, known: String },
     #[error(
-        "the claim was prepared with {device} ({uuid}), which the node no longer shows; recreate the pod"
+        "the claim was prepared with {device} ({uuid}), which the node no longer shows; restore it, or recreate the pod"
     )]
     DeviceGone { device: String, uuid: String },
     #[error(
@@ -39,7 +39,8 @@ pub enum Refusal {
 pub struct Planner<'a> {
     pub node_name: &'a str,
     pub boot_id: &'a str,
-    pub inventory: &'a Inventory,
+    pub catalogue: Catalogue<'a>,
+    pub on_demand: bool,
 }
 
 impl Planner<'_> {
@@ -77,28 +78,58 @@ impl Planner<'_> {
 
     /// An earlier record, for this boot, if its hardware is still there.
     pub fn renew(&self, mut record: Record) -> Result<Record, Refusal> {
-        let is_gone =
-            |held: &&HeldDevice| devices::whole_gpus(self.inventory).all(|gpu| gpu.uuid != held.uuid);
-        if let Some(held) = record.devices.iter().find(is_gone) {
-            return Err(Refusal::DeviceGone { device: held.name.clone(), uuid: held.uuid.clone() });
+        record.enter_boot(self.boot_id);
+        for held in &mut record.devices {
+            let gone = || Refusal::DeviceGone { device: held.name.clone(), uuid: held.uuid.clone() };
+            let gpu = self.catalogue.inventory.gpu(&held.uuid).ok_or_else(gone)?;
+            // What was made for the claim can be made again, whatever is on offer to others.
+            if held.on_demand().is_none() {
+                let is_it = |offer: &Offer<'_>| offer.uuid().is_some() && offer.suffix() == held.suffix();
+                let offer =
+                    self.catalogue.offers(gpu, self.usage()).into_iter().find(is_it).ok_or_else(gone)?;
+                // A partition that was made again may have another UUID.
+                held.partition
+                    .iter_mut()
+                    .for_each(|partition| partition.uuid = offer.uuid().map(String::from));
+            }
         }
-        record.boot_id = self.boot_id.into();
         Ok(record)
     }
 
+    fn usage(&self) -> Use {
+        if self.on_demand { Use::OnDemand } else { Use::AsItIs }
+    }
+
     fn device(&self, result: &DeviceRequestAllocationResult) -> Result<HeldDevice, Refusal> {
-        let gpus = || devices::whole_gpus(self.inventory);
-        let gpu = gpus().find(|gpu| devices::gpu_name(gpu) == result.device).ok_or_else(|| {
-            let known = gpus().map(devices::gpu_name).reduce(|list, name| format!("{list}, {name}"));
+        let gpus =
+            self.catalogue.inventory.gpus.iter().filter(|gpu| crate::devices::is_on(&result.device, gpu));
+        let offer = gpus
+            .flat_map(|gpu| self.catalogue.offers(gpu, self.usage()))
+            .find(|offer| offer.name() == result.device);
+        let offer = offer.ok_or_else(|| {
+            let known = self
+                .catalogue
+                .present()
+                .map(|offer| offer.name())
+                .reduce(|list, name| format!("{list}, {name}"));
             Refusal::UnknownDevice { device: result.device.clone(), known: known.unwrap_or("none".into()) }
         })?;
+        let partition = offer.shape().map(|(profile, placement)| HeldPartition {
+            placement,
+            uuid: offer.uuid().map(String::from),
+            shared_compute: offer.shared_compute(),
+            on_demand: matches!(offer.kind, Kind::OnDemand(..))
+                .then_some(OnDemand { profile_id: profile.id, stage: Stage::Absent }),
+            unknown: Default::default(),
+        });
         Ok(HeldDevice {
             request: result.request.clone(),
             name: result.device.clone(),
-            uuid: gpu.uuid.clone(),
+            uuid: offer.gpu.uuid.clone(),
+            partition,
             admin_access: result.admin_access.unwrap_or(false),
             share_id: result.share_id.clone(),
-            ..Default::default()
+            unknown: Default::default(),
         })
     }
 }

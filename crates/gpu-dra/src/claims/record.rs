@@ -1,5 +1,8 @@
 //! What is kept on disk about one claim: all that unprepare needs.
 
+use std::collections::BTreeSet;
+
+use nvidia::Placement;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -32,8 +35,11 @@ pub struct HeldDevice {
     pub request: String,
     /// As published, such as `gpu-0`.
     pub name: String,
-    /// The hardware that the name stood for.
+    /// The GPU that the name stood for.
     pub uuid: String,
+    /// The part of it, unless the claim has it whole.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<HeldPartition>,
     /// Admin access sees a device without holding it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub admin_access: bool,
@@ -41,6 +47,73 @@ pub struct HeldDevice {
     pub share_id: Option<String>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldPartition {
+    pub placement: Placement,
+    /// Of one that existed already.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<String>,
+    /// Its compute instance, if others share its GPU instance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_compute: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_demand: Option<OnDemand>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// A partition that is made for the claim, and destroyed after it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct OnDemand {
+    pub profile_id: u32,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Stage {
+    /// Nothing at the placement is ours.
+    Absent,
+    /// The placement was free, so an instance of the profile that is there now is ours.
+    Creating,
+    Made {
+        instance_id: u32,
+        uuid: String,
+        nodes: Vec<cdi::DeviceNode>,
+    },
+}
+
+impl HeldDevice {
+    /// Its name after its GPU's, such as `-mig-1g5gb-19-0`.
+    pub fn suffix(&self) -> &str {
+        self.name.find("-mig-").map_or("", |at| &self.name[at..])
+    }
+
+    pub fn on_demand(&self) -> Option<(Placement, &OnDemand)> {
+        self.partition
+            .as_ref()
+            .and_then(|partition| Some((partition.placement, partition.on_demand.as_ref()?)))
+    }
+
+    pub fn set_stage(&mut self, stage: Stage) {
+        if let Some(on_demand) = self.partition.as_mut().and_then(|partition| partition.on_demand.as_mut()) {
+            on_demand.stage = stage;
+        }
+    }
+
+    /// Whether the two are, in any part, the same hardware.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let are_apart = |ours: &HeldPartition, theirs: &HeldPartition| {
+            let siblings = ours.shared_compute.zip(theirs.shared_compute).is_some_and(|(a, b)| a != b);
+            !ours.placement.overlaps(theirs.placement) || siblings && ours.placement == theirs.placement
+        };
+        self.uuid == other.uuid
+            && !self.partition.as_ref().zip(other.partition.as_ref()).is_some_and(|(a, b)| are_apart(a, b))
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -80,6 +153,34 @@ impl Record {
         Ok(record)
     }
 
+    /// Moves the record into a boot. No partition outlives one, so what is at its placements then is not ours.
+    pub fn enter_boot(&mut self, boot_id: &str) {
+        if self.boot_id != boot_id {
+            self.devices.iter_mut().for_each(|device| device.set_stage(Stage::Absent));
+            self.boot_id = boot_id.into();
+        }
+    }
+
+    /// The positions of the devices that are made for it.
+    pub fn on_demand(&self) -> Vec<usize> {
+        (0..self.devices.len())
+            .filter(|at| !self.devices[*at].admin_access && self.devices[*at].on_demand().is_some())
+            .collect()
+    }
+
+    /// Whether an instance may exist that only this record knows to destroy.
+    pub fn has_something_to_undo(&self) -> bool {
+        self.devices
+            .iter()
+            .filter_map(HeldDevice::on_demand)
+            .any(|(_, on_demand)| on_demand.stage != Stage::Absent)
+    }
+
+    /// The UUIDs of the GPUs that it owns any part of, in the order in which they are locked.
+    pub fn owned_gpus(&self) -> BTreeSet<&str> {
+        self.owned().map(|device| device.uuid.as_str()).collect()
+    }
+
     /// The devices that no other claim may have.
     pub fn owned(&self) -> impl Iterator<Item = &HeldDevice> {
         self.devices.iter().filter(|device| !device.admin_access)
@@ -94,7 +195,10 @@ mod tests {
     use super::*;
 
     const FORMAT_1: &str = r#"{"version":1,"uid":"u1","namespace":"n","name":"c","bootId":"b","devices":[
-        {"request":"a/b","name":"gpu-0","uuid":"GPU-0","adminAccess":true,"shareId":"s","later":[1]}],"later":{}}"#;
+        {"request":"a/b","name":"gpu-0","uuid":"GPU-0","adminAccess":true,"shareId":"s","later":[1]},
+        {"request":"c","name":"gpu-1-mig-1g5gb-19-6","uuid":"GPU-1","partition":{"placement":{"start":6,"size":1},"later":2,
+         "onDemand":{"profileId":19,"stage":{"made":{"instanceId":13,"uuid":"MIG-1","nodes":[{"path":"/dev/a"}]}}}}}],
+        "later":{}}"#;
 
     #[test]
     fn format_1_opens_whole_and_keeps_unknown_fields() {

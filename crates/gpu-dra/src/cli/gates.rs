@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
+const DYNAMIC_MIG: &str = "DynamicMIG";
+
 /// Gates of features that this driver lacks. Turning one on is worth a warning.
-const UNSUPPORTED: [&str; 10] = [
+const UNSUPPORTED: [&str; 9] = [
     "ConsumableShares",
     "DRAListTypeAttributes",
     "DeviceMetadata",
-    "DynamicMIG",
     "FabricManagerPartitioning",
     "HostManagedIMEXDaemon",
     "MPSSupport",
@@ -33,6 +34,11 @@ const IRRELEVANT: [&str; 8] = [
 pub struct FeatureGates(BTreeMap<&'static str, bool>);
 
 impl FeatureGates {
+    /// Whether partitions are made when claims ask for them.
+    pub fn dynamic_mig(&self) -> bool {
+        self.0.get(DYNAMIC_MIG) == Some(&true)
+    }
+
     /// The gates that are on, but can't be honoured.
     pub fn unsupported(&self) -> impl Iterator<Item = &'static str> {
         UNSUPPORTED.into_iter().filter(|gate| self.0.get(gate) == Some(&true))
@@ -43,7 +49,7 @@ impl FromStr for FeatureGates {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = || UNSUPPORTED.into_iter().chain(IRRELEVANT);
+        let known = || [DYNAMIC_MIG].into_iter().chain(UNSUPPORTED).chain(IRRELEVANT);
         let setting = |setting: &str| {
             let (name, value) =
                 setting.split_once('=').ok_or(format!("{setting:?} needs =true or =false"))?;

@@ -2,6 +2,7 @@
 
 mod gates;
 mod logging;
+mod mig;
 mod node;
 mod plugin;
 
@@ -9,6 +10,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+pub use mig::{LayoutMode, MigOptions};
 pub use node::{HostSocket, NodeOptions, absolute};
 pub use plugin::PluginOptions;
 

@@ -35,7 +35,7 @@ pub struct NodeOptions {
     /// Host daemons whose sockets containers get
     #[arg(long, env = "HOST_SOCKETS", value_delimiter = ',', value_name = "LIST")]
     pub host_sockets: Vec<HostSocket>,
-    /// Seconds that one GPU's NVML queries may take. Initialisation gets six times as long
+    /// Seconds that one GPU's NVML queries may take. Initialisation and MIG changes get six times as long
     #[arg(long, env = "NVML_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=600))]
     nvml_timeout: u64,
@@ -83,11 +83,7 @@ impl NodeOptions {
 
     pub fn nvml(&self) -> Nvml {
         let query = Duration::from_secs(self.nvml_timeout);
-        Nvml::new(
-            crate::node::THIS_PROGRAM,
-            vec!["nvml-worker".into()],
-            Deadlines { start: 6 * query, query },
-        )
+        Nvml::new(crate::node::THIS_PROGRAM, vec!["nvml-worker".into()], Deadlines { slow: 6 * query, query })
     }
 }
 

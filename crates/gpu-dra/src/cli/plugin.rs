@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::NodeOptions;
 use super::gates::FeatureGates;
 use super::logging::Logging;
 use super::node::absolute;
+use super::{MigOptions, NodeOptions};
 use crate::DRIVER_NAME;
 
 #[derive(Args, Debug)]
@@ -48,6 +48,8 @@ pub struct PluginOptions {
     /// The Go driver's gates, as in A=true,B=false
     #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
     pub feature_gates: FeatureGates,
+    #[command(flatten)]
+    pub mig: MigOptions,
     #[command(flatten)]
     pub logging: Logging,
     /// Flags of the Go driver that change nothing here.

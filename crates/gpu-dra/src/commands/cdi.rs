@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use cdi::{ContainerEdits, Device, Format, Spec, SpecDir};
 
 use super::{print, warn};
+use crate::Fatal;
 use crate::cli::{NodeOptions, absolute};
+use crate::devices::Use;
 use crate::node::{Node, Scanner};
 use crate::specs::edits;
-use crate::{Fatal, devices};
 
 const KIND: &str = "nvidia.com/gpu";
 
@@ -29,9 +30,11 @@ pub struct Options {
 
 pub fn generate(options: &Options) -> Result<(), Fatal> {
     let destination = options.output.as_deref().map(destination).transpose()?;
-    let look = Scanner::new(&options.node, &options.volume_root)?.look();
+    let look = Scanner::new(&options.node, &options.volume_root, options.node.nvml())?.look();
     warn(&look.warnings);
-    let spec = spec(&look.node?).ok_or("there is no GPU to write a spec for")?;
+    let node = look.node?;
+    node.check_has_cuda()?;
+    let spec = spec(&node)?;
     match destination {
         Some((directory, name)) => Ok(directory.write(name, &spec).map(drop)?),
         None => print(&spec.render(options.cdi_format)?),
@@ -47,14 +50,25 @@ fn destination(path: &Path) -> Result<(SpecDir, &str), String> {
         .ok_or_else(|| format!("{} must end in .json or .yaml: runtimes read no other files", path.display()))
 }
 
-/// Each GPU by its index and by its UUID, and `all`.
-fn spec(node: &Node) -> Option<Spec> {
+/// Each GPU as `0` and each partition as `0:1`, each also by its UUID, and `all`.
+fn spec(node: &Node) -> Result<Spec, &'static str> {
     let (mut devices, mut all) = (Vec::new(), ContainerEdits::default());
-    for gpu in devices::whole_gpus(&node.inventory) {
-        let edits = edits::gpu(node, gpu);
-        all.device_nodes.extend(edits.device_nodes.iter().cloned());
-        devices.extend([Device::new(gpu.index.to_string(), edits.clone()), Device::new(&gpu.uuid, edits)]);
+    for gpu in &node.inventory.gpus {
+        for (position, offer) in node.catalogue().offers(gpu, Use::AsItIs).iter().enumerate() {
+            let edits = edits::device(node, offer)?;
+            let new_nodes: Vec<_> =
+                edits.device_nodes.iter().filter(|new| !all.device_nodes.contains(new)).cloned().collect();
+            all.device_nodes.extend(new_nodes);
+            let number =
+                if gpu.mig.enabled { format!("{}:{position}", gpu.index) } else { gpu.index.to_string() };
+            devices.extend(
+                [&number, offer.uuid().unwrap_or_default()].map(|name| Device::new(name, edits.clone())),
+            );
+        }
+    }
+    if devices.is_empty() {
+        return Err("there is no GPU to write a spec for");
     }
     devices.push(Device::new("all", all));
-    (devices.len() > 1).then(|| Spec::new(KIND, edits::driver(node), devices))
+    Ok(Spec::new(KIND, edits::driver(node), devices))
 }

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::{Output, print, warn};
 use crate::cli::NodeOptions;
+use crate::devices::{Catalogue, Holdings};
 use crate::node::{NVML_LIBRARY, Unavailable};
 use crate::{Fatal, devices};
 
@@ -27,26 +28,30 @@ pub fn run(options: &Options) -> Result<(), Fatal> {
     let inventory = Inventory::discover(&node.nvml(), &library, &node.kernel())
         .map_err(|e| Unavailable::Nvml(library, e))?;
     warn(&inventory.problems);
+    let catalogue = Catalogue { inventory: &inventory, holdings: &Holdings::default() };
     match options.output {
-        Output::Json => print(&format!(
-            "{:#}\n",
-            json!({"devices": devices::published(&inventory), "problems": inventory.problems})
-        )),
-        Output::Text => print(&table(&inventory)),
+        Output::Json => {
+            let devices: Vec<_> =
+                catalogue.present().map(|offer| devices::device(&inventory, &offer)).collect();
+            print(&format!("{:#}\n", json!({"devices": devices, "problems": inventory.problems})))
+        }
+        Output::Text => print(&table(catalogue)),
     }
 }
 
-fn table(inventory: &Inventory) -> String {
-    let or_dash = |value: Option<String>| value.unwrap_or("-".into());
+fn table(catalogue: Catalogue<'_>) -> String {
     let mut rows = vec![["DEVICE", "PRODUCT", "MEMORY", "PCI ADDRESS", "UUID"].map(String::from)];
-    rows.extend(devices::whole_gpus(inventory).map(|gpu| {
-        [
-            devices::gpu_name(gpu),
-            or_dash(gpu.product_name.clone()),
-            or_dash(gpu.memory_bytes.map(|bytes| kubelet_plugin::binary_quantity(bytes).0)),
-            or_dash(gpu.pci_address.map(|address| address.to_string())),
-            gpu.uuid.clone(),
-        ]
+    rows.extend(catalogue.present().map(|offer| {
+        let memory =
+            offer.shape().map(|(profile, _)| profile.resources.memory_mib << 20).or(offer.gpu.memory_bytes);
+        let cells = [
+            Some(offer.name()),
+            offer.profile_name().or(offer.gpu.product_name.clone()),
+            memory.map(|bytes| kubelet_plugin::binary_quantity(bytes).0),
+            offer.gpu.pci_address.map(|address| address.to_string()),
+            offer.uuid().map(String::from),
+        ];
+        cells.map(|cell| cell.unwrap_or("-".into()))
     }));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let line = |row: &[String; 5]| -> String {

@@ -1,12 +1,12 @@
 //! The numbers of the driver's device nodes.
 //!
 //! The host makes its nodes only on first use, so they may be absent or stale. Containers get nodes
-//! made from the kernel's numbers, and need none on the host.
+//! made from the kernel's numbers.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use nvidia::{DeviceNumber, Gpu, Majors};
+use nvidia::{Capability, DeviceNumber, Gpu, Majors, Partition};
 
 use super::Unavailable;
 
@@ -34,6 +34,7 @@ pub struct DeviceNodes {
     /// What every container needs, whichever its GPU.
     pub control: Vec<DeviceNode>,
     gpu_major: u32,
+    capability_major: Option<u32>,
 }
 
 impl DeviceNodes {
@@ -56,7 +57,12 @@ impl DeviceNodes {
         if majors.named("nvidia-modeset").or(major_of("nvidia-modeset")).is_some() {
             control.push(DeviceNode::new("nvidia-modeset", gpu_major, MODESET_MINOR));
         }
-        Ok(Self { directory: directory.into(), control, gpu_major })
+        Ok(Self {
+            directory: directory.into(),
+            control,
+            gpu_major,
+            capability_major: majors.named("nvidia-caps"),
+        })
     }
 
     /// A whole GPU's own nodes.
@@ -67,9 +73,22 @@ impl DeviceNodes {
             number: *number,
             mode: if name.starts_with("card") { 0o660 } else { 0o666 },
         });
-        std::iter::once(DeviceNode::new(format!("nvidia{}", gpu.minor), self.gpu_major, gpu.minor))
-            .chain(drm)
-            .collect()
+        std::iter::once(self.parent(gpu)).chain(drm).collect()
+    }
+
+    /// The one node of a GPU that its partitions need.
+    pub fn parent(&self, gpu: &Gpu) -> DeviceNode {
+        DeviceNode::new(format!("nvidia{}", gpu.minor), self.gpu_major, gpu.minor)
+    }
+
+    /// A partition's two capability nodes.
+    pub fn of_partition(&self, partition: &Partition) -> Result<Vec<DeviceNode>, &'static str> {
+        let major = self.capability_major.ok_or("/proc/devices has no nvidia-caps")?;
+        let node = |Capability { minor, mode }| DeviceNode {
+            mode,
+            ..DeviceNode::new(format!("nvidia-caps/nvidia-cap{minor}"), major, minor)
+        };
+        Ok(partition.capabilities.map(node).into())
     }
 }
 

@@ -8,6 +8,7 @@ mod uvm;
 mod volume;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use device_nodes::{DeviceNode, DeviceNodes};
@@ -16,6 +17,7 @@ use nvidia::{Inventory, Nvml, NvmlError};
 pub use uvm::exec_in_root;
 
 use crate::cli::{HostSocket, NodeOptions};
+use crate::devices::{Catalogue, Holdings};
 
 /// This binary, even after its file was replaced.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
@@ -36,6 +38,8 @@ pub enum Unavailable {
          {loaded} is saved; reload the module, or install the matching files"
     )]
     Mismatch { loaded: String, installed: String },
+    #[error("the driver has no libcuda; install the package that has it")]
+    NoCuda,
     #[error("the library volume: {0}")]
     Volume(#[from] StoreError),
     #[error("NVML at {0}: {1}")]
@@ -51,6 +55,9 @@ pub enum Unavailable {
 pub struct Node {
     pub seen_at: Instant,
     pub inventory: Inventory,
+    /// Empty until the plugin has read its records.
+    pub holdings: Holdings,
+    pub nvml: Arc<Nvml>,
     pub volume: Volume,
     pub hook: PathBuf,
     pub device_nodes: DeviceNodes,
@@ -58,6 +65,38 @@ pub struct Node {
     pub sockets: Vec<(PathBuf, PathBuf)>,
     /// From this process's paths to the host's.
     pub to_host: cdi::RootTransform,
+    /// Where this process sees the host's `/dev`.
+    pub host_dev: PathBuf,
+}
+
+impl Node {
+    pub fn catalogue(&self) -> Catalogue<'_> {
+        Catalogue { inventory: &self.inventory, holdings: &self.holdings }
+    }
+
+    /// A container keeps the volume that it starts with, so none may start while an install is half done.
+    pub fn check_has_cuda(&self) -> Result<(), Unavailable> {
+        self.volume
+            .manifest()
+            .items
+            .contains_key("lib64/libcuda.so.1")
+            .then_some(())
+            .ok_or(Unavailable::NoCuda)
+    }
+
+    /// Gives the host these nodes. Most containers do without, so a failure is only worth a warning.
+    pub fn complete_host_dev(&self, nodes: &[DeviceNode]) -> Option<String> {
+        host_dev::complete_hosts(&self.host_dev, nodes).err()
+    }
+
+    fn all_device_nodes(&self) -> Vec<DeviceNode> {
+        let (nodes, gpus) = (&self.device_nodes, self.inventory.gpus.iter());
+        let capabilities = gpus
+            .clone()
+            .flat_map(|gpu| &gpu.partitions)
+            .flat_map(|p| nodes.of_partition(p).unwrap_or_default());
+        nodes.control.iter().cloned().chain(gpus.map(|gpu| nodes.parent(gpu))).chain(capabilities).collect()
+    }
 }
 
 /// The outcome of one look.
@@ -80,12 +119,12 @@ pub struct Scanner {
     options: NodeOptions,
     volume_root: PathBuf,
     hook_source: PathBuf,
-    nvml: Nvml,
+    nvml: Arc<Nvml>,
 }
 
 impl Scanner {
     /// The volumes and the hook go into `volume_root`, which must have the same path on the host.
-    pub fn new(options: &NodeOptions, volume_root: &Path) -> Result<Self, String> {
+    pub fn new(options: &NodeOptions, volume_root: &Path, nvml: Nvml) -> Result<Self, String> {
         let program =
             std::env::current_exe().map_err(|cause| format!("cannot find this program's file: {cause}"))?;
         let hook_source = program.with_file_name(hook::PROGRAM);
@@ -96,7 +135,7 @@ impl Scanner {
             options: options.clone(),
             volume_root: volume_root.into(),
             hook_source,
-            nvml: options.nvml(),
+            nvml: Arc::new(nvml),
         })
     }
 
@@ -134,7 +173,7 @@ impl Scanner {
         let hook = self.volume_root.join(hook::PROGRAM);
         driver_volume::install_program(&self.hook_source, &hook)?;
 
-        warnings.extend(host_dev::complete_own_dev().err());
+        warnings.extend(host_dev::complete_own().err());
         let (library, kernel) = (volume.path().join(NVML_LIBRARY), self.options.kernel());
         let inventory =
             Inventory::discover(&self.nvml, &library, &kernel).map_err(|e| Unavailable::Nvml(library, e))?;
@@ -151,10 +190,19 @@ impl Scanner {
         };
         let sockets =
             self.options.host_sockets.iter().filter_map(|daemon| self.socket(*daemon, files)).collect();
-        let node = Node { seen_at: Instant::now(), inventory, volume, hook, device_nodes, sockets, to_host };
-        warnings.extend(
-            host_dev::link_char_devices(&node, &self.options.through_host_root("/dev".as_ref())).err(),
-        );
+        let node = Node {
+            seen_at: Instant::now(),
+            inventory,
+            holdings: Holdings::default(),
+            nvml: self.nvml.clone(),
+            volume,
+            hook,
+            device_nodes,
+            sockets,
+            to_host,
+            host_dev: self.options.through_host_root("/dev".as_ref()),
+        };
+        warnings.extend(node.complete_host_dev(&node.all_device_nodes()));
         Ok(node)
     }
 

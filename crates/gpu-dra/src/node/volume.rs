@@ -41,8 +41,8 @@ pub fn choose(
     Ok(saved)
 }
 
-/// An upgrade removes the old version's packages one by one.
+/// An upgrade removes the old version's packages one by one, and may already have replaced other files.
 fn is_remnant_of(on_disk: &Manifest, saved: &Manifest) -> bool {
-    on_disk.items.len() < saved.items.len()
-        && on_disk.items.iter().all(|(path, item)| saved.items.get(path) == Some(item))
+    let version = saved.driver_version.to_string();
+    saved.items.keys().any(|path| path.contains(&version) && !on_disk.items.contains_key(path))
 }

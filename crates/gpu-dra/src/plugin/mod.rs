@@ -1,20 +1,26 @@
 //! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
 
+mod layouts;
 mod monitor;
 mod owner;
+mod repartition;
 mod retention;
 mod runtime;
+mod upkeep;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use cdi::SpecDir;
-use kubelet_plugin::{Claims, Publisher, Server, ServerConfig};
+use kubelet_plugin::{Claims, OwnNode, Publisher, Server, ServerConfig};
 pub use monitor::NodeState;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::layouts::{Layouts, Policy};
+use self::monitor::Monitor;
+use self::owner::Owner;
 use self::retention::Retention;
 use crate::claims::{ClaimFiles, Ledger, Preparer};
 use crate::cli::PluginOptions;
@@ -36,19 +42,23 @@ async fn serve(options: PluginOptions) -> Result<(), Fatal> {
     let client = kubelet_plugin::connect(options.kubeconfig.as_deref())
         .await
         .map_err(|cause| format!("no access to a cluster: {cause}"))?;
-    let scanner = Scanner::new(&options.node, &options.volume_root())?;
 
-    let directory = options.plugin_directory();
+    let (name, directory) = (&options.node_name, options.plugin_directory());
     let (ledger, specs) = (Ledger::open(&directory)?, SpecDir::new(&options.cdi_root, options.cdi_format));
+    let nvml = options.node.nvml().taking_turns_at(ledger.nvml_lock_path());
+    let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
     let retention =
         Arc::new(Retention::new(directory.join("retired"), scanner.store_directory(), ledger.clone()));
     let base = BaseSpec::new(specs.clone(), ledger.clone());
-    let files = Arc::new(ClaimFiles { ledger, specs, base, kernel: options.node.kernel() });
-    let node = monitor::start(scanner, files.clone(), retention.clone())?;
+    let files = Arc::new(ClaimFiles { ledger: ledger.clone(), specs, base, kernel: options.node.kernel() });
+    let node = Monitor { scanner, files: files.clone(), retention: retention.clone() }.start()?;
 
+    let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
+    let on_demand = options.feature_gates.dynamic_mig();
     let preparer = Preparer {
-        node_name: options.node_name.clone(),
-        claims: Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout)),
+        node_name: name.clone(),
+        on_demand,
+        claims: claims.clone(),
         node: node.clone(),
         files: files.clone(),
     };
@@ -65,9 +75,18 @@ async fn serve(options: PluginOptions) -> Result<(), Fatal> {
     let host_proc = options.node.through_host_root("/proc".as_ref());
     tokio::spawn(runtime::warn_if_cdi_is_off(client.clone(), options.node_name.clone(), host_proc));
 
-    let publisher = Publisher::new(&client, DRIVER_NAME, &options.node_name);
+    let publisher = Publisher::new(&client, DRIVER_NAME, name);
+    let layouts = Layouts {
+        policy: Policy { on_demand, options: options.mig.clone() },
+        node_name: name.clone(),
+        own_node: OwnNode::watch(&client, DRIVER_NAME, name),
+        claims,
+        ledger,
+        published: publisher.published(),
+    };
+    let owner = Owner { server: server.status(), publisher, layouts, files, retention };
     let outcome = tokio::select! {
-        failure = owner::run(server.status(), publisher, node, files, retention) => failure.map(drop),
+        failure = owner.run(node) => failure.map(drop),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };

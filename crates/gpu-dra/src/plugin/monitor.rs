@@ -10,8 +10,10 @@ use crate::claims::ClaimFiles;
 use crate::node::{Look, Node, Scanner};
 
 const POLL: Duration = Duration::from_secs(1);
-/// Not every fault ends with a change to a file, so an imperfect look is also repeated by the clock.
+/// Not every fault ends with a change to a file, so a look that lacks devices is repeated by the clock.
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
+/// The same for what is less urgent: a missing attribute, and a MIG mode switch, which no file shows.
+const ROUTINE_LOOK: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub enum NodeState {
@@ -22,33 +24,41 @@ pub enum NodeState {
     Ready(Arc<Node>),
 }
 
-/// The thread ends with the process.
-pub fn start(
-    scanner: Scanner,
-    files: Arc<ClaimFiles>,
-    retention: Arc<Retention>,
-) -> std::io::Result<watch::Receiver<NodeState>> {
-    let (states, receiver) = watch::channel(NodeState::Unknown);
-    std::thread::Builder::new().name("monitor".into()).spawn(move || {
-        let (mut reported, mut retry) = (Vec::new(), POLL);
+pub struct Monitor {
+    pub scanner: Scanner,
+    pub files: Arc<ClaimFiles>,
+    pub retention: Arc<Retention>,
+}
+
+impl Monitor {
+    /// The thread ends with the process.
+    pub fn start(self) -> std::io::Result<watch::Receiver<NodeState>> {
+        let (states, receiver) = watch::channel(NodeState::Unknown);
+        std::thread::Builder::new().name("monitor".into()).spawn(move || self.run(&states))?;
+        Ok(receiver)
+    }
+
+    fn run(&self, states: &watch::Sender<NodeState>) {
+        let (ledger, mut reported, mut retry) = (&self.files.ledger, Vec::new(), POLL);
         loop {
-            let Look { node, mut warnings, freshness } = scanner.look();
-            let state = node.map_err(|cause| cause.to_string()).and_then(|node| {
-                let node = Arc::new(node);
-                retention.revive(node.volume.name());
-                files.base.sync(&node).map(|()| node).map_err(|cause| cause.to_string())
+            let changes = ledger.partition_changes();
+            let Look { node, mut warnings, freshness } = self.scanner.look();
+            let node = node.map_err(|cause| cause.to_string()).and_then(|node| {
+                let holdings = ledger.holdings(&node.inventory).map_err(|cause| cause.to_string())?;
+                Ok(Arc::new(Node { holdings, ..node }))
             });
-            let is_perfect = state
-                .as_ref()
-                .is_ok_and(|node| node.inventory.problems.is_empty() && !node.inventory.gpus.is_empty());
-            match &state {
-                Ok(node) => tracing::debug!(
-                    gpus = node.inventory.gpus.len(),
-                    volume = node.volume.name(),
-                    "looked at the node"
-                ),
-                Err(reason) => warnings.push(format!("no GPU is offered: {reason}")),
+            if ledger.partition_changes() != changes {
+                continue;
             }
+            let state = node.and_then(|node| self.adopt(node));
+
+            let wait = next_look(state.as_deref().ok(), &mut retry);
+            warnings.extend(state.as_ref().err().map(|reason| format!("no GPU is offered: {reason}")));
+            let renamed = state.iter().flat_map(|node| &node.holdings.renamed);
+            warnings
+                .extend(renamed.map(|gpu| {
+                    format!("{gpu} is not offered while a claim holds it under its earlier name")
+                }));
             warnings
                 .iter()
                 .filter(|warning| !reported.contains(*warning))
@@ -56,13 +66,36 @@ pub fn start(
             reported = warnings;
             states.send_replace(state.map_or_else(NodeState::Unavailable, NodeState::Ready));
 
-            let due = (!is_perfect).then(|| Instant::now() + retry);
-            retry = if is_perfect { POLL } else { LONGEST_RETRY.min(retry * 2) };
+            let taken = Instant::now();
             std::thread::sleep(POLL);
-            while scanner.is_fresh(&freshness) && due.is_none_or(|due| Instant::now() < due) {
+            while self.scanner.is_fresh(&freshness)
+                && ledger.partition_changes() == changes
+                && taken.elapsed() < wait
+            {
                 std::thread::sleep(POLL);
             }
         }
-    })?;
-    Ok(receiver)
+    }
+
+    fn adopt(&self, node: Arc<Node>) -> Result<Arc<Node>, String> {
+        tracing::debug!(gpus = node.inventory.gpus.len(), volume = node.volume.name(), "looked at the node");
+        self.retention.revive(node.volume.name());
+        self.files.base.sync(&node).map(|()| node).map_err(|cause| cause.to_string())
+    }
+}
+
+/// How long a look stands if nothing is seen to change.
+fn next_look(node: Option<&Node>, retry: &mut Duration) -> Duration {
+    let complete = node.filter(|n| {
+        !n.inventory.lacks_devices && !n.inventory.gpus.is_empty() && n.holdings.renamed.is_empty()
+    });
+    let Some(Node { inventory, .. }) = complete else {
+        return std::mem::replace(retry, LONGEST_RETRY.min(*retry * 2));
+    };
+    *retry = POLL;
+    if inventory.problems.is_empty() && !inventory.gpus.iter().any(|gpu| gpu.mig.supported) {
+        Duration::MAX
+    } else {
+        ROUTINE_LOOK
+    }
 }

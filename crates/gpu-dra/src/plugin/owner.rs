@@ -1,97 +1,69 @@
-//! What only one of a node's plugin pods may do: publish and clean up.
+//! What only one of a node's plugin pods may do: publish, repartition and clean up.
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
-use driver_volume::Stamp;
-use kubelet_plugin::{Pool, Publisher, Status};
+use kubelet_plugin::{OwnNode, Pool, Publisher, Status};
 use tokio::sync::watch;
 
 use super::NodeState;
+use super::layouts::{Layouts, Policy};
 use super::retention::Retention;
+use super::upkeep::Upkeep;
+use crate::Fatal;
 use crate::claims::ClaimFiles;
-use crate::{Fatal, devices};
 
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
+pub struct Owner {
+    pub server: Status,
+    pub publisher: Publisher,
+    pub layouts: Layouts,
+    pub files: Arc<ClaimFiles>,
+    pub retention: Arc<Retention>,
+}
 
-/// Waits for its turn, and then runs until it is dropped.
-pub async fn run(
-    server: Status,
-    publisher: Publisher,
-    node: watch::Receiver<NodeState>,
-    files: Arc<ClaimFiles>,
-    retention: Arc<Retention>,
-) -> Result<Infallible, Fatal> {
-    // Devices that the kubelet can't prepare would only attract pods that never start.
-    server.registered().await;
-    let _ownership = files.ledger.lock_ownership().await?;
-    tracing::info!("this instance now publishes and cleans up");
+impl Owner {
+    /// Waits for its turn, and then runs until it is dropped.
+    pub async fn run(self, node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
+        // Devices that the kubelet can't prepare would only attract pods that never start.
+        self.server.registered().await;
+        let _ownership = self.files.ledger.lock_ownership().await?;
+        tracing::info!("this instance now publishes and cleans up");
 
-    let (pool, wanted) = watch::channel(None);
-    let upkeep = Upkeep { files, retention, restored_at: None, reported: Vec::new() };
-    tokio::select! {
-        never = publisher.run(wanted) => Ok(never),
-        failure = offer(node.clone(), pool) => failure,
-        failure = upkeep.run(node) => failure,
+        let (pool, wanted) = watch::channel(None);
+        let offer = offer(node.clone(), self.layouts.own_node.clone(), self.layouts.policy.clone(), pool);
+        tokio::select! {
+            never = self.publisher.run(wanted) => Ok(never),
+            failure = offer => failure,
+            failure = self.layouts.run(node.clone()) => failure,
+            failure = Upkeep::new(self.files, self.retention).run(node) => failure,
+        }
     }
 }
 
-/// The slices are a function of the node's state.
+/// The slices are a function of the node's state and the operator's wishes.
 async fn offer(
     mut node: watch::Receiver<NodeState>,
+    mut own_node: OwnNode,
+    policy: Policy,
     pool: watch::Sender<Option<Pool>>,
 ) -> Result<Infallible, Fatal> {
     loop {
-        let wanted = match &*node.borrow_and_update() {
-            NodeState::Unknown => None,
-            NodeState::Unavailable(_) => Some(Pool::default()),
-            NodeState::Ready(node) => Some(Pool::new(devices::published(&node.inventory))),
+        let layout = own_node
+            .annotations
+            .borrow_and_update()
+            .as_ref()
+            .map(|all| policy.layout(all).unwrap_or_default());
+        let wanted = match (&*node.borrow_and_update(), layout) {
+            (NodeState::Unknown, _) | (_, None) => None,
+            (NodeState::Unavailable(_), _) => Some(Pool::default()),
+            (NodeState::Ready(node), Some(layout)) => {
+                Some(node.catalogue().pool(|gpu| policy.usage(&layout, gpu)))
+            }
         };
         pool.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
-        node.changed().await.map_err(|_| "the node's monitor has stopped")?;
-    }
-}
-
-struct Upkeep {
-    files: Arc<ClaimFiles>,
-    retention: Arc<Retention>,
-    /// How the base spec looked when the claims' specs were last checked. Whatever empties the CDI
-    /// directory takes that file too, so one `stat` stands in for one for each claim.
-    restored_at: Option<Stamp>,
-    reported: Vec<String>,
-}
-
-impl Upkeep {
-    async fn run(mut self, node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
-        loop {
-            let state = node.borrow().clone();
-            self = tokio::task::spawn_blocking(move || self.round(&state)).await?;
-            tokio::time::sleep(UPKEEP_INTERVAL).await;
+        tokio::select! {
+            changed = node.changed() => changed.map_err(|_| "the node's monitor has stopped")?,
+            changed = own_node.annotations.changed() => changed?,
         }
-    }
-
-    fn round(mut self, state: &NodeState) -> Self {
-        let mut failures = Vec::new();
-        if let NodeState::Ready(node) = state {
-            // An old volume may go only when no new container can get it.
-            let synced = self.files.base.sync(node).map_err(Fatal::from);
-            failures.extend(synced.and_then(|()| self.retention.collect(node.volume.name())).err());
-        }
-        if !self.restored_at.as_ref().is_some_and(Stamp::is_current) {
-            let (stamp, before) = (self.files.base.stamp(), failures.len());
-            match self.files.ledger.uids() {
-                Ok(uids) => failures
-                    .extend(uids.iter().filter_map(|uid| Some(self.files.restore_spec(uid).err()?.into()))),
-                Err(error) => failures.push(error.into()),
-            }
-            self.restored_at = (failures.len() == before).then_some(stamp);
-        }
-        let failures: Vec<_> = failures.iter().map(ToString::to_string).collect();
-        failures
-            .iter()
-            .filter(|failure| !self.reported.contains(failure))
-            .for_each(|failure| tracing::warn!("{failure}"));
-        Self { reported: failures, ..self }
     }
 }

@@ -25,7 +25,7 @@ pub async fn warn_if_cdi_is_off(client: Client, node_name: String, host_proc: Pa
     }
 }
 
-/// The configuration file of the host's containerd, unless one that runs has CDI on.
+/// The configuration file of the host's containerd, unless one that runs may have CDI on.
 fn config_without_cdi(proc: &Path) -> Option<String> {
     let processes = fs::read_dir(proc).ok()?.flatten().map(|entry| entry.path());
     let is_containerd =
@@ -35,7 +35,7 @@ fn config_without_cdi(proc: &Path) -> Option<String> {
         let arguments = fs::read_to_string(process.join("cmdline")).ok()?;
         let path = config_path(&arguments);
         let config = Root::open(&process.join("root")).ok()?.read(path, MAX_CONFIG_BYTES).unwrap_or_default();
-        if enables_cdi(&String::from_utf8_lossy(&config)) {
+        if may_enable_cdi(&String::from_utf8_lossy(&config)) {
             return None;
         }
         without = Some(path.to_owned());
@@ -48,9 +48,12 @@ fn config_path(command_line: &str) -> &str {
     words.nth(1).unwrap_or(DEFAULT_CONFIG)
 }
 
-fn enables_cdi(config: &str) -> bool {
-    config.lines().any(|line| {
-        line.split('#').next().unwrap_or_default().replace([' ', '\t'], "").contains("enable_cdi=true")
+/// The setting may also be in any file that this one imports.
+fn may_enable_cdi(config: &str) -> bool {
+    let mut settings =
+        config.lines().map(|line| line.split('#').next().unwrap_or_default().replace([' ', '\t'], ""));
+    settings.any(|setting| {
+        setting.contains("enable_cdi=true") || setting.starts_with("imports=") && setting != "imports=[]"
     })
 }
 
@@ -63,9 +66,10 @@ mod tests {
         let paths = ["containerd\0", "containerd\0-c\0/k3s.toml\0", "containerd\0--config=/a.toml\0"]
             .map(config_path);
         assert_eq!(paths, [DEFAULT_CONFIG, "/k3s.toml", "/a.toml"]);
+        assert_eq!(["  enable_cdi = true # on", "imports = [\"conf.d/*\"]"].map(may_enable_cdi), [true; 2]);
         assert_eq!(
-            ["  enable_cdi = true # on", "# enable_cdi = true", "enable_cdi = false"].map(enables_cdi),
-            [true, false, false]
+            ["# enable_cdi = true", "enable_cdi = false", "imports = []"].map(may_enable_cdi),
+            [false; 3]
         );
     }
 }

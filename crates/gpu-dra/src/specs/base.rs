@@ -7,14 +7,35 @@ use cdi::{Device, Spec, SpecDir};
 use driver_volume::Stamp;
 
 use super::edits;
-use crate::claims::{Ledger, StateError};
-use crate::devices;
+use crate::claims::{HeldDevice, Ledger, StateError};
+use crate::devices::{Kind, Offer};
 use crate::node::Node;
 
 pub(super) const KIND: &str = "k8s.gpu.nvidia.com/device";
+const PARENT: &str = "-parent";
 
 fn file_name() -> String {
     cdi::transient_name(KIND, "base")
+}
+
+/// A held device's name in this spec. It starts with its GPU's UUID, and stays the same when a reboot
+/// renumbers the GPU or the partition is made again.
+pub(super) fn name_of(device: &HeldDevice) -> String {
+    format!("{}{}", device.uuid, if device.on_demand().is_some() { PARENT } else { device.suffix() })
+}
+
+/// Each GPU whole and as a parent, whatever its mode is now, and the partitions that others made.
+fn present(node: &Node) -> Vec<Device> {
+    let gpus = node.inventory.gpus.iter();
+    let partitions = node.catalogue().present().filter(|offer| matches!(offer.kind, Kind::Existing(_)));
+    let offers = gpus.clone().map(|gpu| Offer { gpu, kind: Kind::Whole }).chain(partitions);
+    let device = |offer: Offer<'_>| {
+        Some(Device::new(offer.gpu.uuid.clone() + &offer.suffix(), edits::device(node, &offer).ok()?))
+    };
+    let parents = gpus
+        .filter(|gpu| gpu.mig.supported)
+        .map(|gpu| Device::new(gpu.uuid.clone() + PARENT, edits::parent(node, gpu)));
+    offers.filter_map(device).chain(parents).collect()
 }
 
 pub struct BaseSpec {
@@ -42,9 +63,7 @@ impl BaseSpec {
         };
 
         let name = file_name();
-        let present =
-            devices::whole_gpus(&node.inventory).map(|gpu| Device::new(&gpu.uuid, edits::gpu(node, gpu)));
-        let mut devices: Vec<_> = present.collect();
+        let mut devices = present(node);
         devices.extend(self.still_held(&name, &devices)?);
         if devices.is_empty() {
             self.specs.remove(&name)?;
@@ -79,7 +98,7 @@ impl BaseSpec {
             gone.retain(|old| {
                 records.iter().any(|record| match record {
                     Ok(record) => {
-                        record.iter().flat_map(|record| &record.devices).any(|held| held.uuid == old.name)
+                        record.iter().flat_map(|record| &record.devices).any(|held| name_of(held) == old.name)
                     }
                     Err(_unreadable) => true,
                 })

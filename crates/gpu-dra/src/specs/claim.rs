@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cdi::{ContainerEdits, Device, Spec};
 
-use crate::claims::{HeldDevice, Record};
+use crate::claims::{HeldDevice, Record, Stage};
 
 const KIND: &str = "k8s.gpu.nvidia.com/claim";
 
@@ -12,18 +12,22 @@ pub fn file_name(uid: &str) -> String {
     cdi::transient_name(KIND, uid)
 }
 
-/// The base device comes first, since the kubelet reports health under the first ID.
+/// The kubelet reports health under the first ID, so that is one that no other device has.
 pub fn cdi_ids(record: &Record, device: &HeldDevice) -> Vec<String> {
-    vec![
-        cdi::qualified_name(super::base::KIND, &device.uuid),
+    let mut ids = vec![
+        cdi::qualified_name(super::base::KIND, &super::base::name_of(device)),
         cdi::qualified_name(KIND, &device_name(record, device)),
-    ]
+    ];
+    if device.on_demand().is_some() {
+        ids.reverse();
+    }
+    ids
 }
 
 pub fn spec(record: &Record) -> Spec {
-    // Two requests may name one device, as when one of them has admin access.
-    let distinct: BTreeMap<_, _> =
-        record.devices.iter().map(|device| (device_name(record, device), device)).collect();
+    // Two requests may name one device if one has admin access. The other knows more, and comes last.
+    let admin_first = record.devices.iter().filter(|device| device.admin_access).chain(record.owned());
+    let distinct: BTreeMap<_, _> = admin_first.map(|device| (device_name(record, device), device)).collect();
     let devices = distinct.into_iter().map(|(name, device)| Device::new(name, edits(device)));
     Spec::new(KIND, ContainerEdits::default(), devices.collect())
 }
@@ -34,6 +38,13 @@ fn device_name(record: &Record, device: &HeldDevice) -> String {
 
 /// A variable for each device, since one list would be overwritten by the next device's.
 fn edits(device: &HeldDevice) -> ContainerEdits {
-    let variable = format!("GPU_DRA_UUID_{}={}", device.name.to_uppercase().replace('-', "_"), device.uuid);
-    ContainerEdits { env: vec![variable], ..Default::default() }
+    let (uuid, device_nodes) = match device.on_demand().map(|(_, on_demand)| &on_demand.stage) {
+        Some(Stage::Made { uuid, nodes, .. }) => (uuid, nodes.clone()),
+        _ => (
+            device.partition.as_ref().and_then(|partition| partition.uuid.as_ref()).unwrap_or(&device.uuid),
+            Vec::new(),
+        ),
+    };
+    let variable = format!("GPU_DRA_UUID_{}={uuid}", device.name.to_uppercase().replace('-', "_"));
+    ContainerEdits { env: vec![variable], device_nodes, ..Default::default() }
 }

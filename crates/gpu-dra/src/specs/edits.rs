@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use cdi::{ContainerEdits, Hook, HookName, Mount, NodeType};
-use nvidia::Gpu;
+use nvidia::{Gpu, Partition};
 
+use crate::devices::{Kind, Offer};
 use crate::node::{DeviceNode, Node};
 
 const HOOK_TIMEOUT_SECONDS: u32 = 30;
@@ -37,12 +38,28 @@ pub fn driver(node: &Node) -> ContainerEdits {
     edits
 }
 
-/// One whole GPU.
-pub fn gpu(node: &Node, gpu: &Gpu) -> ContainerEdits {
-    let mut edits = ContainerEdits {
-        device_nodes: device_nodes(node, &node.device_nodes.of_gpu(gpu)),
-        ..Default::default()
+/// A whole GPU, or a partition's GPU with the partition's capabilities if it exists already.
+pub fn device(node: &Node, offer: &Offer<'_>) -> Result<ContainerEdits, &'static str> {
+    let nodes = &node.device_nodes;
+    let own = match offer.kind {
+        Kind::Whole => nodes.of_gpu(offer.gpu),
+        Kind::Existing(partition) => [vec![nodes.parent(offer.gpu)], nodes.of_partition(partition)?].concat(),
+        Kind::OnDemand(..) => return Ok(parent(node, offer.gpu)),
     };
+    Ok(only_nodes(node, &own))
+}
+
+/// What any partition of this GPU needs.
+pub fn parent(node: &Node, gpu: &Gpu) -> ContainerEdits {
+    only_nodes(node, &[node.device_nodes.parent(gpu)])
+}
+
+pub fn capability_nodes(node: &Node, partition: &Partition) -> Result<Vec<cdi::DeviceNode>, &'static str> {
+    Ok(only_nodes(node, &node.device_nodes.of_partition(partition)?).device_nodes)
+}
+
+fn only_nodes(node: &Node, nodes: &[DeviceNode]) -> ContainerEdits {
+    let mut edits = ContainerEdits { device_nodes: device_nodes(node, nodes), ..Default::default() };
     node.to_host.apply_to_edits(&mut edits);
     edits
 }
@@ -61,6 +78,6 @@ fn device_nodes(node: &Node, devices: &[DeviceNode]) -> Vec<cdi::DeviceNode> {
 }
 
 fn bind(source: &Path, place: &Path, option: &str) -> Mount {
-    let options = [option, "nosuid", "nodev", "bind"].map(String::from).into();
+    let options = [option, "nosuid", "nodev", "bind", "rprivate"].map(String::from).into();
     Mount { host_path: source.into(), container_path: place.into(), options, mount_type: String::new() }
 }

@@ -173,3 +173,14 @@ fn the_node_needs_no_device_nodes_of_its_own() {
         nodes.as_array().unwrap().iter().all(|node| node["type"] == "c" && node["major"].as_i64() > Some(0))
     );
 }
+
+#[test]
+fn a_proc_file_that_blocks_costs_only_its_gpu() {
+    let host = host_with("h100", 2);
+    host.sim().fail("nvmlDeviceGetUUID", Effect::Unknown, Some(0)).unwrap();
+    let information = host.path("root/proc/driver/nvidia/gpus/0000:1a:00.0/information");
+    fs::remove_file(&information).unwrap();
+    testkit::stdout_of(std::process::Command::new("mkfifo").arg(information));
+    let _running = host.start(&[]);
+    host.wait_for_devices(&["gpu-1"]);
+}

@@ -68,21 +68,26 @@ fn a_half_removed_driver_does_not_replace_the_whole_volume() {
     let (plugin, kubelet) = host.start(&[]);
     let devices = kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
     fs::remove_file(library(&host, "libcuda.so.580.95.05")).unwrap();
+    // Another package of the upgrade has been unpacked already.
+    fs::write(host.path("root/usr/bin/nvidia-smi"), "the next version's").unwrap();
     plugin.wait_for_log("some of its files are gone from the host");
+    std::thread::sleep(Duration::from_secs(2));
     assert!(volume_of(&host, &devices).join("lib64/libcuda.so.1").is_file());
 }
 
 #[test]
-fn a_library_that_is_installed_later_is_reported_missing_and_then_served() {
+fn while_the_driver_has_no_libcuda_that_is_reported_and_no_container_starts() {
     let host = host_with("h100", 1);
     let cuda = library(&host, "libcuda.so.580.95.05");
     fs::rename(&cuda, host.path("aside")).unwrap();
     let (plugin, kubelet) = host.start(&[]);
-    let devices = kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
+    let claim = host.claim("a", &["gpu-0"]);
+    assert_has(kubelet.prepare(&claim).unwrap_err(), "the driver has no libcuda");
     plugin.wait_for_log("CUDA needs lib64/libcuda.so.1, which the driver lacks");
 
     fs::rename(host.path("aside"), cuda).unwrap();
-    wait_until("a volume with CUDA", || volume_of(&host, &devices).join("lib64/libcuda.so.1").is_file());
+    let devices = wait_for("a prepare", || kubelet.prepare(&claim), Result::is_ok).unwrap();
+    assert!(volume_of(&host, &devices).join("lib64/libcuda.so.1").is_file());
 }
 
 #[test]

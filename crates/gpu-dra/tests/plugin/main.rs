@@ -8,6 +8,7 @@ mod discovery;
 mod driver_changes;
 mod interruptions;
 mod lifecycle;
+mod mig;
 mod prepare;
 mod slices;
 mod specs;
@@ -22,6 +23,13 @@ fn host_with(profile: &str, gpus: u32) -> Host {
     let host = Host::bare(PROGRAM);
     host.install(&Hardware::new(profile, gpus).unwrap());
     host
+}
+
+/// A claim with admin access to one device.
+fn admin_claim(host: &Host, name: &str, device: &str) -> testkit::Claim {
+    let mut result = testkit::result("gpu", device);
+    result["adminAccess"] = true.into();
+    host.claim_with(name, serde_json::json!({"results": [result]}))
 }
 
 /// One field of each element of a list.

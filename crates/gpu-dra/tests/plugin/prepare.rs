@@ -1,13 +1,7 @@
 use serde_json::json;
-use testkit::{Device, Host, NODE, assert_has, result};
+use testkit::{Device, NODE, assert_has, result};
 
-use crate::{NOTHING, each, host_with};
-
-fn admin_claim(host: &Host, name: &str, device: &str) -> testkit::Claim {
-    let mut result = result("gpu", device);
-    result["adminAccess"] = true.into();
-    host.claim_with(name, json!({"results": [result]}))
-}
+use crate::{NOTHING, admin_claim, each, host_with};
 
 #[test]
 fn a_container_gets_exactly_its_gpus_and_unprepare_leaves_nothing() {

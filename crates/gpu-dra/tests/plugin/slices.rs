@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use testkit::{Availability, Host, NODE, wait_for, wait_until};
+use testkit::{Availability, Host, NODE, wait_for};
 
 use crate::host_with;
 
@@ -68,14 +68,14 @@ fn publishing_outlasts_an_api_server_outage() {
     let host = host_with("h100", 1);
     host.api.set(Availability::Down);
     let (plugin, _) = host.start(&[]);
-    plugin.wait_for_log("cannot publish ResourceSlices");
+    plugin.wait_for_log("cannot read this node's annotations");
     host.api.set(Availability::Up);
     host.wait_for_devices(&["gpu-0"]);
 
     host.api.set(Availability::Down);
-    let requests = host.api.requests().len();
-    wait_until("the watch to be retried", || host.api.requests().len() > requests);
+    host.sim().partition(0, "7g.80gb").unwrap();
+    plugin.wait_for_log("cannot publish ResourceSlices");
     host.api.wipe_slices();
     host.api.set(Availability::Up);
-    host.wait_for_devices(&["gpu-0"]);
+    host.wait_for_devices(&["gpu-0-mig-7g80gb-0-0"]);
 }

@@ -58,7 +58,11 @@ mod tests {
 
     fn wanted(names: impl IntoIterator<Item = usize>) -> Vec<(String, ResourceSliceSpec)> {
         let devices = names.into_iter().map(|n| Device { name: format!("d{n}"), ..Default::default() });
-        Pool::new(devices.collect()).slices("d.example", "node")
+        Pool::new(devices.collect()).slices(
+            "d.example",
+            "node",
+            crate::slices::layout::Layout::WithoutCounters,
+        )
     }
 
     fn stored(wanted: &[(String, ResourceSliceSpec)]) -> Vec<ResourceSlice> {

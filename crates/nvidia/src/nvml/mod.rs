@@ -1,12 +1,15 @@
 //! NVML in a child process, with a deadline on each call.
 
+mod mig;
 pub(crate) mod protocol;
 mod queries;
 mod raw;
+mod raw_mig;
 mod session;
 mod worker;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -38,10 +41,17 @@ pub enum NvmlError {
 /// How long NVML may take.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadlines {
-    /// For initialisation, which wakes every GPU that is not in persistence mode.
-    pub start: Duration,
+    /// For changes, and for initialisation, which wakes every GPU that is not in persistence mode.
+    pub slow: Duration,
     /// For the queries about one GPU.
     pub query: Duration,
+}
+
+/// Whether other workers may have NVML open meanwhile. Any that does blocks a MIG mode change.
+#[derive(Clone, Copy)]
+pub(crate) enum Access {
+    Shared,
+    Exclusive,
 }
 
 /// Starts NVML workers, and keeps count of those that would not die.
@@ -50,13 +60,30 @@ pub struct Nvml {
     program: PathBuf,
     arguments: Vec<OsString>,
     deadlines: Deadlines,
+    lock_file: Option<PathBuf>,
     killed: Mutex<Vec<Child>>,
 }
 
 impl Nvml {
     /// `program`, given `arguments`, must call [`serve_worker`].
     pub fn new(program: impl Into<PathBuf>, arguments: Vec<OsString>, deadlines: Deadlines) -> Self {
-        Self { program: program.into(), arguments, deadlines, killed: Mutex::default() }
+        Self { program: program.into(), arguments, deadlines, lock_file: None, killed: Mutex::default() }
+    }
+
+    /// Has the workers of every process that names this file stand aside for each other's mode changes.
+    #[must_use]
+    pub fn taking_turns_at(self, lock_file: impl Into<PathBuf>) -> Self {
+        Self { lock_file: Some(lock_file.into()), ..self }
+    }
+
+    fn wait_for_turn(&self, access: Access) -> std::io::Result<Option<File>> {
+        let Some(path) = &self.lock_file else { return Ok(None) };
+        let file = File::options().create(true).append(true).open(path)?;
+        match access {
+            Access::Shared => file.lock_shared()?,
+            Access::Exclusive => file.lock()?,
+        }
+        Ok(Some(file))
     }
 
     fn command(&self, library: &Path) -> Result<Command, NvmlError> {
@@ -102,7 +129,7 @@ mod tests {
     #[test]
     fn no_worker_starts_while_two_have_outlived_their_kill() {
         let second = Duration::from_secs(1);
-        let nvml = Nvml::new("/bin/true", Vec::new(), Deadlines { start: second, query: second });
+        let nvml = Nvml::new("/bin/true", Vec::new(), Deadlines { slow: second, query: second });
         // No test can make a process ignore SIGKILL, so these two were simply never killed.
         nvml.reap().extend([(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap()));
         assert_eq!(nvml.command(Path::new("/library")).unwrap_err(), NvmlError::Stuck);

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::mig::{Mig, Placement};
+
 /// A request or its answer. Answers come in any order.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Numbered<T> {
@@ -16,7 +18,25 @@ pub(crate) enum Request {
     /// Loads and initialises the library. Answered by [`SystemFacts`].
     Start { library: PathBuf },
     /// Answered by [`GpuFacts`].
-    Describe { index: u32 },
+    Describe(Which),
+    /// Answered by a `bool`.
+    IsBusy { gpu: String },
+    /// Answered by `()`.
+    Change { gpu: String, change: MigChange },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Which {
+    Index(u32),
+    Uuid(String),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum MigChange {
+    SetMode { enabled: bool },
+    Create { profile_id: u32, placement: Placement },
+    Fill { profile_id: u32, placement: Placement },
+    Destroy { instance_id: u32 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -39,6 +59,6 @@ pub(crate) struct GpuFacts {
     pub(crate) compute_capability: Option<(i32, i32)>,
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) addressing_mode: Option<u32>,
-    pub(crate) mig_enabled: bool,
+    pub(crate) mig: Mig,
     pub(crate) failed_queries: Vec<String>,
 }

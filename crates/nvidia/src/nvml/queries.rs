@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
 
-use super::protocol::{GpuFacts, SystemFacts};
-use super::raw;
+use super::protocol::{GpuFacts, SystemFacts, Which};
+use super::{mig, raw};
 
 pub(super) fn start(library: &Path) -> Result<Nvml, String> {
     Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
@@ -29,33 +29,46 @@ pub(super) fn system(nvml: &Nvml) -> Result<SystemFacts, String> {
     })
 }
 
-pub(super) fn gpu(nvml: &Nvml, index: u32) -> Result<GpuFacts, String> {
-    let gpu =
-        nvml.device_by_index(index).map_err(|error| format!("nvmlDeviceGetHandleByIndex_v2: {error}"))?;
-    // Not optional: a partitioned GPU must never be offered whole.
-    let mig_enabled = match gpu.mig_mode() {
-        Ok(mode) => mode.current != 0,
-        Err(error) if is_unsupported(&error) => false,
-        Err(error) => return Err(format!("nvmlDeviceGetMigMode: {error}")),
-    };
+pub(super) fn device(nvml: &Nvml, which: Which) -> Result<Device<'_>, String> {
+    match which {
+        Which::Index(index) => {
+            nvml.device_by_index(index).map_err(|e| format!("nvmlDeviceGetHandleByIndex_v2: {e}"))
+        }
+        Which::Uuid(uuid) => nvml.device_by_uuid(uuid).map_err(|e| format!("nvmlDeviceGetHandleByUUID: {e}")),
+    }
+}
+
+pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
     let mut queries = Optional::default();
     let capability = gpu.cuda_compute_capability().map(|capability| (capability.major, capability.minor));
+    let compute_capability = queries.ask("nvmlDeviceGetCudaComputeCapability", capability)?;
+    let memory_bytes = queries.ask("nvmlDeviceGetMemoryInfo", raw::total_memory(gpu))?;
+
+    let mut mig = mig::mode(gpu, compute_capability)?;
+    if mig.enabled {
+        mig.profiles = mig::profiles(gpu, memory_bytes)?;
+        mig.instances = mig::instances(gpu, &mig.profiles)?;
+    } else if mig.supported {
+        // The whole GPU is usable without them.
+        mig.profiles =
+            mig::profiles(gpu, memory_bytes).map_err(|cause| queries.failed.push(cause)).unwrap_or_default();
+    }
     Ok(GpuFacts {
         uuid: queries.ask("nvmlDeviceGetUUID", gpu.uuid())?,
         minor: queries.ask("nvmlDeviceGetMinorNumber", gpu.minor_number())?,
         bus_id: queries.ask("nvmlDeviceGetPciInfo_v3", gpu.pci_info().map(|info| info.bus_id))?,
         name: queries.ask("nvmlDeviceGetName", gpu.name())?,
-        brand: queries.ask("nvmlDeviceGetBrand", raw::brand(&gpu))?,
-        architecture: queries.ask("nvmlDeviceGetArchitecture", raw::architecture(&gpu))?,
-        compute_capability: queries.ask("nvmlDeviceGetCudaComputeCapability", capability)?,
-        memory_bytes: queries.ask("nvmlDeviceGetMemoryInfo", raw::total_memory(&gpu))?,
-        addressing_mode: queries.ask("nvmlDeviceGetAddressingMode", raw::addressing_mode(&gpu))?,
-        mig_enabled,
+        brand: queries.ask("nvmlDeviceGetBrand", raw::brand(gpu))?,
+        architecture: queries.ask("nvmlDeviceGetArchitecture", raw::architecture(gpu))?,
+        addressing_mode: queries.ask("nvmlDeviceGetAddressingMode", raw::addressing_mode(gpu))?,
+        compute_capability,
+        memory_bytes,
+        mig,
         failed_queries: queries.failed,
     })
 }
 
-fn is_unsupported(error: &NvmlError) -> bool {
+pub(super) fn is_unsupported(error: &NvmlError) -> bool {
     matches!(error, NvmlError::NotSupported | NvmlError::FunctionNotFound | NvmlError::FailedToLoadSymbol(_))
 }
 

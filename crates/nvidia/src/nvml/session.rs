@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::protocol::{Numbered, Request, SystemFacts};
-use super::{Nvml, NvmlError};
+use super::{Access, Nvml, NvmlError};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 
@@ -23,17 +23,24 @@ pub(crate) struct Session<'a> {
     /// What has arrived of the next answer.
     partial: Vec<u8>,
     next_id: u64,
+    /// Released only after the worker is dead.
+    _turn: Option<std::fs::File>,
 }
 
 impl<'a> Session<'a> {
-    pub(crate) fn start(nvml: &'a Nvml, library: &Path) -> Result<(Self, SystemFacts), NvmlError> {
+    pub(crate) fn start(
+        nvml: &'a Nvml,
+        library: &Path,
+        access: Access,
+    ) -> Result<(Self, SystemFacts), NvmlError> {
+        let _turn = nvml.wait_for_turn(access).map_err(worker_failed)?;
         let (ours, theirs) = UnixStream::pair().map_err(worker_failed)?;
         // Whatever the library prints must not get into this program's output.
         let worker = nvml.command(library)?.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).spawn();
         let worker = Some(worker.map_err(worker_failed)?);
         let mut session =
-            Self { nvml, worker, socket: BufReader::new(ours), partial: Vec::new(), next_id: 0 };
-        let facts = session.ask(Request::Start { library: library.into() }, nvml.deadlines.start)?;
+            Self { nvml, worker, socket: BufReader::new(ours), partial: Vec::new(), next_id: 0, _turn };
+        let facts = session.ask(Request::Start { library: library.into() })?;
         Ok((session, facts))
     }
 
@@ -45,7 +52,11 @@ impl<'a> Session<'a> {
         self.ask_all(requests, self.nvml.deadlines.query)
     }
 
-    fn ask<T: DeserializeOwned>(&mut self, request: Request, limit: Duration) -> Result<T, NvmlError> {
+    pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T, NvmlError> {
+        let limit = match request {
+            Request::Start { .. } | Request::Change { .. } => self.nvml.deadlines.slow,
+            Request::Describe(_) | Request::IsBusy { .. } => self.nvml.deadlines.query,
+        };
         self.ask_all(vec![request], limit).remove(0)
     }
 

@@ -8,8 +8,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::protocol::{Numbered, Request};
-use super::queries;
+use super::protocol::{Numbered, Request, Which};
+use super::{mig, queries};
 
 static LIBRARY: OnceLock<nvml_wrapper::Nvml> = OnceLock::new();
 
@@ -35,12 +35,14 @@ fn answer(request: Request) -> Result<Value, String> {
     fn encode(facts: impl Serialize) -> Result<Value, String> {
         serde_json::to_value(facts).map_err(|error| error.to_string())
     }
-    let started = || LIBRARY.get().ok_or("NVML is not started");
+    let device = |which| queries::device(LIBRARY.get().ok_or("NVML is not started")?, which);
     match request {
         Request::Start { library } => {
             let nvml = queries::start(&library)?;
             encode(queries::system(LIBRARY.get_or_init(|| nvml))?)
         }
-        Request::Describe { index } => encode(queries::gpu(started()?, index)?),
+        Request::Describe(which) => encode(queries::gpu(&device(which)?)?),
+        Request::IsBusy { gpu } => encode(mig::is_busy(&device(Which::Uuid(gpu))?)?),
+        Request::Change { gpu, change } => mig::change(&device(Which::Uuid(gpu))?, change).and_then(encode),
     }
 }

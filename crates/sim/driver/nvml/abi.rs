@@ -9,12 +9,16 @@ pub enum Error {
     Uninitialized = 1,
     InvalidArgument = 2,
     NotSupported = 3,
+    NoPermission = 4,
     NotFound = 6,
     InsufficientSize = 7,
     DriverNotLoaded = 9,
     Timeout = 10,
     GpuIsLost = 15,
+    ResetRequired = 16,
     ModuleMismatch = 18,
+    InUse = 19,
+    InsufficientResources = 23,
     StructVersionMismatch = 25,
     Unknown = 999,
 }
@@ -79,7 +83,25 @@ pub fn field<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
 }
 
-/// An `nvmlDevice_t`: the GPU's index, plus one so that it is never null.
+/// An array that the caller has made large enough, or null to ask only for the count.
+#[repr(transparent)]
+pub struct List<T>(*mut T);
+
+impl<T> List<T> {
+    pub fn set(self, count: Out<u32>, items: impl Iterator<Item = T>) -> Result {
+        let mut written = 0;
+        for item in items {
+            if !self.0.is_null() {
+                // SAFETY: NVML's contract is that the array holds the profile's maximum.
+                unsafe { self.0.add(written as usize).write(item) };
+            }
+            written += 1;
+        }
+        count.set(written)
+    }
+}
+
+/// A handle of a GPU, a GPU instance or a compute instance: a byte for each of their numbers, plus one.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Device(usize);
@@ -89,8 +111,28 @@ impl Device {
         Self(index + 1)
     }
 
+    pub fn instance(self, id: u32) -> Self {
+        Self(self.0 | (id as usize + 1) << 8)
+    }
+
+    pub fn compute(self, id: u32) -> Self {
+        Self(self.0 | (id as usize + 1) << 16)
+    }
+
     pub fn index(self) -> usize {
-        self.0.wrapping_sub(1)
+        (self.0 & 0xff).wrapping_sub(1)
+    }
+
+    pub fn instance_id(self) -> Result<u32> {
+        self.number(1)
+    }
+
+    pub fn compute_id(self) -> Result<u32> {
+        self.number(2)
+    }
+
+    fn number(self, byte: usize) -> Result<u32> {
+        u32::from(self.0.to_le_bytes()[byte]).checked_sub(1).ok_or(Error::InvalidArgument)
     }
 }
 
@@ -134,4 +176,64 @@ pub struct Event {
     pub data: u64,
     pub gpu_instance: u32,
     pub compute_instance: u32,
+}
+
+/// Multiprocessors, copy engines, decoders, encoders, JPEG engines and optical flow engines.
+pub type Engines = [u32; 6];
+
+#[repr(C)]
+pub struct Placement {
+    pub start: u32,
+    pub size: u32,
+}
+
+#[repr(C)]
+pub struct InstanceProfile {
+    pub id: u32,
+    pub peer_to_peer: u32,
+    pub slices: u32,
+    pub max: u32,
+    pub engines: Engines,
+    pub memory_mib: u64,
+}
+
+#[repr(C)]
+pub struct InstanceInfo {
+    pub device: Device,
+    pub id: u32,
+    pub profile: u32,
+    pub placement: Placement,
+}
+
+#[repr(C)]
+pub struct ComputeProfile {
+    pub id: u32,
+    pub slices: u32,
+    pub max: u32,
+    pub engines: Engines,
+}
+
+#[repr(C)]
+pub struct ComputeInfo {
+    pub device: Device,
+    pub instance: Device,
+    pub id: u32,
+    pub profile: u32,
+    pub placement: Placement,
+}
+
+#[repr(C)]
+pub struct Attributes {
+    pub engines: Engines,
+    pub instance_slices: u32,
+    pub compute_slices: u32,
+    pub memory_mib: u64,
+}
+
+#[repr(C)]
+pub struct Process {
+    pub id: u32,
+    pub memory: u64,
+    pub instance: u32,
+    pub compute: u32,
 }

@@ -4,13 +4,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use crate::abi::{Device, Error, Result};
-use crate::model::identity::{BLANK, View};
+use crate::model::identity::View;
 use crate::model::profile::Profile;
 use crate::model::state::{Effect, Gpu, unversioned};
 
 pub const POLL: Duration = Duration::from_millis(20);
-
-static IDENTITY: [u8; BLANK.len()] = BLANK;
 
 /// How many initialisations have not been shut down.
 pub static USERS: AtomicU32 = AtomicU32::new(0);
@@ -33,7 +31,7 @@ impl Call {
     /// The node, for a call that needs no initialisation.
     pub fn look(&self, gpu: Option<usize>) -> Result<View> {
         loop {
-            let view = View::of(&IDENTITY).ok_or(Error::DriverNotLoaded)?;
+            let view = View::now().ok_or(Error::DriverNotLoaded)?;
             let mut faults = view.state.faults.iter().rev().filter(|fault| fault.call == unversioned(self.0));
             match faults.find(|fault| fault.gpu.is_none() || fault.gpu == gpu).map(|fault| fault.effect) {
                 Some(Effect::NotSupported) => return Err(Error::NotSupported),

@@ -6,10 +6,20 @@ const BRAND_NVIDIA: u32 = 14;
 const VENDOR: u32 = 0x10de;
 
 export! {
-    fn nvmlDeviceGetUUID(call, device: Device, uuid: Buffer, capacity: u32) { uuid.set(capacity, &call.gpu(device)?.uuid) }
+    fn nvmlDeviceGetUUID(call, device: Device, uuid: Buffer, capacity: u32) {
+        let own = call.gpu(device)?.uuid;
+        match (device.instance_id(), device.compute_id()) {
+            (Ok(instance), Ok(compute)) => uuid.set(capacity, &crate::model::mig::uuid(&own, instance, compute)),
+            _ => uuid.set(capacity, &own),
+        }
+    }
 
     fn nvmlDeviceGetName(call, device: Device, name: Buffer, capacity: u32) {
-        name.set(capacity, call.profile(device)?.product)
+        let product = call.profile(device)?.product;
+        match device.compute_id() {
+            Ok(_) => name.set(capacity, &format!("{product} {}", crate::partitions::name(&call, device)?)),
+            Err(_) => name.set(capacity, product),
+        }
     }
 
     fn nvmlDeviceGetMinorNumber(call, device: Device, minor: Out<u32>) { minor.set(call.gpu(device)?.minor) }
@@ -59,12 +69,5 @@ export! {
         let value = call.profile(device)?.addressing_mode.ok_or(Error::NotSupported)?;
         versioned(mode, 1, |mode| mode.version)?.value = value;
         Ok(())
-    }
-
-    fn nvmlDeviceGetMigMode(call, device: Device, current: Out<u32>, pending: Out<u32>) {
-        if !call.profile(device)?.has_mig {
-            return Err(Error::NotSupported);
-        }
-        current.set(0).and(pending.set(0))
     }
 }

@@ -5,8 +5,11 @@
 #[macro_use]
 mod call;
 mod abi;
+mod clients;
 mod device;
 mod events;
+mod instances;
 #[path = "../../src/model/mod.rs"]
 pub mod model;
+mod partitions;
 mod system;

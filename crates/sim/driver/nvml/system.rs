@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use crate::abi::{Buffer, Device, Error, Out, Result, Text};
 use crate::call::{Call, USERS};
+use crate::clients;
 use crate::model::profile::cuda_version;
 use crate::model::state::Gpu;
 
@@ -15,7 +16,9 @@ export! {
 
     fn nvmlShutdown(call) {
         call.node()?;
-        USERS.fetch_sub(1, Ordering::SeqCst);
+        if USERS.fetch_sub(1, Ordering::SeqCst) == 1 {
+            clients::detach();
+        }
         Ok(())
     }
 
@@ -69,15 +72,19 @@ extern "C" fn nvmlErrorString(code: u32) -> *const c_char {
         (Error::DriverNotLoaded as u32, c"Driver Not Loaded"),
         (Error::Timeout as u32, c"Timeout"),
         (Error::GpuIsLost as u32, c"GPU is lost"),
+        (Error::InUse as u32, c"In use by another client"),
+        (Error::InsufficientResources as u32, c"Insufficient Resources"),
         (Error::ModuleMismatch as u32, c"Driver/library version mismatch"),
     ];
     texts.iter().find(|(known, _)| *known == code).map_or(c"Unknown Error", |(_, text)| text).as_ptr()
 }
 
 fn initialise(call: &Call) -> Result {
-    if !call.look(None)?.matches_module() {
+    let view = call.look(None)?;
+    if !view.matches_module() {
         return Err(Error::ModuleMismatch);
     }
+    clients::attach(&view);
     USERS.fetch_add(1, Ordering::SeqCst);
     Ok(())
 }

@@ -5,13 +5,14 @@
 
 use std::path::{Path, PathBuf};
 
+use super::mig::{Instance, Mig, capability_minor};
 use super::state::State;
 
 const MARK: &[u8] = b"<gpu-sim identity>";
-const BYTES: usize = 16 << 10;
+const BYTES: usize = 32 << 10;
 
-/// The blank, for a library to keep in a static.
-pub const BLANK: [u8; BYTES] = {
+/// The blank. In a library's file it is filled in.
+static BLANK: [u8; BYTES] = {
     let mut blank = [b'~'; BYTES];
     blank.split_at_mut(MARK.len()).0.copy_from_slice(MARK);
     blank
@@ -37,10 +38,10 @@ pub struct View {
 }
 
 impl View {
-    /// Reads a filled-in blank. `None` if no driver is loaded, as far as this process can tell.
-    pub fn of(identity: &'static [u8]) -> Option<Self> {
+    /// Reads this library's blank. `None` if no driver is loaded, as far as this process can tell.
+    pub fn now() -> Option<Self> {
         // The compiler must not assume that the blank is still blank.
-        let mut parts = std::str::from_utf8(std::hint::black_box(identity)).ok()?.split('\0');
+        let mut parts = std::str::from_utf8(std::hint::black_box(&BLANK)).ok()?.split('\0');
         let (created_at, then) = (parts.next()?, State::parse(parts.next()?)?);
         let version = then.installed.clone();
         // A plugin's container has the node at one of the last two.
@@ -49,7 +50,8 @@ impl View {
                 return state.loaded.is_some().then_some(Self { version, root: Some(root), state });
             }
         }
-        let state = State { loaded: Some(version.clone()), faults: Vec::new(), xids: Vec::new(), ..then };
+        let mut state = State { loaded: Some(version.clone()), faults: Vec::new(), xids: Vec::new(), ..then };
+        state.gpus.iter_mut().for_each(|gpu| gpu.mig = partitions_in_container(gpu.minor));
         Path::new("/dev/nvidiactl").exists().then_some(Self { version, root: None, state })
     }
 
@@ -63,4 +65,19 @@ impl View {
         let has_node = |minor: u32| self.root.is_some() || Path::new(&format!("/dev/nvidia{minor}")).exists();
         (0..self.state.gpus.len()).filter(|index| has_node(self.state.gpus[*index].minor)).collect()
     }
+}
+
+/// The compute instances of which this container has both capability nodes.
+fn partitions_in_container(gpu_minor: u32) -> Mig {
+    let has = |id, compute| {
+        Path::new(&format!("/dev/nvidia-caps/nvidia-cap{}", capability_minor(gpu_minor, id, compute)))
+            .exists()
+    };
+    let instance = |id| {
+        let computes = (0..8).filter(|compute| has(id, Some(*compute))).map(|compute| (compute, 0)).collect();
+        (id, Instance { shape: None, start: 0, computes, busy: false })
+    };
+    let instances: std::collections::BTreeMap<_, _> =
+        (0..15).filter(|id| has(*id, None)).map(instance).collect();
+    Mig { enabled: !instances.is_empty(), pending: !instances.is_empty(), instances }
 }

@@ -1,6 +1,8 @@
 //! The simulated hardware and kernel. The driver's files compile this too, so it uses only `std`.
 
 pub mod identity;
+pub mod mig;
 pub mod profile;
+pub mod shapes;
 pub mod state;
 pub mod tree;

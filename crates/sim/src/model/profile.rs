@@ -1,5 +1,7 @@
 //! The cards that can be simulated.
 
+use super::shapes::{self, Shape};
+
 /// One model of GPU. The numbers are NVML's.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Profile {
@@ -17,8 +19,8 @@ pub struct Profile {
     pub device_id: u32,
     /// An `nvmlDeviceAddressingModeType_t`, if the card has one.
     pub addressing_mode: Option<u32>,
-    /// Whether it can be partitioned.
-    pub has_mig: bool,
+    /// Its MIG profiles, ending with the whole card. None if it can't be partitioned.
+    pub shapes: &'static [Shape],
 }
 
 /// Every profile.
@@ -31,7 +33,7 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 40960,
         device_id: 0x20b0,
         addressing_mode: None,
-        has_mig: true,
+        shapes: &shapes::A100,
     },
     Profile {
         name: "h100",
@@ -41,7 +43,7 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 81559,
         device_id: 0x2330,
         addressing_mode: Some(1),
-        has_mig: true,
+        shapes: &shapes::H100,
     },
     Profile {
         name: "gb200",
@@ -51,7 +53,7 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 189_471,
         device_id: 0x2941,
         addressing_mode: Some(2),
-        has_mig: true,
+        shapes: &shapes::GB200,
     },
     Profile {
         name: "l4",
@@ -61,7 +63,7 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 23034,
         device_id: 0x27b8,
         addressing_mode: None,
-        has_mig: false,
+        shapes: &[],
     },
     Profile {
         name: "a30",
@@ -71,11 +73,21 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 24576,
         device_id: 0x20b7,
         addressing_mode: None,
-        has_mig: true,
+        shapes: &shapes::A30,
     },
 ];
 
 impl Profile {
+    /// Before Hopper, a new MIG mode takes effect at the next reset, and outlasts a reboot.
+    pub fn mode_needs_reset(&self) -> bool {
+        self.compute_capability.0 < 9
+    }
+
+    /// Its MIG profile of this name.
+    pub fn shape(&self, name: &str) -> Option<&'static Shape> {
+        self.shapes.iter().find(|shape| shape.name == name)
+    }
+
     /// The profile of this name.
     pub fn named(name: &str) -> Result<&'static Self, String> {
         let names = || PROFILES.map(|profile| profile.name).join(", ");

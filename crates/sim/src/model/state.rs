@@ -6,10 +6,13 @@ use std::io;
 use std::path::Path;
 use std::str::FromStr;
 
+use super::mig::{Instance, Mig};
 use super::profile::Profile;
 
 /// Holds the state file, below the node's root.
 pub const DIRECTORY: &str = "gpu-sim";
+/// The file that each NVML client keeps locked.
+pub const CLIENTS: &str = "gpu-sim/clients";
 
 /// A node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,6 +48,10 @@ pub struct Gpu {
     pub bus: u32,
     /// Whether it fell off that bus.
     pub lost: bool,
+    /// Whether a process runs on it as a whole.
+    pub busy: bool,
+    /// Its partitions.
+    pub mig: Mig,
 }
 
 impl Gpu {
@@ -116,6 +123,7 @@ impl State {
     /// Makes this the state of the node at `root`.
     pub fn save(&self, root: &Path) -> io::Result<()> {
         super::tree::write(&root.join(DIRECTORY).join("state"), self.to_string().as_bytes())?;
+        super::tree::write(&root.join(CLIENTS), b"")?;
         super::tree::publish(root, self)
     }
 
@@ -138,12 +146,28 @@ impl State {
         };
         for line in lines {
             match line[..] {
-                ["gpu", uuid, minor, bus, lost] => state.gpus.push(Gpu {
+                ["gpu", uuid, minor, bus, lost, busy, enabled, pending] => state.gpus.push(Gpu {
                     uuid: uuid.into(),
                     minor: minor.parse().ok()?,
                     bus: bus.parse().ok()?,
                     lost: lost.parse().ok()?,
+                    busy: busy.parse().ok()?,
+                    mig: Mig {
+                        enabled: enabled.parse().ok()?,
+                        pending: pending.parse().ok()?,
+                        ..Mig::default()
+                    },
                 }),
+                ["instance", id, shape, start, busy, ref computes @ ..] => {
+                    let compute = |pair: &[&str]| Some((pair[0].parse().ok()?, pair.get(1)?.parse().ok()?));
+                    let instance = Instance {
+                        shape: Some(state.profile.shape(shape)?),
+                        start: start.parse().ok()?,
+                        computes: computes.chunks(2).map(compute).collect::<Option<_>>()?,
+                        busy: busy.parse().ok()?,
+                    };
+                    state.gpus.last_mut()?.mig.instances.insert(id.parse().ok()?, instance);
+                }
                 ["fault", call, effect, gpu] => {
                     state.faults.push(Fault {
                         call: call.into(),
@@ -168,8 +192,17 @@ impl Display for State {
             profile.name,
             show_optional(loaded)
         )?;
-        for Gpu { uuid, minor, bus, lost } in &self.gpus {
-            writeln!(f, "gpu {uuid} {minor} {bus} {lost}")?;
+        for Gpu { uuid, minor, bus, lost, busy, mig } in &self.gpus {
+            writeln!(f, "gpu {uuid} {minor} {bus} {lost} {busy} {} {}", mig.enabled, mig.pending)?;
+            for (id, Instance { shape, start, computes, busy }) in &mig.instances {
+                let computes: String =
+                    computes.iter().map(|(id, slices)| format!(" {id} {slices}")).collect();
+                writeln!(
+                    f,
+                    "instance {id} {} {start} {busy}{computes}",
+                    shape.map_or("-", |shape| shape.name)
+                )?;
+            }
         }
         for Fault { call, effect, gpu } in &self.faults {
             writeln!(f, "fault {call} {} {}", effect.name(), show_optional(gpu))?;
@@ -184,4 +217,10 @@ fn show_optional(value: &Option<impl Display>) -> String {
 
 fn read_optional<T: FromStr>(word: &str) -> Option<Option<T>> {
     if word == "-" { Some(None) } else { word.parse().ok().map(Some) }
+}
+
+/// 128 bits, in the five groups of a UUID.
+pub fn uuid_of(bits: [u64; 2]) -> String {
+    let hex = format!("{:016x}{:016x}", bits[0], bits[1]);
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }

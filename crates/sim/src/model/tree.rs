@@ -8,11 +8,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use super::mig;
 use super::state::{Gpu, State};
 
 const GPU_MAJOR: u32 = 195;
 const DRM_MAJOR: u32 = 226;
 const UVM_MAJOR: u32 = 509;
+const CAPABILITY_MAJOR: u32 = 510;
 
 enum Item {
     Text(String),
@@ -49,6 +51,7 @@ fn devices(state: &State) -> String {
         text.extend(["nvidia", "nvidia-modeset", "nvidiactl"].map(|name| format!("{GPU_MAJOR} {name}\n")));
         text += &format!("{DRM_MAJOR} drm\n");
         text.extend(state.uvm_loaded.then(|| format!("{UVM_MAJOR} nvidia-uvm\n")));
+        text += &format!("{CAPABILITY_MAJOR} nvidia-caps\n");
     }
     text + "\nBlock devices:\n259 blkext\n"
 }
@@ -99,6 +102,22 @@ fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
         );
         add(&format!("proc/driver/nvidia/gpus/{address}/information"), Item::Text(information));
         add(&format!("dev/nvidia{minor}"), Item::Node(GPU_MAJOR, *minor));
+        add_capabilities(add, gpu);
+    }
+}
+
+/// As with the real driver, nothing makes their nodes in `/dev`.
+fn add_capabilities(add: &mut impl FnMut(&str, Item), gpu: &Gpu) {
+    let instances = gpu.mig.instances.keys().map(|id| (*id, None));
+    for (instance, compute) in
+        instances.chain(gpu.mig.devices().map(|(instance, compute)| (instance, Some(compute))))
+    {
+        let below = compute.map(|id| format!("ci{id}/")).unwrap_or_default();
+        let minor = mig::capability_minor(gpu.minor, instance, compute);
+        add(
+            &format!("proc/driver/nvidia/capabilities/gpu{}/mig/gi{instance}/{below}access", gpu.minor),
+            Item::Text(format!("DeviceFileMinor: {minor}\nDeviceFileMode: 292\nDeviceFileModify: 1\n")),
+        );
     }
 }
 

@@ -1,31 +1,30 @@
-//! The inventory as Kubernetes devices. Names, attributes and capacities are the Go driver's.
+//! One offer as a Kubernetes device. Attributes and capacities are the Go driver's.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kubelet_plugin::binary_quantity;
-use nvidia::{Gpu, Inventory};
+use nvidia::{Inventory, Resources};
+
+use super::{Kind, Offer};
 
 /// One longer value would get the whole slice refused.
 const MAX_ATTRIBUTE_BYTES: usize = 64;
 
-pub fn gpu_name(gpu: &Gpu) -> String {
-    format!("gpu-{}", gpu.minor)
-}
+/// In the order of [`Resources::engines`].
+const ENGINES: [&str; 6] =
+    ["multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines"];
 
-/// The GPUs that can be handed out whole.
-pub fn whole_gpus(inventory: &Inventory) -> impl Iterator<Item = &Gpu> {
-    inventory.gpus.iter().filter(|gpu| !gpu.mig_enabled)
-}
-
-pub fn published(inventory: &Inventory) -> Vec<Device> {
-    whole_gpus(inventory).map(|gpu| whole_gpu(inventory, gpu)).collect()
-}
-
-fn whole_gpu(inventory: &Inventory, gpu: &Gpu) -> Device {
+/// A partition has all of its GPU's attributes, besides its own.
+pub fn device(inventory: &Inventory, offer: &Offer<'_>) -> Device {
+    let gpu = offer.gpu;
+    let is_whole = matches!(offer.kind, Kind::Whole);
     let attributes = [
-        ("type", string("gpu")),
-        ("uuid", string(&gpu.uuid)),
+        ("type", string(if is_whole { "gpu" } else { "mig" })),
+        ("uuid", offer.uuid().and_then(string)),
+        ("parentUUID", string(&gpu.uuid).filter(|_| !is_whole)),
+        ("profile", offer.profile_name().as_deref().and_then(string)),
         ("productName", gpu.product_name.as_deref().and_then(string)),
         ("brand", gpu.brand.and_then(string)),
         ("architecture", gpu.architecture.and_then(string)),
@@ -43,15 +42,41 @@ fn whole_gpu(inventory: &Inventory, gpu: &Gpu) -> Device {
         ("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().and_then(string)),
         ("resource.kubernetes.io/numaNode", gpu.numa_node.map(integer)),
     ];
-    let memory = |bytes| DeviceCapacity { value: binary_quantity(bytes), request_policy: None };
+    let capacity = match offer.kind {
+        Kind::Whole => {
+            gpu.memory_bytes.map(|bytes| BTreeMap::from([capacity("memory", binary_quantity(bytes))]))
+        }
+        Kind::OnDemand(profile, _) => Some(capacities(profile.resources)),
+        Kind::Existing(partition) => {
+            let mut resources = partition.profile.resources;
+            resources.engines[0] = partition.compute.multiprocessors;
+            let slices =
+                partition.placement.slices().map(|slice| capacity(&format!("memorySlice{slice}"), count(1)));
+            Some(capacities(resources).into_iter().chain(slices).collect())
+        }
+    };
     Device {
-        name: gpu_name(gpu),
+        name: offer.name(),
         attributes: Some(
             attributes.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect(),
         ),
-        capacity: gpu.memory_bytes.map(|bytes| BTreeMap::from([("memory".into(), memory(bytes))])),
+        capacity,
         ..Default::default()
     }
+}
+
+pub fn capacities(resources: Resources) -> BTreeMap<String, DeviceCapacity> {
+    let engines =
+        ENGINES.into_iter().zip(resources.engines).map(|(name, amount)| capacity(name, count(amount)));
+    engines.chain([capacity("memory", binary_quantity(resources.memory_mib << 20))]).collect()
+}
+
+pub fn count(amount: u32) -> Quantity {
+    Quantity(amount.to_string())
+}
+
+fn capacity(name: &str, value: Quantity) -> (String, DeviceCapacity) {
+    (name.into(), DeviceCapacity { value, request_policy: None })
 }
 
 fn string(text: &str) -> Option<DeviceAttribute> {

@@ -1,0 +1,178 @@
+//! The steps that change a GPU for a claim, and their undoing. The caller holds the GPUs' locks.
+//!
+//! Each step is in the record, and on disk, before it runs. What the record does not show as ours is
+//! never destroyed.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use nvidia::{GpuInstance, Kernel, Mig, MigEditor, MigError, NvmlError};
+
+use super::record::{HeldPartition, OnDemand, Stage};
+use super::{Ledger, Record, StateError};
+use crate::node::{NVML_LIBRARY, Node};
+use crate::specs::edits;
+
+pub struct Partitioner<'a> {
+    ledger: &'a Ledger,
+    kernel: &'a Kernel,
+    node: &'a Node,
+    library: PathBuf,
+}
+
+impl<'a> Partitioner<'a> {
+    pub fn new(ledger: &'a Ledger, kernel: &'a Kernel, node: &'a Node) -> Self {
+        Self { ledger, kernel, node, library: node.volume.path().join(NVML_LIBRARY) }
+    }
+
+    /// Gives the hardware the shape that the record needs. For a plain claim that starts no NVML.
+    pub fn realise(&self, record: &mut Record) -> Result<(), StateError> {
+        let mut made_now = Vec::new();
+        let outcome = (0..record.devices.len()).try_for_each(|at| {
+            let device = &record.devices[at];
+            match &device.partition {
+                _ if device.admin_access => Ok(()),
+                None => self.make_whole(&device.uuid).map_err(about(&device.name)),
+                Some(HeldPartition { on_demand: None, .. }) => Ok(()),
+                Some(_) => self.make(record, at, &mut made_now),
+            }
+        });
+        // What an earlier call made stays, since a pod may be running on it.
+        if outcome.is_err()
+            && let Err(error) = self.undo(record, &made_now)
+        {
+            tracing::warn!("cannot take back a failed prepare, so the next call will: {error}");
+        }
+        outcome
+    }
+
+    /// Destroys what was made for these of the record's devices.
+    pub fn undo(&self, record: &mut Record, devices: &[usize]) -> Result<(), StateError> {
+        // One busy partition must not keep the others.
+        let destroyed = devices.iter().map(|at| self.destroy(record, *at)).fold(Ok(()), Result::and);
+        for gpu in BTreeSet::from_iter(devices.iter().map(|at| &record.devices[*at].uuid)) {
+            // Only a head start: the next claim for the whole GPU would do it too.
+            if let Err(error) = self.restore_mode(gpu) {
+                tracing::warn!("{gpu} stays in MIG mode for now: {error}");
+            }
+        }
+        destroyed
+    }
+
+    fn make(&self, record: &mut Record, at: usize, made_now: &mut Vec<usize>) -> Result<(), StateError> {
+        let device = record.devices[at].clone();
+        let Some((placement, on_demand)) = device.on_demand() else { return Ok(()) };
+        let (mut gpu, failed) = (self.editor(&device.uuid), about(&device.name));
+        let mig = gpu.look().map_err(&failed)?;
+
+        let ours = own_instance(&mig, placement, on_demand);
+        if !ours.is_some_and(|instance| {
+            matches!(on_demand.stage, Stage::Made { .. }) && mig.is_undivided(instance)
+        }) {
+            made_now.push(at);
+            self.destroy(record, at)?;
+            let is_in_the_way =
+                |other: &&GpuInstance| other.placement.overlaps(placement) && Some(*other) != ours;
+            if let Some(other) = mig.instances.iter().find(is_in_the_way) {
+                let cause = format!(
+                    "GPU instance {}, which someone else made, is in its place; recreate the pod",
+                    other.id
+                );
+                return Err(failed(MigError::Unusable(cause)));
+            }
+            if !mig.enabled {
+                self.ledger.set_mode_is_ours(&device.uuid, true)?;
+                gpu.set_mode(true).map_err(&failed)?;
+            }
+            self.advance(record, at, Stage::Creating)?;
+            if let Err(error) = gpu.create(on_demand.profile_id, placement) {
+                // If an instance is there after a plain refusal, it is someone else's.
+                if matches!(error, MigError::Nvml(NvmlError::Refused(_))) {
+                    self.advance(record, at, Stage::Absent)?;
+                }
+                return Err(failed(error));
+            }
+            gpu.fill(on_demand.profile_id, placement).map_err(&failed)?;
+        }
+        let made = gpu.partition(placement, self.kernel).map_err(&failed)?;
+        let nodes = edits::capability_nodes(self.node, &made)
+            .map_err(|cause| failed(MigError::Unusable(cause.into())))?;
+        if let Some(failure) =
+            self.node.complete_host_dev(&self.node.device_nodes.of_partition(&made).unwrap_or_default())
+        {
+            tracing::warn!("{failure}");
+        }
+        self.advance(
+            record,
+            at,
+            Stage::Made { instance_id: made.instance_id, uuid: made.compute.uuid, nodes },
+        )
+    }
+
+    fn destroy(&self, record: &mut Record, at: usize) -> Result<(), StateError> {
+        let device = record.devices[at].clone();
+        let Some((placement, on_demand)) = device.on_demand().filter(|(_, part)| part.stage != Stage::Absent)
+        else {
+            return Ok(());
+        };
+        let mut gpu = self.editor(&device.uuid);
+        let destroy = |mig: Mig| own_instance(&mig, placement, on_demand).map(|instance| instance.id);
+        gpu.look()
+            .and_then(|mig| destroy(mig).map_or(Ok(()), |id| gpu.destroy(id)))
+            .map_err(about(&device.name))?;
+        self.ledger.note_partition_change()?;
+        self.advance(record, at, Stage::Absent)
+    }
+
+    /// The node's last look may be older than our own switch, which is why that leaves a mark.
+    fn make_whole(&self, uuid: &str) -> Result<(), MigError> {
+        if !self.ledger.mode_is_ours(uuid) && self.node.inventory.gpu(uuid).is_none_or(|gpu| !gpu.mig.enabled)
+        {
+            return Ok(());
+        }
+        let mut gpu = self.editor(uuid);
+        if !gpu.look()?.instances.is_empty() {
+            return Err(MigError::Unusable("someone else has partitioned it; recreate the pod".into()));
+        }
+        gpu.set_mode(false)?;
+        // At worst the next claim asks NVML once more.
+        let _ = self.ledger.set_mode_is_ours(uuid, false).and_then(|()| self.ledger.note_partition_change());
+        Ok(())
+    }
+
+    fn restore_mode(&self, uuid: &str) -> Result<(), MigError> {
+        if self.ledger.mode_is_ours(uuid) && self.editor(uuid).look()?.instances.is_empty() {
+            self.make_whole(uuid)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn advance(&self, record: &mut Record, at: usize, stage: Stage) -> Result<(), StateError> {
+        record.devices[at].set_stage(stage);
+        self.ledger.write(record)
+    }
+
+    fn editor<'b>(&'b self, uuid: &'b str) -> MigEditor<'b> {
+        MigEditor::new(&self.node.nvml, &self.library, uuid)
+    }
+}
+
+/// The instance that this record made, whole or in part.
+fn own_instance<'a>(
+    mig: &'a Mig,
+    placement: nvidia::Placement,
+    on_demand: &OnDemand,
+) -> Option<&'a GpuInstance> {
+    mig.instance_at(on_demand.profile_id, placement).filter(|instance| match &on_demand.stage {
+        Stage::Absent => false,
+        Stage::Creating => true,
+        Stage::Made { instance_id, uuid, .. } => {
+            instance.id == *instance_id && instance.computes.iter().all(|c| c.uuid == *uuid)
+        }
+    })
+}
+
+fn about(device: &str) -> impl Fn(MigError) -> StateError {
+    move |cause| StateError::Mig(device.into(), cause)
+}

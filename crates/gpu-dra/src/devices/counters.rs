@@ -1,0 +1,57 @@
+//! The counters with which the scheduler keeps on-demand partitions from overlapping.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::resource::v1::{Counter, CounterSet, Device, DeviceCounterConsumption};
+use kubelet_plugin::{Partitionable, binary_quantity};
+use nvidia::{Gpu, Placement, Resources};
+
+use super::attributes::{capacities, count, device};
+use super::{Catalogue, Kind, Offer, Use, gpu_name};
+
+/// In the order of [`Resources::engines`].
+const ENGINES: [&str; 6] =
+    ["multiprocessors", "copy-engines", "decoders", "encoders", "jpeg-engines", "ofa-engines"];
+
+/// Others' instances consume nothing: what they take is left out of the set, and nothing is offered in their places.
+pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, offers: &[Offer<'_>]) -> Partitionable {
+    let (mig, set, others) =
+        (&gpu.mig, format!("{}-counter-set", gpu_name(gpu)), catalogue.others_placements(gpu));
+    let taken = mig.instances.iter().filter(|instance| others.contains(&instance.placement));
+    let mut taken = taken.filter_map(|instance| Some(mig.profile(instance.profile_id)?.resources));
+    let free = taken.try_fold(mig.total(), Resources::without).unwrap_or_default();
+
+    let consuming = |offer: &Offer<'_>| {
+        let mut device = device(catalogue.inventory, offer);
+        let mut counters = match offer.kind {
+            Kind::Existing(_) => return device,
+            Kind::OnDemand(profile, placement) => counters(profile.resources, placement),
+            Kind::Whole => {
+                device.capacity = Some(capacities(free));
+                counters(free, mig.whole())
+            }
+        };
+        counters.retain(|_, counter| counter.value != count(0));
+        Device {
+            consumes_counters: Some(vec![DeviceCounterConsumption { counter_set: set.clone(), counters }]),
+            ..device
+        }
+    };
+    Partitionable {
+        devices: offers.iter().map(consuming).collect(),
+        without_counters: catalogue
+            .offers(gpu, Use::AsItIs)
+            .iter()
+            .map(|offer| device(catalogue.inventory, offer))
+            .collect(),
+        counters: CounterSet { name: set, counters: counters(free, mig.whole()) },
+    }
+}
+
+fn counters(resources: Resources, placement: Placement) -> BTreeMap<String, Counter> {
+    let engines =
+        ENGINES.into_iter().zip(resources.engines).map(|(name, amount)| (name.into(), count(amount)));
+    let slices = placement.slices().map(|slice| (format!("memory-slice-{slice}"), count(1)));
+    let memory = ("memory".into(), binary_quantity(resources.memory_mib << 20));
+    engines.chain(slices).chain([memory]).map(|(name, value)| (name, Counter { value })).collect()
+}

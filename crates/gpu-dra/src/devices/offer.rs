@@ -1,0 +1,77 @@
+//! One device, and its names. They are the Go driver's.
+
+use nvidia::{Gpu, MigProfile, Partition, Placement};
+
+#[derive(Clone, Copy)]
+pub struct Offer<'a> {
+    pub gpu: &'a Gpu,
+    pub kind: Kind<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind<'a> {
+    Whole,
+    Existing(&'a Partition),
+    /// Made when a claim is prepared.
+    OnDemand(&'a MigProfile, Placement),
+}
+
+pub fn gpu_name(gpu: &Gpu) -> String {
+    format!("gpu-{}", gpu.minor)
+}
+
+/// Whether a device's name is that of this GPU or of a part of it.
+pub fn is_on(device: &str, gpu: &Gpu) -> bool {
+    device.strip_prefix(&gpu_name(gpu)).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+}
+
+impl Offer<'_> {
+    /// Such as `gpu-0`, or `gpu-0-mig-1g5gb-19-3` for profile 19 at slice 3.
+    pub fn name(&self) -> String {
+        gpu_name(self.gpu) + &self.suffix()
+    }
+
+    /// What tells a partition from the others of its GPU. It is the same whenever it is made again.
+    pub fn suffix(&self) -> String {
+        let Some((profile, placement)) = self.shape() else { return String::new() };
+        let name = self.profile_name().unwrap_or_default().replace('.', "").to_lowercase();
+        let slug = name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let compute = self.shared_compute().map(|id| format!("-ci{id}")).unwrap_or_default();
+        format!("-mig-{}-{}-{}{compute}", slug.trim_matches('-'), profile.id, placement.start)
+    }
+
+    /// Such as `3g.20gb`, or `1c.3g.20gb` for a third of one.
+    pub fn profile_name(&self) -> Option<String> {
+        match self.kind {
+            Kind::Existing(part) if part.is_shared() => {
+                Some(format!("{}c.{}", part.compute.slices, part.profile.name))
+            }
+            _ => self.shape().map(|(profile, _)| profile.name.clone()),
+        }
+    }
+
+    /// A partition that is yet to be made has none.
+    pub fn uuid(&self) -> Option<&str> {
+        match self.kind {
+            Kind::Whole => Some(&self.gpu.uuid),
+            Kind::Existing(partition) => Some(&partition.compute.uuid),
+            Kind::OnDemand(..) => None,
+        }
+    }
+
+    pub fn shape(&self) -> Option<(&MigProfile, Placement)> {
+        match self.kind {
+            Kind::Whole => None,
+            Kind::Existing(partition) => Some((&partition.profile, partition.placement)),
+            Kind::OnDemand(profile, placement) => Some((profile, placement)),
+        }
+    }
+
+    /// Its compute instance's ID, if that has only a share of its GPU instance.
+    pub fn shared_compute(&self) -> Option<u32> {
+        match self.kind {
+            Kind::Existing(partition) if partition.is_shared() => Some(partition.compute.id),
+            _ => None,
+        }
+    }
+}

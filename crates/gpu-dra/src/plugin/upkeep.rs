@@ -1,0 +1,62 @@
+//! Keeps the CDI specs in place, and removes old volumes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use driver_volume::Stamp;
+use tokio::sync::watch;
+
+use super::NodeState;
+use super::retention::Retention;
+use crate::Fatal;
+use crate::claims::ClaimFiles;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Upkeep {
+    files: Arc<ClaimFiles>,
+    retention: Arc<Retention>,
+    /// How the base spec looked when the claims' specs were last checked. Whatever empties the CDI
+    /// directory takes that file too, so one `stat` stands in for one for each claim.
+    restored_at: Option<Stamp>,
+    reported: Vec<String>,
+}
+
+impl Upkeep {
+    pub fn new(files: Arc<ClaimFiles>, retention: Arc<Retention>) -> Self {
+        Self { files, retention, restored_at: None, reported: Vec::new() }
+    }
+
+    pub async fn run(mut self, node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
+        loop {
+            let state = node.borrow().clone();
+            self = tokio::task::spawn_blocking(move || self.round(&state)).await?;
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+
+    fn round(mut self, state: &NodeState) -> Self {
+        let mut failures = Vec::new();
+        if let NodeState::Ready(node) = state {
+            // An old volume may go only when no new container can get it.
+            let synced = self.files.base.sync(node).map_err(Fatal::from);
+            failures.extend(synced.and_then(|()| self.retention.collect(node.volume.name())).err());
+        }
+        if !self.restored_at.as_ref().is_some_and(Stamp::is_current) {
+            let (stamp, before) = (self.files.base.stamp(), failures.len());
+            match self.files.ledger.uids() {
+                Ok(uids) => failures
+                    .extend(uids.iter().filter_map(|uid| Some(self.files.restore_spec(uid).err()?.into()))),
+                Err(error) => failures.push(error.into()),
+            }
+            self.restored_at = (failures.len() == before).then_some(stamp);
+        }
+        let failures: Vec<_> = failures.iter().map(ToString::to_string).collect();
+        failures
+            .iter()
+            .filter(|failure| !self.reported.contains(failure))
+            .for_each(|failure| tracing::warn!("{failure}"));
+        Self { reported: failures, ..self }
+    }
+}

@@ -1,0 +1,155 @@
+//! A failure or a kill at each step of making and destroying a partition.
+
+use std::fs::File;
+use std::time::Duration;
+
+use gpu_sim::Effect;
+use testkit::{Host, assert_has, wait_until};
+
+use super::{ON_DEMAND, mig_mode, partitions, small, wait_for_count};
+use crate::{NOTHING, host_with};
+
+/// Each step, and how many GPU instances and compute instances exist when it is reached.
+const MAKING: [(&str, (usize, usize)); 6] = [
+    ("nvmlDeviceGetHandleByUUID", (0, 0)),
+    ("nvmlDeviceSetMigMode", (0, 0)),
+    ("nvmlDeviceCreateGpuInstanceWithPlacement", (0, 0)),
+    ("nvmlGpuInstanceGetComputeInstanceProfileInfo", (1, 0)),
+    ("nvmlGpuInstanceCreateComputeInstance", (1, 0)),
+    ("nvmlDeviceGetAttributes_v2", (1, 1)),
+];
+const DESTROYING: [(&str, (usize, usize)); 4] = [
+    ("nvmlDeviceGetGpuInstanceById", (1, 1)),
+    ("nvmlComputeInstanceDestroy", (1, 1)),
+    ("nvmlGpuInstanceDestroy", (1, 0)),
+    ("nvmlDeviceSetMigMode", (0, 0)),
+];
+
+fn instances(host: &Host) -> (usize, usize) {
+    let mig = &host.sim().state().unwrap().gpus[0].mig;
+    (mig.instances.len(), mig.devices().count())
+}
+
+#[track_caller]
+fn assert_as_new(host: &Host, step: &str) {
+    assert_eq!((instances(host), mig_mode(host, 0)), ((0, 0), (false, false)), "after {step}");
+    assert_eq!(host.claim_files(), NOTHING, "after {step}");
+}
+
+#[test]
+fn a_failure_while_making_is_taken_back_at_once_where_nvml_allows_and_otherwise_at_unprepare() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    wait_for_count(&host, 26);
+    let claim = host.claim("a", &[&small(0)]);
+    for (call, _) in MAKING {
+        host.sim().fail(call, Effect::Unknown, None).unwrap();
+        assert_has(kubelet.prepare(&claim).unwrap_err(), call);
+        // Destroying needs these two as well.
+        if !call.ends_with("ProfileInfo") && !call.contains("Attributes") {
+            assert_eq!((instances(&host), mig_mode(&host, 0)), ((0, 0), (false, false)), "{call}");
+        }
+        host.sim().repair().unwrap();
+        kubelet.unprepare(&claim).unwrap();
+        assert_as_new(&host, call);
+    }
+}
+
+#[test]
+fn when_a_claims_last_partition_fails_its_first_goes_too() {
+    let host = host_with("h100", 2);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    host.sim().fail("nvmlGpuInstanceCreateComputeInstance", Effect::Unknown, Some(1)).unwrap();
+    kubelet.prepare(&host.claim("a", &[&small(0), "gpu-1-mig-1g10gb-19-0"])).unwrap_err();
+    assert_eq!([partitions(&host, 0), partitions(&host, 1)], [NOTHING; 2]);
+}
+
+#[test]
+fn a_failure_while_destroying_keeps_the_claim_until_a_later_call_has_finished() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let claim = host.claim("a", &[&small(0)]);
+    for (call, left) in &DESTROYING[..3] {
+        kubelet.prepare(&claim).unwrap();
+        host.sim().fail(call, Effect::Unknown, None).unwrap();
+        assert_has(kubelet.unprepare(&claim).unwrap_err(), call);
+        assert_eq!(instances(&host), *left);
+        assert_has(kubelet.prepare(&host.claim("rival", &[&small(0)])).unwrap_err(), "held");
+        host.sim().repair().unwrap();
+        kubelet.unprepare(&claim).unwrap();
+        assert_as_new(&host, call);
+    }
+
+    kubelet.prepare(&claim).unwrap();
+    host.sim().occupy(0, Some(7)).unwrap();
+    assert_has(kubelet.unprepare(&claim).unwrap_err(), "in use");
+}
+
+#[test]
+fn after_a_kill_at_any_step_the_next_call_finishes_or_undoes_the_work() {
+    let steps = MAKING.map(|step| (true, step)).into_iter().chain(DESTROYING.map(|step| (false, step)));
+    let kill_at = |(is_making, (call, reached)): (bool, (&str, (usize, usize))), prepares_again: bool| {
+        let host = host_with("h100", 1);
+        let (plugin, kubelet) = host.start(&[ON_DEMAND]);
+        let claim = host.claim("a", &[&small(0)]);
+        let devices = kubelet.prepare(&claim).unwrap();
+        if is_making {
+            kubelet.unprepare(&claim).unwrap();
+        }
+        host.sim().fail(call, Effect::Hang, None).unwrap();
+        std::thread::scope(|scope| {
+            if is_making {
+                scope.spawn(|| kubelet.prepare_all(std::slice::from_ref(&claim), Duration::from_secs(600)));
+            } else {
+                scope.spawn(|| kubelet.unprepare(&claim));
+            }
+            wait_until(call, || instances(&host) == reached && !host.claim_files().is_empty());
+            std::thread::sleep(Duration::from_millis(300));
+            drop(plugin);
+        });
+        // The worker ends a moment after the plugin, and would otherwise finish its call after the repair.
+        wait_until("the worker's end", || {
+            File::open(host.path("root/gpu-sim/clients")).unwrap().try_lock().is_ok()
+        });
+        host.sim().repair().unwrap();
+
+        let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+        if prepares_again {
+            assert_eq!((kubelet.prepare(&claim), instances(&host)), (Ok(devices), (1, 1)), "{call}");
+        }
+        kubelet.unprepare(&claim).unwrap();
+        assert_as_new(&host, call);
+    };
+    steps.for_each(|step| [false, true].into_iter().for_each(|prepares_again| kill_at(step, prepares_again)));
+}
+
+#[test]
+fn a_call_that_misses_its_deadline_is_killed_and_its_work_undone() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND, "--nvml-timeout=2"]);
+    host.sim().fail("nvmlGpuInstanceCreateComputeInstance", Effect::Hang, None).unwrap();
+    assert_has(kubelet.prepare(&host.claim("a", &[&small(0)])).unwrap_err(), "no answer within 12s");
+    assert_eq!(instances(&host), (0, 0));
+}
+
+#[test]
+fn another_nvml_client_blocks_a_mode_change_which_then_does_not_stay_pending() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let (part, whole) = (host.claim("part", &[&small(0)]), host.claim("whole", &["gpu-0"]));
+    let monitor = File::open(host.path("root/gpu-sim/clients")).unwrap();
+    monitor.lock_shared().unwrap();
+    assert_has(kubelet.prepare(&part).unwrap_err(), "Stop whatever has the GPU open");
+    assert_eq!(mig_mode(&host, 0), (false, false));
+
+    monitor.unlock().unwrap();
+    kubelet.prepare(&part).unwrap();
+    monitor.lock_shared().unwrap();
+    kubelet.unprepare(&part).unwrap();
+    assert_has(kubelet.prepare(&whole).unwrap_err(), "Stop whatever has the GPU open");
+    assert_eq!(mig_mode(&host, 0), (true, true));
+
+    monitor.unlock().unwrap();
+    kubelet.prepare(&whole).unwrap();
+    assert_eq!(mig_mode(&host, 0), (false, false));
+}

@@ -1,0 +1,56 @@
+mod counters;
+mod existing;
+mod faults;
+mod layouts;
+mod on_demand;
+
+use serde_json::Value;
+use testkit::{Host, wait_for};
+
+const ON_DEMAND: &str = "--feature-gates=DynamicMIG=true";
+
+/// The name of an H100's smallest partition on its first GPU.
+fn small(start: u32) -> String {
+    format!("gpu-0-mig-1g10gb-19-{start}")
+}
+
+fn names(devices: &[Value]) -> Vec<&str> {
+    devices.iter().map(|device| device["name"].as_str().unwrap()).collect()
+}
+
+/// Waits until a whole pool with this many devices is published, and returns them.
+#[track_caller]
+fn wait_for_count(host: &Host, count: usize) -> Vec<Value> {
+    let pool = || {
+        let slices = host.api.slices();
+        let is_whole = |slice: &Value| {
+            slice["spec"]["pool"] == slices[0]["spec"]["pool"]
+                && slice["spec"]["pool"]["resourceSliceCount"] == slices.len()
+        };
+        host.devices().filter(|_| slices.iter().all(is_whole))
+    };
+    wait_for(&format!("{count} devices"), pool, |devices| devices.as_ref().map(Vec::len) == Some(count))
+        .unwrap()
+}
+
+fn mig_mode(host: &Host, gpu: usize) -> (bool, bool) {
+    let mig = &host.sim().state().unwrap().gpus[gpu].mig;
+    (mig.enabled, mig.pending)
+}
+
+fn partitions(host: &Host, gpu: usize) -> Vec<String> {
+    host.sim().partitions(gpu).unwrap()
+}
+
+/// The nodes that these edits give besides the control nodes, each with its numbers.
+fn own_nodes(edits: &Value) -> Vec<String> {
+    let nodes = edits["deviceNodes"].as_array().unwrap().iter();
+    let mut all: Vec<_> = nodes
+        .map(|n| {
+            format!("{} {}:{}", n["path"].as_str().unwrap(), n["major"], n["minor"].as_u64().unwrap_or(0))
+        })
+        .collect();
+    all.retain(|node| !["ctl", "uvm", "modeset"].iter().any(|control| node.contains(control)));
+    all.sort();
+    all
+}

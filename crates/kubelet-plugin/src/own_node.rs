@@ -1,0 +1,66 @@
+//! The plugin's own Node object: what operators write on it, and what the plugin tells them there.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{Node, ObjectReference};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use kube::{Api, Client};
+use tokio::sync::watch;
+
+const EVENT_LIMIT: Duration = Duration::from_secs(5);
+const MAX_NOTE_BYTES: usize = 1024;
+
+/// Watches this one Node, and no other.
+#[derive(Clone)]
+pub struct OwnNode {
+    /// The Node's annotations. `None` until they have been read.
+    pub annotations: watch::Receiver<Option<BTreeMap<String, String>>>,
+    name: String,
+    recorder: Recorder,
+}
+
+impl OwnNode {
+    /// Starts the watch on the current runtime.
+    pub fn watch(client: &Client, driver: &str, name: &str) -> Self {
+        let (latest, annotations) = watch::channel(None);
+        let nodes = crate::client::watch(Api::<Node>::all(client.clone()), &format!("metadata.name={name}"))
+            .applied_objects();
+        tokio::spawn(nodes.for_each(move |node| {
+            match node.map(|node| Some(node.metadata.annotations.unwrap_or_default())) {
+                Ok(now) => drop(latest.send_if_modified(|known| std::mem::replace(known, now) != *known)),
+                Err(error) if latest.borrow().is_none() => {
+                    tracing::warn!("cannot read this node's annotations: {error}")
+                }
+                Err(error) => tracing::debug!("the watch on this node starts again: {error}"),
+            }
+            std::future::ready(())
+        }));
+        let recorder = Recorder::new(client.clone(), Reporter { controller: driver.into(), instance: None });
+        Self { annotations, name: name.into(), recorder }
+    }
+
+    /// Logs a warning, and shows it in `kubectl describe node`. An Event that can't be written is lost.
+    pub async fn warn(&self, reason: &str, message: &str) {
+        tracing::warn!("{message}");
+        let note = Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into());
+        // The recorder folds events that differ only in their notes, so the action tells them apart.
+        let action = message.chars().take(100).filter(char::is_ascii).collect();
+        let event = Event { type_: EventType::Warning, reason: reason.into(), note, action, secondary: None };
+        // As the kubelet does it: `kubectl describe` finds a node's events by its name as the UID.
+        let (name, uid) = (Some(self.name.clone()), Some(self.name.clone()));
+        let node = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Node".into()),
+            name,
+            uid,
+            ..Default::default()
+        };
+        if let Ok(Err(error)) = tokio::time::timeout(EVENT_LIMIT, self.recorder.publish(&event, &node)).await
+        {
+            tracing::debug!("cannot write an Event: {}", crate::describe(&error));
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! One pass that makes the stored slices equal to a pool.
+
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::resource::v1::{ResourceSlice, ResourceSliceSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
+use kube::{Api, Client, ResourceExt};
+
+use super::changes::{self, Changes};
+use super::layout::{Layout, Pool};
+use super::limits;
+use crate::describe;
+
+pub(super) struct Writer {
+    client: Client,
+    driver: String,
+    node: String,
+    /// What the server did with counters when it was last asked.
+    layout: Option<Layout>,
+    /// Specs that the server stored in another form, as sent and as stored. Writing them again
+    /// would never end.
+    rewritten: Vec<(ResourceSliceSpec, ResourceSliceSpec)>,
+}
+
+impl Writer {
+    pub(super) fn new(client: &Client, driver: &str, node: &str) -> Self {
+        Self {
+            client: client.clone(),
+            driver: driver.into(),
+            node: node.into(),
+            layout: None,
+            rewritten: Vec::new(),
+        }
+    }
+
+    pub(super) fn slices(&self) -> Api<ResourceSlice> {
+        Api::all(self.client.clone())
+    }
+
+    pub(super) fn selector(&self) -> String {
+        format!("spec.driver={},spec.nodeName={}", self.driver, self.node)
+    }
+
+    pub(super) async fn sync(&mut self, pool: &Pool) -> Result<(), String> {
+        let stored = self
+            .slices()
+            .list(&ListParams::default().fields(&self.selector()))
+            .await
+            .map_err(|e| describe(&e))?
+            .items;
+        if self
+            .layout
+            .is_some_and(|layout| self.changes(&stored, pool, layout).is_ok_and(|c| c == Changes::default()))
+        {
+            return Ok(());
+        }
+        // Asked before every change, since the control plane can be upgraded under a running plugin.
+        let layout = self.choose_layout(pool).await.map_err(|error| describe(&error))?;
+        let changes = self.changes(&stored, pool, layout)?;
+        self.layout = Some(layout).filter(|_| !pool.partitionable.is_empty()).or(self.layout);
+        self.make(changes).await.map_err(|error| describe(&error))
+    }
+
+    fn changes(&mut self, stored: &[ResourceSlice], pool: &Pool, layout: Layout) -> Result<Changes, String> {
+        let wanted = pool.slices(&self.driver, &self.node, layout);
+        limits::check(&wanted, layout)?;
+        self.rewritten.retain(|(sent, _)| wanted.iter().any(|(_, spec)| spec == sent));
+        let as_stored =
+            |spec| self.rewritten.iter().find(|(sent, _)| sent == spec).map_or(spec, |(_, stored)| stored);
+        Ok(changes::between(stored.to_vec(), &wanted, as_stored))
+    }
+
+    /// With its feature gate off a server accepts counters and drops them, after which overlapping
+    /// devices look independent. A dry run shows that before any scheduler can see them.
+    async fn choose_layout(&self, pool: &Pool) -> kube::Result<Layout> {
+        if pool.partitionable.is_empty() {
+            return Ok(Layout::WithoutCounters);
+        }
+        let version = self.client.apiserver_version().await?;
+        let is_before_1_35 =
+            version.major == "1" && version.minor.trim_end_matches('+').parse().is_ok_and(|n: u32| n < 35);
+        let layout = if is_before_1_35 { Layout::CountersWithDevices } else { Layout::CountersApart };
+
+        let slices = pool.slices(&self.driver, &self.node, layout);
+        let reason = match limits::check(&slices, layout) {
+            Err(violation) => violation,
+            Ok(()) => {
+                let spec =
+                    slices.into_iter().map(|(_, spec)| spec).find(|spec| spec.shared_counters.is_some());
+                let metadata = ObjectMeta { generate_name: Some("dry-run-".into()), ..Default::default() };
+                let trial = ResourceSlice { metadata, spec: spec.unwrap_or_default() };
+                let answer =
+                    self.slices().create(&PostParams { dry_run: true, ..Default::default() }, &trial).await?;
+                if answer.spec.shared_counters.is_some() {
+                    return Ok(layout);
+                }
+                "the API server drops their counters; turn on its feature gate DRAPartitionableDevices".into()
+            }
+        };
+        if self.layout != Some(Layout::WithoutCounters) {
+            tracing::warn!(
+                "partitionable devices are not published, only devices that don't overlap: {reason}"
+            );
+        }
+        Ok(Layout::WithoutCounters)
+    }
+
+    async fn make(&mut self, changes: Changes) -> kube::Result<()> {
+        for slice in changes.delete {
+            let unchanged = Preconditions { uid: slice.uid(), resource_version: slice.resource_version() };
+            self.slices()
+                .delete(&slice.name_any(), &DeleteParams::default().preconditions(unchanged))
+                .await?;
+        }
+        if changes.write.is_empty() {
+            return Ok(());
+        }
+        let (owner, slices) = (self.owner().await?, changes.write.len());
+        for mut slice in changes.write {
+            slice.metadata.owner_references = Some(vec![owner.clone()]);
+            self.write(slice).await?;
+        }
+        tracing::info!(slices, "published");
+        Ok(())
+    }
+
+    async fn write(&mut self, slice: ResourceSlice) -> kube::Result<()> {
+        let answer = match slice.resource_version() {
+            Some(_) => self.slices().replace(&slice.name_any(), &PostParams::default(), &slice).await?,
+            None => self.slices().create(&PostParams::default(), &slice).await?,
+        };
+        let has_counters = |spec: &ResourceSliceSpec| {
+            spec.shared_counters.is_some()
+                || spec.devices.iter().flatten().any(|device| device.consumes_counters.is_some())
+        };
+        if has_counters(&slice.spec) && !has_counters(&answer.spec) {
+            // Replicas of the API server disagree. This form must not stand, so the next pass asks again.
+            self.slices().delete(&slice.name_any(), &DeleteParams::default()).await?;
+        } else if answer.spec != slice.spec {
+            tracing::warn!("the API server altered slice {}; is a feature gate off?", slice.name_any());
+            let [sent, stored] = [slice.spec, answer.spec].map(|spec| changes::at_generation(&spec, 0));
+            self.rewritten.retain(|(earlier, _)| *earlier != sent);
+            self.rewritten.push((sent, stored));
+        }
+        Ok(())
+    }
+
+    /// Read before each write, since a recreated Node has a new UID.
+    async fn owner(&self) -> kube::Result<OwnerReference> {
+        let node = Api::<Node>::all(self.client.clone()).get_metadata(&self.node).await?;
+        Ok(OwnerReference {
+            api_version: "v1".into(),
+            kind: "Node".into(),
+            name: self.node.clone(),
+            uid: node.uid().unwrap_or_default(),
+            controller: Some(true),
+            block_owner_deletion: None,
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! Changing one GPU's partitions.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use super::{Mig, Partition, Placement};
+use crate::nvml::protocol::{GpuFacts, MigChange, Request, Which};
+use crate::nvml::{Access, Session};
+use crate::{Kernel, Nvml, NvmlError};
+
+/// Why a change was not made. The GPU may be changed in part: look before going on.
+#[derive(Debug, thiserror::Error)]
+pub enum MigError {
+    /// NVML refused, or did not answer.
+    #[error(transparent)]
+    Nvml(#[from] NvmlError),
+    /// The mode is not one to switch from software.
+    #[error(
+        "its MIG mode changes only with a GPU reset; set it with `nvidia-smi -mig`, and reset the GPU or reboot"
+    )]
+    NeedsReset,
+    /// The instance was made, but can't be handed out.
+    #[error("{0}")]
+    Unusable(String),
+}
+
+/// One GPU, to be changed by one caller at a time. After any error, the next call starts a new worker.
+pub struct MigEditor<'a> {
+    nvml: &'a Nvml,
+    library: &'a Path,
+    gpu: &'a str,
+    session: Option<Session<'a>>,
+}
+
+impl<'a> MigEditor<'a> {
+    /// For the GPU with this UUID. Nothing is started yet.
+    pub fn new(nvml: &'a Nvml, library: &'a Path, gpu: &'a str) -> Self {
+        Self { nvml, library, gpu, session: None }
+    }
+
+    /// The GPU's state now.
+    pub fn look(&mut self) -> Result<Mig, MigError> {
+        Ok(self.facts()?.mig)
+    }
+
+    /// Whether any process runs on the GPU or on one of its instances.
+    pub fn is_busy(&mut self) -> Result<bool, MigError> {
+        self.ask(Access::Shared, Request::IsBusy { gpu: self.gpu.into() })
+    }
+
+    /// Switches MIG mode, if it is not so already. That waits until no other worker has NVML open.
+    pub fn set_mode(&mut self, enabled: bool) -> Result<(), MigError> {
+        match self.look()? {
+            mig if mig.enabled == enabled && mig.pending == enabled => return Ok(()),
+            mig if !mig.switchable => {
+                return if mig.enabled == enabled { Ok(()) } else { Err(MigError::NeedsReset) };
+            }
+            _ => self.session = None,
+        }
+        let switched = self.change(Access::Exclusive, MigChange::SetMode { enabled });
+        self.session = None;
+        switched
+    }
+
+    /// Makes a GPU instance. After [`NvmlError::Refused`], it is certain that none was made.
+    pub fn create(&mut self, profile_id: u32, placement: Placement) -> Result<(), MigError> {
+        self.change(Access::Shared, MigChange::Create { profile_id, placement })
+    }
+
+    /// Gives an empty GPU instance one compute instance of its full size.
+    pub fn fill(&mut self, profile_id: u32, placement: Placement) -> Result<(), MigError> {
+        self.change(Access::Shared, MigChange::Fill { profile_id, placement })
+    }
+
+    /// Destroys a GPU instance with its compute instances.
+    pub fn destroy(&mut self, instance_id: u32) -> Result<(), MigError> {
+        self.change(Access::Shared, MigChange::Destroy { instance_id })
+    }
+
+    /// The one device of the instance at this placement.
+    pub fn partition(&mut self, placement: Placement, kernel: &Kernel) -> Result<Partition, MigError> {
+        let facts = self.facts()?;
+        let bound = || kernel.bound_gpus().find(|gpu| gpu.uuid.as_deref() == Some(self.gpu))?.minor;
+        let minor =
+            facts.minor.or_else(bound).ok_or(MigError::Unusable("the GPU has no device minor".into()))?;
+        let (partitions, problems) = crate::inventory::partitions(&facts.mig, minor, kernel);
+        let found = partitions.into_iter().find(|partition| partition.placement == placement);
+        found.ok_or_else(|| {
+            MigError::Unusable(format!("the new partition does not show. {}", problems.join("; ")))
+        })
+    }
+
+    fn facts(&mut self) -> Result<GpuFacts, MigError> {
+        self.ask(Access::Shared, Request::Describe(Which::Uuid(self.gpu.into())))
+    }
+
+    fn change(&mut self, access: Access, change: MigChange) -> Result<(), MigError> {
+        self.ask(access, Request::Change { gpu: self.gpu.into(), change })
+    }
+
+    /// A worker that missed a deadline is killed, so that its call can't finish behind the caller's back.
+    fn ask<T: DeserializeOwned>(&mut self, access: Access, request: Request) -> Result<T, MigError> {
+        let mut session = match self.session.take() {
+            Some(session) => session,
+            None => Session::start(self.nvml, self.library, access)?.0,
+        };
+        let answer = session.ask(request)?;
+        self.session = Some(session);
+        Ok(answer)
+    }
+}

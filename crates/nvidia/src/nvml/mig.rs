@@ -1,0 +1,173 @@
+//! The NVML calls that read and change MIG state. They run only in the worker.
+
+use nvml_wrapper::Device;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper_sys::bindings::nvmlComputeInstanceProfileInfo_t;
+
+use super::protocol::MigChange;
+use super::queries::is_unsupported;
+use super::raw_mig::{self, Instance};
+use crate::mig::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
+
+/// More than NVML has of either kind of profile. An index that it doesn't know is an invalid argument.
+const PROFILE_INDEXES: std::ops::Range<u32> = 0..32;
+
+/// Names the call that failed.
+fn from<T>(call: &str, answer: Result<T, NvmlError>) -> Result<T, String> {
+    answer.map_err(|error| format!("{call}: {error}"))
+}
+
+/// `None` for a profile that this card lacks.
+fn if_offered<T>(call: &str, answer: Result<T, NvmlError>) -> Result<Option<T>, String> {
+    match answer {
+        Err(error) if is_unsupported(&error) || matches!(error, NvmlError::InvalidArg) => Ok(None),
+        other => from(call, other).map(Some),
+    }
+}
+
+/// Only the mode. That is not optional: a partitioned GPU must never be offered whole.
+pub(super) fn mode(gpu: &Device<'_>, compute_capability: Option<(i32, i32)>) -> Result<Mig, String> {
+    match gpu.mig_mode() {
+        Ok(mode) => Ok(Mig {
+            supported: true,
+            enabled: mode.current != 0,
+            pending: mode.pending != 0,
+            switchable: compute_capability.is_some_and(|(major, _)| major >= 9),
+            ..Mig::default()
+        }),
+        Err(error) if is_unsupported(&error) => Ok(Mig::default()),
+        Err(error) => from("nvmlDeviceGetMigMode", Err(error)),
+    }
+}
+
+pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Vec<MigProfile>, String> {
+    let mut found = Vec::new();
+    for index in PROFILE_INDEXES {
+        let info = if_offered("nvmlDeviceGetGpuInstanceProfileInfo", raw_mig::profile(gpu, index))?;
+        found.extend(info.map(|info| (index, info)));
+    }
+    found.sort_by_key(|(index, info)| (info.sliceCount, info.memorySizeMB, *index));
+    let largest = found.iter().map(|(_, info)| info.memorySizeMB << 20).max();
+
+    let mut profiles = Vec::new();
+    for (index, info) in found {
+        let placements =
+            if_offered("nvmlDeviceGetGpuInstancePossiblePlacements_v2", raw_mig::placements(gpu, info.id))?;
+        let engines = [
+            info.multiprocessorCount,
+            info.copyEngineCount,
+            info.decoderCount,
+            info.encoderCount,
+            info.jpegCount,
+            info.ofaCount,
+        ];
+        profiles.push(MigProfile {
+            name: profile_name(
+                index,
+                info.sliceCount,
+                info.memorySizeMB,
+                memory_bytes.or(largest).unwrap_or(0),
+            ),
+            id: info.id,
+            slices: info.sliceCount,
+            max_count: info.instanceCount,
+            resources: Resources { memory_mib: info.memorySizeMB, engines },
+            placements: placements.unwrap_or_default(),
+        });
+    }
+    Ok(profiles)
+}
+
+/// Found through the profiles, since the list of MIG devices lacks an instance with no compute instance.
+pub(super) fn instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
+    let mut instances = Vec::new();
+    for profile in profiles {
+        for instance in from("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile.id))? {
+            let (id, placement) = from("nvmlGpuInstanceGetInfo", instance.id_and_placement())?;
+            instances.push(GpuInstance { id, profile_id: profile.id, placement, computes: Vec::new() });
+        }
+    }
+    instances.sort_by_key(|instance| instance.placement);
+
+    for slot in 0..from("nvmlDeviceGetMaxMigDeviceCount", gpu.mig_device_count())? {
+        let device = match gpu.mig_device_by_index(slot) {
+            Err(NvmlError::NotFound) => continue,
+            other => from("nvmlDeviceGetMigDeviceHandleByIndex", other)?,
+        };
+        let (instance_id, id) = from("nvmlDeviceGetGpuInstanceId", raw_mig::ids(&device))?;
+        let attributes = from("nvmlDeviceGetAttributes_v2", device.attributes())?;
+        let compute = ComputeInstance {
+            id,
+            uuid: from("nvmlDeviceGetUUID", device.uuid())?,
+            slices: attributes.compute_instance_slice_count,
+            multiprocessors: attributes.multiprocessor_count,
+        };
+        instances
+            .iter_mut()
+            .filter(|instance| instance.id == instance_id)
+            .for_each(|i| i.computes.push(compute.clone()));
+    }
+    Ok(instances)
+}
+
+pub(super) fn is_busy(gpu: &Device<'_>) -> Result<bool, String> {
+    let compute = from("nvmlDeviceGetComputeRunningProcesses_v3", gpu.running_compute_processes_count())?;
+    let graphics =
+        if_offered("nvmlDeviceGetGraphicsRunningProcesses_v3", gpu.running_graphics_processes_count())?;
+    Ok(compute > 0 || graphics.is_some_and(|count| count > 0))
+}
+
+pub(super) fn change(gpu: &Device<'_>, change: MigChange) -> Result<(), String> {
+    match change {
+        MigChange::SetMode { enabled } => set_mode(gpu, enabled),
+        MigChange::Create { profile_id, placement } => {
+            from("nvmlDeviceCreateGpuInstanceWithPlacement", Instance::create(gpu, profile_id, placement))
+                .map(drop)
+        }
+        MigChange::Fill { profile_id, placement } => fill(gpu, placement, profile_id),
+        MigChange::Destroy { instance_id } => destroy(gpu, instance_id),
+    }
+}
+
+fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<(), String> {
+    let outcome = raw_mig::set_mode(gpu, enabled);
+    let now = mode(gpu, None)?;
+    if now.enabled == enabled {
+        return Ok(());
+    }
+    // A refused change stays pending, and would take effect unasked at the next reset.
+    if now.pending == enabled {
+        let _ = raw_mig::set_mode(gpu, now.enabled);
+    }
+    let cause = outcome.err().map_or("the mode did not change".into(), |error| error.to_string());
+    Err(format!(
+        "nvmlDeviceSetMigMode: {cause}. Stop whatever has the GPU open, such as DCGM or a monitoring agent"
+    ))
+}
+
+fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), String> {
+    let instances = from("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile_id))?;
+    let is_it = |instance: &Instance| instance.id_and_placement().is_ok_and(|(_, at)| at == placement);
+    let instance =
+        instances.into_iter().find(is_it).ok_or("nvmlGpuInstanceGetInfo: the new instance does not show")?;
+    let largest = compute_profiles(&instance)?
+        .into_iter()
+        .max_by_key(|info| (info.sliceCount, info.multiprocessorCount));
+    let largest = largest.ok_or("the GPU instance has no compute instance profile")?;
+    from("nvmlGpuInstanceCreateComputeInstance", instance.create_compute(largest.id))
+}
+
+fn destroy(gpu: &Device<'_>, instance_id: u32) -> Result<(), String> {
+    let instance = from("nvmlDeviceGetGpuInstanceById", Instance::by_id(gpu, instance_id))?;
+    for profile in compute_profiles(&instance)? {
+        from("nvmlComputeInstanceDestroy", instance.destroy_computes(profile.id))?;
+    }
+    from("nvmlGpuInstanceDestroy", instance.destroy())
+}
+
+fn compute_profiles(instance: &Instance<'_>) -> Result<Vec<nvmlComputeInstanceProfileInfo_t>, String> {
+    let call = "nvmlGpuInstanceGetComputeInstanceProfileInfo";
+    PROFILE_INDEXES
+        .filter_map(|index| if_offered(call, instance.compute_profile(index)).transpose())
+        .collect()
+}
