@@ -25,7 +25,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
-  # For its own node's UID and annotations.
+  # For its own node's UID, annotations and clique label.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
@@ -100,6 +100,8 @@ spec:
               value: "/var/run/cdi"
             - name: DRIVER_ROOT_CTR_PATH
               value: "/driver-root"
+            - name: GPU_CLIQUE_LABEL_ENABLED
+              value: "false"
             - name: HEALTHCHECK_PORT
               value: "51516"
             - name: KUBELET_PLUGINS_DIRECTORY_PATH

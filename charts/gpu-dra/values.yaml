@@ -19,6 +19,10 @@ mig:
   # verify reports a GPU that differs. apply replaces its partitions, once it is idle.
   mode: verify
 
+# IMEX channels for multi-node NVLink jobs: the controller, the class imex.nvidia.com and the nodes' clique labels.
+imex:
+  enabled: false
+
 # Simulated GPUs, to try the driver. A node that has a real NVIDIA driver is refused.
 simulation:
   enabled: false
@@ -91,3 +95,20 @@ kubeletPlugin:
         readOnlyRootFilesystem: true
       # -1 turns the probes off.
       healthcheckPort: 51516
+
+# Installed with imex.enabled.
+controller:
+  # More than one turns leader election on.
+  replicas: 1
+  leaderElection:
+    enabled: false
+  # How long a pool outlasts its last node and its last claim.
+  poolLingerSeconds: 60
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  tolerations: []
+  priorityClassName: ""
+  podAnnotations: {}
+  podSecurityContext: {}
+  resources: {}

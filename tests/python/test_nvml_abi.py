@@ -150,3 +150,21 @@ def test_an_a100_changes_its_mode_at_a_reset_and_keeps_it_across_a_reboot(node, 
     node.run("repair")
     node.run("reboot")
     assert nvml.nvmlDeviceGetMigMode(gpu) == [1, 1]
+
+
+def test_the_fabric_has_nvmls_layouts_and_follows_changes(node, start):
+    (gpu,) = start("--profile", "gb200", "--gpus", 1)
+    node.run("fabric", "ready", "--cluster", 258, "--clique", 7)
+    info = nvml.c_nvmlGpuFabricInfo_v2_t()
+    nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info))
+    assert (info.state, info.status, info.cliqueId) == (nvml.NVML_GPU_FABRIC_STATE_COMPLETED, 0, 7)
+    assert bytes(info.clusterUuid) == bytes(14) + b"\x01\x02"
+
+    # The client's first layout gives the UUID 80 bytes. In nvml.h it is the second one's middle.
+    first = ctypes.create_string_buffer(28)
+    nvml.nvmlDeviceGetGpuFabricInfo(gpu, first)
+    assert first.raw[:25] == bytes(info)[4:29]
+
+    node.run("fabric", "starting")
+    nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info))
+    assert info.state == nvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS

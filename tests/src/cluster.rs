@@ -47,7 +47,9 @@ impl Cluster {
     pub fn install(&mut self, flags: &str) {
         self.start_install(flags);
         self.run("kubectl -n gpu-dra rollout status daemonset/gpu-dra-kubelet-plugin --timeout=3m");
-        self.wait_for("kubectl -n gpu-dra get pods -o name", |pods| pods.lines().count() == 1);
+        self.wait_for("kubectl -n gpu-dra get pods -o name", |pods| {
+            pods.matches("kubelet-plugin").count() == 1
+        });
         *self.installed = Some(flags.into());
     }
 
@@ -64,14 +66,15 @@ impl Cluster {
         *self.installed = None;
         self.run("helm uninstall gpu-dra -n gpu-dra --ignore-not-found");
         self.wait_for("kubectl -n gpu-dra get pods -o name", str::is_empty);
-        self.run("kubectl delete resourceslices --all; rm -rf /var/run/cdi/* /var/lib/gpu-dra/* /var/lib/gpu-sim/*");
+        self.run("kubectl annotate node node-1 gpu.nvidia.com/mig-layout-; kubectl uncordon node-1
+             kubectl delete resourceslices --all; rm -rf /var/run/cdi/* /var/lib/gpu-dra/* /var/lib/gpu-sim/*");
     }
 
     /// Deletes the tests' pods and claims, and waits until they are gone.
     pub fn delete_workloads(&self) {
         self.run(
             "kubectl delete -A --field-selector metadata.namespace!=gpu-dra --timeout=3m \
-             pods,resourceclaimtemplates,resourceclaims",
+             jobs,pods,resourceclaimtemplates,resourceclaims",
         );
     }
 
@@ -116,7 +119,7 @@ impl Cluster {
         self.run(&format!("kubectl apply -f {}", file.path().display()));
     }
 
-    /// Waits until this many devices are published, and returns them.
+    /// Waits until this many devices are published, IMEX channels included, and returns them.
     pub fn devices(&self, count: usize) -> Vec<Value> {
         let published = || {
             let slices = self.get("resourceslices")["items"]

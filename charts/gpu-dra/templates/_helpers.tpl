@@ -51,3 +51,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- .Values.mig.layout | default "" }}
 {{- end }}
 {{- end }}
+
+{{/* A pod's scheduling and security. Takes the root context and the component's values. */}}
+{{- define "gpu-dra.podSettings" -}}
+{{- $values := last . }}
+{{- $renamed := dict "imagePullSecrets" (first .).Values.imagePullSecrets "securityContext" $values.podSecurityContext }}
+{{- range $field, $value := merge $renamed (pick $values "priorityClassName" "nodeSelector" "affinity" "tolerations") }}
+{{- if $value }}
+{{ dict $field $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}

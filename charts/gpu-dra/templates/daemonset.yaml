@@ -29,6 +29,7 @@
   "HEALTHCHECK_PORT" $container.healthcheckPort
   "MIG_LAYOUT" (include "gpu-dra.migLayout" .)
   "MIG_LAYOUT_MODE" .Values.mig.mode
+  "GPU_CLIQUE_LABEL_ENABLED" (toString .Values.imex.enabled)
   "FEATURE_GATES" (join "," $gates)
   "LOG_VERBOSITY" .Values.logVerbosity
   "NVIDIA_VISIBLE_DEVICES" "void" }}
@@ -61,12 +62,11 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "gpu-dra.pluginAccount" . | quote }}
-      {{- $optional := dict "imagePullSecrets" .Values.imagePullSecrets "securityContext" $plugin.podSecurityContext }}
-      {{- range $field, $value := merge $optional (pick $plugin "priorityClassName" "nodeSelector" "affinity" "tolerations") }}
-      {{- if $value }}
-      {{- dict $field $value | toYaml | nindent 6 }}
+      {{- if eq .Values.mig.mode "apply" }}
+      # NVML shows only the processes of its caller's PID namespace, and a busy GPU must not be repartitioned.
+      hostPID: true
       {{- end }}
-      {{- end }}
+      {{- include "gpu-dra.podSettings" (list . $plugin) | trim | nindent 6 }}
       {{- if $simulated }}
       initContainers:
         - name: simulate

@@ -1,9 +1,13 @@
-{{- range $type := list "gpu" "mig" }}
+{{- $classes := dict "gpu" "gpu" "mig" "mig" }}
+{{- if .Values.imex.enabled }}
+{{- $_ := set $classes "imex" "imex-channel" }}
+{{- end }}
+{{- range $class, $type := $classes }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: {{ $type }}.nvidia.com
+  name: {{ $class }}.nvidia.com
   labels: {{- include "gpu-dra.labels" $ | nindent 4 }}
 spec:
   selectors:

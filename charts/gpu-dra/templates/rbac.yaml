@@ -24,10 +24,10 @@ rules:
     resources: [resourceclaims]
     {{- /* Before repartitioning a GPU, the plugin looks for claims that are allocated to it. */}}
     verbs: [get{{ if eq .Values.mig.mode "apply" }}, list{{ end }}]
-  # For its own node's UID and annotations.
+  # For its own node's UID, annotations and clique label.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch{{ if .Values.imex.enabled }}, patch{{ end }}]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]

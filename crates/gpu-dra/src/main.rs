@@ -1,12 +1,15 @@
-//! `gpu-dra`: the kubelet plugin and its commands.
+//! `gpu-dra`: the kubelet plugin, the controller and the commands.
 
 mod claims;
 mod cli;
 mod commands;
+mod controller;
 mod devices;
+mod imex;
 mod layout;
 mod node;
 mod plugin;
+mod runtime;
 mod specs;
 
 use std::process::ExitCode;
@@ -24,6 +27,7 @@ type Fatal = Box<dyn std::error::Error + Send + Sync>;
 fn run(command: Command) -> Result<(), Fatal> {
     match command {
         Command::Plugin(options) => plugin::run(*options),
+        Command::Controller(options) => controller::run(options),
         Command::Devices(options) => commands::devices::run(&options),
         Command::Volume(VolumeCommand::Build(options)) => commands::volume::build(&options),
         Command::Volume(VolumeCommand::Env(options)) => commands::volume::env(&options),

@@ -51,10 +51,9 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client, BoxError> {
 }
 
 /// Watches the objects that these fields select, for good, and backs off while the server fails.
-pub(crate) fn watch<K>(
-    api: Api<K>,
-    fields: &str,
-) -> impl Stream<Item = watcher::Result<watcher::Event<K>>> + use<K>
+///
+/// A new list shows by its first `InitApply` after an error or an `InitDone`: there are no `Init` events.
+pub fn watch<K>(api: Api<K>, fields: &str) -> impl Stream<Item = watcher::Result<watcher::Event<K>>> + use<K>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {

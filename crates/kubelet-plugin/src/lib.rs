@@ -3,7 +3,7 @@
 //! - [`Server`] registers with the kubelet and passes its calls to a [`Driver`].
 //! - [`Claims`] reads a claim's allocation, and checks that it is the claim that the kubelet means.
 //! - [`Publisher`] keeps a node's ResourceSlices equal to a [`Pool`].
-//! - [`OwnNode`] follows the Node's annotations, and writes Events on it.
+//! - [`OwnNode`] follows the Node's labels and annotations, and writes labels and Events.
 //! - [`serve_probes`] answers the pod's liveness and readiness probes.
 
 mod claims;
@@ -18,9 +18,9 @@ mod slices;
 mod sockets;
 
 pub use claims::{ClaimError, Claims};
-pub use client::connect;
+pub use client::{connect, watch};
 pub use driver::{ClaimRef, Driver, PreparedDevice};
-pub use own_node::OwnNode;
+pub use own_node::{NodeMetadata, OwnNode};
 pub use probes::serve_probes;
 pub use quantity::binary_quantity;
 pub use registration::Registration;

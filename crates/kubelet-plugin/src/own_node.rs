@@ -5,19 +5,31 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, ObjectReference};
+use kube::api::{ObjectMeta, Patch, PatchParams};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
-const EVENT_LIMIT: Duration = Duration::from_secs(5);
+const WRITE_LIMIT: Duration = Duration::from_secs(5);
 const MAX_NOTE_BYTES: usize = 1024;
+
+/// What a Node has been marked with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeMetadata {
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// Its annotations.
+    pub annotations: BTreeMap<String, String>,
+}
 
 /// Watches this one Node, and no other.
 #[derive(Clone)]
 pub struct OwnNode {
-    /// The Node's annotations. `None` until they have been read.
-    pub annotations: watch::Receiver<Option<BTreeMap<String, String>>>,
+    /// `None` until it has been read.
+    pub metadata: watch::Receiver<Option<NodeMetadata>>,
+    nodes: Api<Node>,
+    driver: String,
     name: String,
     recorder: Recorder,
 }
@@ -25,11 +37,13 @@ pub struct OwnNode {
 impl OwnNode {
     /// Starts the watch on the current runtime.
     pub fn watch(client: &Client, driver: &str, name: &str) -> Self {
-        let (latest, annotations) = watch::channel(None);
+        let (latest, metadata) = watch::channel(None);
         let nodes = crate::client::watch(Api::<Node>::all(client.clone()), &format!("metadata.name={name}"))
             .applied_objects();
         tokio::spawn(nodes.for_each(move |node| {
-            match node.map(|node| Some(node.metadata.annotations.unwrap_or_default())) {
+            match node.map(|node| {
+                Some(NodeMetadata { labels: node.labels().clone(), annotations: node.annotations().clone() })
+            }) {
                 Ok(now) => drop(latest.send_if_modified(|known| std::mem::replace(known, now) != *known)),
                 Err(error) if latest.borrow().is_none() => {
                     tracing::warn!("cannot read this node's annotations: {error}")
@@ -39,7 +53,18 @@ impl OwnNode {
             std::future::ready(())
         }));
         let recorder = Recorder::new(client.clone(), Reporter { controller: driver.into(), instance: None });
-        Self { annotations, name: name.into(), recorder }
+        Self { metadata, nodes: Api::all(client.clone()), driver: driver.into(), name: name.into(), recorder }
+    }
+
+    /// Makes these the driver's labels on the Node. One that it set before goes, unless someone else sets it too.
+    pub async fn set_labels(&self, labels: &BTreeMap<String, String>) -> Result<(), String> {
+        let metadata =
+            ObjectMeta { name: Some(self.name.clone()), labels: Some(labels.clone()), ..Default::default() };
+        let (patch, as_driver) =
+            (Patch::Apply(Node { metadata, ..Default::default() }), PatchParams::apply(&self.driver).force());
+        let answer =
+            tokio::time::timeout(WRITE_LIMIT, self.nodes.patch(&self.name, &as_driver, &patch)).await;
+        answer.map_err(|_| "no answer in time")?.map(drop).map_err(|error| crate::describe(&error))
     }
 
     /// Logs a warning, and shows it in `kubectl describe node`. An Event that can't be written is lost.
@@ -58,7 +83,7 @@ impl OwnNode {
             uid,
             ..Default::default()
         };
-        if let Ok(Err(error)) = tokio::time::timeout(EVENT_LIMIT, self.recorder.publish(&event, &node)).await
+        if let Ok(Err(error)) = tokio::time::timeout(WRITE_LIMIT, self.recorder.publish(&event, &node)).await
         {
             tracing::debug!("cannot write an Event: {}", crate::describe(&error));
         }

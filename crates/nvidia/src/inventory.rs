@@ -6,7 +6,7 @@ use crate::kernel::BoundGpu;
 use crate::mig::{Mig, Partition};
 use crate::nvml::protocol::{GpuFacts, Request, Which};
 use crate::nvml::{Access, Session};
-use crate::{DeviceNumber, Kernel, Nvml, NvmlError, PciAddress};
+use crate::{Channels, DeviceNumber, Fabric, Kernel, Nvml, NvmlError, PciAddress};
 
 /// The minors above this belong to the control nodes.
 const MAX_MINOR: u32 = 253;
@@ -20,6 +20,10 @@ pub struct Inventory {
     pub cuda_version: Option<(u32, u32)>,
     /// The GPUs that answered, by minor.
     pub gpus: Vec<Gpu>,
+    /// Their multi-node NVLink fabric.
+    pub fabric: Fabric,
+    /// The driver's IMEX channels.
+    pub channels: Option<Channels>,
     /// What went wrong with the others, and with single queries. Another look may do better.
     pub problems: Vec<String>,
     /// Whether a problem cost a GPU or a partition, and not only a detail.
@@ -64,11 +68,13 @@ pub struct Gpu {
 impl Inventory {
     /// Asks the NVML at `library`. One GPU's failure or hang costs only that GPU.
     pub fn discover(nvml: &Nvml, library: &Path, kernel: &Kernel) -> Result<Self, NvmlError> {
-        let (mut session, system) = Session::start(nvml, library, Access::Shared)?;
+        let (mut session, system) = Session::start(nvml, library, Access::Reading)?;
         let mut inventory = Self {
             driver_version: system.driver_version,
             cuda_version: system.cuda_version.map(|version| (version / 1000, version % 1000 / 10)),
             gpus: Vec::new(),
+            fabric: Fabric::Absent,
+            channels: Channels::of(kernel),
             problems: system.failed_queries,
             lacks_devices: false,
         };
@@ -81,6 +87,8 @@ impl Inventory {
             inventory.lacks_devices |= added.is_err();
             inventory.problems.extend(added.err().map(|cause| format!("GPU {index} is left out: {cause}")));
         }
+        inventory.fabric =
+            Fabric::ask(&mut session, &inventory.gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>());
         inventory.gpus.sort_by_key(|gpu| gpu.minor);
         Ok(inventory)
     }

@@ -4,12 +4,14 @@
 //! loaded library can't be swapped after an upgrade, and open handles block a GPU reset. So [`Nvml`]
 //! runs it in a child, which the program provides by calling [`serve_worker`].
 
+mod fabric;
 mod inventory;
 mod kernel;
 mod mig;
 mod nvml;
 mod pci;
 
+pub use fabric::{Channels, Fabric};
 pub use inventory::{Gpu, Inventory};
 pub use kernel::{Capability, DeviceNumber, Kernel, Majors};
 pub use mig::{

@@ -10,6 +10,7 @@ mod node;
 mod partition;
 
 pub use guard::refuse_real_driver;
+pub use model::fabric::{Fabric, Phase};
 pub use model::profile::{PROFILES, Profile};
 pub use model::state::{Effect, Fault, Gpu, State};
 pub use node::{DEFAULT_DRIVER, Hardware, Node};

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use driver_volume::DriverVersion;
-use gpu_sim::{Effect, Error, Hardware, Node};
+use gpu_sim::{Effect, Error, Fabric, Hardware, Node, Phase};
 
 /// A simulated NVIDIA GPU node. Changes take effect in running processes.
 #[derive(Parser)]
@@ -83,6 +83,22 @@ enum Command {
         #[arg(long)]
         instance: Option<u32>,
     },
+    /// Change the node's NVLink fabric
+    Fabric {
+        dir: PathBuf,
+        /// absent, starting, broken or ready
+        #[arg(default_value = "ready")]
+        phase: Phase,
+        /// The number that its cluster UUID spells; 0 is a fabric that ends at the node
+        #[arg(long)]
+        cluster: Option<u128>,
+        /// Its clique's ID
+        #[arg(long)]
+        clique: Option<u32>,
+        /// How many IMEX channels the driver has
+        #[arg(long)]
+        channels: Option<u32>,
+    },
     /// Lift every fault, as a GPU reset would
     Repair { dir: PathBuf },
     /// Start a new boot, which loads the installed driver
@@ -107,6 +123,11 @@ fn run(command: Command) -> Result<(), Error> {
         Command::Mig { dir, gpu, off: true, .. } => Node::open(&dir)?.leave_mig_mode(gpu),
         Command::Mig { dir, gpu, partitions, .. } => Node::open(&dir)?.partition(gpu, &partitions.join(" ")),
         Command::Busy { dir, gpu, instance } => Node::open(&dir)?.occupy(gpu, instance),
+        Command::Fabric { dir, phase, cluster, clique, channels } => Node::open(&dir)?.update(|state| {
+            let old = state.fabric;
+            let (cluster, clique) = (cluster.unwrap_or(old.cluster), clique.unwrap_or(old.clique));
+            state.fabric = Fabric { phase, cluster, clique, channels: channels.unwrap_or(old.channels) };
+        }),
         Command::Repair { dir } => Node::open(&dir)?.repair(),
         Command::Reboot { dir } => Node::open(&dir)?.reboot(),
         Command::Install { dir, version } => Node::open(&dir)?.install(&version),

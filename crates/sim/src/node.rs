@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use driver_volume::DriverVersion;
 
+use crate::model::fabric::Fabric;
 use crate::model::mig::Mig;
 use crate::model::state::{self, Effect, Fault, Gpu, State};
 use crate::{Error, Profile, install};
@@ -140,6 +141,7 @@ impl Node {
 
     /// Starts a new boot, with no faults, no partitions, and the installed driver loaded.
     pub fn reboot(&self) -> Result<(), Error> {
+        let _ = fs::remove_dir_all(self.root.join(crate::model::tree::CHANNEL_NODES));
         self.update(|state| {
             reset(state);
             for gpu in &mut state.gpus {
@@ -188,6 +190,7 @@ fn new_state(hardware: &Hardware) -> State {
         installed: hardware.driver_version.to_string(),
         loaded: Some(hardware.driver_version.to_string()),
         uvm_loaded: true,
+        fabric: Fabric::usual_for(hardware.profile.name),
         gpus: (0..).zip(&hardware.minors).map(gpu).collect(),
         faults: Vec::new(),
         xids: Vec::new(),

@@ -211,8 +211,14 @@ impl State {
             Method::POST if query.contains("dryRun=All") => Ok(body),
             Method::POST if self.objects.contains_key(&path_of(path, &body)) => Err(StatusCode::CONFLICT),
             Method::POST => Ok(self.store(path, body)),
-            Method::PUT if version(&stored?) != version(&body) => Err(StatusCode::CONFLICT),
+            Method::PUT if version(&stored.clone()?) != version(&body) => Err(StatusCode::CONFLICT),
             Method::PUT => Ok(self.store(path.rsplit_once('/').unwrap().0, body)),
+            // Server-side apply, for a node whose labels have no other manager.
+            Method::PATCH if path.contains("/nodes/") => {
+                let mut node = stored?;
+                node["metadata"]["labels"] = body["metadata"]["labels"].take();
+                Ok(self.store("/api/v1/nodes", node))
+            }
             Method::DELETE => self.remove(path).ok_or(StatusCode::NOT_FOUND),
             _ => Err(StatusCode::METHOD_NOT_ALLOWED),
         }

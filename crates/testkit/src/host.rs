@@ -48,6 +48,18 @@ impl Host {
         self.api.put("/api/v1/nodes", json!({"kind": "Node", "apiVersion": "v1", "metadata": metadata}));
     }
 
+    /// The Node object's labels.
+    pub fn labels(&self) -> Value {
+        self.api.get(&format!("/api/v1/nodes/{NODE}")).unwrap()["metadata"]["labels"].take()
+    }
+
+    /// Replaces them.
+    pub fn label(&self, labels: Value) {
+        let mut node = self.api.get(&format!("/api/v1/nodes/{NODE}")).unwrap();
+        node["metadata"]["labels"] = labels;
+        self.api.put("/api/v1/nodes", node);
+    }
+
     /// Gives the node GPUs and a driver.
     pub fn install(&self, hardware: &Hardware) -> Node {
         Node::create(&self.path("root"), hardware).unwrap()

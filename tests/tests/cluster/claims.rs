@@ -36,6 +36,7 @@ fn every_example_runs_and_sees_exactly_what_it_was_allocated() {
         ["four-sizes.yaml", "one-partition.yaml"],
         "each needs a test in mig.rs"
     );
+    assert_eq!(names_in(repository("deploy/imex")), ["multi-node-job.yaml"], "each needs a test in imex.rs");
     // Alone first, while a pair on one PCIe root is sure to be free. Together they fill the node.
     cluster.run("kubectl apply -f deploy/examples/several-gpus.yaml");
     cluster.uuids_in("several-gpus -c train");

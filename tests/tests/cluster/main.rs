@@ -4,6 +4,7 @@
 
 mod chart;
 mod claims;
+mod imex;
 mod mig;
 mod nodes;
 mod restarts;

@@ -128,7 +128,7 @@ fn declared_layouts_are_applied_and_wait_for_the_pod_that_is_in_the_way() {
     let layout =
         r#"--set mig.mode=apply --set-json 'mig.layout={"0": ["3g.40gb", "1g.10gb*2"], "1": "none"}'"#;
     let cluster = cluster_with("h100", 2, &format!("{layout} {quickly}"));
-    cluster.run("kubectl annotate node node-1 gpu.nvidia.com/mig-layout-; kubectl apply -f deploy/mig/one-partition.yaml");
+    cluster.run("kubectl apply -f deploy/mig/one-partition.yaml");
     let held = partition_in(&cluster, "one-partition");
     cluster.devices(4);
 

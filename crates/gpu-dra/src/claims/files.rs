@@ -7,7 +7,7 @@ use cdi::SpecDir;
 use super::partitions::Partitioner;
 use super::record::Unreadable;
 use super::{Ledger, Record, StateError};
-use crate::node::Node;
+use crate::node::{DeviceNode, Node};
 use crate::specs::{self, BaseSpec};
 
 /// The caller holds the claim's lock.
@@ -24,6 +24,10 @@ impl ClaimFiles {
         let gpus = self.ledger.acquire(&record)?;
         Partitioner::new(&self.ledger, &self.kernel, node).realise(&mut record)?;
         drop(gpus);
+        for (channel, all) in record.channels().zip(node.inventory.channels.into_iter().cycle()) {
+            let made = node.make_in_dev_root(&DeviceNode::channel(all.major, channel.number), &self.kernel);
+            made.into_iter().for_each(|failure| tracing::warn!("{failure}"));
+        }
         self.base.sync(node)?;
         self.write_spec(&record)
     }

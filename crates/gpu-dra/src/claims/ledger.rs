@@ -3,8 +3,6 @@
 //! ```text
 //! claims/<claim UID>.json        the record, which is the truth
 //! holders/<GPU UUID>/<claim UID> an empty file: an index of the records that own part of this GPU
-//! mig/<GPU UUID>                 an empty file: this driver has put the GPU into MIG mode
-//! mig/changes                    differs after each partition that it destroys, and each switch back
 //! ```
 //!
 //! A record is written before its index entries and removed after them, so a kill at any point leaves
@@ -32,13 +30,13 @@ pub enum StateError {
     Spec(#[from] cdi::FileError),
 }
 
-fn at(path: &Path) -> impl FnOnce(io::Error) -> StateError {
+pub(super) fn at(path: &Path) -> impl FnOnce(io::Error) -> StateError {
     move |cause| StateError::Io(path.into(), cause)
 }
 
 #[derive(Clone)]
 pub struct Ledger {
-    directory: PathBuf,
+    pub(super) directory: PathBuf,
 }
 
 impl Ledger {
@@ -66,9 +64,9 @@ impl Ledger {
         Lock::transient(&path, Duration::from_millis(250)).await.map_err(at(&path))
     }
 
-    /// For [`nvidia::Nvml::taking_turns_at`].
-    pub fn nvml_lock_path(&self) -> PathBuf {
-        self.directory.join("locks/nvml")
+    /// For [`nvidia::Nvml::taking_turns_in`].
+    pub fn lock_directory(&self) -> PathBuf {
+        self.directory.join("locks")
     }
 
     pub fn lock_base_spec(&self) -> Result<Lock, StateError> {
@@ -123,30 +121,6 @@ impl Ledger {
     pub fn holders(&self, gpu: &str) -> Result<Vec<String>, StateError> {
         let directory = self.holders_of(gpu);
         if directory.exists() { list(&directory) } else { Ok(Vec::new()) }
-    }
-
-    /// Whether this driver has put the GPU into MIG mode, and not seen it leave.
-    pub fn mode_is_ours(&self, gpu: &str) -> bool {
-        self.directory.join("mig").join(gpu).try_exists().unwrap_or(true)
-    }
-
-    pub fn set_mode_is_ours(&self, gpu: &str, is_ours: bool) -> Result<(), StateError> {
-        let mark = self.directory.join("mig").join(gpu);
-        if is_ours {
-            File::create(&mark).and_then(|_| sync_parent(&mark)).map_err(at(&mark))
-        } else {
-            remove(&mark)
-        }
-    }
-
-    /// A value that [`note_partition_change`](Self::note_partition_change) alters, in any process.
-    pub fn partition_changes(&self) -> Vec<u8> {
-        fs::read(self.directory.join("mig/changes")).unwrap_or_default()
-    }
-
-    pub fn note_partition_change(&self) -> Result<(), StateError> {
-        let path = self.directory.join("mig/changes");
-        fs::write(&path, format!("{:?}", std::time::SystemTime::now())).map_err(at(&path))
     }
 
     /// Forgets a claim. Without its record, every GPU's index is cleared of it.
@@ -215,11 +189,11 @@ fn list(directory: &Path) -> Result<Vec<String>, StateError> {
     fs::read_dir(directory).and_then(|entries| entries.map(name).collect()).map_err(at(directory))
 }
 
-fn sync_parent(path: &Path) -> io::Result<()> {
+pub(super) fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
-fn remove(path: &Path) -> Result<(), StateError> {
+pub(super) fn remove(path: &Path) -> Result<(), StateError> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(StateError::Io(path.into(), error)),
         _ => Ok(()),

@@ -3,6 +3,7 @@
 //! Each call first waits: for the claim's lock, the API server and the node. The kubelet may cancel it
 //! there, and nothing has changed. The changes then run on a thread that owns the lock and always finishes.
 
+mod channels;
 mod files;
 mod holdings;
 mod ledger;
@@ -15,19 +16,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use files::ClaimFiles;
-use kubelet_plugin::{ClaimError, ClaimRef, Claims, PreparedDevice};
+use kubelet_plugin::{ClaimError, ClaimRef, Claims, OwnNode, PreparedDevice};
 pub use ledger::{Ledger, StateError};
 use locks::Lock;
+pub use partitions::MODE_PATIENCE;
 use plan::{Planner, Refusal};
 pub use record::{HeldDevice, Record, Stage};
 use tokio::sync::watch;
 
-use crate::node::Node;
+use crate::imex;
+use crate::node::{DeviceNode, Node};
 use crate::plugin::NodeState;
 use crate::specs;
 
 /// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
 const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);
+const LABELS_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -35,6 +39,8 @@ pub enum Error {
     Claim(#[from] ClaimError),
     #[error(transparent)]
     Refused(#[from] Refusal),
+    #[error(transparent)]
+    Channel(#[from] channels::ChannelError),
     #[error(transparent)]
     State(#[from] StateError),
     #[error("this node can't hand out GPUs now: {0}")]
@@ -48,6 +54,7 @@ pub struct Preparer {
     /// Whether partitions are made for claims.
     pub on_demand: bool,
     pub claims: Claims,
+    pub own_node: OwnNode,
     pub node: watch::Receiver<NodeState>,
     pub files: Arc<ClaimFiles>,
 }
@@ -70,16 +77,19 @@ impl kubelet_plugin::Driver for Preparer {
             catalogue: node.catalogue(),
             on_demand: self.on_demand,
         };
-        let record = match (allocation, earlier) {
+        let mut record = match (allocation, earlier) {
             // What this boot has prepared already does not depend on the API server.
             (Err(ClaimError::Unreachable(_)), Some(earlier)) if earlier.boot_id == boot_id => {
                 planner.renew(earlier)?
             }
             (allocation, earlier) => planner.plan(claim, &allocation?, earlier)?,
         };
+        if record.channels().next().is_some() {
+            self.resolve_channels(&mut record, &node).await?;
+        }
         let prepared = record.devices.iter().map(|device| PreparedDevice {
             request: device.request.clone(),
-            pool: self.node_name.clone(),
+            pool: device.pool(&self.node_name).into(),
             device: device.name.clone(),
             cdi_ids: specs::claim::cdi_ids(&record, device),
             share_id: device.share_id.clone(),
@@ -119,6 +129,25 @@ impl Preparer {
             NodeState::Unavailable(reason) => Err(Error::Unavailable(reason.clone())),
             NodeState::Unknown => Err(Error::Unavailable("the plugin is still looking for them".into())),
         }
+    }
+
+    /// Checks the record's channels against the fabric as it is now, and fills in their nodes.
+    async fn resolve_channels(&self, record: &mut Record, node: &Arc<Node>) -> Result<(), Error> {
+        let mut metadata = self.own_node.metadata.clone();
+        let _ = tokio::time::timeout(LABELS_LIMIT, metadata.wait_for(Option::is_some)).await;
+        let declared =
+            metadata.borrow().as_ref().and_then(|node| imex::declared_pool(&node.labels).map(String::from));
+        let asked = node.clone();
+        let fabric = tokio::task::spawn_blocking(move || channels::fabric_now(&asked))
+            .await
+            .map_err(|_| Error::Bug)?;
+        for channel in record.devices.iter_mut().filter_map(|device| device.channel.as_mut()) {
+            channels::check_clique(&channel.pool, &fabric, declared.as_deref())?;
+            let major = channels::major_of(channel.number, node.inventory.channels)?;
+            channel.nodes =
+                specs::edits::only_nodes(node, &[DeviceNode::channel(major, channel.number)]).device_nodes;
+        }
+        Ok(())
     }
 
     async fn change(

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use nvidia::{GpuInstance, Kernel, Mig, MigEditor, MigError, NvmlError};
 
@@ -12,6 +13,11 @@ use super::record::{HeldPartition, OnDemand, Stage};
 use super::{Ledger, Record, StateError};
 use crate::node::{NVML_LIBRARY, Node};
 use crate::specs::edits;
+
+/// How long a mode change waits for the node's other NVML work. The kubelet gives a call 45 s.
+pub const MODE_PATIENCE: Duration = Duration::from_secs(30);
+/// The same when nobody is waiting for the change yet.
+const RESTORE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Partitioner<'a> {
     ledger: &'a Ledger,
@@ -31,8 +37,8 @@ impl<'a> Partitioner<'a> {
         let outcome = (0..record.devices.len()).try_for_each(|at| {
             let device = &record.devices[at];
             match &device.partition {
-                _ if device.admin_access => Ok(()),
-                None => self.make_whole(&device.uuid).map_err(about(&device.name)),
+                _ if device.admin_access || device.channel.is_some() => Ok(()),
+                None => self.make_whole(&device.uuid, MODE_PATIENCE).map_err(about(&device.name)),
                 Some(HeldPartition { on_demand: None, .. }) => Ok(()),
                 Some(_) => self.make(record, at, &mut made_now),
             }
@@ -49,7 +55,13 @@ impl<'a> Partitioner<'a> {
     /// Destroys what was made for these of the record's devices.
     pub fn undo(&self, record: &mut Record, devices: &[usize]) -> Result<(), StateError> {
         // One busy partition must not keep the others.
-        let destroyed = devices.iter().map(|at| self.destroy(record, *at)).fold(Ok(()), Result::and);
+        let destroyed = devices
+            .iter()
+            .map(|at| {
+                let uuid = record.devices[*at].uuid.clone();
+                self.destroy(&mut self.editor(&uuid), record, *at)
+            })
+            .fold(Ok(()), Result::and);
         for gpu in BTreeSet::from_iter(devices.iter().map(|at| &record.devices[*at].uuid)) {
             // Only a head start: the next claim for the whole GPU would do it too.
             if let Err(error) = self.restore_mode(gpu) {
@@ -70,7 +82,7 @@ impl<'a> Partitioner<'a> {
             matches!(on_demand.stage, Stage::Made { .. }) && mig.is_undivided(instance)
         }) {
             made_now.push(at);
-            self.destroy(record, at)?;
+            self.destroy(&mut gpu, record, at)?;
             let is_in_the_way =
                 |other: &&GpuInstance| other.placement.overlaps(placement) && Some(*other) != ours;
             if let Some(other) = mig.instances.iter().find(is_in_the_way) {
@@ -82,7 +94,7 @@ impl<'a> Partitioner<'a> {
             }
             if !mig.enabled {
                 self.ledger.set_mode_is_ours(&device.uuid, true)?;
-                gpu.set_mode(true).map_err(&failed)?;
+                self.switch(&mut gpu, &device.uuid, true, MODE_PATIENCE).map_err(&failed)?;
             }
             self.advance(record, at, Stage::Creating)?;
             if let Err(error) = gpu.create(on_demand.profile_id, placement) {
@@ -92,6 +104,7 @@ impl<'a> Partitioner<'a> {
                 }
                 return Err(failed(error));
             }
+            self.advance(record, at, Stage::Filling)?;
             gpu.fill(on_demand.profile_id, placement).map_err(&failed)?;
         }
         let made = gpu.partition(placement, self.kernel).map_err(&failed)?;
@@ -109,13 +122,12 @@ impl<'a> Partitioner<'a> {
         )
     }
 
-    fn destroy(&self, record: &mut Record, at: usize) -> Result<(), StateError> {
+    fn destroy(&self, gpu: &mut MigEditor<'_>, record: &mut Record, at: usize) -> Result<(), StateError> {
         let device = record.devices[at].clone();
         let Some((placement, on_demand)) = device.on_demand().filter(|(_, part)| part.stage != Stage::Absent)
         else {
             return Ok(());
         };
-        let mut gpu = self.editor(&device.uuid);
         let destroy = |mig: Mig| own_instance(&mig, placement, on_demand).map(|instance| instance.id);
         gpu.look()
             .and_then(|mig| destroy(mig).map_or(Ok(()), |id| gpu.destroy(id)))
@@ -125,7 +137,7 @@ impl<'a> Partitioner<'a> {
     }
 
     /// The node's last look may be older than our own switch, which is why that leaves a mark.
-    fn make_whole(&self, uuid: &str) -> Result<(), MigError> {
+    fn make_whole(&self, uuid: &str, patience: Duration) -> Result<(), MigError> {
         if !self.ledger.mode_is_ours(uuid) && self.node.inventory.gpu(uuid).is_none_or(|gpu| !gpu.mig.enabled)
         {
             return Ok(());
@@ -134,18 +146,30 @@ impl<'a> Partitioner<'a> {
         if !gpu.look()?.instances.is_empty() {
             return Err(MigError::Unusable("someone else has partitioned it; recreate the pod".into()));
         }
-        gpu.set_mode(false)?;
+        self.switch(&mut gpu, uuid, false, patience)?;
         // At worst the next claim asks NVML once more.
         let _ = self.ledger.set_mode_is_ours(uuid, false).and_then(|()| self.ledger.note_partition_change());
         Ok(())
     }
 
     fn restore_mode(&self, uuid: &str) -> Result<(), MigError> {
-        if self.ledger.mode_is_ours(uuid) && self.editor(uuid).look()?.instances.is_empty() {
-            self.make_whole(uuid)
-        } else {
-            Ok(())
+        let is_due = self.ledger.mode_is_ours(uuid) && self.editor(uuid).look()?.instances.is_empty();
+        if is_due { self.make_whole(uuid, RESTORE_PATIENCE) } else { Ok(()) }
+    }
+
+    /// A GPU that turns out to need a reset is no longer offered in its other mode.
+    fn switch(
+        &self,
+        gpu: &mut MigEditor<'_>,
+        uuid: &str,
+        enabled: bool,
+        patience: Duration,
+    ) -> Result<(), MigError> {
+        let switched = gpu.set_mode(enabled, patience);
+        if let Err(MigError::NeedsReset) = switched {
+            let _ = self.ledger.note_mode_is_fixed(uuid, &self.node.boot_id);
         }
+        switched
     }
 
     fn advance(&self, record: &mut Record, at: usize, stage: Stage) -> Result<(), StateError> {
@@ -166,7 +190,8 @@ fn own_instance<'a>(
 ) -> Option<&'a GpuInstance> {
     mig.instance_at(on_demand.profile_id, placement).filter(|instance| match &on_demand.stage {
         Stage::Absent => false,
-        Stage::Creating => true,
+        Stage::Creating => instance.computes.is_empty(),
+        Stage::Filling => true,
         Stage::Made { instance_id, uuid, .. } => {
             instance.id == *instance_id && instance.computes.iter().all(|c| c.uuid == *uuid)
         }

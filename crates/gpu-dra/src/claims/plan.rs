@@ -4,11 +4,17 @@ use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceRequestAlloca
 use kubelet_plugin::ClaimRef;
 use serde_json::Value;
 
-use super::record::{HeldDevice, HeldPartition, OnDemand, Record, Stage};
-use crate::DRIVER_NAME;
+use super::record::{HeldChannel, HeldDevice, HeldPartition, OnDemand, Record, Stage};
 use crate::devices::{Catalogue, Kind, Offer, Use};
+use crate::{DRIVER_NAME, imex};
 
 const CONFIG_VERSION: &str = "resource.nvidia.com/v1beta1";
+/// The API versions and kinds of the configs that are accepted, as long as they ask for nothing.
+const EMPTY_CONFIGS: [(&str, &str); 3] = [
+    (CONFIG_VERSION, "GpuConfig"),
+    (CONFIG_VERSION, "ImexChannelConfig"),
+    ("gpu.nvidia.com/v1alpha1", "ImexChannelConfig"),
+];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -31,7 +37,7 @@ pub enum Refusal {
     )]
     Reallocated,
     #[error(
-        "unsupported config: {0}. This release takes only an empty GpuConfig of {CONFIG_VERSION}; remove the rest"
+        "unsupported config: {0}. This release takes only an empty GpuConfig or ImexChannelConfig of {CONFIG_VERSION}; remove the rest"
     )]
     Config(String),
 }
@@ -56,7 +62,10 @@ impl Planner<'_> {
         if results.is_empty() {
             return Err(Refusal::OtherDriver);
         }
-        if let Some(result) = results.iter().find(|result| result.pool != self.node_name) {
+        if let Some(result) = results
+            .iter()
+            .find(|result| result.pool != self.node_name && imex::channel_of(&result.device).is_none())
+        {
             let (device, pool) = (result.device.clone(), result.pool.clone());
             return Err(Refusal::OtherNode { device, pool, node: self.node_name.into() });
         }
@@ -69,8 +78,12 @@ impl Planner<'_> {
             let devices = results.into_iter().map(|result| self.device(result)).collect::<Result<_, _>>()?;
             return Ok(Record::new(claim, self.boot_id, devices));
         };
-        let allocated = results.iter().map(|result| (&result.request, &result.device));
-        if allocated.ne(earlier.devices.iter().map(|device| (&device.request, &device.name))) {
+        let allocated = results.iter().map(|result| (&result.request, result.pool.as_str(), &result.device));
+        if allocated.ne(earlier
+            .devices
+            .iter()
+            .map(|device| (&device.request, device.pool(self.node_name), &device.name)))
+        {
             return Err(Refusal::Reallocated);
         }
         self.renew(earlier)
@@ -79,7 +92,7 @@ impl Planner<'_> {
     /// An earlier record, for this boot, if its hardware is still there.
     pub fn renew(&self, mut record: Record) -> Result<Record, Refusal> {
         record.enter_boot(self.boot_id);
-        for held in &mut record.devices {
+        for held in record.devices.iter_mut().filter(|held| held.channel.is_none()) {
             let gone = || Refusal::DeviceGone { device: held.name.clone(), uuid: held.uuid.clone() };
             let gpu = self.catalogue.inventory.gpu(&held.uuid).ok_or_else(gone)?;
             // What was made for the claim can be made again, whatever is on offer to others.
@@ -101,6 +114,22 @@ impl Planner<'_> {
     }
 
     fn device(&self, result: &DeviceRequestAllocationResult) -> Result<HeldDevice, Refusal> {
+        let held = HeldDevice {
+            request: result.request.clone(),
+            name: result.device.clone(),
+            admin_access: result.admin_access.unwrap_or(false),
+            share_id: result.share_id.clone(),
+            ..Default::default()
+        };
+        if let Some(number) = imex::channel_of(&result.device) {
+            let channel = HeldChannel {
+                pool: result.pool.clone(),
+                number,
+                nodes: Vec::new(),
+                unknown: Default::default(),
+            };
+            return Ok(HeldDevice { uuid: result.device.clone(), channel: Some(channel), ..held });
+        }
         let gpus =
             self.catalogue.inventory.gpus.iter().filter(|gpu| crate::devices::is_on(&result.device, gpu));
         let offer = gpus
@@ -122,22 +151,14 @@ impl Planner<'_> {
                 .then_some(OnDemand { profile_id: profile.id, stage: Stage::Absent }),
             unknown: Default::default(),
         });
-        Ok(HeldDevice {
-            request: result.request.clone(),
-            name: result.device.clone(),
-            uuid: offer.gpu.uuid.clone(),
-            partition,
-            admin_access: result.admin_access.unwrap_or(false),
-            share_id: result.share_id.clone(),
-            unknown: Default::default(),
-        })
+        Ok(HeldDevice { uuid: offer.gpu.uuid.clone(), partition, ..held })
     }
 }
 
 /// Ignoring a config would run the pod without the sharing or the limits that it asked for.
 fn check_config(parameters: &Value) -> Result<(), Refusal> {
     let (version, kind) = (&parameters["apiVersion"], &parameters["kind"]);
-    if version != CONFIG_VERSION || kind != "GpuConfig" {
+    if !EMPTY_CONFIGS.iter().any(|known| version == known.0 && kind == known.1) {
         return Err(Refusal::Config(format!("kind {kind} of {version}")));
     }
     let mut fields = parameters.as_object().into_iter().flatten();

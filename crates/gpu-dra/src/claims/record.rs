@@ -35,8 +35,10 @@ pub struct HeldDevice {
     pub request: String,
     /// As published, such as `gpu-0`.
     pub name: String,
-    /// The GPU that the name stood for.
+    /// The GPU that the name stood for. For an IMEX channel, the name again.
     pub uuid: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub channel: Option<HeldChannel>,
     /// The part of it, unless the claim has it whole.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition: Option<HeldPartition>,
@@ -65,6 +67,19 @@ pub struct HeldPartition {
     pub unknown: Map<String, Value>,
 }
 
+/// An IMEX channel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldChannel {
+    /// Its clique's pool. All other devices are of the node's.
+    pub pool: String,
+    pub number: u32,
+    /// As of the last prepare.
+    pub nodes: Vec<cdi::DeviceNode>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
 /// A partition that is made for the claim, and destroyed after it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -78,8 +93,10 @@ pub struct OnDemand {
 pub enum Stage {
     /// Nothing at the placement is ours.
     Absent,
-    /// The placement was free, so an instance of the profile that is there now is ours.
+    /// The placement was free, so an empty instance of the profile that is there now is ours.
     Creating,
+    /// The instance is ours, and may have its compute instance.
+    Filling,
     Made {
         instance_id: u32,
         uuid: String,
@@ -88,6 +105,10 @@ pub enum Stage {
 }
 
 impl HeldDevice {
+    pub fn pool<'a>(&'a self, node_name: &'a str) -> &'a str {
+        self.channel.as_ref().map_or(node_name, |channel| &channel.pool)
+    }
+
     /// Its name after its GPU's, such as `-mig-1g5gb-19-0`.
     pub fn suffix(&self) -> &str {
         self.name.find("-mig-").map_or("", |at| &self.name[at..])
@@ -153,6 +174,10 @@ impl Record {
         Ok(record)
     }
 
+    pub fn channels(&self) -> impl Iterator<Item = &HeldChannel> {
+        self.devices.iter().filter_map(|device| device.channel.as_ref())
+    }
+
     /// Moves the record into a boot. No partition outlives one, so what is at its placements then is not ours.
     pub fn enter_boot(&mut self, boot_id: &str) {
         if self.boot_id != boot_id {
@@ -182,7 +207,7 @@ impl Record {
     }
 
     /// The devices that no other claim may have.
-    pub fn owned(&self) -> impl Iterator<Item = &HeldDevice> {
+    pub fn owned(&self) -> impl Iterator<Item = &HeldDevice> + Clone {
         self.devices.iter().filter(|device| !device.admin_access)
     }
 }

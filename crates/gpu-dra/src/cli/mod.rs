@@ -1,5 +1,6 @@
 //! The command line. A flag that the Go driver has too keeps its name, variable and default.
 
+mod controller;
 mod gates;
 mod logging;
 mod mig;
@@ -10,6 +11,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+pub use controller::ControllerOptions;
 pub use mig::{LayoutMode, MigOptions};
 pub use node::{HostSocket, NodeOptions, absolute};
 pub use plugin::PluginOptions;
@@ -22,6 +24,8 @@ use crate::commands::{cdi, devices, volume};
 pub enum Command {
     /// Serve this node's GPUs to the kubelet
     Plugin(Box<PluginOptions>),
+    /// Publish IMEX channels for each NVLink clique of the cluster
+    Controller(ControllerOptions),
     /// Show the devices that the plugin would publish on this node
     Devices(devices::Options),
     /// The library volume, for hosts without Kubernetes

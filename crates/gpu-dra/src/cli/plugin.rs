@@ -48,6 +48,10 @@ pub struct PluginOptions {
     /// The Go driver's gates, as in A=true,B=false
     #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
     pub feature_gates: FeatureGates,
+    /// Label the node with its NVLink clique, if it has one
+    #[arg(long, env = "GPU_CLIQUE_LABEL_ENABLED", action = clap::ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
+    #[arg(default_value_t = true, default_missing_value = "true")]
+    pub gpu_clique_label_enabled: bool,
     #[command(flatten)]
     pub mig: MigOptions,
     #[command(flatten)]

@@ -35,6 +35,29 @@ impl Target {
         }
     }
 
+    /// The same partitions, moved if need be so that these devices are among them.
+    pub fn around(&self, gpu: &Gpu, devices: &[&str]) -> Self {
+        let Self::Partitions(all) = self else { return self.clone() };
+        let (mut profiles, mut pinned) =
+            (Vec::from_iter(all.iter().map(|(profile, _)| profile)), Vec::<Placement>::new());
+        for next in 0..profiles.len() {
+            let profile = profiles[next];
+            let is_wanted = |at: &&Placement| {
+                let name = Offer { gpu, kind: Kind::OnDemand(profile, **at) }.name();
+                devices.contains(&name.as_str()) && pinned.iter().all(|other| !other.overlaps(**at))
+            };
+            if let Some(placement) = profile.placements.iter().find(is_wanted) {
+                profiles.swap(pinned.len(), next);
+                pinned.push(*placement);
+            }
+        }
+        gpu.mig.arrange(&profiles, &pinned).map_or(self.clone(), Self::of)
+    }
+
+    fn of(arranged: Vec<(&MigProfile, Placement)>) -> Self {
+        Self::Partitions(arranged.into_iter().map(|(profile, at)| (profile.clone(), at)).collect())
+    }
+
     /// Whether an instance can stay as it is.
     pub fn keeps(&self, mig: &Mig, instance: &GpuInstance) -> bool {
         let is_it = |(profile, at): &(MigProfile, Placement)| {
@@ -95,14 +118,13 @@ fn target(wish: &Wish, mig: &Mig) -> Result<Target, String> {
     let arranged = match wish {
         Wish::Whole => return Ok(Target::Whole),
         _ if mig.profiles.is_empty() && !mig.enabled => Some(Vec::new()),
-        Wish::Listed(names) => mig.arrange(&names.iter().map(profile).collect::<Result<Vec<_>, _>>()?),
+        Wish::Listed(names) => mig.arrange(&names.iter().map(profile).collect::<Result<Vec<_>, _>>()?, &[]),
         Wish::Filled(name) => {
             let profile = profile(name)?;
-            (1..=profile.placements.len()).rev().find_map(|count| mig.arrange(&vec![profile; count]))
+            (1..=profile.placements.len()).rev().find_map(|count| mig.arrange(&vec![profile; count], &[]))
         }
     };
-    let arranged = arranged.ok_or("those partitions don't fit on it together")?;
-    Ok(Target::Partitions(arranged.into_iter().map(|(profile, at)| (profile.clone(), at)).collect()))
+    arranged.map(Target::of).ok_or("those partitions don't fit on it together".into())
 }
 
 fn describe(mig: &Mig, instance: &GpuInstance) -> String {

@@ -25,6 +25,10 @@ impl DeviceNode {
     pub fn new(name: impl Into<String>, major: u32, minor: u32) -> Self {
         Self { name: name.into(), number: DeviceNumber { major, minor }, mode: 0o666 }
     }
+
+    pub fn channel(major: u32, number: u32) -> Self {
+        Self::new(format!("nvidia-caps-imex-channels/channel{number}"), major, number)
+    }
 }
 
 #[derive(Debug)]

@@ -66,7 +66,7 @@ fn is_in(dev: &Path, node: &DeviceNode) -> bool {
 }
 
 /// With the owner and at most the mode that the host's administrator gave the module.
-fn make(dev: &Path, node: &DeviceNode, kernel: &Kernel) -> io::Result<()> {
+pub fn make(dev: &Path, node: &DeviceNode, kernel: &Kernel) -> io::Result<()> {
     if is_in(dev, node) {
         return Ok(());
     }

@@ -54,6 +54,7 @@ pub enum Unavailable {
 #[derive(Debug)]
 pub struct Node {
     pub seen_at: Instant,
+    pub boot_id: String,
     pub inventory: Inventory,
     /// Empty until the plugin has read its records.
     pub holdings: Holdings,
@@ -87,6 +88,14 @@ impl Node {
     /// Gives the host these nodes. Most containers do without, so a failure is only worth a warning.
     pub fn complete_host_dev(&self, nodes: &[DeviceNode]) -> Option<String> {
         host_dev::complete_hosts(&self.host_dev, nodes).err()
+    }
+
+    /// Makes a node that the driver never does, under the dev root and in the host's `/dev`.
+    pub fn make_in_dev_root(&self, node: &DeviceNode, kernel: &nvidia::Kernel) -> Option<String> {
+        let made = host_dev::make(&self.device_nodes.directory, node, kernel);
+        let failure =
+            made.err().map(|cause| format!("cannot make {} under the dev root: {cause}", node.name));
+        failure.or(self.complete_host_dev(std::slice::from_ref(node)))
     }
 
     fn all_device_nodes(&self) -> Vec<DeviceNode> {
@@ -192,6 +201,7 @@ impl Scanner {
             self.options.host_sockets.iter().filter_map(|daemon| self.socket(*daemon, files)).collect();
         let node = Node {
             seen_at: Instant::now(),
+            boot_id: kernel.boot_id().unwrap_or_default(),
             inventory,
             holdings: Holdings::default(),
             nvml: self.nvml.clone(),

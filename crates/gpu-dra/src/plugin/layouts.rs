@@ -69,11 +69,11 @@ impl Layouts {
     pub async fn run(mut self, mut states: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
         let (mut waiting, mut reported) = (HashMap::new(), Vec::new());
         loop {
-            let (state, annotations) =
-                (states.borrow_and_update().clone(), self.own_node.annotations.borrow_and_update().clone());
+            let (state, metadata) =
+                (states.borrow_and_update().clone(), self.own_node.metadata.borrow_and_update().clone());
             let mut has_work = false;
-            if let (NodeState::Ready(node), Some(annotations)) = (state, annotations) {
-                let (mut reports, targets) = self.review(&node, &annotations);
+            if let (NodeState::Ready(node), Some(metadata)) = (state, metadata) {
+                let (mut reports, targets) = self.review(&node, &metadata.annotations);
                 waiting.retain(|uuid, _| {
                     targets.iter().any(|(gpu, _)| gpu.uuid == *uuid && self.is_withdrawn(gpu))
                 });
@@ -97,7 +97,7 @@ impl Layouts {
             }
             tokio::select! {
                 changed = states.changed() => changed?,
-                changed = self.own_node.annotations.changed() => changed?,
+                changed = self.own_node.metadata.changed() => changed?,
                 () = tokio::time::sleep(POLL), if has_work => {}
             }
         }

@@ -1,11 +1,12 @@
 //! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
 
+mod containerd;
+mod labels;
 mod layouts;
 mod monitor;
 mod owner;
 mod repartition;
 mod retention;
-mod runtime;
 mod upkeep;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -16,7 +17,6 @@ use cdi::SpecDir;
 use kubelet_plugin::{Claims, OwnNode, Publisher, Server, ServerConfig};
 pub use monitor::NodeState;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::layouts::{Layouts, Policy};
 use self::monitor::Monitor;
@@ -25,6 +25,7 @@ use self::retention::Retention;
 use crate::claims::{ClaimFiles, Ledger, Preparer};
 use crate::cli::PluginOptions;
 use crate::node::Scanner;
+use crate::runtime::{self, Stop};
 use crate::specs::BaseSpec;
 use crate::{DRIVER_NAME, Fatal};
 
@@ -34,18 +35,14 @@ pub fn run(options: PluginOptions) -> Result<(), Fatal> {
     for gate in options.feature_gates.unsupported() {
         tracing::warn!("the feature gate {gate} is on, but this release lacks that feature");
     }
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(options))
+    runtime::run(async |stop| serve(options, stop).await)
 }
 
-async fn serve(options: PluginOptions) -> Result<(), Fatal> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let client = kubelet_plugin::connect(options.kubeconfig.as_deref())
-        .await
-        .map_err(|cause| format!("no access to a cluster: {cause}"))?;
-
+async fn serve(options: PluginOptions, stop: Stop) -> Result<(), Fatal> {
+    let client = runtime::connect(options.kubeconfig.as_deref()).await?;
     let (name, directory) = (&options.node_name, options.plugin_directory());
     let (ledger, specs) = (Ledger::open(&directory)?, SpecDir::new(&options.cdi_root, options.cdi_format));
-    let nvml = options.node.nvml().taking_turns_at(ledger.nvml_lock_path());
+    let nvml = options.node.nvml().taking_turns_in(ledger.lock_directory());
     let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
     let retention =
         Arc::new(Retention::new(directory.join("retired"), scanner.store_directory(), ledger.clone()));
@@ -54,11 +51,13 @@ async fn serve(options: PluginOptions) -> Result<(), Fatal> {
     let node = Monitor { scanner, files: files.clone(), retention: retention.clone() }.start()?;
 
     let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
+    let own_node = OwnNode::watch(&client, DRIVER_NAME, name);
     let on_demand = options.feature_gates.dynamic_mig();
     let preparer = Preparer {
         node_name: name.clone(),
         on_demand,
         claims: claims.clone(),
+        own_node: own_node.clone(),
         node: node.clone(),
         files: files.clone(),
     };
@@ -73,24 +72,20 @@ async fn serve(options: PluginOptions) -> Result<(), Fatal> {
     }
 
     let host_proc = options.node.through_host_root("/proc".as_ref());
-    tokio::spawn(runtime::warn_if_cdi_is_off(client.clone(), options.node_name.clone(), host_proc));
+    tokio::spawn(containerd::warn_if_cdi_is_off(client.clone(), options.node_name.clone(), host_proc));
 
     let publisher = Publisher::new(&client, DRIVER_NAME, name);
     let layouts = Layouts {
         policy: Policy { on_demand, options: options.mig.clone() },
         node_name: name.clone(),
-        own_node: OwnNode::watch(&client, DRIVER_NAME, name),
+        own_node,
         claims,
         ledger,
         published: publisher.published(),
     };
-    let owner = Owner { server: server.status(), publisher, layouts, files, retention };
-    let outcome = tokio::select! {
-        failure = owner.run(node) => failure.map(drop),
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-    };
-    tracing::info!("stopping");
+    let labels_clique = options.gpu_clique_label_enabled;
+    let owner = Owner { server: server.status(), publisher, layouts, labels_clique, files, retention };
+    let outcome = stop.or_failure_of(owner.run(node)).await;
     server.shutdown().await;
     outcome
 }

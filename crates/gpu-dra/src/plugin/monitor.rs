@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nvidia::Fabric;
 use tokio::sync::watch;
 
 use super::retention::Retention;
@@ -10,7 +11,8 @@ use crate::claims::ClaimFiles;
 use crate::node::{Look, Node, Scanner};
 
 const POLL: Duration = Duration::from_secs(1);
-/// Not every fault ends with a change to a file, so a look that lacks devices is repeated by the clock.
+/// Not every fault ends with a change to a file, nor does any file show the fabric. So a look that
+/// lacks devices, or has a fabric, is repeated by the clock.
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
 /// The same for what is less urgent: a missing attribute, and a MIG mode switch, which no file shows.
 const ROUTINE_LOOK: Duration = Duration::from_secs(60);
@@ -43,10 +45,9 @@ impl Monitor {
         loop {
             let changes = ledger.partition_changes();
             let Look { node, mut warnings, freshness } = self.scanner.look();
-            let node = node.map_err(|cause| cause.to_string()).and_then(|node| {
-                let holdings = ledger.holdings(&node.inventory).map_err(|cause| cause.to_string())?;
-                Ok(Arc::new(Node { holdings, ..node }))
-            });
+            let node = node.map_err(|cause| cause.to_string());
+            let node =
+                node.and_then(|node| ledger.complete(node).map(Arc::new).map_err(|cause| cause.to_string()));
             if ledger.partition_changes() != changes {
                 continue;
             }
@@ -54,6 +55,12 @@ impl Monitor {
 
             let wait = next_look(state.as_deref().ok(), &mut retry);
             warnings.extend(state.as_ref().err().map(|reason| format!("no GPU is offered: {reason}")));
+            let fabric = state.iter().map(|node| &node.inventory.fabric);
+            warnings.extend(
+                fabric
+                    .filter(|fabric| matches!(fabric, Fabric::Starting | Fabric::Broken(_)))
+                    .map(Fabric::to_string),
+            );
             let renamed = state.iter().flat_map(|node| &node.holdings.renamed);
             warnings
                 .extend(renamed.map(|gpu| {
@@ -93,6 +100,9 @@ fn next_look(node: Option<&Node>, retry: &mut Duration) -> Duration {
         return std::mem::replace(retry, LONGEST_RETRY.min(*retry * 2));
     };
     *retry = POLL;
+    if inventory.fabric != Fabric::Absent {
+        return LONGEST_RETRY;
+    }
     if inventory.problems.is_empty() && !inventory.gpus.iter().any(|gpu| gpu.mig.supported) {
         Duration::MAX
     } else {

@@ -1,4 +1,4 @@
-//! What only one of a node's plugin pods may do: publish, repartition and clean up.
+//! What only one of a node's plugin pods may do: publish, label, repartition and clean up.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -17,6 +17,7 @@ pub struct Owner {
     pub server: Status,
     pub publisher: Publisher,
     pub layouts: Layouts,
+    pub labels_clique: bool,
     pub files: Arc<ClaimFiles>,
     pub retention: Arc<Retention>,
 }
@@ -31,9 +32,11 @@ impl Owner {
 
         let (pool, wanted) = watch::channel(None);
         let offer = offer(node.clone(), self.layouts.own_node.clone(), self.layouts.policy.clone(), pool);
+        let labels = super::labels::run(node.clone(), self.layouts.own_node.clone());
         tokio::select! {
             never = self.publisher.run(wanted) => Ok(never),
             failure = offer => failure,
+            failure = labels, if self.labels_clique => failure,
             failure = self.layouts.run(node.clone()) => failure,
             failure = Upkeep::new(self.files, self.retention).run(node) => failure,
         }
@@ -49,10 +52,10 @@ async fn offer(
 ) -> Result<Infallible, Fatal> {
     loop {
         let layout = own_node
-            .annotations
+            .metadata
             .borrow_and_update()
             .as_ref()
-            .map(|all| policy.layout(all).unwrap_or_default());
+            .map(|node| policy.layout(&node.annotations).unwrap_or_default());
         let wanted = match (&*node.borrow_and_update(), layout) {
             (NodeState::Unknown, _) | (_, None) => None,
             (NodeState::Unavailable(_), _) => Some(Pool::default()),
@@ -63,7 +66,7 @@ async fn offer(
         pool.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
         tokio::select! {
             changed = node.changed() => changed.map_err(|_| "the node's monitor has stopped")?,
-            changed = own_node.annotations.changed() => changed?,
+            changed = own_node.metadata.changed() => changed?,
         }
     }
 }

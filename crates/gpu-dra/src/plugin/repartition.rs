@@ -3,7 +3,7 @@
 use nvidia::{Gpu, Mig, MigEditor, MigError};
 
 use crate::Fatal;
-use crate::claims::Ledger;
+use crate::claims::{Ledger, MODE_PATIENCE};
 use crate::devices::{gpu_name, is_on};
 use crate::layout::Target;
 use crate::node::{NVML_LIBRARY, Node};
@@ -23,6 +23,11 @@ pub fn apply(
     for record in ledger.holders(&gpu.uuid)?.iter().map(|uid| ledger.read(uid)) {
         let Some(record) = record? else { continue };
         let held = record.owned().filter(|device| device.uuid == gpu.uuid);
+        if let Some(device) = held.clone().find(|device| device.on_demand().is_some()) {
+            return Err(
+                format!("claim {}/{} has {}, on demand", record.namespace, record.name, device.name).into()
+            );
+        }
         allocated.extend(
             held.map(|device| (device.name.clone(), format!("{}/{}", record.namespace, record.name))),
         );
@@ -33,6 +38,8 @@ pub fn apply(
     let mig = editor.look()?;
     // A reboot takes the partitions and leaves their claims, which wait for exactly this. So a claim
     // is no obstacle if its device is among those to be made, and nothing is to be destroyed.
+    let target =
+        &target.around(gpu, &allocated.iter().map(|(device, _)| device.as_str()).collect::<Vec<_>>());
     let only_adds =
         mig.instances.iter().all(|instance| instance.computes.is_empty() || target.keeps(&mig, instance));
     let coming = target.device_names(gpu);
@@ -46,6 +53,9 @@ pub fn apply(
 
     let changed = change(&mut editor, &mig, target);
     ledger.set_mode_is_ours(&gpu.uuid, false)?;
+    if let Err(MigError::NeedsReset) = changed {
+        ledger.note_mode_is_fixed(&gpu.uuid, &node.boot_id)?;
+    }
     ledger.note_partition_change()?;
     changed?;
     tracing::info!("{} has been repartitioned", gpu_name(gpu));
@@ -56,8 +66,8 @@ fn change(editor: &mut MigEditor<'_>, mig: &Mig, target: &Target) -> Result<(), 
     let (kept, doomed): (Vec<_>, Vec<_>) =
         mig.instances.iter().partition(|instance| target.keeps(mig, instance));
     doomed.iter().try_for_each(|instance| editor.destroy(instance.id))?;
-    let Target::Partitions(partitions) = target else { return editor.set_mode(false) };
-    editor.set_mode(true)?;
+    let Target::Partitions(partitions) = target else { return editor.set_mode(false, MODE_PATIENCE) };
+    editor.set_mode(true, MODE_PATIENCE)?;
     for (profile, placement) in
         partitions.iter().filter(|(_, at)| kept.iter().all(|instance| instance.placement != *at))
     {

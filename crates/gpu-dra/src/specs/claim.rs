@@ -14,14 +14,13 @@ pub fn file_name(uid: &str) -> String {
 
 /// The kubelet reports health under the first ID, so that is one that no other device has.
 pub fn cdi_ids(record: &Record, device: &HeldDevice) -> Vec<String> {
-    let mut ids = vec![
-        cdi::qualified_name(super::base::KIND, &super::base::name_of(device)),
-        cdi::qualified_name(KIND, &device_name(record, device)),
-    ];
-    if device.on_demand().is_some() {
-        ids.reverse();
+    let own = cdi::qualified_name(KIND, &device_name(record, device));
+    let base = cdi::qualified_name(super::base::KIND, &super::base::name_of(device));
+    match device {
+        HeldDevice { channel: Some(_), .. } => vec![own],
+        _ if device.on_demand().is_some() => vec![own, base],
+        _ => vec![base, own],
     }
-    ids
 }
 
 pub fn spec(record: &Record) -> Spec {
@@ -38,6 +37,9 @@ fn device_name(record: &Record, device: &HeldDevice) -> String {
 
 /// A variable for each device, since one list would be overwritten by the next device's.
 fn edits(device: &HeldDevice) -> ContainerEdits {
+    if let Some(channel) = &device.channel {
+        return ContainerEdits { device_nodes: channel.nodes.clone(), ..Default::default() };
+    }
     let (uuid, device_nodes) = match device.on_demand().map(|(_, on_demand)| &on_demand.stage) {
         Some(Stage::Made { uuid, nodes, .. }) => (uuid, nodes.clone()),
         _ => (

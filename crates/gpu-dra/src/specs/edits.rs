@@ -58,7 +58,7 @@ pub fn capability_nodes(node: &Node, partition: &Partition) -> Result<Vec<cdi::D
     Ok(only_nodes(node, &node.device_nodes.of_partition(partition)?).device_nodes)
 }
 
-fn only_nodes(node: &Node, nodes: &[DeviceNode]) -> ContainerEdits {
+pub fn only_nodes(node: &Node, nodes: &[DeviceNode]) -> ContainerEdits {
     let mut edits = ContainerEdits { device_nodes: device_nodes(node, nodes), ..Default::default() };
     node.to_host.apply_to_edits(&mut edits);
     edits

@@ -6,6 +6,7 @@ mod bad_claims;
 mod commands;
 mod discovery;
 mod driver_changes;
+mod imex;
 mod interruptions;
 mod lifecycle;
 mod mig;

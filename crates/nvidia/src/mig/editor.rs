@@ -1,6 +1,7 @@
 //! Changing one GPU's partitions.
 
 use std::path::Path;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
@@ -46,11 +47,11 @@ impl<'a> MigEditor<'a> {
 
     /// Whether any process runs on the GPU or on one of its instances.
     pub fn is_busy(&mut self) -> Result<bool, MigError> {
-        self.ask(Access::Shared, Request::IsBusy { gpu: self.gpu.into() })
+        self.ask(Access::Changing(self.gpu), Request::IsBusy { gpu: self.gpu.into() })
     }
 
-    /// Switches MIG mode, if it is not so already. That waits until no other worker has NVML open.
-    pub fn set_mode(&mut self, enabled: bool) -> Result<(), MigError> {
+    /// Switches MIG mode, if it is not so already. That waits for `patience` until no other worker has NVML open.
+    pub fn set_mode(&mut self, enabled: bool, patience: Duration) -> Result<(), MigError> {
         match self.look()? {
             mig if mig.enabled == enabled && mig.pending == enabled => return Ok(()),
             mig if !mig.switchable => {
@@ -58,24 +59,25 @@ impl<'a> MigEditor<'a> {
             }
             _ => self.session = None,
         }
-        let switched = self.change(Access::Exclusive, MigChange::SetMode { enabled });
+        let request = Request::SetMode { gpu: self.gpu.into(), enabled };
+        let can_switch = self.ask::<bool>(Access::SwitchingMode(self.gpu, patience), request);
         self.session = None;
-        switched
+        can_switch?.then_some(()).ok_or(MigError::NeedsReset)
     }
 
     /// Makes a GPU instance. After [`NvmlError::Refused`], it is certain that none was made.
     pub fn create(&mut self, profile_id: u32, placement: Placement) -> Result<(), MigError> {
-        self.change(Access::Shared, MigChange::Create { profile_id, placement })
+        self.change(MigChange::Create { profile_id, placement })
     }
 
     /// Gives an empty GPU instance one compute instance of its full size.
     pub fn fill(&mut self, profile_id: u32, placement: Placement) -> Result<(), MigError> {
-        self.change(Access::Shared, MigChange::Fill { profile_id, placement })
+        self.change(MigChange::Fill { profile_id, placement })
     }
 
     /// Destroys a GPU instance with its compute instances.
     pub fn destroy(&mut self, instance_id: u32) -> Result<(), MigError> {
-        self.change(Access::Shared, MigChange::Destroy { instance_id })
+        self.change(MigChange::Destroy { instance_id })
     }
 
     /// The one device of the instance at this placement.
@@ -92,15 +94,15 @@ impl<'a> MigEditor<'a> {
     }
 
     fn facts(&mut self) -> Result<GpuFacts, MigError> {
-        self.ask(Access::Shared, Request::Describe(Which::Uuid(self.gpu.into())))
+        self.ask(Access::Changing(self.gpu), Request::Describe(Which::Uuid(self.gpu.into())))
     }
 
-    fn change(&mut self, access: Access, change: MigChange) -> Result<(), MigError> {
-        self.ask(access, Request::Change { gpu: self.gpu.into(), change })
+    fn change(&mut self, change: MigChange) -> Result<(), MigError> {
+        self.ask(Access::Changing(self.gpu), Request::Change { gpu: self.gpu.into(), change })
     }
 
     /// A worker that missed a deadline is killed, so that its call can't finish behind the caller's back.
-    fn ask<T: DeserializeOwned>(&mut self, access: Access, request: Request) -> Result<T, MigError> {
+    fn ask<T: DeserializeOwned>(&mut self, access: Access<'_>, request: Request) -> Result<T, MigError> {
         let mut session = match self.session.take() {
             Some(session) => session,
             None => Session::start(self.nvml, self.library, access)?.0,

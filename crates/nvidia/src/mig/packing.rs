@@ -30,7 +30,13 @@ impl Mig {
     }
 
     /// A placement for each of these profiles on an empty card, if they fit. The answer is always the same.
-    pub fn arrange<'a>(&self, profiles: &[&'a MigProfile]) -> Option<Vec<(&'a MigProfile, Placement)>> {
+    ///
+    /// The first profiles go to the `pinned` placements.
+    pub fn arrange<'a>(
+        &self,
+        profiles: &[&'a MigProfile],
+        pinned: &[Placement],
+    ) -> Option<Vec<(&'a MigProfile, Placement)>> {
         let count = |profile: &MigProfile| profiles.iter().filter(|other| other.id == profile.id).count();
         if profiles.iter().any(|profile| count(profile) > profile.max_count as usize) {
             return None;
@@ -38,10 +44,10 @@ impl Mig {
         profiles.iter().map(|profile| profile.resources).try_fold(self.total(), Resources::without)?;
 
         let mut largest_first = profiles.to_vec();
-        largest_first.sort_by_key(|profile| {
+        largest_first.get_mut(pinned.len()..)?.sort_by_key(|profile| {
             std::cmp::Reverse((profile.resources.memory_mib, profile.slices, profile.id))
         });
-        let placements = self.place(&largest_first, Vec::new())?;
+        let placements = self.place(&largest_first, pinned.into())?;
         Some(largest_first.into_iter().zip(placements).collect())
     }
 

@@ -78,8 +78,17 @@ pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Ve
     Ok(profiles)
 }
 
-/// Found through the profiles, since the list of MIG devices lacks an instance with no compute instance.
+/// An instance that is destroyed meanwhile spoils its handle, which must not cost the GPU its others.
 pub(super) fn instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
+    let again = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        list_instances(gpu, profiles)
+    };
+    (0..5).fold(list_instances(gpu, profiles), |listed, _| listed.or_else(again))
+}
+
+/// Through the profiles, since the list of MIG devices lacks an instance with no compute instance.
+fn list_instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
     let mut instances = Vec::new();
     for profile in profiles {
         for instance in from("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile.id))? {
@@ -119,7 +128,6 @@ pub(super) fn is_busy(gpu: &Device<'_>) -> Result<bool, String> {
 
 pub(super) fn change(gpu: &Device<'_>, change: MigChange) -> Result<(), String> {
     match change {
-        MigChange::SetMode { enabled } => set_mode(gpu, enabled),
         MigChange::Create { profile_id, placement } => {
             from("nvmlDeviceCreateGpuInstanceWithPlacement", Instance::create(gpu, profile_id, placement))
                 .map(drop)
@@ -129,20 +137,24 @@ pub(super) fn change(gpu: &Device<'_>, change: MigChange) -> Result<(), String> 
     }
 }
 
-fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<(), String> {
+/// `false` where even a newer card needs a reset, as when it is passed through to a virtual machine.
+pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<bool, String> {
     let outcome = raw_mig::set_mode(gpu, enabled);
     let now = mode(gpu, None)?;
     if now.enabled == enabled {
-        return Ok(());
+        return Ok(true);
     }
     // A refused change stays pending, and would take effect unasked at the next reset.
     if now.pending == enabled {
         let _ = raw_mig::set_mode(gpu, now.enabled);
     }
-    let cause = outcome.err().map_or("the mode did not change".into(), |error| error.to_string());
-    Err(format!(
-        "nvmlDeviceSetMigMode: {cause}. Stop whatever has the GPU open, such as DCGM or a monitoring agent"
-    ))
+    match outcome {
+        Ok(()) | Err(NvmlError::ResetRequired | NvmlError::NotSupported) => Ok(false),
+        Err(error @ NvmlError::InUse) => Err(format!(
+            "nvmlDeviceSetMigMode: {error}. Stop whatever has the GPU open, such as DCGM or a monitoring agent"
+        )),
+        Err(error) => from("nvmlDeviceSetMigMode", Err(error)),
+    }
 }
 
 fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), String> {

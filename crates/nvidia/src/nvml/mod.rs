@@ -6,16 +6,17 @@ mod queries;
 mod raw;
 mod raw_mig;
 mod session;
+mod turns;
 mod worker;
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub(crate) use session::Session;
+pub(crate) use turns::Access;
 pub use worker::serve_worker;
 
 /// One stuck worker may be one sick GPU, so a second may serve the others. More would only pile up.
@@ -30,6 +31,9 @@ pub enum NvmlError {
     /// The call is still running.
     #[error("no answer within {0:?}")]
     Hung(Duration),
+    /// Another worker would not make way.
+    #[error("other NVML work on this node did not end within {0:?}")]
+    Busy(Duration),
     /// The worker crashed, or could not be started.
     #[error("the NVML worker failed: {0}")]
     Worker(String),
@@ -47,43 +51,31 @@ pub struct Deadlines {
     pub query: Duration,
 }
 
-/// Whether other workers may have NVML open meanwhile. Any that does blocks a MIG mode change.
-#[derive(Clone, Copy)]
-pub(crate) enum Access {
-    Shared,
-    Exclusive,
-}
-
 /// Starts NVML workers, and keeps count of those that would not die.
 #[derive(Debug)]
 pub struct Nvml {
     program: PathBuf,
     arguments: Vec<OsString>,
     deadlines: Deadlines,
-    lock_file: Option<PathBuf>,
+    lock_directory: Option<PathBuf>,
     killed: Mutex<Vec<Child>>,
 }
 
 impl Nvml {
     /// `program`, given `arguments`, must call [`serve_worker`].
     pub fn new(program: impl Into<PathBuf>, arguments: Vec<OsString>, deadlines: Deadlines) -> Self {
-        Self { program: program.into(), arguments, deadlines, lock_file: None, killed: Mutex::default() }
+        Self { program: program.into(), arguments, deadlines, lock_directory: None, killed: Mutex::default() }
     }
 
-    /// Has the workers of every process that names this file stand aside for each other's mode changes.
+    /// Has the workers of every process that names this directory take turns, through lock files in it.
     #[must_use]
-    pub fn taking_turns_at(self, lock_file: impl Into<PathBuf>) -> Self {
-        Self { lock_file: Some(lock_file.into()), ..self }
+    pub fn taking_turns_in(self, directory: impl Into<PathBuf>) -> Self {
+        Self { lock_directory: Some(directory.into()), ..self }
     }
 
-    fn wait_for_turn(&self, access: Access) -> std::io::Result<Option<File>> {
-        let Some(path) = &self.lock_file else { return Ok(None) };
-        let file = File::options().create(true).append(true).open(path)?;
-        match access {
-            Access::Shared => file.lock_shared()?,
-            Access::Exclusive => file.lock()?,
-        }
-        Ok(Some(file))
+    fn wait_for_turn(&self, access: Access<'_>) -> Result<turns::Turn, NvmlError> {
+        let wait = |directory| turns::Turn::wait(directory, access, self.deadlines.slow);
+        self.lock_directory.as_deref().map_or(Ok(turns::Turn::default()), wait)
     }
 
     fn command(&self, library: &Path) -> Result<Command, NvmlError> {

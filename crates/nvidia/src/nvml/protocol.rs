@@ -19,8 +19,12 @@ pub(crate) enum Request {
     Start { library: PathBuf },
     /// Answered by [`GpuFacts`].
     Describe(Which),
+    /// Answered by [`FabricFacts`], or by `None` for a card that has no fabric.
+    Fabric { index: u32 },
     /// Answered by a `bool`.
     IsBusy { gpu: String },
+    /// Answered by `true`, or by `false` if the GPU would need a reset for it.
+    SetMode { gpu: String, enabled: bool },
     /// Answered by `()`.
     Change { gpu: String, change: MigChange },
 }
@@ -33,7 +37,6 @@ pub(crate) enum Which {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum MigChange {
-    SetMode { enabled: bool },
     Create { profile_id: u32, placement: Placement },
     Fill { profile_id: u32, placement: Placement },
     Destroy { instance_id: u32 },
@@ -61,4 +64,12 @@ pub(crate) struct GpuFacts {
     pub(crate) addressing_mode: Option<u32>,
     pub(crate) mig: Mig,
     pub(crate) failed_queries: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FabricFacts {
+    pub(crate) state: u8,
+    pub(crate) status: u32,
+    pub(crate) cluster: [u8; 16],
+    pub(crate) clique: u32,
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::protocol::{GpuFacts, SystemFacts, Which};
+use super::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
 use super::{mig, raw};
 
 pub(super) fn start(library: &Path) -> Result<Nvml, String> {
@@ -66,6 +66,13 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         mig,
         failed_queries: queries.failed,
     })
+}
+
+pub(super) fn fabric(gpu: &Device<'_>) -> Result<Option<FabricFacts>, String> {
+    match raw::fabric(gpu) {
+        Err(error) if is_unsupported(&error) => Ok(None),
+        other => other.map(Some).map_err(|error| format!("nvmlDeviceGetGpuFabricInfo: {error}")),
+    }
 }
 
 pub(super) fn is_unsupported(error: &NvmlError) -> bool {

@@ -4,7 +4,11 @@
 
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
-use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlDeviceAddressingMode_t, nvmlMemory_t, nvmlReturn_t};
+use nvml_wrapper_sys::bindings::{
+    nvmlDevice_t, nvmlDeviceAddressingMode_t, nvmlGpuFabricInfo_t, nvmlMemory_t, nvmlReturn_t,
+};
+
+use super::protocol::FabricFacts;
 
 /// A call that fills in one value about a device.
 type Query<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
@@ -38,6 +42,18 @@ pub(super) fn addressing_mode(gpu: &Device<'_>) -> Result<u32, NvmlError> {
     let mode =
         nvmlDeviceAddressingMode_t { version: struct_version::<nvmlDeviceAddressingMode_t>(1), value: 0 };
     Ok(query(gpu, &gpu.nvml().lib().nvmlDeviceGetAddressingMode, mode)?.value)
+}
+
+/// The first version of the call, which every driver with a fabric has.
+pub(super) fn fabric(gpu: &Device<'_>) -> Result<FabricFacts, NvmlError> {
+    let blank = nvmlGpuFabricInfo_t { clusterUuid: [0; 16], status: 0, cliqueId: 0, state: 0 };
+    let info = query(gpu, &gpu.nvml().lib().nvmlDeviceGetGpuFabricInfo, blank)?;
+    Ok(FabricFacts {
+        state: info.state,
+        status: info.status,
+        cluster: info.clusterUuid,
+        clique: info.cliqueId,
+    })
 }
 
 /// The first version of the call, which also answers without `libcuda`.

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::Child;
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
@@ -24,22 +24,23 @@ pub(crate) struct Session<'a> {
     partial: Vec<u8>,
     next_id: u64,
     /// Released only after the worker is dead.
-    _turn: Option<std::fs::File>,
+    _turn: super::turns::Turn,
 }
 
 impl<'a> Session<'a> {
     pub(crate) fn start(
         nvml: &'a Nvml,
         library: &Path,
-        access: Access,
+        access: Access<'_>,
     ) -> Result<(Self, SystemFacts), NvmlError> {
-        let _turn = nvml.wait_for_turn(access).map_err(worker_failed)?;
+        let mut turn = nvml.wait_for_turn(access)?;
         let (ours, theirs) = UnixStream::pair().map_err(worker_failed)?;
         // Whatever the library prints must not get into this program's output.
-        let worker = nvml.command(library)?.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).spawn();
+        let output = turn.gpu.take().map_or(io::stderr().into(), Stdio::from);
+        let worker = nvml.command(library)?.stdin(OwnedFd::from(theirs)).stdout(output).spawn();
         let worker = Some(worker.map_err(worker_failed)?);
         let mut session =
-            Self { nvml, worker, socket: BufReader::new(ours), partial: Vec::new(), next_id: 0, _turn };
+            Self { nvml, worker, socket: BufReader::new(ours), partial: Vec::new(), next_id: 0, _turn: turn };
         let facts = session.ask(Request::Start { library: library.into() })?;
         Ok((session, facts))
     }
@@ -54,8 +55,12 @@ impl<'a> Session<'a> {
 
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T, NvmlError> {
         let limit = match request {
-            Request::Start { .. } | Request::Change { .. } => self.nvml.deadlines.slow,
-            Request::Describe(_) | Request::IsBusy { .. } => self.nvml.deadlines.query,
+            Request::Start { .. } | Request::SetMode { .. } | Request::Change { .. } => {
+                self.nvml.deadlines.slow
+            }
+            Request::Describe(_) | Request::Fabric { .. } | Request::IsBusy { .. } => {
+                self.nvml.deadlines.query
+            }
         };
         self.ask_all(vec![request], limit).remove(0)
     }

@@ -42,7 +42,9 @@ fn answer(request: Request) -> Result<Value, String> {
             encode(queries::system(LIBRARY.get_or_init(|| nvml))?)
         }
         Request::Describe(which) => encode(queries::gpu(&device(which)?)?),
+        Request::Fabric { index } => encode(queries::fabric(&device(Which::Index(index))?)?),
         Request::IsBusy { gpu } => encode(mig::is_busy(&device(Which::Uuid(gpu))?)?),
+        Request::SetMode { gpu, enabled } => encode(mig::set_mode(&device(Which::Uuid(gpu))?, enabled)?),
         Request::Change { gpu, change } => mig::change(&device(Which::Uuid(gpu))?, change).and_then(encode),
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::abi::{Device, Error, Result};
 use crate::model::identity::View;
 use crate::model::profile::Profile;
-use crate::model::state::{Effect, Gpu, unversioned};
+use crate::model::state::{Effect, Gpu, HANGING, unversioned};
 
 pub const POLL: Duration = Duration::from_millis(20);
 
@@ -36,7 +36,11 @@ impl Call {
             match faults.find(|fault| fault.gpu.is_none() || fault.gpu == gpu).map(|fault| fault.effect) {
                 Some(Effect::NotSupported) => return Err(Error::NotSupported),
                 Some(Effect::Unknown) => return Err(Error::Unknown),
-                Some(Effect::Hang) => std::thread::sleep(POLL),
+                Some(Effect::Hang) => {
+                    // Tells a test that the call has been reached.
+                    view.root.iter().for_each(|root| drop(std::fs::write(root.join(HANGING), self.0)));
+                    std::thread::sleep(POLL);
+                }
                 None => return Ok(view),
             }
         }

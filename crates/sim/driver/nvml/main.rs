@@ -8,6 +8,7 @@ mod abi;
 mod clients;
 mod device;
 mod events;
+mod fabric;
 mod instances;
 #[path = "../../src/model/mod.rs"]
 pub mod model;

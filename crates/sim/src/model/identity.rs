@@ -44,8 +44,10 @@ impl View {
         let mut parts = std::str::from_utf8(std::hint::black_box(&BLANK)).ok()?.split('\0');
         let (created_at, then) = (parts.next()?, State::parse(parts.next()?)?);
         let version = then.installed.clone();
-        // A plugin's container has the node at one of the last two.
-        for root in [created_at, "/driver-root", &format!("/host-root{created_at}")].map(PathBuf::from) {
+        // The chart's host has the node at the second place, and its plugin at one of the last two.
+        for root in [created_at, "/var/lib/gpu-sim", "/driver-root", &format!("/host-root{created_at}")]
+            .map(PathBuf::from)
+        {
             if let Some(state) = State::load(&root).ok().filter(|state| state.id == then.id) {
                 return state.loaded.is_some().then_some(Self { version, root: Some(root), state });
             }

@@ -6,6 +6,7 @@ use std::io;
 use std::path::Path;
 use std::str::FromStr;
 
+use super::fabric::Fabric;
 use super::mig::{Instance, Mig};
 use super::profile::Profile;
 
@@ -13,6 +14,8 @@ use super::profile::Profile;
 pub const DIRECTORY: &str = "gpu-sim";
 /// The file that each NVML client keeps locked.
 pub const CLIENTS: &str = "gpu-sim/clients";
+/// The file that names the call which hung last.
+pub const HANGING: &str = "gpu-sim/hanging";
 
 /// A node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +32,8 @@ pub struct State {
     pub loaded: Option<String>,
     /// Whether `nvidia-uvm` is loaded too.
     pub uvm_loaded: bool,
+    /// Its NVLink fabric.
+    pub fabric: Fabric,
     /// By NVML index.
     pub gpus: Vec<Gpu>,
     /// Calls that misbehave.
@@ -140,6 +145,7 @@ impl State {
             installed: installed.into(),
             loaded: read_optional(loaded)?,
             uvm_loaded: uvm_loaded.parse().ok()?,
+            fabric: Fabric::usual_for(profile),
             gpus: Vec::new(),
             faults: Vec::new(),
             xids: Vec::new(),
@@ -175,6 +181,15 @@ impl State {
                         gpu: read_optional(gpu)?,
                     });
                 }
+                ["fabric", phase, cluster, clique, channels] => {
+                    let (phase, cluster) = (phase.parse().ok()?, cluster.parse().ok()?);
+                    state.fabric = Fabric {
+                        phase,
+                        cluster,
+                        clique: clique.parse().ok()?,
+                        channels: channels.parse().ok()?,
+                    };
+                }
                 ["xid", gpu, code] => state.xids.push((gpu.parse().ok()?, code.parse().ok()?)),
                 _ => return None,
             }
@@ -192,6 +207,8 @@ impl Display for State {
             profile.name,
             show_optional(loaded)
         )?;
+        let Fabric { phase, cluster, clique, channels } = self.fabric;
+        writeln!(f, "fabric {} {cluster} {clique} {channels}", phase.name())?;
         for Gpu { uuid, minor, bus, lost, busy, mig } in &self.gpus {
             writeln!(f, "gpu {uuid} {minor} {bus} {lost} {busy} {} {}", mig.enabled, mig.pending)?;
             for (id, Instance { shape, start, computes, busy }) in &mig.instances {

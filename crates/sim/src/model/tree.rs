@@ -15,6 +15,10 @@ const GPU_MAJOR: u32 = 195;
 const DRM_MAJOR: u32 = 226;
 const UVM_MAJOR: u32 = 509;
 const CAPABILITY_MAJOR: u32 = 510;
+const CHANNEL_MAJOR: u32 = 511;
+
+/// Where the nodes of IMEX channels belong.
+pub const CHANNEL_NODES: &str = "dev/nvidia-caps-imex-channels";
 
 enum Item {
     Text(String),
@@ -52,6 +56,9 @@ fn devices(state: &State) -> String {
         text += &format!("{DRM_MAJOR} drm\n");
         text.extend(state.uvm_loaded.then(|| format!("{UVM_MAJOR} nvidia-uvm\n")));
         text += &format!("{CAPABILITY_MAJOR} nvidia-caps\n");
+        text.extend(
+            (state.fabric.channels > 0).then(|| format!("{CHANNEL_MAJOR} nvidia-caps-imex-channels\n")),
+        );
     }
     text + "\nBlock devices:\n259 blkext\n"
 }
@@ -85,8 +92,12 @@ fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
         "NVRM version: NVIDIA UNIX Open Kernel Module for {machine}  {version}  Release Build  (gpu-sim)\n"
     );
     add("proc/driver/nvidia/version", Item::Text(banner));
-    let params = "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\nRegistryDwords: \"\"\n";
-    add("proc/driver/nvidia/params", Item::Text(params.into()));
+    let params = format!(
+        "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\n\
+         ImexChannelCount: {}\nRegistryDwords: \"\"\n",
+        state.fabric.channels
+    );
+    add("proc/driver/nvidia/params", Item::Text(params));
     add("dev/nvidiactl", Item::Node(GPU_MAJOR, 255));
     add("dev/nvidia-modeset", Item::Node(GPU_MAJOR, 254));
     if state.uvm_loaded {
@@ -130,6 +141,8 @@ fn prune(root: &Path, directory: &Path, items: &Items) -> io::Result<()> {
         match (is_wanted, entry.file_type()?.is_dir()) {
             (true, true) => prune(root, &path, items)?,
             (true, false) => {}
+            // User space makes these, and they last until the next boot.
+            (false, true) if path == Path::new(CHANNEL_NODES) => {}
             (false, true) => fs::remove_dir_all(entry.path())?,
             (false, false) => fs::remove_file(entry.path())?,
         }

@@ -103,8 +103,10 @@ fn after_a_kill_at_any_step_the_next_call_finishes_or_undoes_the_work() {
             } else {
                 scope.spawn(|| kubelet.unprepare(&claim));
             }
-            wait_until(call, || instances(&host) == reached && !host.claim_files().is_empty());
-            std::thread::sleep(Duration::from_millis(300));
+            let hanging = || std::fs::read_to_string(host.path("root").join(gpu_sim::model::state::HANGING));
+            wait_until(call, || {
+                hanging().is_ok_and(|hanging| hanging == call) && instances(&host) == reached
+            });
             drop(plugin);
         });
         // The worker ends a moment after the plugin, and would otherwise finish its call after the repair.
@@ -152,4 +154,61 @@ fn another_nvml_client_blocks_a_mode_change_which_then_does_not_stay_pending() {
     monitor.unlock().unwrap();
     kubelet.prepare(&whole).unwrap();
     assert_eq!(mig_mode(&host, 0), (false, false));
+}
+
+#[test]
+fn a_partition_that_an_operator_makes_after_a_kill_is_not_taken_for_ours() {
+    let host = host_with("h100", 1);
+    let (plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let claim = host.claim("a", &[&small(0)]);
+    host.sim().fail("nvmlDeviceCreateGpuInstanceWithPlacement", Effect::Hang, None).unwrap();
+    kubelet.prepare_all(std::slice::from_ref(&claim), Duration::from_secs(3));
+    drop(plugin);
+    host.sim().partition(0, "1g.10gb@0").unwrap();
+
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    kubelet.unprepare(&claim).unwrap();
+    assert_eq!(partitions(&host, 0), ["1g.10gb@0"]);
+}
+
+#[test]
+fn a_change_that_outlives_its_plugin_ends_before_the_gpu_is_judged() {
+    let host = host_with("h100", 1);
+    let (plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let claim = host.claim("a", &[&small(0)]);
+    host.sim().fail("nvmlDeviceCreateGpuInstanceWithPlacement", Effect::Hang, None).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| kubelet.prepare_all(std::slice::from_ref(&claim), Duration::from_secs(600)));
+        wait_until("the call", || host.path("root").join(gpu_sim::model::state::HANGING).exists());
+        // A hold of our own on the worker's lock stands for a worker that is stuck in the kernel.
+        let lock = host.state(&format!("locks/nvml-{}", host.uuid(0)));
+        let has_it =
+            |id: &String| std::fs::read_link(format!("/proc/{id}/fd/1")).is_ok_and(|target| target == lock);
+        assert!(testkit::names_in("/proc").iter().any(has_it), "the worker itself must hold the lock");
+        drop(plugin);
+        let stuck = File::open(&lock).unwrap();
+        stuck.lock().unwrap();
+
+        let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+        let unprepare = std::thread::spawn({
+            let claim = claim.clone();
+            move || kubelet.unprepare(&claim)
+        });
+        std::thread::sleep(Duration::from_secs(1));
+        host.sim().partition(0, "1g.10gb@0:").unwrap();
+        stuck.unlock().unwrap();
+        unprepare.join().unwrap().unwrap();
+    });
+    assert_as_new(&host, "the late creation");
+}
+
+#[test]
+fn a_gpu_that_turns_out_to_need_a_reset_is_no_longer_offered_in_parts() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    host.sim().fail("nvmlDeviceSetMigMode", Effect::NotSupported, None).unwrap();
+    assert_has(kubelet.prepare(&host.claim("a", &[&small(0)])).unwrap_err(), "only with a GPU reset");
+    host.wait_for_devices(&["gpu-0"]);
+    host.sim().reboot().unwrap();
+    wait_for_count(&host, 26);
 }

@@ -109,14 +109,15 @@ fn nothing_is_cut_before_the_withdrawal_has_reached_the_api_server() {
 #[test]
 fn after_a_reboot_the_partitions_come_back_for_the_claims_that_wait_for_them() {
     let host = host_with("h100", 1);
-    let (plugin, kubelet) = applying(&host, "1g.10gb");
-    wait_for_count(&host, 7);
-    let claim = host.claim("a", &[&small(3)]);
+    // These match the layout, but are not where the plugin would have put them.
+    host.sim().partition(0, "3g.40gb@0 1g.10gb@4 1g.10gb@5").unwrap();
+    let (plugin, kubelet) = applying(&host, "3g.40gb,1g.10gb*2");
+    let claim = host.claim("a", &["gpu-0-mig-3g40gb-9-0", &small(5)]);
     let devices = kubelet.prepare(&claim).unwrap();
     drop(plugin);
     host.sim().reboot().unwrap();
 
-    let (_plugin, kubelet) = applying(&host, "1g.10gb");
+    let (_plugin, kubelet) = applying(&host, "3g.40gb,1g.10gb*2");
     assert_eq!(
         wait_for("the claim's partition", || kubelet.prepare(&claim), Result::is_ok).unwrap(),
         devices

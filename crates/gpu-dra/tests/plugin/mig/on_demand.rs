@@ -80,6 +80,10 @@ fn others_partitions_are_offered_as_they_are_and_never_destroyed() {
     kubelet.prepare(&ours).unwrap();
     host.sim().reboot().unwrap();
     host.sim().partition(0, "1g.10gb@6").unwrap();
+    wait_until("the offer of it", || {
+        host.devices()
+            .is_some_and(|all| all[0]["name"] == small(6) && all[0]["attributes"].get("uuid").is_some())
+    });
     assert_has(kubelet.prepare(&ours).unwrap_err(), "which someone else made, is in its place");
     kubelet.unprepare(&ours).unwrap();
     assert_eq!(partitions(&host, 0), ["1g.10gb@6"]);
@@ -137,9 +141,11 @@ fn admin_access_changes_no_gpu() {
 
 #[test]
 fn a_slow_mig_call_delays_no_claim_on_another_gpu() {
-    let host = host_with("h100", 3);
+    let host = host_with("h100", 4);
     host.sim().partition(1, "1g.10gb@0").unwrap();
     let (_plugin, kubelet) = host.start(&[ON_DEMAND, "--nvml-timeout=600"]);
+    let last_of_its_gpu = host.claim("last", &["gpu-3-mig-1g10gb-19-0"]);
+    kubelet.prepare(&last_of_its_gpu).unwrap();
     host.sim().fail("nvmlDeviceCreateGpuInstanceWithPlacement", Effect::Hang, Some(0)).unwrap();
     let slow = host.claim("slow", &[&small(0)]);
     std::thread::scope(|scope| {
@@ -153,6 +159,7 @@ fn a_slow_mig_call_delays_no_claim_on_another_gpu() {
             let claim = host.claim(device, &[device]);
             kubelet.prepare(&claim).and_then(|_| kubelet.unprepare(&claim)).unwrap();
         }
+        kubelet.unprepare(&last_of_its_gpu).unwrap();
         assert!(!slow.is_finished());
         host.sim().repair().unwrap();
         slow.join().unwrap().unwrap();
@@ -174,5 +181,6 @@ fn two_pods_switch_the_modes_of_many_gpus_without_blocking_each_other() {
         (0..3).for_each(|_| kubelet.prepare(&claim).and_then(|_| kubelet.unprepare(&claim)).unwrap());
     };
     std::thread::scope(|scope| (0..8).for_each(|number| drop(scope.spawn(move || churn(number)))));
+    pods[0].1.prepare(&host.claim("whole", &["gpu-0", "gpu-1", "gpu-2", "gpu-3"])).unwrap();
     assert_eq!([0, 1, 2, 3].map(|gpu| mig_mode(&host, gpu)), [(false, false); 4]);
 }

@@ -1,0 +1,50 @@
+//! Whether this node can give a claim its IMEX channel.
+
+use nvidia::Fabric;
+
+use crate::node::{NVML_LIBRARY, Node};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ChannelError {
+    #[error("no IMEX channel can be used now: {0}")]
+    NotReady(Fabric),
+    #[error(
+        "the IMEX channel is of clique {pool}, but this node is now in {now}; recreate the claim and its pods"
+    )]
+    OtherClique { pool: String, now: String },
+    #[error(
+        "this node's driver has no IMEX channels; it needs version 550 or later, and NVreg_ImexChannelCount above 1"
+    )]
+    NoChannels,
+    #[error(
+        "IMEX channel {channel} is not among the 1 to {last} that this node hands out; see NVreg_ImexChannelCount"
+    )]
+    OutOfRange { channel: u32, last: u32 },
+}
+
+/// Asks the GPUs now. A job that starts on a fabric that has just failed would hang, not fail.
+pub fn fabric_now(node: &Node) -> Fabric {
+    let gpus: Vec<_> = node.inventory.gpus.iter().map(|gpu| gpu.index).collect();
+    Fabric::discover(&node.nvml, &node.volume.path().join(NVML_LIBRARY), &gpus)
+}
+
+/// `declared` is the node's `imex-domain` label, which stands in for the clique, also where NVML shows none.
+pub fn check_clique(pool: &str, fabric: &Fabric, declared: Option<&str>) -> Result<(), ChannelError> {
+    let now = match (fabric, declared) {
+        (Fabric::Ready(_) | Fabric::Absent, Some(declared)) => declared,
+        (Fabric::Ready(clique), None) => clique,
+        _ => return Err(ChannelError::NotReady(fabric.clone())),
+    };
+    if now == pool { Ok(()) } else { Err(ChannelError::OtherClique { pool: pool.into(), now: now.into() }) }
+}
+
+/// The channel's major. Channel 0 is what programs get that have no claim, so it separates nobody.
+pub fn major_of(channel: u32, channels: Option<nvidia::Channels>) -> Result<u32, ChannelError> {
+    let channels = channels.filter(|channels| channels.count > 1).ok_or(ChannelError::NoChannels)?;
+    let last = channels.count - 1;
+    if (1..=last).contains(&channel) {
+        Ok(channels.major)
+    } else {
+        Err(ChannelError::OutOfRange { channel, last })
+    }
+}

@@ -1,0 +1,193 @@
+//! Which cliques have a pool, and which range of channels each has. Nothing here touches the cluster.
+//!
+//! Cliques of one domain share its IMEX daemons, so their ranges must differ. No range ever moves.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, DOMAIN_LABEL};
+
+/// One slice's worth.
+pub const RANGE_SIZE: u32 = 128;
+const DEFAULT_CHANNELS: u32 = 2048;
+
+/// A node that is in some clique.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    clique: Option<String>,
+    declared: Option<String>,
+    channels: Option<u32>,
+}
+
+impl Member {
+    pub fn of(labels: &BTreeMap<String, String>) -> Option<Self> {
+        let member = Self {
+            clique: labels.get(CLIQUE_LABEL).filter(|clique| !clique.is_empty()).cloned(),
+            declared: imex::declared_pool(labels).map(String::from),
+            channels: labels.get(CHANNELS_LABEL).and_then(|count| count.parse().ok()),
+        };
+        member.pool().is_some().then_some(member)
+    }
+
+    fn pool(&self) -> Option<&str> {
+        self.declared.as_deref().or(self.clique.as_deref())
+    }
+}
+
+/// A label, an operator and its values, as in a node selector.
+pub type Requirement = (&'static str, &'static str, Vec<String>);
+
+/// A clique's pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pool {
+    /// Its channels are those from `range * RANGE_SIZE` on.
+    pub range: u32,
+    /// `None` for a pool with no node left, which stays as it is.
+    pub offer: Option<Offer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub channels: std::ops::Range<u32>,
+    pub nodes: Vec<Requirement>,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub pools: BTreeMap<String, Pool>,
+    pub problems: Vec<String>,
+}
+
+pub fn domain_of(pool: &str) -> &str {
+    pool.split('.').next().unwrap_or(pool)
+}
+
+/// `held` are the pools that must stay, each with its range. Where two disagree, the earlier wins.
+pub fn plan<'a>(members: impl Iterator<Item = &'a Member> + Clone, held: &[(String, u32)]) -> Plan {
+    let mut cliques = BTreeMap::<&str, Vec<&Member>>::new();
+    members
+        .clone()
+        .for_each(|member| cliques.entry(member.pool().unwrap_or_default()).or_default().push(member));
+
+    let (mut plan, mut taken) = (Plan::default(), BTreeSet::new());
+    for (name, range) in held {
+        if !plan.pools.contains_key(name) && taken.insert((domain_of(name), *range)) {
+            plan.pools.insert(name.clone(), Pool { range: *range, offer: None });
+        }
+    }
+    for (name, nodes) in cliques {
+        if !is_pool_name(name) {
+            plan.problems
+                .push(format!("{name:?} can't name a pool: a clique's label must be a lower-case DNS name"));
+            continue;
+        }
+        // A node with no channels refuses them at prepare, and must not take them from the others.
+        let counts = nodes.iter().map(|node| node.channels.unwrap_or(DEFAULT_CHANNELS));
+        let count = counts.filter(|count| *count > 1).min().unwrap_or(0);
+        let free = || (0..).find(|range| !taken.contains(&(domain_of(name), *range))).unwrap_or(0);
+        let range = plan.pools.get(name).map_or_else(free, |pool| pool.range);
+        let first = range.saturating_mul(RANGE_SIZE);
+        let channels = first.max(1)..count.min(first.saturating_add(RANGE_SIZE));
+        if channels.is_empty() {
+            plan.problems.push(format!(
+                "clique {name} gets no IMEX channels: its nodes have {count}, and its range starts at {first}. \
+                 Raise the driver's NVreg_ImexChannelCount"
+            ));
+            continue;
+        }
+        taken.insert((domain_of(name), range));
+        let nodes = selector(name, &nodes, members.clone());
+        plan.pools.insert(name.into(), Pool { range, offer: Some(Offer { channels, nodes }) });
+    }
+    plan
+}
+
+/// A slice's selector has only one term, so it can't say "either label".
+fn selector<'a>(name: &str, nodes: &[&Member], all: impl Iterator<Item = &'a Member>) -> Vec<Requirement> {
+    if nodes.iter().any(|node| node.clique.as_deref() != Some(name)) {
+        return vec![(DOMAIN_LABEL, "In", vec![name.into()])];
+    }
+    let moved_out =
+        all.filter(|node| node.clique.as_deref() == Some(name)).filter_map(|node| node.declared.clone());
+    let others: BTreeSet<_> = moved_out.filter(|pool| pool != name).collect();
+    let not_theirs = (!others.is_empty()).then(|| (DOMAIN_LABEL, "NotIn", others.into_iter().collect()));
+    [(CLIQUE_LABEL, "In", vec![name.into()])].into_iter().chain(not_theirs).collect()
+}
+
+/// A label's value may also have capitals and underscores.
+fn is_pool_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    name.split('.').all(|part| {
+        part.starts_with(is_plain)
+            && part.ends_with(is_plain)
+            && part.chars().all(|c| is_plain(c) || c == '-')
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn node(clique: &str, declared: &str, channels: &str) -> Member {
+        let labels = [(CLIQUE_LABEL, clique), (DOMAIN_LABEL, declared), (CHANNELS_LABEL, channels)];
+        Member::of(&labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into()).unwrap()
+    }
+
+    fn offer<'a>(plan: &'a Plan, pool: &str) -> &'a Offer {
+        plan.pools[pool].offer.as_ref().unwrap()
+    }
+
+    #[test]
+    fn ranges_skip_channel_0_and_what_is_held_and_end_where_a_nodes_channels_do() {
+        let nodes = [
+            node("a.1", "", ""),
+            node("a.2", "", "300"),
+            node("a.2", "", "0"),
+            node("a.3", "", "300"),
+            node("b.1", "", ""),
+            node("", "B_1", ""),
+        ];
+        let plan = plan(nodes.iter(), &[("a.9".into(), 1)]);
+        assert_eq!(
+            ["a.1", "a.2", "b.1"].map(|pool| offer(&plan, pool).channels.clone()),
+            [1..128, 256..300, 1..128]
+        );
+        assert_eq!((&plan.pools["a.9"], plan.pools.len()), (&Pool { range: 1, offer: None }, 4));
+        assert!(
+            plan.problems[0].contains("B_1") && plan.problems[1].contains("a.3 gets no IMEX channels"),
+            "{plan:?}"
+        );
+    }
+
+    #[test]
+    fn a_declared_domain_overrides_the_clique() {
+        let plan = plan([node("a.1", "", ""), node("a.1", "a.1", ""), node("a.1", "rack.7", "")].iter(), &[]);
+        let requirement = |label, operator, value: &str| (label, operator, vec![value.to_owned()]);
+        assert_eq!(
+            offer(&plan, "a.1").nodes,
+            [requirement(CLIQUE_LABEL, "In", "a.1"), requirement(DOMAIN_LABEL, "NotIn", "rack.7")]
+        );
+        assert_eq!(offer(&plan, "rack.7").nodes, [requirement(DOMAIN_LABEL, "In", "rack.7")]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn as_cliques_come_and_go_no_range_moves_or_is_shared(rounds in prop::collection::vec(prop::collection::vec("[ab]\\.[0-9]", 0..12), 1..8)) {
+            let mut held: Vec<(String, u32)> = Vec::new();
+            for cliques in rounds {
+                // Those of domain a keep claims when their nodes go.
+                held.retain(|(name, _)| name.starts_with('a') || cliques.contains(name));
+                let nodes: Vec<_> = cliques.iter().map(|clique| node(clique, "", "")).collect();
+                let pools = plan(nodes.iter(), &held).pools;
+                prop_assert!(held.iter().all(|(name, range)| pools[name].range == *range));
+                prop_assert!(cliques.iter().all(|name| pools[name].offer.is_some()));
+                prop_assert_eq!(BTreeSet::from_iter(pools.iter().map(|(name, pool)| (domain_of(name), pool.range))).len(), pools.len());
+                held = pools.into_iter().map(|(name, pool)| (name, pool.range)).collect();
+            }
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The names that the plugin and the controller share for IMEX channels.
+
+use std::collections::BTreeMap;
+
+/// `<cluster UUID>.<clique ID>`, while the node's fabric is ready.
+pub const CLIQUE_LABEL: &str = "nvidia.com/gpu.clique";
+/// How many channels the node's driver has. Only the plugin sets this one.
+pub const CHANNELS_LABEL: &str = "gpu.nvidia.com/imex-channels";
+/// `<domain>.<clique>`, set by someone else. It overrides the clique.
+pub const DOMAIN_LABEL: &str = "nvidia.com/gpu.imex-domain";
+
+const DEVICE_PREFIX: &str = "imex-channel-";
+
+pub fn device_name(channel: u32) -> String {
+    format!("{DEVICE_PREFIX}{channel}")
+}
+
+pub fn channel_of(device: &str) -> Option<u32> {
+    device.strip_prefix(DEVICE_PREFIX)?.parse().ok().filter(|channel| device_name(*channel) == device)
+}
+
+/// The pool that someone has put a node into by hand.
+pub fn declared_pool(labels: &BTreeMap<String, String>) -> Option<&str> {
+    labels.get(DOMAIN_LABEL).map(String::as_str).filter(|pool| !pool.is_empty())
+}

@@ -1,0 +1,63 @@
+//! Labels the node with its clique, from which the controller makes the pools of IMEX channels.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use kubelet_plugin::OwnNode;
+use nvidia::Fabric;
+use tokio::sync::watch;
+
+use super::NodeState;
+use crate::Fatal;
+use crate::imex::{CHANNELS_LABEL, CLIQUE_LABEL};
+
+/// After each write or failure. It also bounds the writes if another labeller disagrees.
+const PAUSE: Duration = Duration::from_secs(2);
+
+/// The labels stay when the plugin stops, so that a restart moves no pool.
+pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) -> Result<Infallible, Fatal> {
+    let mut reported = String::new();
+    loop {
+        let wanted = wanted(&states.borrow_and_update());
+        let present = own_node.metadata.borrow_and_update().as_ref().map(|metadata| metadata.labels.clone());
+        if let Some((wanted, present)) =
+            wanted.zip(present).filter(|(wanted, present)| !is_met(wanted, present))
+        {
+            match own_node.set_labels(&wanted).await {
+                Ok(()) => {
+                    tracing::info!(now = ?wanted.get(CLIQUE_LABEL), before = ?present.get(CLIQUE_LABEL), "labelled the clique")
+                }
+                Err(cause) if cause == reported => {}
+                Err(cause) => {
+                    tracing::warn!("cannot label this node with its clique: {cause}");
+                    reported = cause;
+                }
+            }
+            tokio::time::sleep(PAUSE).await;
+            continue;
+        }
+        tokio::select! {
+            changed = states.changed() => changed?,
+            changed = own_node.metadata.changed() => changed?,
+        }
+    }
+}
+
+/// `None` while the node's state is unknown.
+fn wanted(state: &NodeState) -> Option<BTreeMap<String, String>> {
+    let inventory = match state {
+        NodeState::Unknown => return None,
+        NodeState::Unavailable(_) => return Some(BTreeMap::new()),
+        NodeState::Ready(node) => &node.inventory,
+    };
+    let Fabric::Ready(clique) = &inventory.fabric else { return Some(BTreeMap::new()) };
+    let channels = inventory.channels.map_or(0, |channels| channels.count);
+    Some([(CLIQUE_LABEL.into(), clique.clone()), (CHANNELS_LABEL.into(), channels.to_string())].into())
+}
+
+/// A clique label without the other one is someone else's, and is left alone.
+fn is_met(wanted: &BTreeMap<String, String>, present: &BTreeMap<String, String>) -> bool {
+    wanted.iter().all(|(key, value)| present.get(key) == Some(value))
+        && wanted.get(CHANNELS_LABEL) == present.get(CHANNELS_LABEL)
+}
