@@ -180,11 +180,24 @@ fn the_scheduler_keeps_a_claims_pods_in_one_clique_and_each_node_prepares_the_sa
         matches!(&Vec::from_iter(&channels)[..], [only] if only.contains("imex-channels/channel")),
         "{channels:?}"
     );
+
+    // With every slice gone, the claim alone keeps its range from cliques that come earlier.
+    let pool = format!("{DOMAIN}.{}", if placed.contains("a-1") { 7 } else { 8 });
+    let before = ranges(&cluster);
+    let scale = "kubectl -n gpu-dra scale deployment gpu-dra-controller --replicas";
+    cluster.run(&format!("{scale} 0"));
+    cluster.wait_for("kubectl -n gpu-dra get pods -l gpu-dra-component=controller -o name", str::is_empty);
+    cluster.run("kubectl delete resourceslices --field-selector spec.nodeName=");
+    let earlier =
+        (2..5).map(|n| (format!("c-{n}"), json!({"nvidia.com/gpu.clique": format!("{DOMAIN}.{n}")})));
+    let _earlier = FurtherNodes::create(&cluster, earlier);
+    cluster.run(&format!("{scale} 1"));
+    assert_eq!(wait_for_pools(&cluster, 6)[&pool], before[&pool]);
 }
 
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
-fn with_a_thousand_furtherno_restart_or_failover_moves_a_range_and_nothing_is_written_at_rest() {
+fn with_a_thousand_nodes_no_restart_or_failover_moves_a_range_and_nothing_is_written_at_rest() {
     let mut cluster = cluster_with("--set controller.replicas=2");
     // Racks of 18 nodes, eight to a domain. Every other domain has the label that operators set.
     let rack = |n: u32| {

@@ -16,6 +16,8 @@ pub enum ChannelError {
         "this node's driver has no IMEX channels; it needs version 550 or later, and NVreg_ImexChannelCount above 1"
     )]
     NoChannels,
+    #[error("the plugin has not yet read its Node, whose labels may name the clique; the kubelet will retry")]
+    LabelsUnknown,
     #[error(
         "IMEX channel {channel} is not among the 1 to {last} that this node hands out; see NVreg_ImexChannelCount"
     )]

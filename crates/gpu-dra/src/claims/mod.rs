@@ -135,14 +135,14 @@ impl Preparer {
     async fn resolve_channels(&self, record: &mut Record, node: &Arc<Node>) -> Result<(), Error> {
         let mut metadata = self.own_node.metadata.clone();
         let _ = tokio::time::timeout(LABELS_LIMIT, metadata.wait_for(Option::is_some)).await;
-        let declared =
-            metadata.borrow().as_ref().and_then(|node| imex::declared_pool(&node.labels).map(String::from));
+        let labels = metadata.borrow().as_ref().map(|node| node.labels.clone());
+        let labels = labels.ok_or(channels::ChannelError::LabelsUnknown)?;
         let asked = node.clone();
         let fabric = tokio::task::spawn_blocking(move || channels::fabric_now(&asked))
             .await
             .map_err(|_| Error::Bug)?;
         for channel in record.devices.iter_mut().filter_map(|device| device.channel.as_mut()) {
-            channels::check_clique(&channel.pool, &fabric, declared.as_deref())?;
+            channels::check_clique(&channel.pool, &fabric, imex::declared_pool(&labels))?;
             let major = channels::major_of(channel.number, node.inventory.channels)?;
             channel.nodes =
                 specs::edits::only_nodes(node, &[DeviceNode::channel(major, channel.number)]).device_nodes;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
+use std::time::Duration;
 
 use futures::StreamExt;
 use kube::runtime::watcher::Event;
@@ -9,7 +10,9 @@ use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-/// By UID. `None` until the first full list has arrived.
+const RETRY: Duration = Duration::from_secs(3);
+
+/// By UID. `None` while it may be stale: before the first full list, and from a failure to the next.
 pub type Mirror<T> = watch::Receiver<Option<BTreeMap<String, T>>>;
 
 /// Keeps what `extract` gives. It wakes its readers only when that changes, not for each node heartbeat.
@@ -19,7 +22,9 @@ where
     T: PartialEq + Send + Sync + 'static,
 {
     let (copy, mirror) = watch::channel(None);
-    let mut events = Box::pin(kubelet_plugin::watch(api, fields));
+    let fields = fields.to_owned();
+    let start = move || kubelet_plugin::watch(api.clone(), &fields).boxed();
+    let mut events = start();
     tokio::spawn(async move {
         let mut listed = BTreeMap::new();
         let set = |uid: String, value: Option<T>| {
@@ -42,7 +47,11 @@ where
                 Ok(Event::Init) => listed.clear(),
                 Err(error) => {
                     listed.clear();
+                    copy.send_replace(None);
                     tracing::warn!("a watch starts again: {error}");
+                    // The old watch might resume with no new list, and so never show that it has caught up.
+                    tokio::time::sleep(RETRY).await;
+                    events = start();
                 }
             }
         }

@@ -68,42 +68,70 @@ pub fn plan<'a>(members: impl Iterator<Item = &'a Member> + Clone, held: &[(Stri
         .clone()
         .for_each(|member| cliques.entry(member.pool().unwrap_or_default()).or_default().push(member));
 
+    let domains = |name| domains_of(name, cliques.get(name).map_or(&[], Vec::as_slice));
     let (mut plan, mut taken) = (Plan::default(), BTreeSet::new());
     for (name, range) in held {
-        if !plan.pools.contains_key(name) && taken.insert((domain_of(name), *range)) {
-            plan.pools.insert(name.clone(), Pool { range: *range, offer: None });
+        match plan.pools.get(name) {
+            Some(pool) if pool.range == *range => {}
+            None if !taken.contains(&(domain_of(name), *range)) => {
+                taken.extend(domains(name).map(|domain| (domain, *range)));
+                plan.pools.insert(name.clone(), Pool { range: *range, offer: None });
+            }
+            _ => plan.problems.push(format!(
+                "clique {name} has channels from {} on, which are not its range; recreate its claims",
+                range.saturating_mul(RANGE_SIZE)
+            )),
         }
     }
-    for (name, nodes) in cliques {
+    // Relabelling leaves a pool without nodes, while its jobs run on those of a new pool.
+    let deserted: BTreeSet<_> = plan
+        .pools
+        .iter()
+        .filter(|(name, _)| !cliques.contains_key(name.as_str()))
+        .map(|(_, pool)| pool.range)
+        .collect();
+
+    for (&name, nodes) in &cliques {
         if !is_pool_name(name) {
             plan.problems
                 .push(format!("{name:?} can't name a pool: a clique's label must be a lower-case DNS name"));
             continue;
         }
-        // A node with no channels refuses them at prepare, and must not take them from the others.
-        let counts = nodes.iter().map(|node| node.channels.unwrap_or(DEFAULT_CHANNELS));
-        let count = counts.filter(|count| *count > 1).min().unwrap_or(0);
-        let free = || (0..).find(|range| !taken.contains(&(domain_of(name), *range))).unwrap_or(0);
-        let range = plan.pools.get(name).map_or_else(free, |pool| pool.range);
-        let first = range.saturating_mul(RANGE_SIZE);
-        let channels = first.max(1)..count.min(first.saturating_add(RANGE_SIZE));
-        if channels.is_empty() {
+        let is_free = |range: &u32| {
+            !deserted.contains(range) && domains(name).all(|domain| !taken.contains(&(domain, *range)))
+        };
+        let range = plan.pools.get(name).map_or_else(|| (0..).find(is_free).unwrap_or(0), |pool| pool.range);
+        let Some(channels) = channels_of(range, nodes) else {
             plan.problems.push(format!(
-                "clique {name} gets no IMEX channels: its nodes have {count}, and its range starts at {first}. \
-                 Raise the driver's NVreg_ImexChannelCount"
+                "clique {name} gets no IMEX channels: its range starts at {}, and no node has that many. \
+                 Raise the driver's NVreg_ImexChannelCount",
+                range.saturating_mul(RANGE_SIZE)
             ));
             continue;
-        }
-        taken.insert((domain_of(name), range));
-        let nodes = selector(name, &nodes, members.clone());
+        };
+        taken.extend(domains(name).map(|domain| (domain, range)));
+        let nodes = selector(name, nodes, members.clone());
         plan.pools.insert(name.into(), Pool { range, offer: Some(Offer { channels, nodes }) });
     }
     plan
 }
 
+/// A declared pool is also in the domains that its nodes' fabrics report.
+fn domains_of<'a>(name: &'a str, nodes: &[&'a Member]) -> impl Iterator<Item = &'a str> {
+    nodes.iter().filter_map(|node| node.clique.as_deref()).chain([name]).map(domain_of)
+}
+
+/// A node with none of the range refuses it at prepare, and must not take it from the others.
+fn channels_of(range: u32, nodes: &[&Member]) -> Option<std::ops::Range<u32>> {
+    let start = range.saturating_mul(RANGE_SIZE);
+    let counts = nodes.iter().map(|node| node.channels.unwrap_or(DEFAULT_CHANNELS));
+    let count = counts.filter(|count| *count > start.max(1)).min()?;
+    Some(start.max(1)..count.min(start.saturating_add(RANGE_SIZE)))
+}
+
 /// A slice's selector has only one term, so it can't say "either label".
 fn selector<'a>(name: &str, nodes: &[&Member], all: impl Iterator<Item = &'a Member>) -> Vec<Requirement> {
-    if nodes.iter().any(|node| node.clique.as_deref() != Some(name)) {
+    if nodes.iter().all(|node| node.declared.is_some()) {
         return vec![(DOMAIN_LABEL, "In", vec![name.into()])];
     }
     let moved_out =
@@ -170,6 +198,37 @@ mod tests {
             [requirement(CLIQUE_LABEL, "In", "a.1"), requirement(DOMAIN_LABEL, "NotIn", "rack.7")]
         );
         assert_eq!(offer(&plan, "rack.7").nodes, [requirement(DOMAIN_LABEL, "In", "rack.7")]);
+    }
+
+    #[test]
+    fn a_relabelled_rack_gets_other_channels_than_its_running_jobs_have() {
+        let (plain, declared) = (node("a.1", "", ""), node("a.1", "rack.7", ""));
+        for (held, nodes, new) in [
+            ("a.1", [&declared, &declared], "rack.7"),
+            ("a.1", [&plain, &declared], "rack.7"),
+            ("rack.7", [&plain, &declared], "a.1"),
+            ("rack.7", [&plain, &plain], "a.1"),
+        ] {
+            let pools = plan(nodes.into_iter(), &[(held.into(), 0)]).pools;
+            assert_eq!((pools[held].range, pools[new].range), (0, 1), "{nodes:?}");
+        }
+    }
+
+    #[test]
+    fn one_odd_node_takes_nothing_from_its_clique() {
+        let nodes = [node("a.1", "", ""), node("a.1", "", "128"), node("", "a.1", "")];
+        let plan = plan(nodes.iter(), &[("a.1".into(), 1)]);
+        let nodes = vec![(CLIQUE_LABEL, "In", vec!["a.1".to_owned()])];
+        assert_eq!(offer(&plan, "a.1"), &Offer { channels: 128..256, nodes });
+    }
+
+    #[test]
+    fn a_range_that_two_cliques_hold_is_reported() {
+        let plan = plan([].iter(), &[("a.1".into(), 1), ("a.1".into(), 1), ("a.2".into(), 1)]);
+        assert!(
+            matches!(&plan.problems[..], [only] if only.contains("a.2 has channels from 128")),
+            "{plan:?}"
+        );
     }
 
     proptest! {

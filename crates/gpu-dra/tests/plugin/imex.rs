@@ -102,6 +102,31 @@ fn the_label_follows_the_fabric_from_a_start_while_it_registers() {
 }
 
 #[test]
+fn the_label_follows_a_move_to_another_clique() {
+    let host = host_with("gb200", 1);
+    let _running = host.start(&[]);
+    let clique = || host.labels()["nvidia.com/gpu.clique"].clone();
+    wait_for("the label", clique, |now| now == CLIQUE);
+    host.sim().update(|state| state.fabric.clique = 2).unwrap();
+    wait_for("the new label", clique, |now| now == "00000000-0000-0000-0000-000000000001.2");
+}
+
+#[test]
+fn an_h100_that_is_still_registering_serves_its_gpus_and_gets_no_label() {
+    let host = host_with("h100", 1);
+    host.sim().update(|state| state.fabric.phase = Phase::Starting).unwrap();
+    let (plugin, kubelet) = host.start(&[]);
+    host.wait_for_devices(&["gpu-0"]);
+    plugin.wait_for_log("the NVLink fabric is still starting");
+    kubelet.prepare(&host.claim("plain", &["gpu-0"])).unwrap();
+
+    host.sim().update(|state| (state.fabric.phase, state.fabric.cluster) = (Phase::Ready, 0)).unwrap();
+    let refusal = kubelet.prepare(&claim_of(&host, "job", CLIQUE, 5)).unwrap_err();
+    assert_has(refusal, "has no multi-node NVLink fabric");
+    assert!(host.labels().is_null());
+}
+
+#[test]
 fn a_node_without_a_wider_fabric_or_without_channels_serves_gpus_and_keeps_others_labels() {
     let host = host_with("h100", 1);
     host.sim().update(|state| state.fabric.channels = 0).unwrap();

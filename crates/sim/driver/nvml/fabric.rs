@@ -4,15 +4,16 @@ use crate::abi::{Device, Error, Out, Result, versioned};
 use crate::call::Call;
 use crate::model::fabric::Phase;
 
-const IN_PROGRESS: u8 = 2;
-const COMPLETED: u8 = 3;
+const IN_PROGRESS: u32 = 2;
+const COMPLETED: u32 = 3;
 
 #[repr(C)]
 struct FabricInfo {
     cluster: [u8; 16],
     status: u32,
     clique: u32,
-    state: u8,
+    /// One byte and padding in `nvml.h`, but NVIDIA's Python client reads all four.
+    state: u32,
 }
 
 #[repr(C)]
