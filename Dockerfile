@@ -18,7 +18,8 @@ RUN hack/cross-build build "$TARGETARCH" /out
 FROM scratch AS binaries
 COPY --from=build /out/ /
 
-FROM ${GLIBC_IMAGE} AS glibc
+# buildah 1.28 would otherwise keep the build stage's platform.
+FROM --platform=linux/$TARGETARCH ${GLIBC_IMAGE} AS glibc
 
 # What our programs and NVIDIA's NVML link to, and nothing else.
 FROM scratch AS runtime
