@@ -16,7 +16,10 @@ fn a_pod_keeps_its_gpu_and_no_other_through_a_resource_update_and_a_runtime_rest
     assert_has(verdicts.lines().last().unwrap(), "not permitted");
 
     // What a resize or the CPU manager does. Kubernetes 1.34 refuses to resize a container that has a claim.
-    let id = cluster.run("kubectl get pod a -o jsonpath='{.status.containerStatuses[0].containerID}'");
+    let id = cluster
+        .wait_for("kubectl get pod a -o jsonpath='{.status.containerStatuses[0].containerID}'", |id| {
+            !id.is_empty()
+        });
     let id = id.trim_start_matches("containerd://");
     cluster.run(&format!("runc --root /run/containerd/runc/k8s.io update --cpu-share 512 {id}"));
     cluster.restart("containerd");
