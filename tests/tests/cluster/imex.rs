@@ -191,7 +191,7 @@ fn the_scheduler_keeps_a_claims_pods_in_one_clique_and_each_node_prepares_the_sa
     let earlier =
         (2..5).map(|n| (format!("c-{n}"), json!({"nvidia.com/gpu.clique": format!("{DOMAIN}.{n}")})));
     let _earlier = FurtherNodes::create(&cluster, earlier);
-    cluster.run(&format!("{scale} 1"));
+    cluster.run(&format!("kubectl uncordon node-1; {scale} 1"));
     assert_eq!(wait_for_pools(&cluster, 6)[&pool], before[&pool]);
 }
 
