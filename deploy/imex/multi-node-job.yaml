@@ -35,10 +35,11 @@ spec:
     spec:
       restartPolicy: Never
       resourceClaims:
-        - name: channel
-          resourceClaimName: training-channel
         - name: gpus
           resourceClaimTemplateName: four-gpus
+        # Last, because the kubelet of 1.34.3 skips the claims after one that is prepared already.
+        - name: channel
+          resourceClaimName: training-channel
       containers:
         - name: main
           image: debian:stable-slim
