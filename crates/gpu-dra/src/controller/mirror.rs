@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use futures::StreamExt;
-use kube::runtime::watcher::Event;
+use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -23,38 +23,53 @@ where
 {
     let (copy, mirror) = watch::channel(None);
     let fields = fields.to_owned();
-    let start = move || kubelet_plugin::watch(api.clone(), &fields).boxed();
-    let mut events = start();
     tokio::spawn(async move {
-        let mut listed = BTreeMap::new();
-        let set = |uid: String, value: Option<T>| {
-            copy.send_if_modified(|all: &mut Option<BTreeMap<_, _>>| match (all, value) {
-                (Some(all), Some(value)) if all.get(&uid) != Some(&value) => {
-                    all.insert(uid, value);
-                    true
-                }
-                (Some(all), None) => all.remove(&uid).is_some(),
-                _ => false,
-            });
-        };
-        while let Some(event) = tokio::select! { event = events.next() => event, () = copy.closed() => None }
-        {
-            match event {
-                Ok(Event::InitApply(object)) => listed.extend(object.uid().zip(extract(object))),
-                Ok(Event::InitDone) => drop(copy.send_replace(Some(std::mem::take(&mut listed)))),
-                Ok(Event::Apply(object)) => set(object.uid().unwrap_or_default(), extract(object)),
-                Ok(Event::Delete(object)) => set(object.uid().unwrap_or_default(), None),
-                Ok(Event::Init) => listed.clear(),
-                Err(error) => {
-                    listed.clear();
-                    copy.send_replace(None);
+        let keep_up = async {
+            loop {
+                // A new watch each time: the old one might resume with no list, and never show that it has caught up.
+                if let Err(error) = follow(api.clone(), &fields, extract, &copy).await {
                     tracing::warn!("a watch starts again: {error}");
-                    // The old watch might resume with no new list, and so never show that it has caught up.
-                    tokio::time::sleep(RETRY).await;
-                    events = start();
                 }
+                copy.send_replace(None);
+                tokio::time::sleep(RETRY).await;
             }
-        }
+        };
+        tokio::select! { () = keep_up => {}, () = copy.closed() => {} }
     });
     mirror
+}
+
+/// Fills `copy` from one watch, until that fails.
+async fn follow<K, T>(
+    api: Api<K>,
+    fields: &str,
+    extract: fn(K) -> Option<T>,
+    copy: &watch::Sender<Option<BTreeMap<String, T>>>,
+) -> watcher::Result<()>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: PartialEq,
+{
+    let set = |uid: String, value: Option<T>| {
+        copy.send_if_modified(|all| match (all, value) {
+            (Some(all), Some(value)) if all.get(&uid) != Some(&value) => {
+                all.insert(uid, value);
+                true
+            }
+            (Some(all), None) => all.remove(&uid).is_some(),
+            _ => false,
+        });
+    };
+    let (mut events, mut listed) = (kubelet_plugin::watch(api, fields).boxed(), BTreeMap::new());
+    while let Some(event) = events.next().await {
+        match event? {
+            // `kubelet_plugin::watch` sends none.
+            Event::Init => {}
+            Event::InitApply(object) => listed.extend(object.uid().zip(extract(object))),
+            Event::InitDone => drop(copy.send_replace(Some(std::mem::take(&mut listed)))),
+            Event::Apply(object) => set(object.uid().unwrap_or_default(), extract(object)),
+            Event::Delete(object) => set(object.uid().unwrap_or_default(), None),
+        }
+    }
+    Ok(())
 }
