@@ -1,6 +1,9 @@
 //! One look at the node's GPUs.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+
+use serde::{Deserialize, Serialize};
 
 use crate::kernel::BoundGpu;
 use crate::mig::{Mig, Partition};
@@ -26,6 +29,8 @@ pub struct Inventory {
     pub channels: Option<Channels>,
     /// What went wrong with the others, and with single queries. Another look may do better.
     pub problems: Vec<String>,
+    /// Why each GPU that did not answer is left out, by NVML's index.
+    pub silent: BTreeMap<u32, NvmlError>,
     /// Whether a problem cost a GPU or a partition, and not only a detail.
     pub lacks_devices: bool,
 }
@@ -51,6 +56,8 @@ pub struct Gpu {
     pub memory_bytes: Option<u64>,
     /// How it reaches system memory: `None`, `HMM` or `ATS`.
     pub addressing_mode: Option<&'static str>,
+    /// Whether bad rows of its memory are still in use. `None` if the card could tell, but did not.
+    pub remap: Option<Remap>,
     /// How it can be partitioned, and how it is.
     pub mig: Mig,
     /// Those of its compute instances that a container can be given.
@@ -65,6 +72,17 @@ pub struct Gpu {
     pub drm_nodes: Vec<(String, DeviceNumber)>,
 }
 
+/// How far a GPU has come in replacing the bad rows of its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Remap {
+    /// No bad row is in use, or the card does not remap rows.
+    Settled,
+    /// Its next reset replaces one.
+    Pending,
+    /// One could not be replaced.
+    Failed,
+}
+
 impl Inventory {
     /// Asks the NVML at `library`. One GPU's failure or hang costs only that GPU.
     pub fn discover(nvml: &Nvml, library: &Path, kernel: &Kernel) -> Result<Self, NvmlError> {
@@ -76,11 +94,13 @@ impl Inventory {
             fabric: Fabric::Absent,
             channels: Channels::of(kernel),
             problems: system.failed_queries,
+            silent: BTreeMap::new(),
             lacks_devices: false,
         };
         let requests =
             (0..system.gpu_count.min(MAX_MINOR + 1)).map(|index| Request::Describe(Which::Index(index)));
         for (index, answer) in (0..).zip(session.query_all::<GpuFacts>(requests.collect())) {
+            inventory.silent.extend(answer.as_ref().err().map(|error| (index, error.clone())));
             let added = answer
                 .map_err(|error| error.to_string())
                 .and_then(|facts| inventory.add(index, facts, kernel));
@@ -122,6 +142,7 @@ impl Inventory {
             addressing_mode: facts
                 .addressing_mode
                 .and_then(|mode| ["None", "HMM", "ATS"].get(mode as usize).copied()),
+            remap: facts.remap,
             mig: facts.mig,
             partitions,
             pci_address,

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError, mpsc};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use crate::PciAddress;
 
@@ -100,6 +101,17 @@ impl Kernel {
         parse_module_version(&read(&self.proc.join("driver/nvidia/version"))?)
     }
 
+    /// Tells this load of the kernel module from every other, of any boot.
+    pub fn driver_load(&self) -> String {
+        // sysfs does not reuse inode numbers, and other filesystems have a time of birth.
+        let module = self.sys.join("module/nvidia").metadata().ok();
+        let identity = module.map(|module| {
+            let born = module.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+            format!("{}.{}", module.ino(), born.unwrap_or_default().as_nanos())
+        });
+        [self.boot_id(), self.module_version(), identity].map(Option::unwrap_or_default).join(" ")
+    }
+
     /// The driver's character majors.
     pub fn majors(&self) -> Majors {
         Majors::parse(&read(&self.proc.join("devices")).unwrap_or_default())
@@ -122,7 +134,7 @@ impl Kernel {
         let drm: Vec<_> = self.bound_addresses().into_iter().map(|gpu| (gpu, self.drm_nodes(gpu))).collect();
         let gpus = numbered(&self.proc.join(CAPABILITIES), "gpu");
         let partitions: Vec<_> = gpus.into_iter().map(|gpu| (gpu, self.mig_instances(gpu))).collect();
-        format!("{:?}", (self.boot_id(), self.module_version(), self.majors(), drm, partitions))
+        format!("{:?}", (self.driver_load(), self.majors(), drm, partitions))
     }
 
     /// Each compute instance's two capabilities, or what is wrong with a file, by its two IDs.
@@ -163,6 +175,11 @@ impl Kernel {
     /// The device minor of each GPU. A sick GPU costs a few seconds, and is left out.
     pub fn bound_minors(&self) -> Vec<u32> {
         self.bound_gpus().filter_map(|gpu| gpu.minor).collect()
+    }
+
+    /// The address of the GPU with this UUID, found without NVML.
+    pub fn address_of(&self, uuid: &str) -> Option<PciAddress> {
+        self.bound_gpus().find(|gpu| gpu.uuid.as_deref() == Some(uuid)).map(|gpu| gpu.address)
     }
 
     pub(crate) fn bound_gpus(&self) -> impl Iterator<Item = BoundGpu> {

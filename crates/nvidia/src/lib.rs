@@ -10,12 +10,14 @@ mod kernel;
 mod mig;
 mod nvml;
 mod pci;
+mod sentinel;
 
 pub use fabric::{Channels, Fabric};
-pub use inventory::{Gpu, Inventory};
+pub use inventory::{Gpu, Inventory, Remap};
 pub use kernel::{Capability, DeviceNumber, Kernel, Majors};
 pub use mig::{
     ComputeInstance, GpuInstance, Mig, MigEditor, MigError, MigProfile, Partition, Placement, Resources,
 };
 pub use nvml::{Deadlines, Nvml, NvmlError, serve_worker};
 pub use pci::PciAddress;
+pub use sentinel::{Sentinel, Sign};

@@ -12,7 +12,7 @@ mod partition;
 pub use guard::refuse_real_driver;
 pub use model::fabric::{Fabric, Phase};
 pub use model::profile::{PROFILES, Profile};
-pub use model::state::{Effect, Fault, Gpu, State};
+pub use model::state::{Effect, Fault, Gpu, State, Xid};
 pub use node::{DEFAULT_DRIVER, Hardware, Node};
 
 /// Why a node could not be made or changed.

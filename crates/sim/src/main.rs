@@ -39,7 +39,20 @@ enum Command {
         /// The GPU's NVML index
         #[arg(long)]
         gpu: usize,
+        /// The ID of the GPU instance that it is traced to
+        #[arg(long)]
+        instance: Option<u32>,
         code: u64,
+    },
+    /// Give a GPU a row remap that is pending until a repair
+    Remap {
+        dir: PathBuf,
+        /// The GPU's NVML index
+        #[arg(long)]
+        gpu: usize,
+        /// One that has failed for good instead
+        #[arg(long)]
+        failed: bool,
     },
     /// Make a GPU fall off the bus
     Lose {
@@ -103,6 +116,10 @@ enum Command {
     Repair { dir: PathBuf },
     /// Start a new boot, which loads the installed driver
     Reboot { dir: PathBuf },
+    /// Unload the kernel module, unless a process has the driver open
+    Unload { dir: PathBuf },
+    /// Load the installed driver
+    Load { dir: PathBuf },
     /// Replace the driver's files; the loaded module stays until a reboot
     Install { dir: PathBuf, version: DriverVersion },
 }
@@ -117,7 +134,8 @@ fn run(command: Command) -> Result<(), Error> {
             Node::create(&dir, &Hardware { minors: minors.unwrap_or(usual.minors), driver_version, ..usual })
                 .map(drop)
         }
-        Command::Xid { dir, gpu, code } => Node::open(&dir)?.xid(gpu, code),
+        Command::Xid { dir, gpu, instance, code } => Node::open(&dir)?.xid_in(gpu, instance, code),
+        Command::Remap { dir, gpu, failed } => Node::open(&dir)?.remap(gpu, failed),
         Command::Lose { dir, gpu } => Node::open(&dir)?.lose(gpu),
         Command::Fail { dir, call, with, gpu } => Node::open(&dir)?.fail(&call, with, gpu),
         Command::Mig { dir, gpu, off: true, .. } => Node::open(&dir)?.leave_mig_mode(gpu),
@@ -130,6 +148,8 @@ fn run(command: Command) -> Result<(), Error> {
         }),
         Command::Repair { dir } => Node::open(&dir)?.repair(),
         Command::Reboot { dir } => Node::open(&dir)?.reboot(),
+        Command::Unload { dir } => Node::open(&dir)?.unload(),
+        Command::Load { dir } => Node::open(&dir)?.load(),
         Command::Install { dir, version } => Node::open(&dir)?.install(&version),
     }
 }

@@ -9,7 +9,7 @@ use driver_volume::DriverVersion;
 
 use crate::model::fabric::Fabric;
 use crate::model::mig::Mig;
-use crate::model::state::{self, Effect, Fault, Gpu, State};
+use crate::model::state::{self, Effect, Fault, Gpu, State, Xid};
 use crate::{Error, Profile, install};
 
 /// The driver that a node has unless told otherwise.
@@ -109,8 +109,19 @@ impl Node {
 
     /// Raises an XID error on a GPU, which goes on answering.
     pub fn xid(&self, gpu: usize, code: u64) -> Result<(), Error> {
+        self.xid_in(gpu, None, code)
+    }
+
+    /// The same, traced to one of its GPU instances.
+    pub fn xid_in(&self, gpu: usize, instance: Option<u32>, code: u64) -> Result<(), Error> {
+        self.check_instance(gpu, instance)?;
+        self.update(|state| state.xids.push(Xid { gpu, code, instance }))
+    }
+
+    /// Gives a GPU a row remap that is pending until a reset, or one that has failed for good.
+    pub fn remap(&self, gpu: usize, failed: bool) -> Result<(), Error> {
         self.check_gpu(gpu)?;
-        self.update(|state| state.xids.push((gpu, code)))
+        self.update(|state| (state.gpus[gpu].remap_pending, state.gpus[gpu].remap_failed) = (!failed, failed))
     }
 
     /// Makes a GPU fall off the bus.
@@ -118,7 +129,7 @@ impl Node {
         self.check_gpu(gpu)?;
         self.update(|state| {
             state.gpus[gpu].lost = true;
-            state.xids.push((gpu, FELL_OFF_THE_BUS));
+            state.xids.push(Xid { gpu, code: FELL_OFF_THE_BUS, instance: None });
         })
     }
 
@@ -143,15 +154,22 @@ impl Node {
     pub fn reboot(&self) -> Result<(), Error> {
         let _ = fs::remove_dir_all(self.root.join(crate::model::tree::CHANNEL_NODES));
         self.update(|state| {
-            reset(state);
-            for gpu in &mut state.gpus {
-                let enabled = gpu.mig.enabled && state.profile.mode_needs_reset();
-                gpu.mig = Mig { enabled, pending: enabled, ..Mig::default() };
-            }
-            state.xids.clear();
+            forget_the_driver(state);
             state.boot_id = random_uuid();
-            (state.loaded, state.uvm_loaded) = (Some(state.installed.clone()), true);
+            load(state);
         })
+    }
+
+    /// Unloads the kernel module. As with `rmmod`, that fails while a process has the driver open.
+    pub fn unload(&self) -> Result<(), Error> {
+        let clients = self.io(fs::File::open(self.root.join(state::CLIENTS)))?;
+        clients.try_lock().map_err(|_| Error::Refused("the module is in use".into()))?;
+        self.update(forget_the_driver)
+    }
+
+    /// Loads the installed driver, unless one is loaded.
+    pub fn load(&self) -> Result<(), Error> {
+        self.update(load)
     }
 
     /// Replaces the driver's files, as a package upgrade does. The loaded module stays until a reboot.
@@ -169,6 +187,17 @@ impl Node {
         }
     }
 
+    pub(crate) fn check_instance(&self, gpu: usize, instance: Option<u32>) -> Result<(), Error> {
+        self.check_gpu(gpu)?;
+        let instances = self.state()?.gpus.swap_remove(gpu).mig.instances;
+        match instance.filter(|id| !instances.contains_key(id)) {
+            Some(id) => {
+                Err(Error::Refused(format!("no GPU instance {id}; there are {:?}", instances.keys())))
+            }
+            None => Ok(()),
+        }
+    }
+
     fn io<T>(&self, result: io::Result<T>) -> Result<T, Error> {
         result.map_err(|cause| Error::Io(self.root.clone(), cause))
     }
@@ -181,6 +210,8 @@ fn new_state(hardware: &Hardware) -> State {
         bus: 0x1a + index / 2 * 8 + index % 2,
         lost: false,
         busy: false,
+        remap_pending: false,
+        remap_failed: false,
         mig: Mig::default(),
     };
     State {
@@ -201,10 +232,25 @@ fn new_state(hardware: &Hardware) -> State {
 fn reset(state: &mut State) {
     state.faults.clear();
     for gpu in &mut state.gpus {
-        (gpu.lost, gpu.busy) = (false, false);
+        (gpu.lost, gpu.busy, gpu.remap_pending) = (false, false, false);
         gpu.mig.enabled = gpu.mig.pending;
         gpu.mig.instances.values_mut().for_each(|instance| instance.busy = false);
     }
+}
+
+fn forget_the_driver(state: &mut State) {
+    reset(state);
+    for gpu in &mut state.gpus {
+        let enabled = gpu.mig.enabled && state.profile.mode_needs_reset();
+        gpu.mig = Mig { enabled, pending: enabled, ..Mig::default() };
+    }
+    state.xids.clear();
+    (state.loaded, state.uvm_loaded) = (None, false);
+}
+
+fn load(state: &mut State) {
+    state.loaded.get_or_insert_with(|| state.installed.clone());
+    state.uvm_loaded = true;
 }
 
 fn random_uuid() -> String {

@@ -30,11 +30,7 @@ impl Node {
 
     /// Runs a process on a GPU, or on one of its GPU instances, until a repair.
     pub fn occupy(&self, gpu: usize, instance: Option<u32>) -> Result<(), Error> {
-        self.check_gpu(gpu)?;
-        let instances = self.state()?.gpus.swap_remove(gpu).mig.instances;
-        if let Some(id) = instance.filter(|id| !instances.contains_key(id)) {
-            return Err(Error::Refused(format!("no GPU instance {id}; there are {:?}", instances.keys())));
-        }
+        self.check_instance(gpu, instance)?;
         self.update(|state| match instance {
             Some(id) => {
                 state.gpus[gpu].mig.instances.get_mut(&id).into_iter().for_each(|found| found.busy = true)

@@ -119,6 +119,11 @@ fn list_instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuIn
     Ok(instances)
 }
 
+pub(super) fn locate(gpu: &Device<'_>, instance_id: u32) -> Result<Placement, String> {
+    let instance = from("nvmlDeviceGetGpuInstanceById", Instance::by_id(gpu, instance_id))?;
+    Ok(from("nvmlGpuInstanceGetInfo", instance.id_and_placement())?.1)
+}
+
 pub(super) fn is_busy(gpu: &Device<'_>) -> Result<bool, String> {
     let compute = from("nvmlDeviceGetComputeRunningProcesses_v3", gpu.running_compute_processes_count())?;
     let graphics =

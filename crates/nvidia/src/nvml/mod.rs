@@ -8,18 +8,22 @@ mod raw_mig;
 mod session;
 mod turns;
 mod worker;
+mod xids;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub(crate) use session::Session;
 pub(crate) use turns::Access;
 pub use worker::serve_worker;
 
-/// One stuck worker may be one sick GPU, so a second may serve the others. More would only pile up.
+use self::protocol::Which;
+use crate::PciAddress;
+
+/// Of those that are stuck on no GPU in particular. More would only pile up.
 const MAX_STUCK_WORKERS: usize = 2;
 
 /// Why NVML gave no answer.
@@ -34,6 +38,9 @@ pub enum NvmlError {
     /// Another worker would not make way.
     #[error("other NVML work on this node did not end within {0:?}")]
     Busy(Duration),
+    /// A watch has ended, since it would block a MIG mode change.
+    #[error("it made way for a MIG mode change")]
+    MadeWay,
     /// The worker crashed, or could not be started.
     #[error("the NVML worker failed: {0}")]
     Worker(String),
@@ -52,19 +59,35 @@ pub struct Deadlines {
 }
 
 /// Starts NVML workers, and keeps count of those that would not die.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Nvml {
     program: PathBuf,
     arguments: Vec<OsString>,
     deadlines: Deadlines,
     lock_directory: Option<PathBuf>,
-    killed: Mutex<Vec<Child>>,
+    only: Option<Vec<PciAddress>>,
+    killed: Arc<Mutex<Vec<Killed>>>,
+}
+
+/// A worker that has outlived its kill.
+#[derive(Debug)]
+struct Killed {
+    worker: Child,
+    /// The GPUs that had not answered it. They are not asked again while it lives.
+    stuck_on: Vec<Which>,
 }
 
 impl Nvml {
     /// `program`, given `arguments`, must call [`serve_worker`].
     pub fn new(program: impl Into<PathBuf>, arguments: Vec<OsString>, deadlines: Deadlines) -> Self {
-        Self { program: program.into(), arguments, deadlines, lock_directory: None, killed: Mutex::default() }
+        Self {
+            program: program.into(),
+            arguments,
+            deadlines,
+            lock_directory: None,
+            only: None,
+            killed: Arc::default(),
+        }
     }
 
     /// Has the workers of every process that names this directory take turns, through lock files in it.
@@ -73,13 +96,23 @@ impl Nvml {
         Self { lock_directory: Some(directory.into()), ..self }
     }
 
+    /// Has the workers open only the GPUs at these addresses. A GPU's index is then its place in the list.
+    #[must_use]
+    pub fn only_for(&self, gpus: Vec<PciAddress>) -> Self {
+        Self { only: Some(gpus), ..self.clone() }
+    }
+
+    fn is_stuck_on(&self, gpu: &Which) -> bool {
+        self.reap().iter().any(|killed| killed.stuck_on.contains(gpu))
+    }
+
     fn wait_for_turn(&self, access: Access<'_>) -> Result<turns::Turn, NvmlError> {
         let wait = |directory| turns::Turn::wait(directory, access, self.deadlines.slow);
         self.lock_directory.as_deref().map_or(Ok(turns::Turn::default()), wait)
     }
 
     fn command(&self, library: &Path) -> Result<Command, NvmlError> {
-        if self.reap().len() >= MAX_STUCK_WORKERS {
+        if self.reap().iter().filter(|killed| killed.stuck_on.is_empty()).count() >= MAX_STUCK_WORKERS {
             return Err(NvmlError::Stuck);
         }
         let mut command = Command::new(&self.program);
@@ -92,7 +125,7 @@ impl Nvml {
     }
 
     /// Kills a worker, and gives it a moment to let go of the driver.
-    fn dismiss(&self, mut worker: Child) {
+    fn dismiss(&self, mut worker: Child, stuck_on: Vec<Which>) {
         let _ = worker.kill();
         for pause in (0..10).map(|step| Duration::from_millis(1 << step)) {
             if !is_running(&mut worker) {
@@ -100,12 +133,12 @@ impl Nvml {
             }
             std::thread::sleep(pause);
         }
-        self.reap().push(worker);
+        self.reap().push(Killed { worker, stuck_on });
     }
 
-    fn reap(&self) -> MutexGuard<'_, Vec<Child>> {
+    fn reap(&self) -> MutexGuard<'_, Vec<Killed>> {
         let mut killed = self.killed.lock().unwrap_or_else(PoisonError::into_inner);
-        killed.retain_mut(is_running);
+        killed.retain_mut(|killed| is_running(&mut killed.worker));
         killed
     }
 }
@@ -118,16 +151,32 @@ fn is_running(worker: &mut Child) -> bool {
 mod tests {
     use super::*;
 
-    #[test]
-    fn no_worker_starts_while_two_have_outlived_their_kill() {
+    /// No test can make a process ignore SIGKILL, so these were simply never killed.
+    fn with_two_stuck_on(gpus: &[Which], check: impl FnOnce(&Nvml)) -> Nvml {
         let second = Duration::from_secs(1);
         let nvml = Nvml::new("/bin/true", Vec::new(), Deadlines { slow: second, query: second });
-        // No test can make a process ignore SIGKILL, so these two were simply never killed.
-        nvml.reap().extend([(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap()));
-        assert_eq!(nvml.command(Path::new("/library")).unwrap_err(), NvmlError::Stuck);
-
+        let workers = [(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap());
+        nvml.reap().extend(workers.map(|worker| Killed { worker, stuck_on: gpus.into() }));
+        check(&nvml);
         let stuck: Vec<_> = nvml.reap().drain(..).collect();
-        stuck.into_iter().for_each(|worker| nvml.dismiss(worker));
-        assert!(nvml.command(Path::new("/library")).is_ok());
+        stuck.into_iter().for_each(|killed| nvml.dismiss(killed.worker, killed.stuck_on));
+        nvml
+    }
+
+    #[test]
+    fn no_worker_starts_while_two_have_outlived_their_kill() {
+        let start = |nvml: &Nvml| nvml.command(Path::new("/library")).map(drop);
+        let freed = with_two_stuck_on(&[], |nvml| assert_eq!(start(nvml), Err(NvmlError::Stuck)));
+        assert_eq!(start(&freed), Ok(()));
+    }
+
+    #[test]
+    fn workers_that_are_stuck_on_one_gpu_cost_only_that_gpu() {
+        let [sick, other] = [0, 1].map(Which::Index);
+        let freed = with_two_stuck_on(std::slice::from_ref(&sick), |nvml| {
+            assert!(nvml.command(Path::new("/library")).is_ok());
+            assert_eq!((nvml.is_stuck_on(&sick), nvml.is_stuck_on(&other)), (true, false));
+        });
+        assert!(!freed.is_stuck_on(&sick));
     }
 }

@@ -1,9 +1,11 @@
 //! What passes between a program and its NVML worker, as lines of JSON. Both are the same binary.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Remap;
 use crate::mig::{Mig, Placement};
 
 /// A request or its answer. Answers come in any order.
@@ -16,7 +18,8 @@ pub(crate) struct Numbered<T> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Loads and initialises the library. Answered by [`SystemFacts`].
-    Start { library: PathBuf },
+    /// With `only`, it opens no GPU but those at these addresses, and an index is a place in that list.
+    Start { library: PathBuf, only: Option<Vec<String>> },
     /// Answered by [`GpuFacts`].
     Describe(Which),
     /// Answered by [`FabricFacts`], or by `None` for a card that has no fabric.
@@ -27,9 +30,34 @@ pub(crate) enum Request {
     SetMode { gpu: String, enabled: bool },
     /// Answered by `()`.
     Change { gpu: String, change: MigChange },
+    /// Asks the GPU something trivial. Answered by `()`.
+    Pulse { index: u32 },
+    /// Has the worker collect this GPU's XIDs. Answered by `()`.
+    Subscribe { index: u32 },
+    /// Answered by a list of [`XidFacts`], as soon as there is one or after `wait`.
+    Xids { wait: Duration },
+    /// Answered by a GPU instance's [`Placement`].
+    Locate { index: u32, instance_id: u32 },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+impl Request {
+    /// The GPU that it is about.
+    pub(crate) fn subject(&self) -> Option<Which> {
+        match self {
+            Self::Start { .. } | Self::Xids { .. } => None,
+            Self::Describe(which) => Some(which.clone()),
+            Self::Fabric { index }
+            | Self::Pulse { index }
+            | Self::Subscribe { index }
+            | Self::Locate { index, .. } => Some(Which::Index(*index)),
+            Self::IsBusy { gpu } | Self::SetMode { gpu, .. } | Self::Change { gpu, .. } => {
+                Some(Which::Uuid(gpu.clone()))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Which {
     Index(u32),
     Uuid(String),
@@ -62,6 +90,7 @@ pub(crate) struct GpuFacts {
     pub(crate) compute_capability: Option<(i32, i32)>,
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) addressing_mode: Option<u32>,
+    pub(crate) remap: Option<Remap>,
     pub(crate) mig: Mig,
     pub(crate) failed_queries: Vec<String>,
 }
@@ -72,4 +101,11 @@ pub(crate) struct FabricFacts {
     pub(crate) status: u32,
     pub(crate) cluster: [u8; 16],
     pub(crate) clique: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct XidFacts {
+    pub(crate) index: u32,
+    pub(crate) code: u64,
+    pub(crate) instance_id: Option<u32>,
 }

@@ -2,39 +2,77 @@
 
 use std::path::Path;
 
+use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use super::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
 use super::{mig, raw};
+use crate::Remap;
 
-pub(super) fn start(library: &Path) -> Result<Nvml, String> {
-    Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
-        NvmlError::LibloadingError(cause) => format!("cannot load the library: {cause}"),
-        NvmlError::DriverNotLoaded => "driver not loaded: load the `nvidia` kernel module".into(),
-        NvmlError::LibRmVersionMismatch => {
-            "the library and the loaded kernel module differ in version".into()
-        }
-        other => format!("nvmlInit_v2: {other}"),
-    })
+/// The loaded library.
+pub(super) struct Library {
+    pub(super) nvml: Nvml,
+    /// The addresses of the GPUs that may be opened, unless all may.
+    only: Option<Vec<String>>,
 }
 
-pub(super) fn system(nvml: &Nvml) -> Result<SystemFacts, String> {
-    let mut queries = Optional::default();
-    Ok(SystemFacts {
-        gpu_count: nvml.device_count().map_err(|error| format!("nvmlDeviceGetCount_v2: {error}"))?,
-        driver_version: queries.ask("nvmlSystemGetDriverVersion", nvml.sys_driver_version())?,
-        cuda_version: queries.ask("nvmlSystemGetCudaDriverVersion", raw::cuda_version(nvml))?,
-        failed_queries: queries.failed,
-    })
+impl Library {
+    pub(super) fn start(path: &Path, only: Option<Vec<String>>) -> Result<Self, String> {
+        let flags = if only.is_some() { InitFlags::NO_ATTACH } else { InitFlags::empty() };
+        let nvml = Nvml::builder().lib_path(path.as_os_str()).flags(flags).init();
+        nvml.map(|nvml| Self { nvml, only }).map_err(|error| match error {
+            NvmlError::LibloadingError(cause) => format!("cannot load the library: {cause}"),
+            NvmlError::DriverNotLoaded => "driver not loaded: load the `nvidia` kernel module".into(),
+            NvmlError::LibRmVersionMismatch => {
+                "the library and the loaded kernel module differ in version".into()
+            }
+            other => format!("nvmlInit_v2: {other}"),
+        })
+    }
+
+    pub(super) fn system(&self) -> Result<SystemFacts, String> {
+        let (nvml, mut queries) = (&self.nvml, Optional::default());
+        Ok(SystemFacts {
+            gpu_count: match &self.only {
+                Some(only) => only.len().try_into().unwrap_or(u32::MAX),
+                None => nvml.device_count().map_err(|error| format!("nvmlDeviceGetCount_v2: {error}"))?,
+            },
+            driver_version: queries.ask("nvmlSystemGetDriverVersion", nvml.sys_driver_version())?,
+            cuda_version: queries.ask("nvmlSystemGetCudaDriverVersion", raw::cuda_version(nvml))?,
+            failed_queries: queries.failed,
+        })
+    }
+
+    pub(super) fn device(&self, which: Which) -> Result<Device<'_>, String> {
+        let nvml = &self.nvml;
+        let at = |address: &String| {
+            nvml.device_by_pci_bus_id(address.as_str())
+                .map_err(|e| format!("nvmlDeviceGetHandleByPciBusId_v2: {e}"))
+        };
+        match (which, &self.only) {
+            (Which::Index(index), None) => {
+                nvml.device_by_index(index).map_err(|e| format!("nvmlDeviceGetHandleByIndex_v2: {e}"))
+            }
+            (Which::Uuid(uuid), None) => {
+                nvml.device_by_uuid(uuid).map_err(|e| format!("nvmlDeviceGetHandleByUUID: {e}"))
+            }
+            (Which::Index(index), Some(only)) => {
+                at(only.get(index as usize).ok_or("there is no such GPU")?)
+            }
+            // NVML's own search would open every GPU on its way.
+            (Which::Uuid(uuid), Some(only)) => (only.iter().flat_map(at))
+                .find(|gpu| gpu.uuid().is_ok_and(|found| found == uuid))
+                .ok_or(format!("{uuid} is excluded, or does not answer")),
+        }
+    }
 }
 
-pub(super) fn device(nvml: &Nvml, which: Which) -> Result<Device<'_>, String> {
-    match which {
-        Which::Index(index) => {
-            nvml.device_by_index(index).map_err(|e| format!("nvmlDeviceGetHandleByIndex_v2: {e}"))
-        }
-        Which::Uuid(uuid) => nvml.device_by_uuid(uuid).map_err(|e| format!("nvmlDeviceGetHandleByUUID: {e}")),
+/// NVML keeps no copy of this answer, so the question reaches the kernel's driver.
+pub(super) fn pulse(gpu: &Device<'_>) -> Result<(), String> {
+    match raw::total_memory(gpu) {
+        Err(error) if !is_unsupported(&error) => Err(format!("nvmlDeviceGetMemoryInfo: {error}")),
+        _ => Ok(()),
     }
 }
 
@@ -53,6 +91,8 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         mig.profiles =
             mig::profiles(gpu, memory_bytes).map_err(|cause| queries.failed.push(cause)).unwrap_or_default();
     }
+    let remap =
+        raw::remap(gpu).or_else(|error| if is_unsupported(&error) { Ok(Remap::Settled) } else { Err(error) });
     Ok(GpuFacts {
         uuid: queries.ask("nvmlDeviceGetUUID", gpu.uuid())?,
         minor: queries.ask("nvmlDeviceGetMinorNumber", gpu.minor_number())?,
@@ -61,6 +101,7 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         brand: queries.ask("nvmlDeviceGetBrand", raw::brand(gpu))?,
         architecture: queries.ask("nvmlDeviceGetArchitecture", raw::architecture(gpu))?,
         addressing_mode: queries.ask("nvmlDeviceGetAddressingMode", raw::addressing_mode(gpu))?,
+        remap: queries.ask("nvmlDeviceGetRemappedRows", remap)?,
         compute_capability,
         memory_bytes,
         mig,

@@ -9,6 +9,7 @@ use nvml_wrapper_sys::bindings::{
 };
 
 use super::protocol::FabricFacts;
+use crate::Remap;
 
 /// A call that fills in one value about a device.
 type Query<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
@@ -42,6 +43,20 @@ pub(super) fn addressing_mode(gpu: &Device<'_>) -> Result<u32, NvmlError> {
     let mode =
         nvmlDeviceAddressingMode_t { version: struct_version::<nvmlDeviceAddressingMode_t>(1), value: 0 };
     Ok(query(gpu, &gpu.nvml().lib().nvmlDeviceGetAddressingMode, mode)?.value)
+}
+
+pub(super) fn remap(gpu: &Device<'_>) -> Result<Remap, NvmlError> {
+    let call = nvml_sym(gpu.nvml().lib().nvmlDeviceGetRemappedRows.as_ref())?;
+    let (mut correctable, mut uncorrectable, mut pending, mut failed) = (0, 0, 0, 0);
+    // SAFETY: the handle is live, and the call writes one `unsigned` through each pointer.
+    nvml_try(unsafe {
+        call(gpu.handle(), &raw mut correctable, &raw mut uncorrectable, &raw mut pending, &raw mut failed)
+    })?;
+    Ok(match (failed, pending) {
+        (1.., _) => Remap::Failed,
+        (0, 1..) => Remap::Pending,
+        (0, 0) => Remap::Settled,
+    })
 }
 
 /// The first version of the call, which every driver with a fabric has.

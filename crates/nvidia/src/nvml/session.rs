@@ -10,10 +10,14 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::protocol::{Numbered, Request, SystemFacts};
-use super::{Access, Nvml, NvmlError};
+use super::protocol::{Numbered, Request, SystemFacts, Which};
+use super::{Access, Deadlines, Nvml, NvmlError};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
+/// How soon a watcher notices that it is in the way.
+const GLANCE: Duration = Duration::from_millis(200);
+
+type Answer = Option<Result<Value, NvmlError>>;
 
 /// An initialised NVML. Dropping it kills the worker, which closes every handle on the driver.
 pub(crate) struct Session<'a> {
@@ -23,8 +27,10 @@ pub(crate) struct Session<'a> {
     /// What has arrived of the next answer.
     partial: Vec<u8>,
     next_id: u64,
+    /// The GPUs that missed a deadline.
+    silent: Vec<Which>,
     /// Released only after the worker is dead.
-    _turn: super::turns::Turn,
+    turn: super::turns::Turn,
 }
 
 impl<'a> Session<'a> {
@@ -39,10 +45,16 @@ impl<'a> Session<'a> {
         let output = turn.gpu.take().map_or(io::stderr().into(), Stdio::from);
         let worker = nvml.command(library)?.stdin(OwnedFd::from(theirs)).stdout(output).spawn();
         let worker = Some(worker.map_err(worker_failed)?);
+        let socket = BufReader::new(ours);
         let mut session =
-            Self { nvml, worker, socket: BufReader::new(ours), partial: Vec::new(), next_id: 0, _turn: turn };
-        let facts = session.ask(Request::Start { library: library.into() })?;
+            Self { nvml, worker, socket, partial: Vec::new(), next_id: 0, silent: Vec::new(), turn };
+        let only = nvml.only.as_ref().map(|only| only.iter().map(ToString::to_string).collect());
+        let facts = session.ask(Request::Start { library: library.into(), only })?;
         Ok((session, facts))
+    }
+
+    pub(crate) fn deadlines(&self) -> Deadlines {
+        self.nvml.deadlines
     }
 
     /// Runs queries side by side, and returns their answers in the same order.
@@ -54,32 +66,36 @@ impl<'a> Session<'a> {
     }
 
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T, NvmlError> {
+        let Deadlines { slow, query } = self.nvml.deadlines;
         let limit = match request {
-            Request::Start { .. } | Request::SetMode { .. } | Request::Change { .. } => {
-                self.nvml.deadlines.slow
-            }
-            Request::Describe(_) | Request::Fabric { .. } | Request::IsBusy { .. } => {
-                self.nvml.deadlines.query
-            }
+            Request::Start { .. } | Request::SetMode { .. } | Request::Change { .. } => slow,
+            Request::Xids { wait } => wait + query,
+            _ => query,
         };
         self.ask_all(vec![request], limit).remove(0)
     }
 
-    fn ask_all<T: DeserializeOwned>(
+    /// A GPU that has a call stuck already is not asked, so that threads and workers don't pile up on it.
+    pub(crate) fn ask_all<T: DeserializeOwned>(
         &mut self,
         requests: Vec<Request>,
         limit: Duration,
     ) -> Vec<Result<T, NvmlError>> {
-        let mut answers = vec![None; requests.len()];
+        let subjects: Vec<_> = requests.iter().map(Request::subject).collect();
+        let is_stuck = |gpu: &&Which| self.silent.contains(gpu) || self.nvml.is_stuck_on(gpu);
+        let mut answers: Vec<Answer> = subjects
+            .iter()
+            .map(|gpu| gpu.as_ref().filter(is_stuck).map(|_| Err(NvmlError::Hung(limit))))
+            .collect();
         let unanswered = match self.exchange(requests, &mut answers, Instant::now() + limit) {
-            Err(error) if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
-                worker_failed(error)
-            }
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => NvmlError::MadeWay,
+            Err(error) if !is_timeout(&error) => worker_failed(error),
             _ => NvmlError::Hung(limit),
         };
-        let decode = |answer: Option<Result<Value, String>>| {
-            let value = answer.ok_or_else(|| unanswered.clone())?.map_err(NvmlError::Refused)?;
-            serde_json::from_value(value).map_err(worker_failed)
+        let silent = subjects.into_iter().zip(&answers).filter(|(_, answer)| answer.is_none());
+        self.silent.extend(silent.filter_map(|(gpu, _)| gpu));
+        let decode = |answer: Answer| {
+            serde_json::from_value(answer.ok_or_else(|| unanswered.clone())??).map_err(worker_failed)
         };
         answers.into_iter().map(decode).collect()
     }
@@ -87,29 +103,39 @@ impl<'a> Session<'a> {
     fn exchange(
         &mut self,
         requests: Vec<Request>,
-        answers: &mut [Option<Result<Value, String>>],
+        answers: &mut [Answer],
         deadline: Instant,
     ) -> io::Result<()> {
         let remaining = || deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
         let first_id = self.next_id;
+        self.next_id += requests.len() as u64;
         self.socket.get_ref().set_write_timeout(remaining())?;
-        for body in requests {
-            let line = serde_json::to_string(&Numbered { id: self.next_id, body })? + "\n";
-            self.next_id += 1;
+        for ((id, body), _) in
+            (first_id..).zip(requests).zip(&*answers).filter(|(_, answer)| answer.is_none())
+        {
+            let line = serde_json::to_string(&Numbered { id, body })? + "\n";
             self.socket.get_mut().write_all(line.as_bytes())?;
         }
         while answers.iter().any(Option::is_none) {
-            self.socket.get_ref().set_read_timeout(Some(remaining().ok_or(ErrorKind::TimedOut)?))?;
-            (&mut self.socket).take(MAX_ANSWER_BYTES).read_until(b'\n', &mut self.partial)?;
+            if self.turn.must_make_way() {
+                return Err(ErrorKind::ResourceBusy.into());
+            }
+            let left = remaining().ok_or(ErrorKind::TimedOut)?;
+            self.socket.get_ref().set_read_timeout(Some(left.min(GLANCE)))?;
+            match (&mut self.socket).take(MAX_ANSWER_BYTES).read_until(b'\n', &mut self.partial) {
+                Err(error) if is_timeout(&error) => continue,
+                other => other?,
+            };
             if !self.partial.ends_with(b"\n") {
                 return Err(io::Error::other("it ended without an answer"));
             }
-            let Numbered { id, body } = serde_json::from_slice(&std::mem::take(&mut self.partial))?;
+            let Numbered::<Result<Value, String>> { id, body } =
+                serde_json::from_slice(&std::mem::take(&mut self.partial))?;
             // A lower ID is a late answer to a call that was given up.
             if let Some(slot) =
                 id.checked_sub(first_id).and_then(|at| answers.get_mut(usize::try_from(at).ok()?))
             {
-                *slot = Some(body);
+                *slot = Some(body.map_err(NvmlError::Refused));
             }
         }
         Ok(())
@@ -119,11 +145,15 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         if let Some(worker) = self.worker.take() {
-            self.nvml.dismiss(worker);
+            self.nvml.dismiss(worker, std::mem::take(&mut self.silent));
         }
     }
 }
 
 fn worker_failed(error: impl ToString) -> NvmlError {
     NvmlError::Worker(error.to_string())
+}
+
+fn is_timeout(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut)
 }

@@ -11,6 +11,8 @@ use super::NvmlError;
 pub(crate) enum Access<'a> {
     /// Nothing.
     Reading,
+    /// Nothing, and for good. It makes way for a mode change.
+    Watching,
     /// One GPU, by its UUID.
     Changing(&'a str),
     /// All of NVML too, since any other client blocks a mode change. It waits this long for that.
@@ -20,7 +22,9 @@ pub(crate) enum Access<'a> {
 /// The locks of one worker.
 #[derive(Default)]
 pub(super) struct Turn {
-    _nvml: Option<File>,
+    _held: Vec<File>,
+    /// A watcher leaves this unlocked, and looks whether a mode change has taken it.
+    contested: Option<File>,
     /// The worker inherits this one. A change may go on in the kernel after the worker or its parent
     /// was killed, and nobody must judge the GPU before that has ended.
     pub(super) gpu: Option<File>,
@@ -29,17 +33,31 @@ pub(super) struct Turn {
 impl Turn {
     pub(super) fn wait(directory: &Path, access: Access<'_>, limit: Duration) -> Result<Self, NvmlError> {
         let gpu = match access {
-            Access::Reading => None,
+            Access::Reading | Access::Watching => None,
             Access::Changing(gpu) | Access::SwitchingMode(gpu, _) => {
                 Some(lock(&directory.join(format!("nvml-{gpu}")), File::try_lock, limit)?)
             }
         };
-        let nvml = match access {
-            Access::SwitchingMode(_, patience) => lock(&directory.join("nvml"), File::try_lock, patience)?,
-            // As long as a mode change's start and its call may take.
-            _ => lock(&directory.join("nvml"), File::try_lock_shared, 2 * limit)?,
-        };
-        Ok(Self { _nvml: Some(nvml), gpu })
+        let (workers, watchers) = (directory.join("nvml"), directory.join("watchers"));
+        // In this order, so that the GPUs stay watched while the change waits for other workers.
+        if let Access::SwitchingMode(_, patience) = access {
+            let held =
+                vec![lock(&workers, File::try_lock, patience)?, lock(&watchers, File::try_lock, patience)?];
+            return Ok(Self { _held: held, contested: None, gpu });
+        }
+        // As long as a mode change's start and its call may take.
+        let workers = lock(&workers, File::try_lock_shared, 2 * limit)?;
+        if let Access::Watching = access {
+            let held = vec![lock(&watchers, File::try_lock_shared, limit)?];
+            workers.unlock().map_err(|cause| NvmlError::Worker(cause.to_string()))?;
+            return Ok(Self { _held: held, contested: Some(workers), gpu });
+        }
+        Ok(Self { _held: vec![workers], contested: None, gpu })
+    }
+
+    /// Whether a mode change is waiting for this worker to end.
+    pub(super) fn must_make_way(&self) -> bool {
+        self.contested.as_ref().is_some_and(|file| file.try_lock_shared().is_err() || file.unlock().is_err())
     }
 }
 

@@ -3,15 +3,18 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use serde::Serialize;
 use serde_json::Value;
 
+use super::mig;
 use super::protocol::{Numbered, Request, Which};
-use super::{mig, queries};
+use super::queries::{self, Library};
+use super::xids::Listener;
 
-static LIBRARY: OnceLock<nvml_wrapper::Nvml> = OnceLock::new();
+static LIBRARY: OnceLock<Library> = OnceLock::new();
+static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();
 
 /// Answers an [`Nvml`](crate::Nvml) on the socket that is standard input, until that closes.
 ///
@@ -19,7 +22,7 @@ static LIBRARY: OnceLock<nvml_wrapper::Nvml> = OnceLock::new();
 /// as this returns: threads may still be stuck, and the kernel releases what NVML holds.
 pub fn serve_worker() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let answers = std::sync::Arc::new(Mutex::new(socket.try_clone()?));
+    let answers = Arc::new(Mutex::new(socket.try_clone()?));
     for line in BufReader::new(socket).lines() {
         let Numbered { id, body } = serde_json::from_str(&line?)?;
         let answers = answers.clone();
@@ -35,11 +38,27 @@ fn answer(request: Request) -> Result<Value, String> {
     fn encode(facts: impl Serialize) -> Result<Value, String> {
         serde_json::to_value(facts).map_err(|error| error.to_string())
     }
-    let device = |which| queries::device(LIBRARY.get().ok_or("NVML is not started")?, which);
+    let library = || LIBRARY.get().ok_or("NVML is not started");
+    let device = |which| library()?.device(which);
     match request {
-        Request::Start { library } => {
-            let nvml = queries::start(&library)?;
-            encode(queries::system(LIBRARY.get_or_init(|| nvml))?)
+        Request::Start { library, only } => {
+            let library = Library::start(&library, only)?;
+            encode(LIBRARY.get_or_init(|| library).system()?)
+        }
+        Request::Pulse { index } => queries::pulse(&device(Which::Index(index))?).and_then(encode),
+        Request::Subscribe { index } => {
+            let listener = LISTENER.get_or_init(|| Listener::start(&library()?.nvml)).as_ref()?;
+            listener.subscribe(&device(Which::Index(index))?, index).and_then(encode)
+        }
+        Request::Xids { wait } => match LISTENER.get() {
+            Some(Ok(listener)) => encode(listener.take(wait)?),
+            _ => {
+                std::thread::sleep(wait);
+                Ok(Value::Array(Vec::new()))
+            }
+        },
+        Request::Locate { index, instance_id } => {
+            encode(mig::locate(&device(Which::Index(index))?, instance_id)?)
         }
         Request::Describe(which) => encode(queries::gpu(&device(which)?)?),
         Request::Fabric { index } => encode(queries::fabric(&device(Which::Index(index))?)?),

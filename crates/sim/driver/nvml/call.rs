@@ -8,7 +8,7 @@ use crate::model::identity::View;
 use crate::model::profile::Profile;
 use crate::model::state::{Effect, Gpu, HANGING, unversioned};
 
-pub const POLL: Duration = Duration::from_millis(20);
+const POLL: Duration = Duration::from_millis(20);
 
 /// How many initialisations have not been shut down.
 pub static USERS: AtomicU32 = AtomicU32::new(0);

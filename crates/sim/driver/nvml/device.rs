@@ -65,6 +65,12 @@ export! {
         })
     }
 
+    fn nvmlDeviceGetRemappedRows(call, device: Device, correctable: Out<u32>, uncorrectable: Out<u32>, pending: Out<u32>, failed: Out<u32>) {
+        let gpu = call.gpu(device)?;
+        correctable.set(0).and(uncorrectable.set((gpu.remap_pending || gpu.remap_failed).into()))?;
+        pending.set(gpu.remap_pending.into()).and(failed.set(gpu.remap_failed.into()))
+    }
+
     fn nvmlDeviceGetAddressingMode(call, device: Device, mode: Option<&mut AddressingMode>) {
         let value = call.profile(device)?.addressing_mode.ok_or(Error::NotSupported)?;
         versioned(mode, 1, |mode| mode.version)?.value = value;

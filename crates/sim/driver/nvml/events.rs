@@ -4,12 +4,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::abi::{Device, Error, Event, Out, Result};
-use crate::call::POLL;
+use crate::model::state::Xid;
 
 const XID: u64 = 0x8;
 /// With the single-bit and double-bit ECC events, which never fire.
 const SUPPORTED: u64 = XID | 0x1 | 0x2;
 const WHOLE_GPU: u32 = u32::MAX;
+const POLL: Duration = Duration::from_millis(100);
 
 /// For each registered GPU: its index, and how far into the node's XIDs it has been told.
 #[derive(Default)]
@@ -43,9 +44,10 @@ export! {
     fn nvmlEventSetWait_v2(call, set: Option<&EventSet>, event: Out<Event>, milliseconds: u32) {
         let deadline = Instant::now() + Duration::from_millis(milliseconds.into());
         loop {
-            if let Some((gpu, code)) = next_xid(&mut cursors(set)?, &call.node()?.state.xids) {
-                let (device, gpu_instance, compute_instance) = (Device::of(gpu), WHOLE_GPU, WHOLE_GPU);
-                return event.set(Event { device, kind: XID, data: code, gpu_instance, compute_instance });
+            let xids = call.node()?.state.xids;
+            if let Some(Xid { gpu, code, instance }) = next_xid(&mut cursors(set)?, &xids) {
+                let (gpu_instance, compute_instance) = instance.map_or((WHOLE_GPU, WHOLE_GPU), |id| (id, 0));
+                return event.set(Event { device: Device::of(gpu), kind: XID, data: code, gpu_instance, compute_instance });
             }
             if Instant::now() >= deadline {
                 return Err(Error::Timeout);
@@ -59,9 +61,9 @@ fn cursors(set: Option<&EventSet>) -> Result<MutexGuard<'_, Vec<(usize, usize)>>
     Ok(set.ok_or(Error::InvalidArgument)?.0.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-fn next_xid(cursors: &mut [(usize, usize)], xids: &[(usize, u64)]) -> Option<(usize, u64)> {
+fn next_xid(cursors: &mut [(usize, usize)], xids: &[Xid]) -> Option<Xid> {
     xids.iter().enumerate().find_map(|(at, xid)| {
-        let (_, told) = cursors.iter_mut().find(|(gpu, told)| *gpu == xid.0 && *told <= at)?;
+        let (_, told) = cursors.iter_mut().find(|(gpu, told)| *gpu == xid.gpu && *told <= at)?;
         *told = at + 1;
         Some(*xid)
     })

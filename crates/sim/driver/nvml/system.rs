@@ -9,10 +9,12 @@ use crate::clients;
 use crate::model::profile::cuda_version;
 use crate::model::state::Gpu;
 
-export! {
-    fn nvmlInit_v2(call) { initialise(&call) }
+const NO_ATTACH: u32 = 2;
 
-    fn nvmlInitWithFlags(call, _flags: u32) { initialise(&call) }
+export! {
+    fn nvmlInit_v2(call) { initialise(&call, 0) }
+
+    fn nvmlInitWithFlags(call, flags: u32) { initialise(&call, flags) }
 
     fn nvmlShutdown(call) {
         call.node()?;
@@ -79,12 +81,15 @@ extern "C" fn nvmlErrorString(code: u32) -> *const c_char {
     texts.iter().find(|(known, _)| *known == code).map_or(c"Unknown Error", |(_, text)| text).as_ptr()
 }
 
-fn initialise(call: &Call) -> Result {
+fn initialise(call: &Call, flags: u32) -> Result {
     let view = call.look(None)?;
     if !view.matches_module() {
         return Err(Error::ModuleMismatch);
     }
     clients::attach(&view);
+    if flags & NO_ATTACH == 0 {
+        view.visible_gpus().into_iter().for_each(|gpu| clients::note_opened(&view, gpu));
+    }
     USERS.fetch_add(1, Ordering::SeqCst);
     Ok(())
 }
@@ -95,6 +100,6 @@ fn find(call: &Call, is_it: impl Fn(&Gpu) -> bool) -> Result<usize> {
 }
 
 fn hand_out(call: &Call, index: usize, device: Out<Device>) -> Result {
-    call.node_of(Device::of(index))?;
+    clients::note_opened(&call.node_of(Device::of(index))?, index);
     device.set(Device::of(index))
 }

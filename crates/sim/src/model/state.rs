@@ -16,6 +16,8 @@ pub const DIRECTORY: &str = "gpu-sim";
 pub const CLIENTS: &str = "gpu-sim/clients";
 /// The file that names the call which hung last.
 pub const HANGING: &str = "gpu-sim/hanging";
+/// Holds an empty file for each GPU that a process has opened, named by its index.
+pub const OPENED: &str = "gpu-sim/opened";
 
 /// A node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,8 +40,19 @@ pub struct State {
     pub gpus: Vec<Gpu>,
     /// Calls that misbehave.
     pub faults: Vec<Fault>,
-    /// The XIDs of this boot, oldest first: a GPU's index, and the code.
-    pub xids: Vec<(usize, u64)>,
+    /// The XIDs of this boot, oldest first.
+    pub xids: Vec<Xid>,
+}
+
+/// An error that the driver has reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Xid {
+    /// Its GPU's index.
+    pub gpu: usize,
+    /// Its number.
+    pub code: u64,
+    /// The GPU instance that it was traced to.
+    pub instance: Option<u32>,
 }
 
 /// A card.
@@ -55,6 +68,10 @@ pub struct Gpu {
     pub lost: bool,
     /// Whether a process runs on it as a whole.
     pub busy: bool,
+    /// Whether a row of its memory waits for a reset to be remapped.
+    pub remap_pending: bool,
+    /// Whether a row could not be remapped, which no reset mends.
+    pub remap_failed: bool,
     /// Its partitions.
     pub mig: Mig,
 }
@@ -158,6 +175,8 @@ impl State {
                     bus: bus.parse().ok()?,
                     lost: lost.parse().ok()?,
                     busy: busy.parse().ok()?,
+                    remap_pending: false,
+                    remap_failed: false,
                     mig: Mig {
                         enabled: enabled.parse().ok()?,
                         pending: pending.parse().ok()?,
@@ -190,7 +209,15 @@ impl State {
                         channels: channels.parse().ok()?,
                     };
                 }
-                ["xid", gpu, code] => state.xids.push((gpu.parse().ok()?, code.parse().ok()?)),
+                ["remap", pending, failed] => {
+                    let gpu = state.gpus.last_mut()?;
+                    (gpu.remap_pending, gpu.remap_failed) = (pending.parse().ok()?, failed.parse().ok()?);
+                }
+                ["xid", gpu, code, instance] => state.xids.push(Xid {
+                    gpu: gpu.parse().ok()?,
+                    code: code.parse().ok()?,
+                    instance: read_optional(instance)?,
+                }),
                 _ => return None,
             }
         }
@@ -209,8 +236,9 @@ impl Display for State {
         )?;
         let Fabric { phase, cluster, clique, channels } = self.fabric;
         writeln!(f, "fabric {} {cluster} {clique} {channels}", phase.name())?;
-        for Gpu { uuid, minor, bus, lost, busy, mig } in &self.gpus {
+        for Gpu { uuid, minor, bus, lost, busy, remap_pending, remap_failed, mig } in &self.gpus {
             writeln!(f, "gpu {uuid} {minor} {bus} {lost} {busy} {} {}", mig.enabled, mig.pending)?;
+            writeln!(f, "remap {remap_pending} {remap_failed}")?;
             for (id, Instance { shape, start, computes, busy }) in &mig.instances {
                 let computes: String =
                     computes.iter().map(|(id, slices)| format!(" {id} {slices}")).collect();
@@ -224,7 +252,9 @@ impl Display for State {
         for Fault { call, effect, gpu } in &self.faults {
             writeln!(f, "fault {call} {} {}", effect.name(), show_optional(gpu))?;
         }
-        self.xids.iter().try_for_each(|(gpu, code)| writeln!(f, "xid {gpu} {code}"))
+        self.xids
+            .iter()
+            .try_for_each(|xid| writeln!(f, "xid {} {} {}", xid.gpu, xid.code, show_optional(&xid.instance)))
     }
 }
 

@@ -92,6 +92,7 @@ fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
         "NVRM version: NVIDIA UNIX Open Kernel Module for {machine}  {version}  Release Build  (gpu-sim)\n"
     );
     add("proc/driver/nvidia/version", Item::Text(banner));
+    add("sys/module/nvidia/initstate", Item::Text("live\n".into()));
     let params = format!(
         "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\n\
          ImexChannelCount: {}\nRegistryDwords: \"\"\n",

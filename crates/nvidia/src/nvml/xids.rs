@@ -1,0 +1,120 @@
+//! Collects XID events, in the worker. nvml-wrapper's events lack the instance, so these calls are raw.
+
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::{nvmlEventData_t, nvmlEventSet_t};
+
+use super::protocol::XidFacts;
+
+const XID_EVENTS: u64 = 0x8;
+const WHOLE_GPU: u32 = u32::MAX;
+const WAIT_MILLISECONDS: u32 = 5000;
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+/// A storm repeats a few codes, and only its first events are news.
+const MAX_QUEUED: usize = 1024;
+
+/// NVML's event set, which is never freed.
+#[derive(Clone, Copy)]
+struct EventSet(nvmlEventSet_t);
+
+// SAFETY: NVML is thread-safe, and the handle stays valid for the life of the process.
+unsafe impl Send for EventSet {}
+// SAFETY: as above.
+unsafe impl Sync for EventSet {}
+
+/// A thread of its own waits on NVML, so that taking its events can't hang, and none is lost to a deadline.
+pub(super) struct Listener {
+    set: EventSet,
+    heard: Mutex<Heard>,
+    news: Condvar,
+}
+
+struct Heard {
+    /// By handle, since a lost GPU no longer tells who it is.
+    indexes: HashMap<usize, u32>,
+    xids: Vec<XidFacts>,
+    failure: Option<String>,
+    at: Instant,
+}
+
+impl Listener {
+    pub(super) fn start(nvml: &'static Nvml) -> Result<Arc<Self>, String> {
+        let create = || {
+            let (call, mut set) = (nvml_sym(nvml.lib().nvmlEventSetCreate.as_ref())?, std::ptr::null_mut());
+            // SAFETY: the call writes one handle.
+            nvml_try(unsafe { call(&raw mut set) }).map(|()| EventSet(set))
+        };
+        let heard = Heard { indexes: HashMap::new(), xids: Vec::new(), failure: None, at: Instant::now() };
+        let listener = Arc::new(Self {
+            set: create().map_err(|error| format!("nvmlEventSetCreate: {error}"))?,
+            heard: Mutex::new(heard),
+            news: Condvar::new(),
+        });
+        let shared = listener.clone();
+        std::thread::Builder::new().spawn(move || shared.listen(nvml)).map_err(|error| error.to_string())?;
+        Ok(listener)
+    }
+
+    pub(super) fn subscribe(&self, gpu: &Device<'_>, index: u32) -> Result<(), String> {
+        // SAFETY: the handle is only compared, and passed back to NVML while `gpu` is live.
+        let handle = unsafe { gpu.handle() };
+        self.heard().indexes.insert(handle.addr(), index);
+        nvml_sym(gpu.nvml().lib().nvmlDeviceRegisterEvents.as_ref())
+            // SAFETY: both handles are live.
+            .and_then(|call| nvml_try(unsafe { call(handle, XID_EVENTS, self.set.0) }))
+            .map_err(|error| format!("nvmlDeviceRegisterEvents: {error}"))
+    }
+
+    pub(super) fn take(&self, wait: Duration) -> Result<Vec<XidFacts>, String> {
+        let waited = self.news.wait_timeout_while(self.heard(), wait, |heard| heard.xids.is_empty());
+        let mut heard = waited.unwrap_or_else(PoisonError::into_inner).0;
+        match &heard.failure {
+            _ if !heard.xids.is_empty() => Ok(std::mem::take(&mut heard.xids)),
+            Some(failure) => Err(failure.clone()),
+            None if heard.at.elapsed() > LONGEST_SILENCE => Err("nvmlEventSetWait_v2 does not return".into()),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    fn listen(&self, nvml: &Nvml) {
+        loop {
+            let event = self.next_event(nvml);
+            let mut heard = self.heard();
+            (heard.at, heard.failure) = (Instant::now(), None);
+            match event {
+                Ok(event) if event.eventType & XID_EVENTS != 0 && heard.xids.len() < MAX_QUEUED => {
+                    let (code, instance_id) = (event.eventData, Some(event.gpuInstanceId));
+                    let instance_id = instance_id.filter(|id| *id != WHOLE_GPU);
+                    let index = heard.indexes.get(&event.device.addr()).copied();
+                    heard.xids.extend(index.map(|index| XidFacts { index, code, instance_id }));
+                    self.news.notify_all();
+                }
+                Ok(_) | Err(NvmlError::Timeout) => {}
+                Err(error) => {
+                    heard.failure = Some(format!("nvmlEventSetWait_v2: {error}"));
+                    drop(heard);
+                    std::thread::sleep(Duration::from_secs(1));
+                }
+            }
+        }
+    }
+
+    fn next_event(&self, nvml: &Nvml) -> Result<nvmlEventData_t, NvmlError> {
+        let (call, mut event) = (nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?, MaybeUninit::zeroed());
+        // SAFETY: the set is live, the call writes one event, and zeros are a valid one.
+        unsafe {
+            nvml_try(call(self.set.0, event.as_mut_ptr(), WAIT_MILLISECONDS)).map(|()| event.assume_init())
+        }
+    }
+
+    fn heard(&self) -> MutexGuard<'_, Heard> {
+        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,99 @@
+//! Keeps watch over GPUs: listens for their XIDs, and takes their pulse.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use crate::nvml::protocol::{Request, XidFacts};
+use crate::nvml::{Access, Session};
+use crate::{Gpu, Nvml, NvmlError, Placement};
+
+/// Together, these two bound the time in which a hang is noticed.
+const PULSE_INTERVAL: Duration = Duration::from_secs(3);
+const PULSE_LIMIT: Duration = Duration::from_secs(5);
+
+/// What a watch has found. A GPU is named by its UUID.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Sign {
+    /// The driver reported an error.
+    Xid {
+        /// Where.
+        gpu: String,
+        /// Its number.
+        code: u64,
+        /// The GPU instance that it was traced to.
+        placement: Option<Placement>,
+    },
+    /// A GPU was asked something trivial.
+    Pulse(String, Result<(), NvmlError>),
+    /// XIDs may go unnoticed, for this reason.
+    Deaf(String),
+}
+
+/// One watch. It has the driver open until it is dropped.
+pub struct Sentinel<'a> {
+    session: Session<'a>,
+    gpus: &'a [Gpu],
+    /// Signs that the start found.
+    early: Vec<Sign>,
+    next_pulse: Instant,
+}
+
+impl<'a> Sentinel<'a> {
+    /// Starts to watch GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
+    pub fn start(nvml: &'a Nvml, library: &Path, gpus: &'a [Gpu]) -> Result<Self, NvmlError> {
+        let (session, _) = Session::start(nvml, library, Access::Watching)?;
+        let mut sentinel = Self { session, gpus, early: Vec::new(), next_pulse: Instant::now() };
+        for (gpu, answer) in sentinel.ask_each(|index| Request::Subscribe { index })? {
+            sentinel.early.extend(answer.err().map(|cause| Sign::Deaf(format!("{gpu}: {cause}"))));
+        }
+        Ok(sentinel)
+    }
+
+    /// Returns within a few seconds. After an error the watch is over.
+    pub fn signs(&mut self) -> Result<Vec<Sign>, NvmlError> {
+        let mut signs = std::mem::take(&mut self.early);
+        let wait = self.next_pulse.saturating_duration_since(Instant::now());
+        match self.session.ask::<Vec<XidFacts>>(Request::Xids { wait }) {
+            Ok(xids) => signs.extend(xids.into_iter().filter_map(|xid| self.trace(&xid))),
+            Err(NvmlError::Refused(cause)) => signs.push(Sign::Deaf(cause)),
+            Err(error) => return Err(error),
+        }
+        // Also after an XID, which may be a GPU's last word.
+        match self.ask_each(|index| Request::Pulse { index }) {
+            Ok(pulses) => signs.extend(pulses.into_iter().map(|(gpu, answer)| Sign::Pulse(gpu, answer))),
+            Err(error) if signs.is_empty() => return Err(error),
+            // The next call fails in the same way, and these signs are not lost.
+            Err(_) => {}
+        }
+        self.next_pulse = Instant::now() + PULSE_INTERVAL;
+        Ok(signs)
+    }
+
+    /// An XID whose instance can't be found counts against the whole GPU.
+    fn trace(&mut self, xid: &XidFacts) -> Option<Sign> {
+        let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?;
+        let locate = |instance_id| {
+            let request = Request::Locate { index: gpu.index, instance_id };
+            let asked = self.session.ask_all(vec![request], self.limit()).remove(0);
+            let known = gpu.mig.instances.iter().find(|instance| instance.id == instance_id);
+            asked.ok().or(known.map(|instance| instance.placement))
+        };
+        Some(Sign::Xid { gpu: gpu.uuid.clone(), code: xid.code, placement: xid.instance_id.and_then(locate) })
+    }
+
+    /// Fails if the worker does, since that says nothing about any GPU.
+    fn ask_each(&mut self, request: fn(u32) -> Request) -> Result<Vec<GpuAnswer>, NvmlError> {
+        let requests = self.gpus.iter().map(|gpu| request(gpu.index)).collect();
+        let of_gpu = |(gpu, answer): (&Gpu, _)| match answer {
+            Err(error @ (NvmlError::MadeWay | NvmlError::Worker(_))) => Err(error),
+            answer => Ok((gpu.uuid.clone(), answer)),
+        };
+        self.gpus.iter().zip(self.session.ask_all(requests, self.limit())).map(of_gpu).collect()
+    }
+
+    fn limit(&self) -> Duration {
+        PULSE_LIMIT.min(self.session.deadlines().query)
+    }
+}
+
+type GpuAnswer = (String, Result<(), NvmlError>);
