@@ -1,11 +1,13 @@
 //! A directory of spec files that a runtime watches.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::{Format, MAX_SPEC_BYTES, ParseError, Spec};
+
+const STAGING: &str = "tmp";
 
 /// A failure with one spec file.
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +35,7 @@ pub enum FileError {
     },
 }
 
-/// Spec files by name, without their extensions.
+/// Spec files by name, without their extensions. Each may have one writer at a time.
 #[derive(Clone, Debug)]
 pub struct SpecDir {
     directory: PathBuf,
@@ -87,21 +89,20 @@ impl SpecDir {
 
     /// Removes a spec in both formats. A missing one is no error.
     pub fn remove(&self, name: &str) -> Result<(), FileError> {
+        let _ = fs::remove_file(self.path(name)?.with_extension(STAGING));
         self.remove_in(name, Format::Json)?;
         self.remove_in(name, Format::Yaml)
     }
 
-    /// Runtimes notice a rename within the directory, and ignore the temporary file's extension.
+    /// Runtimes notice a rename within the directory, and ignore the staging file's extension. Its name is
+    /// fixed, so what a kill leaves goes with the next write or removal.
     fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o755).create(&self.directory)?;
-        let mut file = tempfile::Builder::new()
-            .prefix("spec.")
-            .suffix(".tmp")
-            .permissions(Permissions::from_mode(0o644))
-            .tempfile_in(&self.directory)?;
-        file.write_all(text.as_bytes())?;
-        file.persist(path)?;
-        Ok(())
+        let staging = path.with_extension(STAGING);
+        fs::write(&staging, text)
+            .and_then(|()| fs::set_permissions(&staging, Permissions::from_mode(0o644)))
+            .and_then(|()| fs::rename(&staging, path))
+            .inspect_err(|_| drop(fs::remove_file(&staging)))
     }
 
     fn remove_in(&self, name: &str, format: Format) -> Result<(), FileError> {

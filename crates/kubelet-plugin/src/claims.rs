@@ -32,6 +32,24 @@ pub enum ClaimError {
     Unreachable(String),
 }
 
+/// What the scheduler has given a claim.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allocation {
+    /// Its devices and configs, every driver's.
+    pub devices: DeviceAllocationResult,
+    /// The pods that it is reserved for now. They are in its namespace, and may be on other nodes.
+    pub pods: Vec<PodRef>,
+}
+
+/// A pod that uses a claim.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodRef {
+    /// Its name.
+    pub name: String,
+    /// Its UID.
+    pub uid: String,
+}
+
 /// Reads claims from the API server itself, since a cache may not have the allocation yet.
 #[derive(Clone)]
 pub struct Claims {
@@ -45,15 +63,19 @@ impl Claims {
         Self { client, patience }
     }
 
-    /// The claim's devices and configs, every driver's.
-    pub async fn allocation(&self, claim: &ClaimRef) -> Result<DeviceAllocationResult, ClaimError> {
+    /// Checks that the name still stands for this claim, and reads its allocation.
+    pub async fn allocation(&self, claim: &ClaimRef) -> Result<Allocation, ClaimError> {
         let found = self.read(claim).await?;
         let uid = found.metadata.uid.unwrap_or_default();
         if uid != claim.uid {
             return Err(ClaimError::Recreated(uid));
         }
-        let allocation = found.status.and_then(|status| status.allocation).ok_or(ClaimError::Unallocated)?;
-        Ok(allocation.devices.unwrap_or_default())
+        let status = found.status.unwrap_or_default();
+        let pods = status.reserved_for.into_iter().flatten().filter(|user| user.resource == "pods");
+        Ok(Allocation {
+            devices: status.allocation.ok_or(ClaimError::Unallocated)?.devices.unwrap_or_default(),
+            pods: pods.map(|pod| PodRef { name: pod.name, uid: pod.uid }).collect(),
+        })
     }
 
     /// The devices of one pool that any claim has been given, each with that claim's name.
@@ -90,7 +112,13 @@ impl Claims {
             // Half the time at most, so that one dead connection leaves room for a fresh one.
             match timeout_at(deadline.min(Instant::now() + self.patience / 2), api.get(&claim.name)).await {
                 Ok(Ok(found)) => return Ok(found),
-                Ok(Err(kube::Error::Api(status))) if status.code == 404 => return Err(ClaimError::Missing),
+                // A proxy, or a server that is not serving this API yet, says 404 too, but names no claim.
+                Ok(Err(kube::Error::Api(status)))
+                    if status.code == 404
+                        && status.details.as_ref().is_some_and(|about| about.name == claim.name) =>
+                {
+                    return Err(ClaimError::Missing);
+                }
                 Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
                     return Err(ClaimError::Refused(status.message));
                 }

@@ -5,9 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures::FutureExt;
+use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
+use crate::DeviceHealth;
 use crate::proto::dra::{self, dra_plugin_server::DraPlugin};
 
 /// A claim, as the kubelet names it. The fields are checked, so they are safe in paths and URLs.
@@ -81,6 +83,11 @@ pub trait Driver: Send + Sync + 'static {
 
     /// Must succeed for a claim that was never prepared, and without reading the claim.
     fn unprepare(&self, claim: &ClaimRef) -> impl Future<Output = Result<(), Self::Error>> + Send;
+
+    /// All of its devices, as they change. By default it reports on none.
+    fn health(&self) -> watch::Receiver<Vec<DeviceHealth>> {
+        watch::channel(Vec::new()).1
+    }
 }
 
 pub(crate) struct DraService<D>(pub(crate) Arc<D>);

@@ -1,14 +1,16 @@
 //! The vendor-neutral half of a Kubernetes DRA driver, for `resource.k8s.io/v1` (1.34 and later).
 //!
-//! - [`Server`] registers with the kubelet and passes its calls to a [`Driver`].
+//! - [`Server`] registers with the kubelet, passes its calls to a [`Driver`], and streams the devices' health.
 //! - [`Claims`] reads a claim's allocation, and checks that it is the claim that the kubelet means.
 //! - [`Publisher`] keeps a node's ResourceSlices equal to a [`Pool`].
-//! - [`OwnNode`] follows the Node's labels and annotations, and writes labels and Events.
+//! - [`OwnNode`] follows the Node's labels and annotations, and writes labels. [`Events`] reports on it.
 //! - [`serve_probes`] answers the pod's liveness and readiness probes.
 
 mod claims;
 mod client;
 mod driver;
+mod events;
+mod health;
 mod own_node;
 mod probes;
 mod quantity;
@@ -17,9 +19,11 @@ mod server;
 mod slices;
 mod sockets;
 
-pub use claims::{ClaimError, Claims};
+pub use claims::{Allocation, ClaimError, Claims, PodRef};
 pub use client::{connect, watch};
 pub use driver::{ClaimRef, Driver, PreparedDevice};
+pub use events::Events;
+pub use health::{DeviceHealth, Health};
 pub use own_node::{NodeMetadata, OwnNode};
 pub use probes::serve_probes;
 pub use quantity::binary_quantity;
@@ -31,6 +35,12 @@ pub use sockets::SocketError;
 mod proto {
     pub(crate) mod dra {
         tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+    }
+    pub(crate) mod v1alpha1 {
+        tonic::include_proto!("v1alpha1");
+    }
+    pub(crate) mod v1 {
+        tonic::include_proto!("v1");
     }
     pub(crate) mod registration {
         tonic::include_proto!("pluginregistration");

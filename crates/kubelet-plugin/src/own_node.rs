@@ -1,21 +1,19 @@
-//! The plugin's own Node object: what operators write on it, and what the plugin tells them there.
+//! The plugin's own Node object: what operators write on it, and the plugin's labels.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{Node, ObjectReference};
+use k8s_openapi::api::core::v1::Node;
 use kube::api::{ObjectMeta, Patch, PatchParams};
 use kube::runtime::WatchStreamExt;
-use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
 const WRITE_LIMIT: Duration = Duration::from_secs(5);
-const MAX_NOTE_BYTES: usize = 1024;
 
 /// What a Node has been marked with.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeMetadata {
     /// Its labels.
     pub labels: BTreeMap<String, String>,
@@ -31,7 +29,6 @@ pub struct OwnNode {
     nodes: Api<Node>,
     driver: String,
     name: String,
-    recorder: Recorder,
 }
 
 impl OwnNode {
@@ -52,8 +49,7 @@ impl OwnNode {
             }
             std::future::ready(())
         }));
-        let recorder = Recorder::new(client.clone(), Reporter { controller: driver.into(), instance: None });
-        Self { metadata, nodes: Api::all(client.clone()), driver: driver.into(), name: name.into(), recorder }
+        Self { metadata, nodes: Api::all(client.clone()), driver: driver.into(), name: name.into() }
     }
 
     /// Makes these the driver's labels on the Node. One that it set before goes, unless someone else sets it too.
@@ -65,27 +61,5 @@ impl OwnNode {
         let answer =
             tokio::time::timeout(WRITE_LIMIT, self.nodes.patch(&self.name, &as_driver, &patch)).await;
         answer.map_err(|_| "no answer in time")?.map(drop).map_err(|error| crate::describe(&error))
-    }
-
-    /// Logs a warning, and shows it in `kubectl describe node`. An Event that can't be written is lost.
-    pub async fn warn(&self, reason: &str, message: &str) {
-        tracing::warn!("{message}");
-        let note = Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into());
-        // The recorder folds events that differ only in their notes, so the action tells them apart.
-        let action = message.chars().take(100).filter(char::is_ascii).collect();
-        let event = Event { type_: EventType::Warning, reason: reason.into(), note, action, secondary: None };
-        // As the kubelet does it: `kubectl describe` finds a node's events by its name as the UID.
-        let (name, uid) = (Some(self.name.clone()), Some(self.name.clone()));
-        let node = ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Node".into()),
-            name,
-            uid,
-            ..Default::default()
-        };
-        if let Ok(Err(error)) = tokio::time::timeout(WRITE_LIMIT, self.recorder.publish(&event, &node)).await
-        {
-            tracing::debug!("cannot write an Event: {}", crate::describe(&error));
-        }
     }
 }

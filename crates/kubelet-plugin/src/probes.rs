@@ -2,6 +2,7 @@
 
 use futures::stream::Empty;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio_stream::wrappers::TcpListenerStream;
 use tonic::{Request, Response};
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -14,14 +15,15 @@ use crate::{Registration, Status};
 ///
 /// Alive means that the plugin's sockets take connections, and ready that it is also registered.
 /// Neither depends on the hardware: a restart mends no driver, and a sick node must not stall a rollout.
-pub async fn serve_probes(listener: TcpListener, status: Status) {
+/// While `status` is `None`, the plugin has reason not to serve yet, and is alive but not ready.
+pub async fn serve_probes(listener: TcpListener, status: watch::Receiver<Option<Status>>) {
     let (service, calls) = (HealthServer::new(Probes(status)), TcpListenerStream::new(listener));
     if let Err(error) = tonic::transport::Server::builder().serve_with_incoming(service, calls).await {
         tracing::error!("cannot serve probes: {error}");
     }
 }
 
-struct Probes(Status);
+struct Probes(watch::Receiver<Option<Status>>);
 
 #[tonic::async_trait]
 impl Health for Probes {
@@ -31,9 +33,14 @@ impl Health for Probes {
         &self,
         request: Request<HealthCheckRequest>,
     ) -> Result<Response<HealthCheckResponse>, tonic::Status> {
-        let passes = match request.get_ref().service.as_str() {
-            "" | "liveness" => self.0.is_reachable().await,
-            "readiness" => self.0.registration() == Registration::Registered && self.0.is_reachable().await,
+        let status = self.0.borrow().clone();
+        let passes = match (request.get_ref().service.as_str(), status) {
+            ("" | "liveness", None) => true,
+            ("" | "liveness", Some(status)) => status.is_reachable().await,
+            ("readiness", None) => false,
+            ("readiness", Some(status)) => {
+                status.registration() == Registration::Registered && status.is_reachable().await
+            }
             _ => return Err(tonic::Status::not_found("the services are liveness and readiness")),
         };
         let status = if passes { ServingStatus::Serving } else { ServingStatus::NotServing };

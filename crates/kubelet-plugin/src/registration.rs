@@ -29,7 +29,9 @@ impl registration_server::Registration for RegistrationService {
             r#type: "DRAPlugin".into(),
             name: self.driver_name.clone(),
             endpoint: self.endpoint.clone(),
-            supported_versions: vec!["v1.DRAPlugin".into()],
+            supported_versions: ["v1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"]
+                .map(String::from)
+                .into(),
         }))
     }
 

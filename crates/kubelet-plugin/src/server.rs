@@ -6,12 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::UnixStream;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use tonic::body::Body;
+use tonic::codegen::{Service, http};
 
 use crate::driver::DraService;
+use crate::health::HealthService;
 use crate::proto::dra::dra_plugin_server::DraPluginServer;
 use crate::proto::registration::registration_server::RegistrationServer;
+use crate::proto::{v1, v1alpha1};
 use crate::registration::RegistrationService;
 use crate::sockets::{self, SocketFile};
 use crate::{Driver, Registration, SocketError};
@@ -36,7 +40,7 @@ pub struct Server {
     registration_socket: SocketFile,
     dra_socket: SocketFile,
     registration: watch::Receiver<Registration>,
-    stop: oneshot::Sender<()>,
+    stop: watch::Sender<()>,
     dra: JoinHandle<Result<(), tonic::transport::Error>>,
 }
 
@@ -44,12 +48,21 @@ impl Server {
     /// Starts serving on the current runtime.
     pub fn start(config: &ServerConfig, driver: Arc<impl Driver>) -> Result<Self, SocketError> {
         let instance = format!("{:08x}", RandomState::new().hash_one(()) >> 32);
-        let (stop, stopped) = oneshot::channel();
+        let (stop, mut running) = watch::channel(());
 
         // This one first: calls can follow a registration at once.
         let (dra_socket, calls) = sockets::listen(&config.plugin_directory, "dra", &instance, "plugin")?;
-        let service = DraPluginServer::new(DraService(driver));
-        let stopped = async { stopped.await.unwrap_or_default() };
+        let health = HealthService { devices: driver.health(), running: running.clone() };
+        let mut alpha = v1alpha1::dra_resource_health_server::DraResourceHealthServer::new(health.clone());
+        let mut stable = v1::dra_resource_health_server::DraResourceHealthServer::new(health);
+        let mut claims = DraPluginServer::new(DraService(driver));
+        // tonic's own router would bring a web framework.
+        let service = tower::service_fn(move |request: http::Request<Body>| match request.uri().path() {
+            path if path.starts_with("/v1alpha1.") => alpha.call(request),
+            path if path.starts_with("/v1.") => stable.call(request),
+            _ => claims.call(request),
+        });
+        let stopped = async move { running.changed().await.unwrap_or_default() };
         let dra = tokio::spawn(
             tonic::transport::Server::builder().serve_with_incoming_shutdown(service, calls, stopped),
         );
@@ -70,6 +83,11 @@ impl Server {
     pub fn status(&self) -> Status {
         let sockets = [self.registration_socket.0.clone(), self.dra_socket.0.clone()];
         Status { registration: self.registration.clone(), sockets }
+    }
+
+    /// Whether another instance is serving on this node, as in a rollout.
+    pub fn has_a_peer(&self) -> bool {
+        sockets::has_live_peer(&self.dra_socket, "@plugin.sock")
     }
 
     /// Deregisters, and lets the calls under way finish. The slices stay, for the next instance.

@@ -64,3 +64,10 @@ pub(crate) fn listen(
     };
     bind().map_err(|cause| SocketError { directory: directory.into(), cause })
 }
+
+/// Whether another socket in the same directory, whose name has this ending, takes connections.
+pub(crate) fn has_live_peer(own: &SocketFile, ending: &str) -> bool {
+    let entries = own.0.parent().and_then(|directory| fs::read_dir(directory).ok()).into_iter().flatten();
+    let mut others = entries.flatten().map(|entry| entry.path()).filter(|path| *path != own.0);
+    others.any(|path| path.to_string_lossy().ends_with(ending) && UnixStream::connect(path).is_ok())
+}

@@ -3,11 +3,13 @@
 use k8s_openapi::api::resource::v1::{CounterSet, Device, ResourcePool, ResourceSliceSpec};
 use sha2::{Digest, Sha256};
 
-use super::limits::{MAX_COUNTER_SETS, MAX_DEVICES, MAX_DEVICES_WITH_COUNTERS};
+use super::limits::{MAX_COUNTER_SETS, MAX_DEVICES, MAX_ELABORATE_DEVICES};
 
 const MAX_NAME_BYTES: usize = 253;
 
 /// All that a driver offers on one node. Devices are in the order in which the scheduler should try them.
+///
+/// Where the API server drops taints, a tainted device is left out.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Pool {
@@ -52,6 +54,13 @@ impl Pool {
         self.devices.iter().chain(parts)
     }
 
+    /// Keeps the devices for which `keep` is true. It may change them too.
+    pub fn retain(&mut self, mut keep: impl FnMut(&mut Device) -> bool) {
+        let groups =
+            self.partitionable.iter_mut().flat_map(|group| [&mut group.devices, &mut group.without_counters]);
+        groups.chain([&mut self.devices]).for_each(|devices| devices.retain_mut(&mut keep));
+    }
+
     /// The slices by name, at generation 0. An empty pool has one, which shows that the driver runs.
     pub(super) fn slices(
         &self,
@@ -80,13 +89,15 @@ impl Pool {
                 specs.extend(sets.chunks(MAX_COUNTER_SETS).map(|sets| spec(sets, &[])));
                 specs.extend(
                     groups
-                        .flat_map(|group| group.devices.chunks(MAX_DEVICES_WITH_COUNTERS))
+                        .flat_map(|group| group.devices.chunks(MAX_ELABORATE_DEVICES))
                         .map(|d| spec(&[], d)),
                 );
             }
         }
+        let is_tainted = independent.iter().any(|device| device.taints.is_some());
+        let most = if is_tainted { MAX_ELABORATE_DEVICES } else { MAX_DEVICES };
         // These come first, so that what is there already is used before more is cut up.
-        specs.splice(..0, independent.chunks(MAX_DEVICES).map(|devices| spec(&[], devices)));
+        specs.splice(..0, independent.chunks(most).map(|devices| spec(&[], devices)));
         specs.resize(specs.len().max(1), spec(&[], &[]));
 
         let pool =

@@ -9,7 +9,8 @@ use k8s_openapi::api::resource::v1::{CounterSet, Device, DeviceAttribute, Resour
 use super::layout::Layout;
 
 pub(super) const MAX_DEVICES: usize = 128;
-pub(super) const MAX_DEVICES_WITH_COUNTERS: usize = 64;
+/// In a slice in which any has counters or taints.
+pub(super) const MAX_ELABORATE_DEVICES: usize = 64;
 pub(super) const MAX_COUNTER_SETS: usize = 8;
 /// Of most other things: attributes and capacities of a device, counters of a set.
 const MAX_ENTRIES: usize = 32;
@@ -61,7 +62,7 @@ fn check_counts(sets: &[&CounterSet], devices: &[&Device], layout: Layout) -> Re
     let is_elaborate =
         devices.iter().any(|device| device.consumes_counters.is_some() || device.taints.is_some());
     at_most(
-        MAX_DEVICES_WITH_COUNTERS,
+        MAX_ELABORATE_DEVICES,
         if is_elaborate { devices.len() } else { 0 },
         "devices with counters or taints",
     )

@@ -1,7 +1,7 @@
 //! One pass that makes the stored slices equal to a pool.
 
 use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::api::resource::v1::{ResourceSlice, ResourceSliceSpec};
+use k8s_openapi::api::resource::v1::{Device, ResourceSlice, ResourceSliceSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
@@ -17,6 +17,8 @@ pub(super) struct Writer {
     node: String,
     /// What the server did with counters when it was last asked.
     layout: Option<Layout>,
+    /// The same for taints.
+    keeps_taints: bool,
     /// Specs that the server stored in another form, as sent and as stored. Writing them again
     /// would never end.
     rewritten: Vec<(ResourceSliceSpec, ResourceSliceSpec)>,
@@ -29,6 +31,7 @@ impl Writer {
             driver: driver.into(),
             node: node.into(),
             layout: None,
+            keeps_taints: true,
             rewritten: Vec::new(),
         }
     }
@@ -48,20 +51,23 @@ impl Writer {
             .await
             .map_err(|e| describe(&e))?
             .items;
-        if self
-            .layout
+        let known = self.layout.or(pool.partitionable.is_empty().then_some(Layout::WithoutCounters));
+        if known
             .is_some_and(|layout| self.changes(&stored, pool, layout).is_ok_and(|c| c == Changes::default()))
         {
             return Ok(());
         }
         // Asked before every change, since the control plane can be upgraded under a running plugin.
         let layout = self.choose_layout(pool).await.map_err(|error| describe(&error))?;
+        self.keeps_taints = self.would_keep_taints(pool).await.map_err(|error| describe(&error))?;
         let changes = self.changes(&stored, pool, layout)?;
         self.layout = Some(layout).filter(|_| !pool.partitionable.is_empty()).or(self.layout);
         self.make(changes).await.map_err(|error| describe(&error))
     }
 
     fn changes(&mut self, stored: &[ResourceSlice], pool: &Pool, layout: Layout) -> Result<Changes, String> {
+        let mut pool = pool.clone();
+        pool.retain(|device| self.keeps_taints || device.taints.is_none());
         let wanted = pool.slices(&self.driver, &self.node, layout);
         limits::check(&wanted, layout)?;
         self.rewritten.retain(|(sent, _)| wanted.iter().any(|(_, spec)| spec == sent));
@@ -87,11 +93,7 @@ impl Writer {
             Ok(()) => {
                 let spec =
                     slices.into_iter().map(|(_, spec)| spec).find(|spec| spec.shared_counters.is_some());
-                let metadata = ObjectMeta { generate_name: Some("dry-run-".into()), ..Default::default() };
-                let trial = ResourceSlice { metadata, spec: spec.unwrap_or_default() };
-                let answer =
-                    self.slices().create(&PostParams { dry_run: true, ..Default::default() }, &trial).await?;
-                if answer.spec.shared_counters.is_some() {
+                if self.dry_run(spec.unwrap_or_default()).await?.shared_counters.is_some() {
                     return Ok(layout);
                 }
                 "the API server drops their counters; turn on its feature gate DRAPartitionableDevices".into()
@@ -103,6 +105,23 @@ impl Writer {
             );
         }
         Ok(Layout::WithoutCounters)
+    }
+
+    /// A device whose taint was dropped would look healthy.
+    async fn would_keep_taints(&self, pool: &Pool) -> kube::Result<bool> {
+        let Some(tainted) = pool.all_devices().find(|device| device.taints.is_some()) else {
+            return Ok(true);
+        };
+        let device = Device { name: "trial".into(), taints: tainted.taints.clone(), ..Default::default() };
+        let (_, trial) =
+            Pool::new(vec![device]).slices(&self.driver, &self.node, Layout::WithoutCounters).remove(0);
+        Ok(has_taints(&self.dry_run(trial).await?))
+    }
+
+    async fn dry_run(&self, spec: ResourceSliceSpec) -> kube::Result<ResourceSliceSpec> {
+        let metadata = ObjectMeta { generate_name: Some("dry-run-".into()), ..Default::default() };
+        let parameters = PostParams { dry_run: true, ..Default::default() };
+        Ok(self.slices().create(&parameters, &ResourceSlice { metadata, spec }).await?.spec)
     }
 
     async fn make(&mut self, changes: Changes) -> kube::Result<()> {
@@ -129,11 +148,7 @@ impl Writer {
             Some(_) => self.slices().replace(&slice.name_any(), &PostParams::default(), &slice).await?,
             None => self.slices().create(&PostParams::default(), &slice).await?,
         };
-        let has_counters = |spec: &ResourceSliceSpec| {
-            spec.shared_counters.is_some()
-                || spec.devices.iter().flatten().any(|device| device.consumes_counters.is_some())
-        };
-        if has_counters(&slice.spec) && !has_counters(&answer.spec) {
+        if [has_counters, has_taints].iter().any(|has| has(&slice.spec) && !has(&answer.spec)) {
             // Replicas of the API server disagree. This form must not stand, so the next pass asks again.
             self.slices().delete(&slice.name_any(), &DeleteParams::default()).await?;
         } else if answer.spec != slice.spec {
@@ -157,4 +172,13 @@ impl Writer {
             block_owner_deletion: None,
         })
     }
+}
+
+fn has_counters(spec: &ResourceSliceSpec) -> bool {
+    spec.shared_counters.is_some()
+        || spec.devices.iter().flatten().any(|device| device.consumes_counters.is_some())
+}
+
+fn has_taints(spec: &ResourceSliceSpec) -> bool {
+    spec.devices.iter().flatten().any(|device| device.taints.is_some())
 }

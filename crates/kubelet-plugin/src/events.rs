@@ -1,0 +1,91 @@
+//! Events about the plugin's own Node, for `kubectl describe node`.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::Client;
+use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+
+const WRITE_LIMIT: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_secs(2);
+const MAX_NOTE_BYTES: usize = 1024;
+/// While the API server is away. Later ones reach only the log.
+const MAX_WAITING: usize = 256;
+
+enum Item {
+    Event(Box<Event>),
+    Flush(oneshot::Sender<()>),
+}
+
+/// Logs each message, and writes it as an Event in the background. No method blocks, so any thread may report.
+#[derive(Clone)]
+pub struct Events(mpsc::Sender<Item>);
+
+impl Events {
+    /// Starts the writer on the current runtime.
+    pub fn start(client: &Client, driver: &str, node: &str) -> Self {
+        let recorder = Recorder::new(client.clone(), Reporter { controller: driver.into(), instance: None });
+        // As the kubelet does it: `kubectl describe` finds a node's events by its name as the UID.
+        let node = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Node".into()),
+            name: Some(node.into()),
+            uid: Some(node.into()),
+            ..Default::default()
+        };
+        let (sender, mut items) = mpsc::channel(MAX_WAITING);
+        tokio::spawn(async move {
+            while let Some(item) = items.recv().await {
+                match item {
+                    Item::Event(event) => write(&recorder, &event, &node).await,
+                    Item::Flush(done) => drop(done.send(())),
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    /// Something that an operator should look at.
+    pub fn warn(&self, reason: &str, message: &str) {
+        tracing::warn!("{message}");
+        self.send(EventType::Warning, reason, message);
+    }
+
+    /// Something that went as it should.
+    pub fn note(&self, reason: &str, message: &str) {
+        tracing::info!("{message}");
+        self.send(EventType::Normal, reason, message);
+    }
+
+    /// Waits, for a few seconds at most, until the Events so far are written.
+    pub async fn flush(&self) {
+        let (done, written) = oneshot::channel();
+        if self.0.try_send(Item::Flush(done)).is_ok() {
+            let _ = timeout(WRITE_LIMIT, written).await;
+        }
+    }
+
+    fn send(&self, type_: EventType, reason: &str, message: &str) {
+        let note = Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into());
+        // The recorder folds events that differ only in their notes, so the action tells them apart.
+        let action = message.chars().take(128).filter(char::is_ascii).collect();
+        let _ = self.0.try_send(Item::Event(
+            Event { type_, reason: reason.into(), note, action, secondary: None }.into(),
+        ));
+    }
+}
+
+/// Tries until the server has taken the Event, or refused it.
+async fn write(recorder: &Recorder, event: &Event, node: &ObjectReference) {
+    loop {
+        match timeout(WRITE_LIMIT, recorder.publish(event, node)).await {
+            Ok(Ok(())) => return,
+            Ok(Err(kube::Error::Api(status))) if status.code < 500 && status.code != 429 => {
+                return tracing::debug!("cannot write an Event: {}", status.message);
+            }
+            _ => sleep(RETRY).await,
+        }
+    }
+}
