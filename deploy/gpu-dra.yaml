@@ -104,24 +104,32 @@ spec:
               value: "false"
             - name: HEALTHCHECK_PORT
               value: "51516"
+            - name: HTTP_ENDPOINT
+              value: ":8080"
             - name: KUBELET_PLUGINS_DIRECTORY_PATH
               value: "/var/lib/kubelet/plugins"
             - name: KUBELET_REGISTRAR_DIRECTORY_PATH
               value: "/var/lib/kubelet/plugins_registry"
             - name: LOG_VERBOSITY
               value: "4"
+            - name: METRICS_PATH
+              value: "/metrics"
             - name: MIG_LAYOUT_MODE
               value: "verify"
             - name: NVIDIA_DRIVER_ROOT
               value: "/"
             - name: NVIDIA_VISIBLE_DEVICES
               value: "void"
+            - name: UNHEALTHY_XIDS
+              value: "48,64,74,79,95,119,120,140"
             - name: VOLUME_ROOT
               value: "/var/lib/gpu-dra"
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
           terminationMessagePolicy: FallbackToLogsOnError
+          ports:
+            - {name: metrics, containerPort: 8080}
           startupProbe:
             grpc: {port: 51516, service: liveness}
             periodSeconds: 1
@@ -146,7 +154,7 @@ spec:
               mountPath: /driver-root
               mountPropagation: HostToContainer
               readOnly: true
-            # Shows the host's mount flags. Its /dev, a mount of its own, stays writable for /dev/char.
+            # Shows the host's mount flags, processes and kubelet state. Its /dev, a mount of its own, stays writable for /dev/char.
             - {name: host-root, mountPath: /host-root, mountPropagation: HostToContainer, readOnly: true}
       volumes:
         - name: cdi

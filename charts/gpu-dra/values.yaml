@@ -19,6 +19,11 @@ mig:
   # verify reports a GPU that differs. apply replaces its partitions, once it is idle.
   mode: verify
 
+# featureGates.NVMLDeviceHealthCheck=false turns health checks off.
+health:
+  # The XIDs that take a device off offer. Any other only raises an Event.
+  xids: [48, 64, 74, 79, 95, 119, 120, 140]
+
 # IMEX channels for multi-node NVLink jobs: the controller, the class imex.nvidia.com and the nodes' clique labels.
 imex:
   enabled: false
@@ -67,6 +72,10 @@ kubeletPlugin:
   cdiDirectoryPath: /var/run/cdi
   # json or yaml.
   cdiFormat: json
+  metrics:
+    enabled: true
+    gpuHttpEndpoint: ":8080"
+    metricsPath: /metrics
 
   # The plugin runs on every Linux node, and offers nothing where it finds no driver.
   nodeSelector:

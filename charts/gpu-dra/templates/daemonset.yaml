@@ -27,6 +27,9 @@
   "CDI_ROOT" "/var/run/cdi"
   "CDI_FORMAT" $plugin.cdiFormat
   "HEALTHCHECK_PORT" $container.healthcheckPort
+  "HTTP_ENDPOINT" ($plugin.metrics.enabled | ternary $plugin.metrics.gpuHttpEndpoint "")
+  "METRICS_PATH" $plugin.metrics.metricsPath
+  "UNHEALTHY_XIDS" (join "," .Values.health.xids | default "none")
   "MIG_LAYOUT" (include "gpu-dra.migLayout" .)
   "MIG_LAYOUT_MODE" .Values.mig.mode
   "GPU_CLIQUE_LABEL_ENABLED" (toString .Values.imex.enabled)
@@ -104,6 +107,10 @@ spec:
           resources: {{- toYaml . | nindent 12 }}
           {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
+          {{- if $plugin.metrics.enabled }}
+          ports:
+            - {name: metrics, containerPort: {{ splitList ":" $plugin.metrics.gpuHttpEndpoint | last }}}
+          {{- end }}
           {{- if gt (int $container.healthcheckPort) 0 }}
           startupProbe:
             grpc: {port: {{ $container.healthcheckPort }}, service: liveness}
@@ -130,7 +137,7 @@ spec:
               mountPath: {{ $throughParent | ternary "/driver-root-parent" "/driver-root" }}
               mountPropagation: HostToContainer
               readOnly: {{ not $simulated }}
-            # Shows the host's mount flags. Its /dev, a mount of its own, stays writable for /dev/char.
+            # Shows the host's mount flags, processes and kubelet state. Its /dev, a mount of its own, stays writable for /dev/char.
             - {name: host-root, mountPath: /host-root, mountPropagation: HostToContainer, readOnly: true}
       volumes:
         {{- range $name, $path := dict

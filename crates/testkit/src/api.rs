@@ -31,6 +31,8 @@ pub enum Availability {
     Down,
     /// It keeps requests waiting until it is up again.
     Stalled,
+    /// It says 404 to everything, as one does that is not yet serving an API.
+    Starting,
 }
 
 #[derive(Default)]
@@ -130,6 +132,13 @@ impl ApiServer {
         state.watches.retain(|_| availability != Availability::Down);
     }
 
+    /// Forgets the requests and changes so far, which a long run would otherwise pile up.
+    pub fn forget_history(&self) {
+        let mut state = self.state();
+        state.requests.clear();
+        state.history.iter_mut().rev().skip(100).for_each(|change| *change = Default::default());
+    }
+
     /// Alters each object that is written, as a server does whose feature gate is off.
     pub fn admit_with(&self, admit: fn(&mut Value)) {
         self.state().admit = Some(admit);
@@ -176,7 +185,8 @@ impl ApiServer {
         let answer = state.answer(&head.method, path, query, body.unwrap_or_default()).unwrap_or_else(|code| {
             *response.status_mut() = code;
             let reason = code.canonical_reason().unwrap().replace(' ', "");
-            json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": path})
+            let details = json!({"name": path.rsplit('/').next().filter(|_| state.availability == Availability::Up)});
+            json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": path, "details": details})
         });
         send(&chunks, &answer);
         Ok(response)
@@ -195,6 +205,7 @@ impl State {
         let stored = self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND);
         let version = |object: &Value| object["metadata"]["resourceVersion"].clone();
         match *method {
+            _ if self.availability == Availability::Starting => Err(StatusCode::NOT_FOUND),
             Method::GET if path == "/version" => {
                 Ok(json!({"major": "1", "minor": format!("{}+", self.minor)}))
             }

@@ -1,14 +1,15 @@
 //! One node's directories, and the plugin processes on it.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use gpu_sim::{Hardware, Node};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{ApiServer, Claim, Kubelet, names_in, wait_for, wait_until};
+use crate::{ApiServer, Claim, Kubelet, Plugin, names_in, wait_for};
 
 /// The node's name.
 pub const NODE: &str = "node-1";
@@ -38,6 +39,7 @@ impl Host {
             directory: TempDir::new_in("/tmp").unwrap(),
         };
         host.annotate(json!({}));
+        fs::create_dir_all(host.path("host/proc")).unwrap();
         fs::write(host.path("kubeconfig"), host.api.kubeconfig().to_string()).unwrap();
         host
     }
@@ -86,13 +88,14 @@ impl Host {
     }
 
     /// The program, set up for this node through its variables, so that flags can override them.
+    /// A prepare does not wait for a held device.
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
-        command.env_clear().env("NODE_NAME", NODE).envs(
+        command.env_clear().env("NODE_NAME", NODE).env("DEVICE_WAIT_TIME", "0").envs(
             [
                 ("KUBECONFIG", "kubeconfig"),
                 ("DRIVER_ROOT_CTR_PATH", "root"),
-                ("HOST_ROOT", "no-host-root"),
+                ("HOST_ROOT", "host"),
                 ("PROC_ROOT", "root/proc"),
                 ("SYS_ROOT", "root/sys"),
                 ("CDI_ROOT", "cdi"),
@@ -106,20 +109,19 @@ impl Host {
 
     /// Starts a plugin, which the kubelet has not noticed yet.
     pub fn spawn(&self, flags: &[&str]) -> Plugin {
-        let before = names_in(self.path("registry"));
-        let (_, log) =
-            tempfile::Builder::new().suffix(".log").tempfile_in(self.path("")).unwrap().keep().unwrap();
-        let process =
-            self.command().arg("plugin").args(flags).stderr(File::create(&log).unwrap()).spawn().unwrap();
-        let mut plugin = Plugin { process, log, socket: PathBuf::new() };
-        let new_socket = || {
-            assert_eq!(plugin.process.try_wait().unwrap(), None, "the plugin has exited");
-            let new = names_in(self.path("registry")).into_iter().find(|name| !before.contains(name))?;
-            Some(self.path("registry").join(new))
-                .filter(|socket| std::os::unix::net::UnixStream::connect(socket).is_ok())
-        };
-        plugin.socket = wait_for("the registration socket", new_socket, Option::is_some).unwrap();
+        let mut plugin = self.launch(flags);
+        plugin.wait_for_socket();
         plugin
+    }
+
+    /// The same, without waiting for its socket.
+    pub fn launch(&self, flags: &[&str]) -> Plugin {
+        Plugin::launch(self.command().arg("plugin").args(flags), &self.path(""), &self.path("registry"))
+    }
+
+    /// Has later plugins run another program, as after an upgrade.
+    pub fn switch_to(&mut self, program: impl Into<PathBuf>) {
+        self.program = program.into();
     }
 
     /// Starts a plugin and registers it.
@@ -165,6 +167,33 @@ impl Host {
         claim
     }
 
+    /// Changes a claim in the API server.
+    pub fn edit_claim(&self, claim: &Claim, change: impl FnOnce(&mut Value)) {
+        let mut object = self.api.get(&format!("{CLAIMS}/{}", claim.name)).unwrap();
+        change(&mut object);
+        self.api.put(CLAIMS, object);
+    }
+
+    /// Reserves a claim for a new pod that has a process on the host.
+    pub fn run_pod(&self, claim: &Claim) -> Pod {
+        let pod = self.start_process();
+        let user = json!({"resource": "pods", "name": format!("{}-pod", claim.name), "uid": pod.uid});
+        self.edit_claim(claim, |object| object["status"]["reservedFor"] = json!([user]));
+        pod
+    }
+
+    /// Adds a process of a new pod to the host's `/proc`.
+    pub fn start_process(&self) -> Pod {
+        static NEXT: AtomicU32 = AtomicU32::new(1000);
+        let id = NEXT.fetch_add(1, Ordering::Relaxed);
+        let pod = Pod {
+            uid: format!("00000000-0000-0000-0000-{id:012}"),
+            process: self.path(format!("host/proc/{id}")),
+        };
+        crate::write(pod.process.join("cgroup"), format!("0::/kubepods/besteffort/pod{}/main\n", pod.uid));
+        pod
+    }
+
     /// Deletes a claim from the API server.
     pub fn delete_claim(&self, claim: &Claim) {
         self.api.delete(&format!("{CLAIMS}/{}", claim.name));
@@ -207,60 +236,29 @@ impl Host {
         Some(merged.into())
     }
 
-    /// Whatever on disk belongs to a claim: specs, records and index entries.
+    /// Whatever on disk belongs to a claim: specs, records, marks and index entries.
     pub fn claim_files(&self) -> Vec<String> {
         let holders = names_in(self.state("holders"))
             .into_iter()
             .flat_map(|gpu| names_in(self.state("holders").join(gpu)));
         let specs = names_in(self.path("cdi")).into_iter().filter(|name| name.contains("claim"));
-        specs.chain(names_in(self.state("claims"))).chain(holders).collect()
+        specs
+            .chain(["claims", "ended"].into_iter().flat_map(|name| names_in(self.state(name))))
+            .chain(holders)
+            .collect()
     }
 }
 
-/// A plugin process, which is killed when this is dropped.
-pub struct Plugin {
-    process: Child,
-    log: PathBuf,
-    socket: PathBuf,
+/// A pod whose containers run until this is dropped.
+pub struct Pod {
+    /// Its UID.
+    pub uid: String,
+    /// Its process's directory in the host's `/proc`.
+    pub process: PathBuf,
 }
 
-impl Plugin {
-    /// Does the kubelet's handshake.
-    pub fn register(&self) -> Kubelet {
-        Kubelet::register(&self.socket)
-    }
-
-    /// Its process ID.
-    pub fn id(&self) -> u32 {
-        self.process.id()
-    }
-
-    /// What it has logged.
-    pub fn log(&self) -> String {
-        fs::read_to_string(&self.log).unwrap_or_default()
-    }
-
-    /// Waits for a text in its log, and returns the log.
-    #[track_caller]
-    pub fn wait_for_log(&self, text: &str) -> String {
-        wait_for(&format!("{text:?} in the log"), || self.log(), |log| log.contains(text))
-    }
-
-    /// Stops it as the kubelet does, and checks that it ends well.
-    pub fn terminate(mut self) {
-        let process = rustix::process::Pid::from_child(&self.process);
-        rustix::process::kill_process(process, rustix::process::Signal::TERM).unwrap();
-        wait_until("the plugin's exit", || self.process.try_wait().unwrap().is_some());
-        assert!(self.process.wait().unwrap().success());
-    }
-}
-
-impl Drop for Plugin {
+impl Drop for Pod {
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-        if std::thread::panicking() {
-            eprintln!("the plugin's log:\n{}", self.log());
-        }
+        let _ = fs::remove_dir_all(&self.process);
     }
 }

@@ -85,6 +85,30 @@ struct UnprepareResponse {
     claims: HashMap<String, String>,
 }
 
+#[derive(Message)]
+struct HealthReport {
+    #[prost(message, repeated, tag = "1")]
+    devices: Vec<DeviceHealth>,
+}
+
+#[derive(Message)]
+struct DeviceHealth {
+    #[prost(message, optional, tag = "1")]
+    device: Option<DeviceName>,
+    #[prost(uint32, tag = "2")]
+    health: u32,
+    #[prost(string, tag = "5")]
+    message: String,
+}
+
+#[derive(Message)]
+struct DeviceName {
+    #[prost(string, tag = "1")]
+    pool: String,
+    #[prost(string, tag = "2")]
+    name: String,
+}
+
 /// The kubelet's view of one plugin instance.
 #[derive(Clone, Debug)]
 pub struct Kubelet {
@@ -120,6 +144,19 @@ impl Kubelet {
                 .map(|r| if r.error.is_empty() { Ok(r.devices.clone()) } else { Err(r.error.clone()) })
                 .collect(),
         )
+    }
+
+    /// The first report of a health stream, `v1` or `v1alpha1`: each device as `Healthy` or `Unhealthy: cause`.
+    pub fn health(&self, version: &str) -> HashMap<String, String> {
+        let method = format!("{version}.DRAResourceHealth/NodeWatchResources");
+        let report: HealthReport = call(&self.endpoint, &method, &(), PATIENCE).unwrap();
+        let described = |DeviceHealth { device, health, message }| {
+            let (device, state): (DeviceName, _) =
+                (Option::unwrap(device), ["Unknown", "Healthy", "Unhealthy"][health as usize]);
+            assert_eq!(device.pool, crate::NODE);
+            (device.name, format!("{state}: {message}").trim_end_matches(": ").into())
+        };
+        report.devices.into_iter().map(described).collect()
     }
 
     /// Unprepares one claim. A call that fails as a whole is an error too.
@@ -176,6 +213,12 @@ async fn unary<T: Message + Default>(
     while let Some(chunk) = body.data().await.transpose()? {
         body.flow_control().release_capacity(chunk.len())?;
         framed.extend(chunk);
+        // A stream's first message is enough.
+        if framed.split_first_chunk().is_some_and(|([_, size @ ..], rest): (&[u8; 5], _)| {
+            rest.len() >= u32::from_be_bytes(*size) as usize
+        }) {
+            break;
+        }
     }
     Ok(T::decode(framed.get(5..).ok_or("the call failed as a whole")?)?)
 }

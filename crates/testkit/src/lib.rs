@@ -7,14 +7,16 @@ mod api;
 pub mod elf;
 mod host;
 mod kubelet;
+mod plugin;
 
 use std::fmt::Debug;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use api::{ApiServer, Availability};
-pub use host::{Host, NODE, Plugin, result};
+pub use host::{Host, NODE, Pod, result};
 pub use kubelet::{Claim, Device, Kubelet, Prepared, probe};
+pub use plugin::Plugin;
 
 /// Far longer than anything takes, so that a busy machine fails no test.
 const PATIENCE: Duration = Duration::from_secs(120);

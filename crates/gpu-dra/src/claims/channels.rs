@@ -1,8 +1,15 @@
 //! Whether this node can give a claim its IMEX channel.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use nvidia::Fabric;
 
-use crate::node::{NVML_LIBRARY, Node};
+use super::{Error, Preparer, Record};
+use crate::node::{DeviceNode, NVML_LIBRARY, Node};
+use crate::{imex, specs};
+
+const LABELS_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ChannelError {
@@ -24,14 +31,33 @@ pub enum ChannelError {
     OutOfRange { channel: u32, last: u32 },
 }
 
+impl Preparer {
+    /// Checks the record's channels against the fabric as it is now, and fills in their nodes.
+    pub(super) async fn resolve_channels(&self, record: &mut Record, node: &Arc<Node>) -> Result<(), Error> {
+        let mut metadata = self.own_node.metadata.clone();
+        let _ = tokio::time::timeout(LABELS_LIMIT, metadata.wait_for(Option::is_some)).await;
+        let labels = metadata.borrow().as_ref().map(|node| node.labels.clone());
+        let labels = labels.ok_or(ChannelError::LabelsUnknown)?;
+        let asked = node.clone();
+        let fabric = tokio::task::spawn_blocking(move || fabric_now(&asked)).await.map_err(|_| Error::Bug)?;
+        for channel in record.devices.iter_mut().filter_map(|device| device.channel.as_mut()) {
+            check_clique(&channel.pool, &fabric, imex::declared_pool(&labels))?;
+            let major = major_of(channel.number, node.inventory.channels)?;
+            channel.nodes =
+                specs::edits::only_nodes(node, &[DeviceNode::channel(major, channel.number)]).device_nodes;
+        }
+        Ok(())
+    }
+}
+
 /// Asks the GPUs now. A job that starts on a fabric that has just failed would hang, not fail.
-pub fn fabric_now(node: &Node) -> Fabric {
+fn fabric_now(node: &Node) -> Fabric {
     let gpus: Vec<_> = node.inventory.gpus.iter().map(|gpu| gpu.index).collect();
     Fabric::discover(&node.nvml, &node.volume.path().join(NVML_LIBRARY), &gpus)
 }
 
 /// `declared` is the node's `imex-domain` label, which stands in for the clique, also where NVML shows none.
-pub fn check_clique(pool: &str, fabric: &Fabric, declared: Option<&str>) -> Result<(), ChannelError> {
+fn check_clique(pool: &str, fabric: &Fabric, declared: Option<&str>) -> Result<(), ChannelError> {
     let now = match (fabric, declared) {
         (Fabric::Ready(_) | Fabric::Absent, Some(declared)) => declared,
         (Fabric::Ready(clique), None) => clique,
@@ -41,7 +67,7 @@ pub fn check_clique(pool: &str, fabric: &Fabric, declared: Option<&str>) -> Resu
 }
 
 /// The channel's major. Channel 0 is what programs get that have no claim, so it separates nobody.
-pub fn major_of(channel: u32, channels: Option<nvidia::Channels>) -> Result<u32, ChannelError> {
+fn major_of(channel: u32, channels: Option<nvidia::Channels>) -> Result<u32, ChannelError> {
     let channels = channels.filter(|channels| channels.count > 1).ok_or(ChannelError::NoChannels)?;
     let last = channels.count - 1;
     if (1..=last).contains(&channel) {

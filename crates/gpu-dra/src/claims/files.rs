@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cdi::SpecDir;
+use kubelet_plugin::Events;
 
 use super::partitions::Partitioner;
 use super::record::Unreadable;
@@ -10,17 +11,21 @@ use super::{Ledger, Record, StateError};
 use crate::node::{DeviceNode, Node};
 use crate::specs::{self, BaseSpec};
 
-/// The caller holds the claim's lock.
+/// Unless a method says otherwise, the caller holds the claim's lock.
 pub struct ClaimFiles {
     pub ledger: Ledger,
     pub specs: SpecDir,
     pub base: BaseSpec,
     pub kernel: nvidia::Kernel,
+    pub events: Events,
 }
 
 impl ClaimFiles {
     /// Every step is repeated each time, which mends whatever a kill or a reboot left undone.
     pub(super) fn prepare(&self, mut record: Record, node: &Arc<Node>) -> Result<(), StateError> {
+        if record.withheld {
+            return Ok(());
+        }
         let gpus = self.ledger.acquire(&record)?;
         Partitioner::new(&self.ledger, &self.kernel, node).realise(&mut record)?;
         drop(gpus);
@@ -29,11 +34,15 @@ impl ClaimFiles {
             made.into_iter().for_each(|failure| tracing::warn!("{failure}"));
         }
         self.base.sync(node)?;
-        self.write_spec(&record)
+        // An unprepare may have tired of waiting for those steps.
+        if self.ledger.is_ended(&record.uid) {
+            return Err(StateError::Ended);
+        }
+        self.write_spec(&record, Some(node))
     }
 
     /// `node` may be `None` for a record with nothing to undo.
-    pub(super) fn unprepare(
+    pub(super) fn release(
         &self,
         uid: &str,
         mut record: Option<Record>,
@@ -45,33 +54,71 @@ impl ClaimFiles {
             let _gpus = self.ledger.lock_gpus(record)?;
             Partitioner::new(&self.ledger, &self.kernel, node).undo(record, &record.on_demand())?;
         }
-        self.ledger.release(uid, record.as_ref())
+        self.ledger.release(uid, record.as_ref())?;
+        if self.ledger.unmark_ended(uid)? || record.is_some_and(|record| record.is_adopted()) {
+            self.ledger.note_change();
+        }
+        Ok(())
     }
 
-    /// Writes a prepared claim's spec again, since the kubelet won't ask before a container restarts.
-    /// Takes the claim's lock; if that is held, its holder sees to the spec.
-    pub fn restore_spec(&self, uid: &str) -> Result<(), StateError> {
+    /// Leaves a release to the janitor. It needs no lock, since a hung call may have that.
+    pub(super) fn defer_release(&self, uid: &str) -> Result<(), StateError> {
+        self.specs.remove(&specs::claim::file_name(uid))?;
+        self.ledger.mark_ended(uid)?;
+        self.ledger.note_change();
+        Ok(())
+    }
+
+    /// A claim that is marked and has a spec was prepared again, by a release that knows no marks.
+    pub(super) fn is_still_ended(&self, uid: &str) -> bool {
+        let has_spec = matches!(self.specs.read(&specs::claim::file_name(uid)), Ok(Some(_)));
+        if has_spec && self.ledger.unmark_ended(uid).is_ok_and(|was_marked| was_marked) {
+            self.ledger.note_change();
+        }
+        !has_spec && self.ledger.is_ended(uid)
+    }
+
+    /// Mends a prepared claim's record and writes its spec again, since the kubelet won't ask before a
+    /// container restarts. Takes the claim's lock; if that is held, its holder sees to both.
+    pub fn restore(&self, uid: &str, node: Option<&Node>) -> Result<(), StateError> {
         let Some(_lock) = self.ledger.try_lock_claim(uid)? else { return Ok(()) };
-        match self.ledger.read(uid)? {
-            // After a reboot the kubelet does ask, and the hardware has to be checked first.
-            Some(record) if record.boot_id == self.boot_id() => self.write_spec(&record),
-            _ => Ok(()),
+        let Some(record) = self.mended_record(uid)? else { return Ok(()) };
+        // After a reboot the kubelet does ask, and the hardware has to be checked first.
+        if record.boot_id != self.boot_id() || !record.is_complete() || self.ledger.is_ended(uid) {
+            return Ok(());
         }
+        self.ledger.refresh_copy(&record);
+        self.write_spec(&record, node)
     }
 
-    fn write_spec(&self, record: &Record) -> Result<(), StateError> {
-        Ok(self.specs.write(&specs::claim::file_name(&record.uid), &specs::claim::spec(record)).map(drop)?)
+    fn write_spec(&self, record: &Record, node: Option<&Node>) -> Result<(), StateError> {
+        let Some(spec) = specs::claim::spec(record, node) else { return Ok(()) };
+        Ok(self.specs.write(&specs::claim::file_name(&record.uid), &spec).map(drop)?)
     }
 
-    /// A damaged record counts as none: the claim and the index still tell all that it did.
-    pub(super) fn usable_record(&self, uid: &str) -> Result<Option<Record>, StateError> {
-        match self.ledger.read(uid) {
-            Err(error @ StateError::Record(_, Unreadable::Damaged(_))) => {
-                tracing::warn!("{error}; going on without it");
-                Ok(None)
-            }
-            other => other,
-        }
+    /// The claim's record. A damaged one is set aside, and replaced by what can be salvaged.
+    pub(super) fn mended_record(&self, uid: &str) -> Result<Option<Record>, StateError> {
+        let damage = match self.ledger.read_as_stored(uid) {
+            Err(StateError::Record(_, damage @ Unreadable::Damaged(_))) => damage,
+            other => return other,
+        };
+        let record = self.ledger.salvage(uid)?;
+        let remedy = match record.salvaged {
+            false => "its copy takes its place",
+            true => "it has no copy, so all of its GPUs count as held until the claim ends",
+        };
+        // On a full disk the damaged file stays, and every reader salvages it again.
+        let stored =
+            self.ledger.set_aside(uid).and_then(|place| self.ledger.write_record(&record).map(|()| place));
+        let fate = stored.map_or_else(
+            |error| error.to_string(),
+            |place| format!("It is set aside as {}", place.display()),
+        );
+        self.events.warn(
+            "RecordDamaged",
+            &format!("the record of claim {}: {damage}; {remedy}. {fate}", record.title()),
+        );
+        Ok(Some(record))
     }
 
     pub(super) fn boot_id(&self) -> String {

@@ -3,30 +3,38 @@
 //! ```text
 //! mig/<GPU UUID>        an empty file: this driver has put the GPU into MIG mode
 //! mig/<GPU UUID>.fixed  the boot in which the GPU refused to change its mode without a reset
-//! mig/changes           differs after each partition that it destroys, and each switch back
+//! mig/changes           differs after each change to what is on offer that no file of the kernel's shows
 //! ```
 
 use std::fs::{self, File};
+use std::time::SystemTime;
 
 use super::ledger::{at, remove, sync_parent};
 use super::record::Stage;
 use super::{Ledger, StateError};
-use crate::devices::is_on;
+use crate::devices::{Site, is_on};
 use crate::node::Node;
 
 impl Ledger {
-    /// Completes a look. The result is sound only if [`Ledger::partition_changes`] is the same before the
+    /// Completes a look. The result is sound only if [`Ledger::changes`] is the same before the
     /// look and after this: otherwise an instance of ours could pass for someone else's.
     pub fn complete(&self, mut node: Node) -> Result<Node, StateError> {
-        for gpu in &mut node.inventory.gpus {
+        for gpu in node.inventory.gpus.iter_mut().chain(&mut node.unresponsive) {
             let fixed_in = fs::read_to_string(self.directory.join(format!("mig/{}.fixed", gpu.uuid)));
             gpu.mig.switchable &= !fixed_in.is_ok_and(|boot_id| boot_id == node.boot_id);
-            for mut record in self.holders(&gpu.uuid)?.into_iter().filter_map(|uid| self.read(&uid).ok()?) {
+            for mut record in self.records_on(&gpu.uuid)? {
                 record.enter_boot(&node.boot_id);
+                let (holdings, is_ended) = (&mut node.holdings, self.is_ended(&record.uid));
                 for device in record.owned().filter(|device| device.uuid == gpu.uuid) {
                     let made = device.on_demand().filter(|(_, on_demand)| on_demand.stage != Stage::Absent);
-                    node.holdings.made.extend(made.map(|(placement, _)| (gpu.uuid.clone(), placement)));
-                    node.holdings.renamed.extend((!is_on(&device.name, gpu)).then(|| gpu.uuid.clone()));
+                    holdings.made.extend(made.map(|(placement, _)| (gpu.uuid.clone(), placement)));
+                    if record.withheld {
+                        holdings.withheld.push(Site::whole(&gpu.uuid));
+                    } else if is_ended || has_older_name(&device.name) {
+                        holdings.withheld.push(device.site());
+                    } else if !record.salvaged && !is_on(&device.name, gpu) {
+                        holdings.renamed.insert(gpu.uuid.clone());
+                    }
                 }
             }
         }
@@ -36,7 +44,8 @@ impl Ledger {
     pub fn note_mode_is_fixed(&self, gpu: &str, boot_id: &str) -> Result<(), StateError> {
         let path = self.directory.join(format!("mig/{gpu}.fixed"));
         fs::write(&path, boot_id).map_err(at(&path))?;
-        self.note_partition_change()
+        self.note_change();
+        Ok(())
     }
 
     /// Whether this driver has put the GPU into MIG mode, and not seen it leave.
@@ -53,13 +62,21 @@ impl Ledger {
         }
     }
 
-    /// A value that [`note_partition_change`](Self::note_partition_change) alters, in any process.
-    pub fn partition_changes(&self) -> Vec<u8> {
-        fs::read(self.directory.join("mig/changes")).unwrap_or_default()
+    /// A value that [`note_change`](Self::note_change) alters, in any process.
+    pub fn changes(&self) -> (Vec<u8>, Option<SystemTime>) {
+        let path = self.directory.join("mig/changes");
+        (fs::read(&path).unwrap_or_default(), path.metadata().and_then(|file| file.modified()).ok())
     }
 
-    pub fn note_partition_change(&self) -> Result<(), StateError> {
-        let path = self.directory.join("mig/changes");
-        fs::write(&path, format!("{:?}", std::time::SystemTime::now())).map_err(at(&path))
+    /// On a full disk the write fails, but still moves the file's time.
+    pub fn note_change(&self) {
+        let _ = fs::write(self.directory.join("mig/changes"), format!("{:?}", SystemTime::now()));
     }
+}
+
+/// Up to v25.8 the Go driver named a partition as in `gpu-0-mig-19-0-1`. The scheduler takes its present name for free.
+fn has_older_name(device: &str) -> bool {
+    device
+        .split_once("-mig-")
+        .is_some_and(|(_, shape)| shape.split('-').all(|part| part.parse::<u32>().is_ok()))
 }

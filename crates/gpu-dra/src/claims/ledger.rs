@@ -2,19 +2,22 @@
 //!
 //! ```text
 //! claims/<claim UID>.json        the record, which is the truth
-//! holders/<GPU UUID>/<claim UID> an empty file: an index of the records that own part of this GPU
+//! holders/<GPU UUID>/<claim UID> an index of the records that own part of this GPU
 //! ```
 //!
 //! A record is written before its index entries and removed after them, so a kill at any point leaves
-//! something that unprepare can clear by the UID alone.
+//! something that unprepare can clear by the UID alone. Its first entry holds a copy of it, and the others
+//! are empty.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::locks::Lock;
 use super::record::{self, HeldDevice, Record, Unreadable};
+
+const STAGING: &str = "new";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StateError {
@@ -23,7 +26,9 @@ pub enum StateError {
     #[error("cannot read the record {0}: {1}")]
     Record(PathBuf, Unreadable),
     #[error("{device} is held by claim {holder}; it is free when that claim's pods are gone")]
-    Held { device: String, holder: String },
+    Held { device: String, holder: String, holder_uid: String },
+    #[error("the claim was unprepared meanwhile")]
+    Ended,
     #[error("cannot change the GPU for {0}: {1}")]
     Mig(String, nvidia::MigError),
     #[error(transparent)]
@@ -41,7 +46,8 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open(directory: &Path) -> Result<Self, StateError> {
-        for path in ["claims", "holders", "locks", "mig"].map(|name| directory.join(name)) {
+        for path in ["claims", "damaged", "ended", "holders", "locks", "mig"].map(|name| directory.join(name))
+        {
             fs::create_dir_all(&path).map_err(at(&path))?;
         }
         Ok(Self { directory: directory.into() })
@@ -69,6 +75,11 @@ impl Ledger {
         self.directory.join("locks")
     }
 
+    pub fn lock_takeover(&self) -> Result<Lock, StateError> {
+        let path = self.directory.join("locks/takeover");
+        Lock::wait(&path).map_err(at(&path))
+    }
+
     pub fn lock_base_spec(&self) -> Result<Lock, StateError> {
         let path = self.directory.join("locks/base-spec");
         Lock::wait(&path).map_err(at(&path))
@@ -84,13 +95,16 @@ impl Ledger {
         Ok(names.iter().filter_map(|name| name.strip_suffix(".json")).map(String::from).collect())
     }
 
+    /// A damaged record reads as what can be salvaged of it, so its devices are never taken for free.
     pub fn read(&self, uid: &str) -> Result<Option<Record>, StateError> {
-        let (path, mut bytes) = (self.record_path(uid), Vec::new());
-        match File::open(&path).and_then(|file| file.take(record::MAX_BYTES).read_to_end(&mut bytes)) {
-            Ok(_) => Record::parse(&bytes, uid).map(Some).map_err(|cause| StateError::Record(path, cause)),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(StateError::Io(path, error)),
+        match self.read_as_stored(uid) {
+            Err(StateError::Record(_, Unreadable::Damaged(_))) => self.salvage(uid).map(Some),
+            other => other,
         }
+    }
+
+    pub(super) fn read_as_stored(&self, uid: &str) -> Result<Option<Record>, StateError> {
+        read_record(&self.record_path(uid), uid)
     }
 
     pub fn lock_gpu(&self, gpu: &str) -> Result<Lock, StateError> {
@@ -106,15 +120,21 @@ impl Ledger {
     pub fn acquire(&self, record: &Record) -> Result<Vec<Lock>, StateError> {
         let locks = self.lock_gpus(record)?;
         for device in record.owned() {
-            if let Some(holder) = self.rival(device, &record.uid)? {
-                return Err(StateError::Held { device: device.name.clone(), holder });
+            if let Some((holder, holder_uid)) = self.rival(device, &record.uid)? {
+                return Err(StateError::Held { device: device.name.clone(), holder, holder_uid });
             }
         }
-        self.write(record)?;
-        for entry in record.owned_gpus().into_iter().map(|gpu| self.holders_of(gpu).join(&record.uid)) {
-            fs::write(&entry, "").map_err(at(&entry))?;
-        }
-        Ok(locks)
+        self.write(record).map(|()| locks)
+    }
+
+    /// Every GPU that any claim has ever held.
+    pub fn indexed_gpus(&self) -> Result<Vec<String>, StateError> {
+        list(&self.directory.join("holders"))
+    }
+
+    /// The readable records of the claims that own any part of a GPU.
+    pub fn records_on(&self, gpu: &str) -> Result<Vec<Record>, StateError> {
+        Ok(self.holders(gpu)?.iter().filter_map(|uid| self.read(uid).ok()?).collect())
     }
 
     /// The claims that own any part of a GPU.
@@ -127,64 +147,118 @@ impl Ledger {
     pub fn release(&self, uid: &str, record: Option<&Record>) -> Result<(), StateError> {
         let gpus = match record {
             Some(record) => record.owned().map(|device| device.uuid.clone()).collect(),
-            None => list(&self.directory.join("holders"))?,
+            None => self.indexed_gpus()?,
         };
         let entries = gpus.iter().map(|gpu| self.holders_of(gpu).join(uid));
         entries.chain([self.staging_path(uid), self.record_path(uid)]).try_for_each(|path| remove(&path))
     }
 
-    /// Another claim that holds any of the same hardware. The caller holds the GPU's lock.
-    fn rival(&self, device: &HeldDevice, uid: &str) -> Result<Option<String>, StateError> {
+    /// Removes the lock files and half-written records that kills have left.
+    pub(super) fn remove_leftovers(&self) -> Result<(), StateError> {
+        let (locks, claims) = (list(&self.directory.join("locks"))?, list(&self.directory.join("claims"))?);
+        let locked = locks.iter().filter_map(|name| name.strip_prefix("claim-"));
+        for uid in locked.chain(claims.iter().filter_map(|name| name.strip_suffix(".new"))) {
+            if let Some(_lock) = self.try_lock_claim(uid)? {
+                remove(&self.staging_path(uid))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The title and UID of another claim that holds any of the same hardware. The caller holds the GPU's lock.
+    fn rival(&self, device: &HeldDevice, uid: &str) -> Result<Option<(String, String)>, StateError> {
         for other in self.holders(&device.uuid)?.into_iter().filter(|other| other != uid) {
             match self.read(&other) {
-                Ok(Some(record)) if record.owned().any(|theirs| theirs.overlaps(device)) => {
-                    return Ok(Some(format!("{}/{} (UID {other})", record.namespace, record.name)));
+                Ok(Some(record)) if record.owned().any(|theirs| theirs.excludes(device)) => {
+                    return Ok(Some((record.title(), other)));
                 }
                 Ok(Some(_)) => {}
                 // A power cut can keep an entry and lose its record.
                 Ok(None) => remove(&self.holders_of(&device.uuid).join(other))?,
-                Err(error) => return Ok(Some(format!("with UID {other} ({error})"))),
+                Err(error) => return Ok(Some((format!("with UID {other} ({error})"), other))),
             }
         }
         Ok(None)
     }
 
+    /// The record, and then its index entries. The caller holds its GPUs' locks.
+    pub(super) fn write(&self, record: &Record) -> Result<(), StateError> {
+        self.write_record(record)?;
+        for entry in record.owned_gpus().into_iter().map(|gpu| self.holders_of(gpu).join(&record.uid)) {
+            File::options().create(true).append(true).open(&entry).map_err(at(&entry))?;
+        }
+        self.refresh_copy(record);
+        Ok(())
+    }
+
     /// Only a record with something to undo is synced. A plain claim changes nothing on the node, and
     /// after a power cut the kubelet prepares or unprepares it again.
-    pub(super) fn write(&self, record: &Record) -> Result<(), StateError> {
-        if self.read(&record.uid).is_ok_and(|stored| stored.as_ref() == Some(record)) {
+    pub(super) fn write_record(&self, record: &Record) -> Result<(), StateError> {
+        if self.read_as_stored(&record.uid).is_ok_and(|stored| stored.as_ref() == Some(record)) {
             return Ok(());
         }
-        let (staging, path) = (self.staging_path(&record.uid), self.record_path(&record.uid));
-        let write = || {
-            fs::write(&staging, serde_json::to_vec(record)?)?;
-            if !record.has_something_to_undo() {
-                return fs::rename(&staging, &path);
-            }
-            File::open(&staging)?.sync_all()?;
-            fs::rename(&staging, &path).and_then(|()| sync_parent(&path))
-        };
+        let path = self.record_path(&record.uid);
+        let write = || replace(&path, &record.to_bytes()?, record.has_something_to_undo());
         write().map_err(at(&path))
     }
 
-    fn record_path(&self, uid: &str) -> PathBuf {
+    /// A copy is a comfort, so no failure here counts. One that is half written fails its checksum.
+    pub(super) fn refresh_copy(&self, record: &Record) {
+        let Some(entry) = record.owned_gpus().first().map(|gpu| self.holders_of(gpu).join(&record.uid))
+        else {
+            return;
+        };
+        let refresh = || {
+            let (bytes, stored) = (record.to_bytes()?, fs::read(&entry)?);
+            if stored == bytes {
+                return Ok(());
+            }
+            File::options().write(true).truncate(!stored.is_empty()).open(&entry)?.write_all(&bytes)
+        };
+        let _: io::Result<()> = refresh();
+    }
+
+    pub(super) fn record_path(&self, uid: &str) -> PathBuf {
         self.directory.join(format!("claims/{uid}.json"))
     }
 
     fn staging_path(&self, uid: &str) -> PathBuf {
-        self.directory.join(format!("claims/{uid}.new"))
+        self.record_path(uid).with_extension(STAGING)
     }
 
     fn claim_lock_path(&self, uid: &str) -> PathBuf {
         self.directory.join(format!("locks/claim-{uid}"))
     }
 
-    fn holders_of(&self, gpu: &str) -> PathBuf {
+    pub(super) fn holders_of(&self, gpu: &str) -> PathBuf {
         self.directory.join("holders").join(gpu)
     }
 }
 
-fn list(directory: &Path) -> Result<Vec<String>, StateError> {
+pub(super) fn read_record(path: &Path, uid: &str) -> Result<Option<Record>, StateError> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(record::MAX_BYTES).read_to_end(&mut bytes)) {
+        Ok(_) => Record::parse(&bytes, uid).map(Some).map_err(|cause| StateError::Record(path.into(), cause)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(StateError::Io(path.into(), error)),
+    }
+}
+
+/// Replaces a file atomically. It may have one writer at a time.
+pub fn replace(path: &Path, content: &[u8], durably: bool) -> io::Result<()> {
+    let staging = path.with_extension(STAGING);
+    let write = || {
+        let mut file = File::create(&staging)?;
+        file.write_all(content)?;
+        if !durably {
+            return fs::rename(&staging, path);
+        }
+        file.sync_all().and_then(|()| fs::rename(&staging, path)).and_then(|()| sync_parent(path))
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&staging)))
+}
+
+pub(super) fn list(directory: &Path) -> Result<Vec<String>, StateError> {
     let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
     fs::read_dir(directory).and_then(|entries| entries.map(name).collect()).map_err(at(directory))
 }

@@ -4,34 +4,40 @@
 //! there, and nothing has changed. The changes then run on a thread that owns the lock and always finishes.
 
 mod channels;
+pub mod containers;
 mod files;
 mod holdings;
+mod janitor;
 mod ledger;
 mod locks;
+mod marks;
 mod partitions;
 mod plan;
+mod prepare;
 mod record;
+mod release;
+mod salvage;
+mod seal;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use containers::Containers;
 pub use files::ClaimFiles;
-use kubelet_plugin::{ClaimError, ClaimRef, Claims, OwnNode, PreparedDevice};
-pub use ledger::{Ledger, StateError};
+use kubelet_plugin::{ClaimError, ClaimRef, Claims, DeviceHealth, OwnNode, PreparedDevice};
+pub use ledger::{Ledger, StateError, replace};
 use locks::Lock;
 pub use partitions::MODE_PATIENCE;
-use plan::{Planner, Refusal};
-pub use record::{HeldDevice, Record, Stage};
+use plan::Refusal;
+pub use record::{HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
+pub use seal::checksum;
 use tokio::sync::watch;
 
-use crate::imex;
-use crate::node::{DeviceNode, Node};
-use crate::plugin::NodeState;
-use crate::specs;
+use crate::node::Node;
+use crate::plugin::{Faults, Metrics, NodeState};
 
 /// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
 const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);
-const LABELS_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -45,6 +51,8 @@ pub enum Error {
     State(#[from] StateError),
     #[error("this node can't hand out GPUs now: {0}")]
     Unavailable(String),
+    #[error("what the claim had before is not yet released: {0}")]
+    StillReleasing(Box<Error>),
     #[error("the driver hit a bug; its log has the details")]
     Bug,
 }
@@ -53,66 +61,31 @@ pub struct Preparer {
     pub node_name: String,
     /// Whether partitions are made for claims.
     pub on_demand: bool,
+    /// How long a prepare waits for a device that is held or unhealthy.
+    pub patience: Duration,
     pub claims: Claims,
+    pub containers: Containers,
     pub own_node: OwnNode,
     pub node: watch::Receiver<NodeState>,
+    pub faults: watch::Receiver<Faults>,
+    pub health: watch::Receiver<Vec<DeviceHealth>>,
     pub files: Arc<ClaimFiles>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl kubelet_plugin::Driver for Preparer {
     type Error = Error;
 
     async fn prepare(&self, claim: &ClaimRef) -> Result<Vec<PreparedDevice>, Error> {
-        // Before the API read, so that an unprepare can't slip in and be undone.
-        let lock = self.files.ledger.lock_claim(&claim.uid).await?;
-        let earlier = self.files.usable_record(&claim.uid)?;
-        let allocation = self.claims.allocation(claim).await;
-        let node = self.node().await?;
-        node.check_has_cuda().map_err(|cause| Error::Unavailable(cause.to_string()))?;
-
-        let boot_id = self.files.boot_id();
-        let planner = Planner {
-            node_name: &self.node_name,
-            boot_id: &boot_id,
-            catalogue: node.catalogue(),
-            on_demand: self.on_demand,
-        };
-        let mut record = match (allocation, earlier) {
-            // What this boot has prepared already does not depend on the API server.
-            (Err(ClaimError::Unreachable(_)), Some(earlier)) if earlier.boot_id == boot_id => {
-                planner.renew(earlier)?
-            }
-            (allocation, earlier) => planner.plan(claim, &allocation?, earlier)?,
-        };
-        if record.channels().next().is_some() {
-            self.resolve_channels(&mut record, &node).await?;
-        }
-        let prepared = record.devices.iter().map(|device| PreparedDevice {
-            request: device.request.clone(),
-            pool: device.pool(&self.node_name).into(),
-            device: device.name.clone(),
-            cdi_ids: specs::claim::cdi_ids(&record, device),
-            share_id: device.share_id.clone(),
-        });
-        let prepared = prepared.collect();
-        self.change(lock, move |files| files.prepare(record, &node)).await.map(|()| prepared)
+        self.metrics.prepare.measure(self.prepare_claim(claim)).await
     }
 
     async fn unprepare(&self, claim: &ClaimRef) -> Result<(), Error> {
-        let (lock, uid) = (self.files.ledger.lock_claim(&claim.uid).await?, claim.uid.clone());
-        let mut record = self.files.usable_record(&uid)?;
-        let node = match record.as_mut().filter(|record| !record.on_demand().is_empty()) {
-            Some(record) => {
-                record.enter_boot(&self.files.boot_id());
-                match self.node().await {
-                    Err(error) if record.has_something_to_undo() => return Err(error),
-                    // Without a driver, a MIG mode that we switched on is left for the next claim to switch off.
-                    node => node.ok(),
-                }
-            }
-            None => None,
-        };
-        self.change(lock, move |files| files.unprepare(&uid, record, node.as_deref())).await
+        self.metrics.unprepare.measure(self.unprepare_claim(claim)).await
+    }
+
+    fn health(&self) -> watch::Receiver<Vec<DeviceHealth>> {
+        self.health.clone()
     }
 }
 
@@ -126,36 +99,20 @@ impl Preparer {
         .await;
         match &*states.borrow() {
             NodeState::Ready(node) => Ok(node.clone()),
-            NodeState::Unavailable(reason) => Err(Error::Unavailable(reason.clone())),
+            NodeState::Unavailable(reason) | NodeState::Maintenance(reason) => {
+                Err(Error::Unavailable(reason.clone()))
+            }
             NodeState::Unknown => Err(Error::Unavailable("the plugin is still looking for them".into())),
         }
     }
 
-    /// Checks the record's channels against the fabric as it is now, and fills in their nodes.
-    async fn resolve_channels(&self, record: &mut Record, node: &Arc<Node>) -> Result<(), Error> {
-        let mut metadata = self.own_node.metadata.clone();
-        let _ = tokio::time::timeout(LABELS_LIMIT, metadata.wait_for(Option::is_some)).await;
-        let labels = metadata.borrow().as_ref().map(|node| node.labels.clone());
-        let labels = labels.ok_or(channels::ChannelError::LabelsUnknown)?;
-        let asked = node.clone();
-        let fabric = tokio::task::spawn_blocking(move || channels::fabric_now(&asked))
-            .await
-            .map_err(|_| Error::Bug)?;
-        for channel in record.devices.iter_mut().filter_map(|device| device.channel.as_mut()) {
-            channels::check_clique(&channel.pool, &fabric, imex::declared_pool(&labels))?;
-            let major = channels::major_of(channel.number, node.inventory.channels)?;
-            channel.nodes =
-                specs::edits::only_nodes(node, &[DeviceNode::channel(major, channel.number)]).device_nodes;
-        }
-        Ok(())
-    }
-
-    async fn change(
+    /// The claim stays locked until `work` has ended, even if the caller gives up.
+    async fn change<T: Send + 'static>(
         &self,
-        lock: Lock,
-        work: impl FnOnce(&ClaimFiles) -> Result<(), StateError> + Send + 'static,
-    ) -> Result<(), Error> {
-        let (files, span) = (self.files.clone(), tracing::Span::current());
+        lock: &Arc<Lock>,
+        work: impl FnOnce(&ClaimFiles) -> Result<T, StateError> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (lock, files, span) = (lock.clone(), self.files.clone(), tracing::Span::current());
         let finished = tokio::task::spawn_blocking(move || {
             let _held = (lock, span.enter());
             work(&files)

@@ -71,6 +71,20 @@ impl<'a> Partitioner<'a> {
         destroyed
     }
 
+    /// Takes the GPUs that nobody holds out of a MIG mode that we put them in. It takes their locks itself.
+    pub fn restore_idle_modes(&self) -> Result<(), StateError> {
+        let gpus = self.node.inventory.gpus.iter().filter(|gpu| gpu.mig.instances.is_empty());
+        for uuid in gpus.map(|gpu| &gpu.uuid).filter(|uuid| self.ledger.mode_is_ours(uuid)) {
+            let _lock = self.ledger.lock_gpu(uuid)?;
+            if self.ledger.holders(uuid)?.is_empty()
+                && let Err(error) = self.restore_mode(uuid)
+            {
+                tracing::debug!("{uuid} stays in MIG mode for now: {error}");
+            }
+        }
+        Ok(())
+    }
+
     fn make(&self, record: &mut Record, at: usize, made_now: &mut Vec<usize>) -> Result<(), StateError> {
         let device = record.devices[at].clone();
         let Some((placement, on_demand)) = device.on_demand() else { return Ok(()) };
@@ -132,8 +146,10 @@ impl<'a> Partitioner<'a> {
         gpu.look()
             .and_then(|mig| destroy(mig).map_or(Ok(()), |id| gpu.destroy(id)))
             .map_err(about(&device.name))?;
-        self.ledger.note_partition_change()?;
-        self.advance(record, at, Stage::Absent)
+        self.ledger.note_change();
+        // A full disk must not stop a release, and a record that is behind only asks NVML once more.
+        let _ = self.advance(record, at, Stage::Absent);
+        Ok(())
     }
 
     /// The node's last look may be older than our own switch, which is why that leaves a mark.
@@ -148,7 +164,8 @@ impl<'a> Partitioner<'a> {
         }
         self.switch(&mut gpu, uuid, false, patience)?;
         // At worst the next claim asks NVML once more.
-        let _ = self.ledger.set_mode_is_ours(uuid, false).and_then(|()| self.ledger.note_partition_change());
+        let _ = self.ledger.set_mode_is_ours(uuid, false);
+        self.ledger.note_change();
         Ok(())
     }
 

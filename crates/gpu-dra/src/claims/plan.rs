@@ -1,11 +1,12 @@
 //! From a claim's allocation to its record. Nothing here touches the node.
 
-use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceRequestAllocationResult};
-use kubelet_plugin::ClaimRef;
+use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
+use kubelet_plugin::{Allocation, ClaimRef};
 use serde_json::Value;
 
-use super::record::{HeldChannel, HeldDevice, HeldPartition, OnDemand, Record, Stage};
-use crate::devices::{Catalogue, Kind, Offer, Use};
+use super::record::{HeldChannel, HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
+use crate::devices::{Catalogue, Kind, Use};
+use crate::plugin::Faults;
 use crate::{DRIVER_NAME, imex};
 
 const CONFIG_VERSION: &str = "resource.nvidia.com/v1beta1";
@@ -36,6 +37,12 @@ pub enum Refusal {
         "the claim was prepared with other devices than it has now; delete its pods, so that those are released"
     )]
     Reallocated,
+    #[error("{device} has become unhealthy: {cause}. Recreate the pod, so that it gets another")]
+    Unhealthy { device: String, cause: String },
+    #[error(
+        "the Go driver prepared this claim in a way that this driver can't repeat after a reboot; recreate the pod"
+    )]
+    Withheld,
     #[error(
         "unsupported config: {0}. This release takes only an empty GpuConfig or ImexChannelConfig of {CONFIG_VERSION}; remove the rest"
     )]
@@ -46,6 +53,7 @@ pub struct Planner<'a> {
     pub node_name: &'a str,
     pub boot_id: &'a str,
     pub catalogue: Catalogue<'a>,
+    pub faults: &'a Faults,
     pub on_demand: bool,
 }
 
@@ -54,9 +62,24 @@ impl Planner<'_> {
     pub fn plan(
         &self,
         claim: &ClaimRef,
-        allocation: &DeviceAllocationResult,
+        allocation: &Allocation,
         earlier: Option<Record>,
     ) -> Result<Record, Refusal> {
+        let mut record = match earlier {
+            Some(earlier) if earlier.is_for(&allocation.devices, self.node_name) => self.renew(earlier)?,
+            Some(_) => return Err(Refusal::Reallocated),
+            None => Record::new(&claim.uid, self.boot_id, self.devices(allocation)?),
+        };
+        (record.namespace, record.name) = (claim.namespace.clone(), claim.name.clone());
+        record.pods =
+            allocation.pods.iter().map(|pod| Pod { name: pod.name.clone(), uid: pod.uid.clone() }).collect();
+        Ok(record)
+    }
+
+    fn devices(
+        &self,
+        Allocation { devices: allocation, .. }: &Allocation,
+    ) -> Result<Vec<HeldDevice>, Refusal> {
         let results: Vec<_> =
             allocation.results.iter().flatten().filter(|result| result.driver == DRIVER_NAME).collect();
         if results.is_empty() {
@@ -74,32 +97,25 @@ impl Planner<'_> {
             .filter(|opaque| opaque.driver == DRIVER_NAME)
             .try_for_each(|opaque| check_config(&opaque.parameters.0))?;
 
-        let Some(earlier) = earlier else {
-            let devices = results.into_iter().map(|result| self.device(result)).collect::<Result<_, _>>()?;
-            return Ok(Record::new(claim, self.boot_id, devices));
-        };
-        let allocated = results.iter().map(|result| (&result.request, result.pool.as_str(), &result.device));
-        if allocated.ne(earlier
-            .devices
-            .iter()
-            .map(|device| (&device.request, device.pool(self.node_name), &device.name)))
-        {
-            return Err(Refusal::Reallocated);
-        }
-        self.renew(earlier)
+        results
+            .into_iter()
+            .map(|result| self.device(result).and_then(|held| self.healthy(held, result)))
+            .collect()
     }
 
     /// An earlier record, for this boot, if its hardware is still there.
     pub fn renew(&self, mut record: Record) -> Result<Record, Refusal> {
+        if record.withheld {
+            return if record.boot_id == self.boot_id { Ok(record) } else { Err(Refusal::Withheld) };
+        }
         record.enter_boot(self.boot_id);
         for held in record.devices.iter_mut().filter(|held| held.channel.is_none()) {
             let gone = || Refusal::DeviceGone { device: held.name.clone(), uuid: held.uuid.clone() };
             let gpu = self.catalogue.inventory.gpu(&held.uuid).ok_or_else(gone)?;
             // What was made for the claim can be made again, whatever is on offer to others.
             if held.on_demand().is_none() {
-                let is_it = |offer: &Offer<'_>| offer.uuid().is_some() && offer.suffix() == held.suffix();
-                let offer =
-                    self.catalogue.offers(gpu, self.usage()).into_iter().find(is_it).ok_or_else(gone)?;
+                let offers = self.catalogue.offers(gpu, self.usage());
+                let offer = offers.into_iter().find(|offer| held.is(offer)).ok_or_else(gone)?;
                 // A partition that was made again may have another UUID.
                 held.partition
                     .iter_mut()
@@ -107,6 +123,19 @@ impl Planner<'_> {
             }
         }
         Ok(record)
+    }
+
+    /// The scheduler may have chosen the device just before its fault. A claim can ask for that, to diagnose it.
+    fn healthy(
+        &self,
+        held: HeldDevice,
+        result: &DeviceRequestAllocationResult,
+    ) -> Result<HeldDevice, Refusal> {
+        let (site, tolerations) = (held.site(), result.tolerations.as_deref().unwrap_or_default());
+        match self.faults.at(&site).find(|fault| !held.admin_access && !fault.is_tolerated_by(tolerations)) {
+            Some(fault) => Err(Refusal::Unhealthy { device: held.name, cause: fault.cause.to_string() }),
+            None => Ok(held),
+        }
     }
 
     fn usage(&self) -> Use {

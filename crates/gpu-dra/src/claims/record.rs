@@ -2,9 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use k8s_openapi::api::resource::v1::DeviceAllocationResult;
 use nvidia::Placement;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use super::seal;
+use crate::DRIVER_NAME;
+use crate::devices::{Offer, Site};
 
 /// Raised only for a change that an earlier release would mishandle. Added fields need no new version.
 const VERSION: u32 = 1;
@@ -12,19 +17,35 @@ const VERSION: u32 = 1;
 /// A claim has at most 32 devices, which take about 10 KiB.
 pub const MAX_BYTES: u64 = 1 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     version: u32,
     pub uid: String,
+    /// This and the name are empty where they are not known.
     pub namespace: String,
     pub name: String,
     /// The boot in which the claim was last prepared.
     pub boot_id: String,
     pub devices: Vec<HeldDevice>,
+    /// Those that it was reserved for when it was last prepared.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<Pod>,
+    /// The real record was lost, and only its GPUs are known.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub salvaged: bool,
+    /// The Go driver set it up in a way that this one can't. Its spec stays as it is, and its GPUs off offer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub withheld: bool,
     /// A later release's fields, which survive a rollback.
     #[serde(flatten)]
     unknown: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pod {
+    pub name: String,
+    pub uid: String,
 }
 
 /// One allocation result.
@@ -47,6 +68,9 @@ pub struct HeldDevice {
     pub admin_access: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub share_id: Option<String>,
+    /// The IDs that the Go driver gave the kubelet, which keeps them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adopted_ids: Vec<String>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
@@ -126,8 +150,28 @@ impl HeldDevice {
         }
     }
 
+    /// Whether it is this whole GPU or existing partition, given that they are on the same GPU.
+    pub fn is(&self, offer: &Offer<'_>) -> bool {
+        let own_uuid = self.partition.as_ref().and_then(|partition| partition.uuid.as_deref());
+        let is_adopted_as = |uuid| !self.adopted_ids.is_empty() && own_uuid == Some(uuid);
+        offer.uuid().is_some_and(|uuid| offer.suffix() == self.suffix() || is_adopted_as(uuid))
+    }
+
+    pub fn site(&self) -> Site {
+        Site {
+            gpu: self.uuid.clone(),
+            placement: self.partition.as_ref().map(|partition| partition.placement),
+        }
+    }
+
+    /// Whether two claims can't have these two. Shares of one device are the scheduler's to count.
+    pub fn excludes(&self, other: &Self) -> bool {
+        self.overlaps(other)
+            && !(self.name == other.name && self.share_id.is_some() && other.share_id.is_some())
+    }
+
     /// Whether the two are, in any part, the same hardware.
-    pub fn overlaps(&self, other: &Self) -> bool {
+    fn overlaps(&self, other: &Self) -> bool {
         let are_apart = |ours: &HeldPartition, theirs: &HeldPartition| {
             let siblings = ours.shared_compute.zip(theirs.shared_compute).is_some_and(|(a, b)| a != b);
             !ours.placement.overlaps(theirs.placement) || siblings && ours.placement == theirs.placement
@@ -146,9 +190,16 @@ pub enum Unreadable {
 }
 
 impl Record {
-    pub fn new(claim: &kubelet_plugin::ClaimRef, boot_id: &str, devices: Vec<HeldDevice>) -> Self {
-        let (uid, namespace, name) = (claim.uid.clone(), claim.namespace.clone(), claim.name.clone());
-        Self { version: VERSION, uid, namespace, name, boot_id: boot_id.into(), devices, unknown: Map::new() }
+    pub fn new(uid: &str, boot_id: &str, devices: Vec<HeldDevice>) -> Self {
+        Self { version: VERSION, uid: uid.into(), boot_id: boot_id.into(), devices, ..Default::default() }
+    }
+
+    pub fn salvaged(uid: &str, gpus: Vec<HeldDevice>) -> Self {
+        Self { salvaged: true, ..Self::new(uid, "", gpus) }
+    }
+
+    pub fn to_bytes(&self) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(self).map(|object| seal::seal(&object))
     }
 
     pub fn parse(bytes: &[u8], uid: &str) -> Result<Self, Unreadable> {
@@ -157,21 +208,50 @@ impl Record {
             version: u32,
         }
         let damaged = |error: serde_json::Error| Unreadable::Damaged(error.to_string());
+        if seal::is_broken(bytes) {
+            return Err(Unreadable::Damaged("its checksum is wrong".into()));
+        }
         let Versioned { version } = serde_json::from_slice(bytes).map_err(damaged)?;
         if version > VERSION {
             return Err(Unreadable::Newer(version));
         }
-        let record: Self = serde_json::from_slice(bytes).map_err(damaged)?;
+        let mut record: Self = serde_json::from_slice(bytes).map_err(damaged)?;
+        record.unknown.remove(seal::FIELD);
         // A UUID names a directory.
         let is_uuid =
             |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
         if record.uid != uid
-            || record.devices.is_empty()
+            || record.devices.is_empty() && !record.salvaged
             || !record.devices.iter().all(|device| is_uuid(&device.uuid))
         {
             return Err(Unreadable::Damaged("its UID or its devices make no sense".into()));
         }
         Ok(record)
+    }
+
+    /// How messages name it.
+    pub fn title(&self) -> String {
+        match self.name.as_str() {
+            "" => format!("with UID {}", self.uid),
+            name => format!("{}/{name} (UID {})", self.namespace, self.uid),
+        }
+    }
+
+    /// Whether it is the record of this allocation.
+    pub fn is_for(&self, allocation: &DeviceAllocationResult, node_name: &str) -> bool {
+        let results = allocation.results.iter().flatten().filter(|result| result.driver == DRIVER_NAME);
+        let held = self.devices.iter().map(|device| (&device.request, device.pool(node_name), &device.name));
+        results.map(|result| (&result.request, result.pool.as_str(), &result.device)).eq(held)
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        self.withheld || self.devices.iter().any(|device| !device.adopted_ids.is_empty())
+    }
+
+    /// Whether a spec can be written from it.
+    pub fn is_complete(&self) -> bool {
+        let is_made = |(_, on_demand): (_, &OnDemand)| matches!(on_demand.stage, Stage::Made { .. });
+        !self.salvaged && !self.withheld && self.owned().filter_map(HeldDevice::on_demand).all(is_made)
     }
 
     pub fn channels(&self) -> impl Iterator<Item = &HeldChannel> {
@@ -241,6 +321,19 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_changed_byte_never_passes_for_other_devices(at in any::<prop::sample::Index>(), flip in 1..=255u8) {
+            let record = Record::parse(FORMAT_1.as_bytes(), "u1").unwrap();
+            let mut bytes = record.to_bytes().unwrap();
+            prop_assert_eq!(&Record::parse(&bytes, "u1").unwrap(), &record);
+            let at = at.index(bytes.len());
+            bytes[at] ^= flip;
+            match Record::parse(&bytes, "u1") {
+                Ok(read) => prop_assert_eq!(read.devices, record.devices),
+                Err(error) => prop_assert!(matches!(error, Unreadable::Damaged(_))),
+            }
+        }
 
         #[test]
         fn no_damage_turns_a_uuid_into_a_path(at in any::<prop::sample::Index>(), damage in "[./\"a]{1,3}") {

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 const DYNAMIC_MIG: &str = "DynamicMIG";
+const HEALTH_CHECK: &str = "NVMLDeviceHealthCheck";
 
 /// Gates of features that this driver lacks. Turning one on is worth a warning.
-const UNSUPPORTED: [&str; 9] = [
+const UNSUPPORTED: [&str; 8] = [
     "ConsumableShares",
     "DRAListTypeAttributes",
     "DeviceMetadata",
     "FabricManagerPartitioning",
     "HostManagedIMEXDaemon",
     "MPSSupport",
-    "NVMLDeviceHealthCheck",
     "PassthroughSupport",
     "TimeSlicingSettings",
 ];
@@ -39,6 +39,11 @@ impl FeatureGates {
         self.0.get(DYNAMIC_MIG) == Some(&true)
     }
 
+    /// Unlike the Go driver's, it is on unless it is turned off.
+    pub fn health_check(&self) -> bool {
+        self.0.get(HEALTH_CHECK) != Some(&false)
+    }
+
     /// The gates that are on, but can't be honoured.
     pub fn unsupported(&self) -> impl Iterator<Item = &'static str> {
         UNSUPPORTED.into_iter().filter(|gate| self.0.get(gate) == Some(&true))
@@ -49,7 +54,7 @@ impl FromStr for FeatureGates {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = || [DYNAMIC_MIG].into_iter().chain(UNSUPPORTED).chain(IRRELEVANT);
+        let known = || [DYNAMIC_MIG, HEALTH_CHECK].into_iter().chain(UNSUPPORTED).chain(IRRELEVANT);
         let setting = |setting: &str| {
             let (name, value) =
                 setting.split_once('=').ok_or(format!("{setting:?} needs =true or =false"))?;

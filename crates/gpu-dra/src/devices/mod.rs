@@ -3,13 +3,16 @@
 mod attributes;
 mod counters;
 mod offer;
+mod site;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 pub use attributes::device;
+use k8s_openapi::api::resource::v1::DeviceTaint;
 use kubelet_plugin::Pool;
 use nvidia::{Gpu, Inventory, Placement};
 pub use offer::{Kind, Offer, gpu_name, is_on};
+pub use site::Site;
 
 /// What the records add to a look at the hardware.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +21,8 @@ pub struct Holdings {
     pub made: BTreeSet<(String, Placement)>,
     /// GPUs that a claim holds under the name they had before a reboot. The scheduler takes them for free.
     pub renamed: BTreeSet<String>,
+    /// What the scheduler takes for free, but is still being restored or is in use under the Go driver's terms.
+    pub withheld: Vec<Site>,
 }
 
 /// How one GPU is handed out.
@@ -59,16 +64,25 @@ impl<'a> Catalogue<'a> {
         kinds.filter(|_| usage != Use::Withdrawn).map(|kind| Offer { gpu, kind }).collect()
     }
 
-    pub fn pool(self, usage: impl Fn(&Gpu) -> Use) -> Pool {
-        let mut pool = Pool::default();
-        for gpu in self.inventory.gpus.iter().filter(|gpu| !self.holdings.renamed.contains(&gpu.uuid)) {
-            let offers = self.offers(gpu, usage(gpu));
+    /// The devices of these GPUs. `taints` gives those of a piece of hardware.
+    pub fn pool(self, gpus: &[(&Gpu, Use)], taints: impl Fn(&Site) -> Vec<DeviceTaint>) -> Pool {
+        let (mut pool, mut sites) = (Pool::default(), HashMap::new());
+        for (gpu, usage) in gpus.iter().filter(|(gpu, _)| !self.holdings.renamed.contains(&gpu.uuid)) {
+            let offers = self.offers(gpu, *usage);
+            sites.extend(
+                offers.iter().chain(&self.offers(gpu, Use::AsItIs)).map(|offer| (offer.name(), offer.site())),
+            );
             if offers.iter().any(|offer| matches!(offer.kind, Kind::OnDemand(..))) {
                 pool.partitionable.push(counters::partitionable(self, gpu, &offers));
             } else {
                 pool.devices.extend(offers.iter().map(|offer| device(self.inventory, offer)));
             }
         }
+        pool.retain(|device| {
+            let Some(site) = sites.get(&device.name) else { return false };
+            device.taints = Some(taints(site)).filter(|taints| !taints.is_empty());
+            !self.holdings.withheld.iter().any(|withheld| withheld.overlaps(site))
+        });
         pool
     }
 

@@ -2,6 +2,8 @@
 
 use nvidia::{Gpu, MigProfile, Partition, Placement};
 
+use super::Site;
+
 #[derive(Clone, Copy)]
 pub struct Offer<'a> {
     pub gpu: &'a Gpu,
@@ -57,6 +59,10 @@ impl Offer<'_> {
             Kind::Existing(partition) => Some(&partition.compute.uuid),
             Kind::OnDemand(..) => None,
         }
+    }
+
+    pub fn site(&self) -> Site {
+        Site { gpu: self.gpu.uuid.clone(), placement: self.shape().map(|(_, placement)| placement) }
     }
 
     pub fn shape(&self) -> Option<(&MigProfile, Placement)> {

@@ -3,19 +3,20 @@
 //! A late driver, an upgrade and a lost GPU are all one case: the look goes stale, and another is taken.
 
 mod device_nodes;
+mod exclusions;
 mod host_dev;
 mod uvm;
 mod volume;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Instant;
 
 pub use device_nodes::{DeviceNode, DeviceNodes};
 use driver_volume::{Root, Stamp, Store, StoreError, Volume};
-use nvidia::{Inventory, Nvml, NvmlError};
+use nvidia::{Gpu, Inventory, Nvml, NvmlError};
 pub use uvm::exec_in_root;
 
+use self::exclusions::Exclusions;
 use crate::cli::{HostSocket, NodeOptions};
 use crate::devices::{Catalogue, Holdings};
 
@@ -53,12 +54,16 @@ pub enum Unavailable {
 /// A node that can hand out GPUs.
 #[derive(Debug)]
 pub struct Node {
+    /// When the look began.
     pub seen_at: Instant,
     pub boot_id: String,
+    pub driver_load: String,
     pub inventory: Inventory,
+    /// The GPUs that did not answer, as an earlier look saw them. Only the plugin remembers that.
+    pub unresponsive: Vec<Gpu>,
     /// Empty until the plugin has read its records.
     pub holdings: Holdings,
-    pub nvml: Arc<Nvml>,
+    pub nvml: Nvml,
     pub volume: Volume,
     pub hook: PathBuf,
     pub device_nodes: DeviceNodes,
@@ -128,7 +133,8 @@ pub struct Scanner {
     options: NodeOptions,
     volume_root: PathBuf,
     hook_source: PathBuf,
-    nvml: Arc<Nvml>,
+    nvml: Nvml,
+    exclusions: Exclusions,
 }
 
 impl Scanner {
@@ -144,7 +150,8 @@ impl Scanner {
             options: options.clone(),
             volume_root: volume_root.into(),
             hook_source,
-            nvml: Arc::new(nvml),
+            nvml,
+            exclusions: Exclusions::default(),
         })
     }
 
@@ -158,8 +165,18 @@ impl Scanner {
             && look.kernel == self.options.kernel().fingerprint()
     }
 
+    /// Has later looks leave these GPUs out and unopened. Each is a UUID or a PCI address.
+    pub fn exclude(&mut self, gpus: &[String]) {
+        self.exclusions.entries = gpus.into();
+    }
+
+    /// The exclusions that match no GPU that this node is known to have.
+    pub fn stray_exclusions(&self) -> Vec<&str> {
+        self.exclusions.strays()
+    }
+
     /// Looks at the node, and makes what containers need of it. This can take a minute.
-    pub fn look(&self) -> Look {
+    pub fn look(&mut self) -> Look {
         // Taken first, so that a change during the look makes it stale.
         let kernel = self.options.kernel().fingerprint();
         let (mut files, mut warnings) = (Stamp::default(), Vec::new());
@@ -168,7 +185,9 @@ impl Scanner {
         Look { node, warnings, freshness: Freshness { files, kernel, hook } }
     }
 
-    fn assemble(&self, files: &mut Stamp, warnings: &mut Vec<String>) -> Result<Node, Unavailable> {
+    fn assemble(&mut self, files: &mut Stamp, warnings: &mut Vec<String>) -> Result<Node, Unavailable> {
+        let (seen_at, kernel) = (Instant::now(), self.options.kernel());
+        let driver_load = kernel.driver_load();
         let found = self.options.search().find();
         files.clone_from(found.as_ref().map_or_else(|not_found| &not_found.stamp, |driver| driver.stamp()));
         let modprobe = found.as_ref().ok().and_then(|driver| driver.host_program("nvidia-modprobe"));
@@ -183,9 +202,11 @@ impl Scanner {
         driver_volume::install_program(&self.hook_source, &hook)?;
 
         warnings.extend(host_dev::complete_own().err());
-        let (library, kernel) = (volume.path().join(NVML_LIBRARY), self.options.kernel());
-        let inventory =
-            Inventory::discover(&self.nvml, &library, &kernel).map_err(|e| Unavailable::Nvml(library, e))?;
+        let library = volume.path().join(NVML_LIBRARY);
+        let (nvml, inventory) = self
+            .exclusions
+            .discover(&self.nvml, &library, &kernel)
+            .map_err(|e| Unavailable::Nvml(library, e))?;
         warnings.extend(inventory.problems.iter().cloned());
         warnings.extend(inventory.gpus.is_empty().then(|| "NVML shows no usable GPU".into()));
 
@@ -200,11 +221,13 @@ impl Scanner {
         let sockets =
             self.options.host_sockets.iter().filter_map(|daemon| self.socket(*daemon, files)).collect();
         let node = Node {
-            seen_at: Instant::now(),
+            seen_at,
+            driver_load,
+            unresponsive: Vec::new(),
             boot_id: kernel.boot_id().unwrap_or_default(),
             inventory,
             holdings: Holdings::default(),
-            nvml: self.nvml.clone(),
+            nvml,
             volume,
             hook,
             device_nodes,

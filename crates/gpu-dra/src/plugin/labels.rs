@@ -48,7 +48,7 @@ pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) 
 fn wanted(state: &NodeState) -> Option<BTreeMap<String, String>> {
     let inventory = match state {
         NodeState::Unknown => return None,
-        NodeState::Unavailable(_) => return Some(BTreeMap::new()),
+        NodeState::Unavailable(_) | NodeState::Maintenance(_) => return Some(BTreeMap::new()),
         NodeState::Ready(node) => &node.inventory,
     };
     let Fabric::Ready(clique) = &inventory.fabric else { return Some(BTreeMap::new()) };

@@ -5,11 +5,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kubelet_plugin::{Claims, OwnNode, Pool};
+use kubelet_plugin::{Claims, Events, OwnNode, Pool};
 use nvidia::Gpu;
 use tokio::sync::watch;
 
-use super::{NodeState, repartition};
+use super::{News, NodeState, repartition};
 use crate::claims::Ledger;
 use crate::cli::{LayoutMode, MigOptions};
 use crate::devices::{Use, gpu_name, is_on};
@@ -55,6 +55,7 @@ pub struct Layouts {
     pub own_node: OwnNode,
     pub claims: Claims,
     pub ledger: Ledger,
+    pub events: Events,
     pub published: watch::Receiver<Option<Pool>>,
 }
 
@@ -67,7 +68,7 @@ struct Waiting {
 
 impl Layouts {
     pub async fn run(mut self, mut states: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
-        let (mut waiting, mut reported) = (HashMap::new(), Vec::new());
+        let (mut waiting, mut reported) = (HashMap::new(), News::default());
         loop {
             let (state, metadata) =
                 (states.borrow_and_update().clone(), self.own_node.metadata.borrow_and_update().clone());
@@ -88,10 +89,7 @@ impl Layouts {
                     self.try_when_due(&node, gpu, target, waiting).await;
                     reports.extend(waiting.obstacle.clone());
                 }
-                for report in reports.iter().filter(|report| !reported.contains(*report)) {
-                    self.own_node.warn("MigLayout", report).await;
-                }
-                reported = reports;
+                reported.among(reports).for_each(|report| self.events.warn("MigLayout", report));
             } else {
                 waiting.clear();
             }

@@ -1,27 +1,42 @@
 //! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
 
 mod containerd;
+mod health;
 mod labels;
 mod layouts;
+mod maintenance;
+mod metrics;
 mod monitor;
+mod news;
 mod owner;
 mod repartition;
 mod retention;
+mod takeover;
 mod upkeep;
+mod wishes;
 
+use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use cdi::SpecDir;
-use kubelet_plugin::{Claims, OwnNode, Publisher, Server, ServerConfig};
+pub use health::Faults;
+use kubelet_plugin::{Claims, Events, OwnNode, Publisher, Server, ServerConfig, Status};
+pub use metrics::Metrics;
 pub use monitor::NodeState;
+use news::News;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
+use self::health::{Register, Watcher};
 use self::layouts::{Layouts, Policy};
 use self::monitor::Monitor;
 use self::owner::Owner;
 use self::retention::Retention;
+use self::takeover::Takeover;
+use self::wishes::Wishes;
+use crate::claims::containers::Containers;
 use crate::claims::{ClaimFiles, Ledger, Preparer};
 use crate::cli::PluginOptions;
 use crate::node::Scanner;
@@ -35,68 +50,158 @@ pub fn run(options: PluginOptions) -> Result<(), Fatal> {
     for gate in options.feature_gates.unsupported() {
         tracing::warn!("the feature gate {gate} is on, but this release lacks that feature");
     }
-    runtime::run(async |stop| serve(options, stop).await)
+    runtime::run(async |stop| serve(&options, stop).await)
 }
 
-async fn serve(options: PluginOptions, stop: Stop) -> Result<(), Fatal> {
+async fn serve(options: &PluginOptions, stop: Stop) -> Result<(), Fatal> {
     let client = runtime::connect(options.kubeconfig.as_deref()).await?;
-    let (name, directory) = (&options.node_name, options.plugin_directory());
-    let (ledger, specs) = (Ledger::open(&directory)?, SpecDir::new(&options.cdi_root, options.cdi_format));
+    let ledger = Ledger::open(&options.plugin_directory())?;
+    let events = Events::start(&client, DRIVER_NAME, &options.node_name);
+    let status = watch::Sender::<Option<Status>>::new(None);
+    if let Some(port) = options.probe_port() {
+        tokio::spawn(kubelet_plugin::serve_probes(listen("probes", None, port).await?, status.subscribe()));
+    }
+    let takeover = Takeover {
+        plugin_directory: options.plugin_directory(),
+        registry_directory: options.kubelet_registrar_directory_path.clone(),
+        on_demand: options.feature_gates.dynamic_mig(),
+        ledger: ledger.clone(),
+        events: events.clone(),
+    };
+
+    // Both outlast the work, so that calls under way can finish.
+    let (mut server, mut _go_driver_lock) = (None, None);
+    let work = async {
+        _go_driver_lock = Some(takeover.wait_for_turn().await?);
+        let owner = assemble(options, &client, takeover).await?;
+        let config = ServerConfig {
+            driver_name: DRIVER_NAME.into(),
+            registry_directory: options.kubelet_registrar_directory_path.clone(),
+            plugin_directory: options.plugin_directory(),
+        };
+        let started = server.insert(Server::start(&config, owner.preparer.clone())?).status();
+        status.send_replace(Some(started.clone()));
+        owner.run(started).await as Result<Infallible, Fatal>
+    };
+    let outcome = stop.or_failure_of(work).await;
+    if let Some(server) = server {
+        let is_last = !server.has_a_peer();
+        server.shutdown().await;
+        let held = ledger.uids().map_or(0, |uids| uids.len());
+        if is_last && held > 0 {
+            let message = format!(
+                "the plugin stops while {held} claims are prepared. Their pods keep running, but can't finish \
+                 terminating until a plugin runs here again"
+            );
+            events.warn("StoppingWithClaims", &message);
+        }
+        events.flush().await;
+    }
+    outcome
+}
+
+/// Starts what every instance runs, and returns what only the owner does.
+async fn assemble(
+    options: &PluginOptions,
+    client: &kube::Client,
+    takeover: Takeover,
+) -> Result<Owner, Fatal> {
+    let (name, directory, gates) = (&options.node_name, options.plugin_directory(), &options.feature_gates);
+    let (ledger, events) = (takeover.ledger.clone(), takeover.events.clone());
+    let (own_node, metrics) = (OwnNode::watch(client, DRIVER_NAME, name), Arc::new(Metrics::new()));
+    let wishes = Wishes::follow(own_node.clone(), directory.join("wishes.json"));
+    let register = gates.health_check().then(|| Register::open(directory.join("faults.json")));
+    let faults = register.as_ref().map_or_else(|| watch::channel(Faults::default()).1, Register::faults);
+
     let nvml = options.node.nvml().taking_turns_in(ledger.lock_directory());
     let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
     let retention =
         Arc::new(Retention::new(directory.join("retired"), scanner.store_directory(), ledger.clone()));
-    let base = BaseSpec::new(specs.clone(), ledger.clone());
-    let files = Arc::new(ClaimFiles { ledger: ledger.clone(), specs, base, kernel: options.node.kernel() });
-    let node = Monitor { scanner, files: files.clone(), retention: retention.clone() }.start()?;
+    let specs = SpecDir::new(&options.cdi_root, options.cdi_format);
+    let files = Arc::new(ClaimFiles {
+        ledger: ledger.clone(),
+        base: BaseSpec::new(specs.clone(), ledger.clone()),
+        specs,
+        kernel: options.node.kernel(),
+        events: events.clone(),
+    });
+    let monitor = Monitor {
+        scanner,
+        files: files.clone(),
+        retention: retention.clone(),
+        takeover: takeover.clone(),
+        wishes: wishes.clone(),
+        faults: faults.clone(),
+    };
+    let states = monitor.start()?;
+    let health = health::report(name.clone(), ledger.clone(), states.clone(), faults.clone());
+
+    if let Some((address, port)) = options.http_endpoint.0 {
+        let sources = metrics::Sources {
+            node_name: name.clone(),
+            metrics: metrics.clone(),
+            ledger: ledger.clone(),
+            states: states.clone(),
+            faults: faults.clone(),
+            health: health.clone(),
+        };
+        tokio::spawn(metrics::serve(
+            listen("metrics", address, port).await?,
+            options.metrics_path.clone(),
+            sources,
+        ));
+    }
+    let containers = Containers {
+        proc: options.node.through_host_root("/proc".as_ref()),
+        kubelet_state: options.node.through_host_root(&options.kubelet_state()),
+    };
+    tokio::spawn(containerd::warn_if_cdi_is_off(client.clone(), name.clone(), containers.proc.clone()));
 
     let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
-    let own_node = OwnNode::watch(&client, DRIVER_NAME, name);
-    let on_demand = options.feature_gates.dynamic_mig();
-    let preparer = Preparer {
-        node_name: name.clone(),
-        on_demand,
-        claims: claims.clone(),
-        own_node: own_node.clone(),
-        node: node.clone(),
-        files: files.clone(),
-    };
-    let config = ServerConfig {
-        driver_name: DRIVER_NAME.into(),
-        registry_directory: options.kubelet_registrar_directory_path.clone(),
-        plugin_directory: directory,
-    };
-    let server = Server::start(&config, Arc::new(preparer))?;
-    if let Some(port) = options.probe_port() {
-        tokio::spawn(kubelet_plugin::serve_probes(listen(port).await?, server.status()));
-    }
-
-    let host_proc = options.node.through_host_root("/proc".as_ref());
-    tokio::spawn(containerd::warn_if_cdi_is_off(client.clone(), options.node_name.clone(), host_proc));
-
-    let publisher = Publisher::new(&client, DRIVER_NAME, name);
+    let publisher = Publisher::new(client, DRIVER_NAME, name);
     let layouts = Layouts {
-        policy: Policy { on_demand, options: options.mig.clone() },
+        policy: Policy { on_demand: gates.dynamic_mig(), options: options.mig.clone() },
         node_name: name.clone(),
-        own_node,
-        claims,
+        own_node: own_node.clone(),
+        claims: claims.clone(),
         ledger,
+        events: events.clone(),
         published: publisher.published(),
     };
+    let watcher = register.map(|register| Watcher {
+        register,
+        xids: options.health.xids(),
+        node_name: name.clone(),
+        states: states.clone(),
+        wishes,
+        events,
+        metrics: metrics.clone(),
+    });
+    let preparer = Arc::new(Preparer {
+        node_name: name.clone(),
+        on_demand: gates.dynamic_mig(),
+        patience: Duration::from_secs(options.device_wait_time),
+        claims,
+        containers,
+        own_node,
+        node: states,
+        faults,
+        health,
+        files,
+        metrics,
+    });
     let labels_clique = options.gpu_clique_label_enabled;
-    let owner = Owner { server: server.status(), publisher, layouts, labels_clique, files, retention };
-    let outcome = stop.or_failure_of(owner.run(node)).await;
-    server.shutdown().await;
-    outcome
+    Ok(Owner { preparer, publisher, layouts, labels_clique, retention, takeover, watcher })
 }
 
-/// On both address families, or on IPv4 where the kernel has no IPv6.
-async fn listen(port: u16) -> Result<TcpListener, Fatal> {
-    let addresses =
-        [IpAddr::V6(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()].map(|ip| SocketAddr::new(ip, port));
+/// Without an address, on both families, or on IPv4 where the kernel has no IPv6.
+async fn listen(what: &str, address: Option<IpAddr>, port: u16) -> Result<TcpListener, Fatal> {
+    let any = vec![IpAddr::V6(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
+    let addresses: Vec<_> =
+        address.map_or(any, |one| vec![one]).into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
     let listener = TcpListener::bind(&addresses[..])
         .await
         .map_err(|cause| format!("cannot listen on port {port}: {cause}"))?;
-    tracing::info!(port = listener.local_addr()?.port(), "serving probes");
+    tracing::info!(port = listener.local_addr()?.port(), "serving {what}");
     Ok(listener)
 }

@@ -7,13 +7,19 @@ use nvidia::Fabric;
 use tokio::sync::watch;
 
 use super::retention::Retention;
+use super::takeover::Takeover;
+use super::wishes::{self, Wishes};
+use super::{Faults, News};
+use crate::Fatal;
 use crate::claims::ClaimFiles;
 use crate::node::{Look, Node, Scanner};
 
 const POLL: Duration = Duration::from_secs(1);
-/// Not every fault ends with a change to a file, nor does any file show the fabric. So a look that
-/// lacks devices, or has a fabric, is repeated by the clock.
-const LONGEST_RETRY: Duration = Duration::from_secs(15);
+/// Not every fault ends with a change to a file. So a look that lacks devices, or has a sick GPU, is
+/// repeated by the clock.
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// No file shows the fabric either.
+const FABRIC_LOOK: Duration = Duration::from_secs(15);
 /// The same for what is less urgent: a missing attribute, and a MIG mode switch, which no file shows.
 const ROUTINE_LOOK: Duration = Duration::from_secs(60);
 
@@ -22,77 +28,137 @@ pub enum NodeState {
     /// The first look is under way.
     Unknown,
     Unavailable(String),
+    /// The plugin keeps its hands off the driver, for this reason.
+    Maintenance(String),
     /// The base spec has every device of this node.
     Ready(Arc<Node>),
+}
+
+impl NodeState {
+    pub fn ready(&self) -> Option<&Node> {
+        if let Self::Ready(node) = self { Some(node) } else { None }
+    }
 }
 
 pub struct Monitor {
     pub scanner: Scanner,
     pub files: Arc<ClaimFiles>,
     pub retention: Arc<Retention>,
+    pub takeover: Takeover,
+    pub wishes: watch::Receiver<Option<Wishes>>,
+    pub faults: watch::Receiver<Faults>,
+}
+
+/// What has been said already.
+#[derive(Default)]
+struct Reported {
+    warnings: News,
+    events: News,
+    had_gpus: bool,
 }
 
 impl Monitor {
     /// The thread ends with the process.
     pub fn start(self) -> std::io::Result<watch::Receiver<NodeState>> {
         let (states, receiver) = watch::channel(NodeState::Unknown);
-        std::thread::Builder::new().name("monitor".into()).spawn(move || self.run(&states))?;
+        let runtime = tokio::runtime::Handle::current();
+        std::thread::Builder::new().name("monitor".into()).spawn(move || self.run(&states, &runtime))?;
         Ok(receiver)
     }
 
-    fn run(&self, states: &watch::Sender<NodeState>) {
-        let (ledger, mut reported, mut retry) = (&self.files.ledger, Vec::new(), POLL);
+    fn run(mut self, states: &watch::Sender<NodeState>, runtime: &tokio::runtime::Handle) {
+        let (mut reported, mut retry) = (Reported::default(), POLL);
         loop {
-            let changes = ledger.partition_changes();
-            let Look { node, mut warnings, freshness } = self.scanner.look();
-            let node = node.map_err(|cause| cause.to_string());
-            let node =
-                node.and_then(|node| ledger.complete(node).map(Arc::new).map_err(|cause| cause.to_string()));
-            if ledger.partition_changes() != changes {
+            let wishes = self.wishes.borrow_and_update().clone();
+            let Some(Wishes { maintenance: None, excluded, .. }) = wishes else {
+                if let Some(cause) = wishes.and_then(|wishes| wishes.maintenance) {
+                    states.send_replace(NodeState::Maintenance(format!("it is in maintenance, by {cause}")));
+                }
+                match runtime.block_on(self.wishes.changed()) {
+                    Ok(()) => continue,
+                    Err(_stopping) => return,
+                }
+            };
+            self.scanner.exclude(&excluded);
+            self.faults.mark_unchanged();
+            let (begun, changes) = (Instant::now(), self.files.ledger.changes());
+            let Look { node, warnings, freshness } = self.scanner.look();
+            let earlier = states.borrow().clone();
+            let node = node.map_err(Fatal::from).and_then(|node| self.complete(node, earlier.ready()));
+            drop(earlier);
+            if self.files.ledger.changes() != changes {
                 continue;
             }
-            let state = node.and_then(|node| self.adopt(node));
+            let state = node.and_then(|node| self.adopt(node)).map_err(|cause| cause.to_string());
 
-            let wait = next_look(state.as_deref().ok(), &mut retry);
-            warnings.extend(state.as_ref().err().map(|reason| format!("no GPU is offered: {reason}")));
-            let fabric = state.iter().map(|node| &node.inventory.fabric);
-            warnings.extend(
-                fabric
-                    .filter(|fabric| matches!(fabric, Fabric::Starting | Fabric::Broken(_)))
-                    .map(Fabric::to_string),
-            );
-            let renamed = state.iter().flat_map(|node| &node.holdings.renamed);
-            warnings
-                .extend(renamed.map(|gpu| {
-                    format!("{gpu} is not offered while a claim holds it under its earlier name")
-                }));
-            warnings
-                .iter()
-                .filter(|warning| !reported.contains(*warning))
-                .for_each(|warning| tracing::warn!("{warning}"));
-            reported = warnings;
+            let wait = next_look(state.as_deref().ok(), &self.faults.borrow(), &mut retry);
+            self.report(state.as_deref(), warnings, &mut reported);
             states.send_replace(state.map_or_else(NodeState::Unavailable, NodeState::Ready));
 
-            let taken = Instant::now();
             std::thread::sleep(POLL);
             while self.scanner.is_fresh(&freshness)
-                && ledger.partition_changes() == changes
-                && taken.elapsed() < wait
+                && self.files.ledger.changes() == changes
+                && !self.wishes.has_changed().unwrap_or(false)
+                && !self.faults.has_changed().unwrap_or(false)
+                && begun.elapsed() < wait
             {
                 std::thread::sleep(POLL);
             }
         }
     }
 
-    fn adopt(&self, node: Arc<Node>) -> Result<Arc<Node>, String> {
+    /// Adds what the plugin knows besides.
+    fn complete(&self, mut node: Node, earlier: Option<&Node>) -> Result<Arc<Node>, Fatal> {
+        let earlier = earlier.filter(|earlier| {
+            earlier.driver_load == node.driver_load && earlier.nvml.reaches_same_gpus(&node.nvml)
+        });
+        let known =
+            earlier.iter().flat_map(|earlier| earlier.inventory.gpus.iter().chain(&earlier.unresponsive));
+        let now = &node.inventory;
+        let is_silent =
+            |gpu: &&nvidia::Gpu| now.silent.contains_key(&gpu.index) && now.gpu(&gpu.uuid).is_none();
+        node.unresponsive = known.filter(is_silent).cloned().collect();
+        self.takeover.adopt_claims(&node)?;
+        Ok(Arc::new(self.files.ledger.complete(node)?))
+    }
+
+    fn adopt(&self, node: Arc<Node>) -> Result<Arc<Node>, Fatal> {
         tracing::debug!(gpus = node.inventory.gpus.len(), volume = node.volume.name(), "looked at the node");
         self.retention.revive(node.volume.name());
-        self.files.base.sync(&node).map(|()| node).map_err(|cause| cause.to_string())
+        Ok(self.files.base.sync(&node).map(|()| node)?)
+    }
+
+    fn report(&self, state: Result<&Node, &String>, mut warnings: Vec<String>, reported: &mut Reported) {
+        let mut events = Vec::new();
+        match state {
+            // On most nodes of a cluster that is no news.
+            Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is offered: {reason}")),
+            Err(reason) => events.push(format!("no GPU is offered: {reason}")),
+            Ok(Node { inventory, holdings, .. }) => {
+                reported.had_gpus = true;
+                (events, warnings) =
+                    warnings.into_iter().partition(|warning| warning.contains(" is left out: "));
+                if matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
+                    warnings.push(inventory.fabric.to_string());
+                }
+                let renamed =
+                    |gpu| format!("{gpu} is not offered while a claim holds it under its earlier name");
+                warnings.extend(holdings.renamed.iter().map(renamed));
+                events.extend(self.scanner.stray_exclusions().iter().map(|entry| {
+                    format!(
+                        "{} has {entry:.80?}, which is the UUID or PCI address of no GPU here",
+                        wishes::EXCLUDE
+                    )
+                }));
+            }
+        }
+        reported.warnings.among(warnings).for_each(|warning| tracing::warn!("{warning}"));
+        reported.events.among(events).for_each(|event| self.files.events.warn("GpuNotOffered", event));
     }
 }
 
-/// How long a look stands if nothing is seen to change.
-fn next_look(node: Option<&Node>, retry: &mut Duration) -> Duration {
+/// How long a look stands, from its beginning, if nothing is seen to change.
+fn next_look(node: Option<&Node>, faults: &Faults, retry: &mut Duration) -> Duration {
     let complete = node.filter(|n| {
         !n.inventory.lacks_devices && !n.inventory.gpus.is_empty() && n.holdings.renamed.is_empty()
     });
@@ -100,12 +166,12 @@ fn next_look(node: Option<&Node>, retry: &mut Duration) -> Duration {
         return std::mem::replace(retry, LONGEST_RETRY.min(*retry * 2));
     };
     *retry = POLL;
-    if inventory.fabric != Fabric::Absent {
-        return LONGEST_RETRY;
-    }
-    if inventory.problems.is_empty() && !inventory.gpus.iter().any(|gpu| gpu.mig.supported) {
-        Duration::MAX
-    } else {
-        ROUTINE_LOOK
+    match inventory {
+        _ if faults.iter().any(|fault| inventory.gpu(&fault.site.gpu).is_some()) => LONGEST_RETRY,
+        _ if inventory.fabric != Fabric::Absent => FABRIC_LOOK,
+        _ if inventory.problems.is_empty() && !inventory.gpus.iter().any(|gpu| gpu.mig.supported) => {
+            Duration::MAX
+        }
+        _ => ROUTINE_LOOK,
     }
 }

@@ -56,7 +56,7 @@ pub fn apply(
     if let Err(MigError::NeedsReset) = changed {
         ledger.note_mode_is_fixed(&gpu.uuid, &node.boot_id)?;
     }
-    ledger.note_partition_change()?;
+    ledger.note_change();
     changed?;
     tracing::info!("{} has been repartitioned", gpu_name(gpu));
     Ok(())

@@ -7,8 +7,8 @@ use std::time::Duration;
 use driver_volume::Stamp;
 use tokio::sync::watch;
 
-use super::NodeState;
 use super::retention::Retention;
+use super::{News, NodeState};
 use crate::Fatal;
 use crate::claims::ClaimFiles;
 
@@ -20,12 +20,12 @@ pub struct Upkeep {
     /// How the base spec looked when the claims' specs were last checked. Whatever empties the CDI
     /// directory takes that file too, so one `stat` stands in for one for each claim.
     restored_at: Option<Stamp>,
-    reported: Vec<String>,
+    reported: News,
 }
 
 impl Upkeep {
     pub fn new(files: Arc<ClaimFiles>, retention: Arc<Retention>) -> Self {
-        Self { files, retention, restored_at: None, reported: Vec::new() }
+        Self { files, retention, restored_at: None, reported: News::default() }
     }
 
     pub async fn run(mut self, node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
@@ -46,17 +46,17 @@ impl Upkeep {
         if !self.restored_at.as_ref().is_some_and(Stamp::is_current) {
             let (stamp, before) = (self.files.base.stamp(), failures.len());
             match self.files.ledger.uids() {
-                Ok(uids) => failures
-                    .extend(uids.iter().filter_map(|uid| Some(self.files.restore_spec(uid).err()?.into()))),
+                Ok(uids) => failures.extend(
+                    uids.iter().filter_map(|uid| Some(self.files.restore(uid, state.ready()).err()?.into())),
+                ),
                 Err(error) => failures.push(error.into()),
             }
-            self.restored_at = (failures.len() == before).then_some(stamp);
+            // An adopted claim's spec can't be written before the first look.
+            let is_done = failures.len() == before && !matches!(state, NodeState::Unknown);
+            self.restored_at = is_done.then_some(stamp);
         }
-        let failures: Vec<_> = failures.iter().map(ToString::to_string).collect();
-        failures
-            .iter()
-            .filter(|failure| !self.reported.contains(failure))
-            .for_each(|failure| tracing::warn!("{failure}"));
-        Self { reported: failures, ..self }
+        let failures = failures.iter().map(ToString::to_string).collect();
+        self.reported.among(failures).for_each(|failure| tracing::warn!("{failure}"));
+        self
     }
 }

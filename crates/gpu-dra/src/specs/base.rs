@@ -1,6 +1,6 @@
 //! The base spec, which every container start reads, restarts included.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cdi::{Device, Spec, SpecDir};
@@ -22,6 +22,11 @@ fn file_name() -> String {
 /// renumbers the GPU or the partition is made again.
 pub(super) fn name_of(device: &HeldDevice) -> String {
     format!("{}{}", device.uuid, if device.on_demand().is_some() { PARENT } else { device.suffix() })
+}
+
+/// The ID that older releases of the Go driver gave a device.
+pub fn older_id(device: &str) -> String {
+    cdi::qualified_name(KIND, device)
 }
 
 /// Each GPU whole and as a parent, whatever its mode is now, and the partitions that others made.
@@ -64,6 +69,7 @@ impl BaseSpec {
 
         let name = file_name();
         let mut devices = present(node);
+        devices.extend(self.adopted(node));
         devices.extend(self.still_held(&name, &devices)?);
         if devices.is_empty() {
             self.specs.remove(&name)?;
@@ -79,6 +85,18 @@ impl BaseSpec {
         let mut stamp = Stamp::default();
         self.specs.path(&file_name()).into_iter().for_each(|path| stamp.add(path));
         stamp
+    }
+
+    /// Up to v25.8 the Go driver had a base spec of this kind, and the kubelet still has its IDs.
+    fn adopted(&self, node: &Node) -> Vec<Device> {
+        let records = self.ledger.adopted().into_iter().filter_map(|uid| self.ledger.read(&uid).ok()?);
+        let mut held: Vec<_> = records.flat_map(|record| record.devices).collect();
+        held.retain(|device| device.adopted_ids.contains(&older_id(&device.name)));
+        let by_name: BTreeMap<_, _> = held.iter().map(|device| (&device.name, device)).collect();
+        by_name
+            .into_iter()
+            .filter_map(|(name, device)| Some(Device::new(name, edits::held(node, device)?)))
+            .collect()
     }
 
     /// Devices that the node no longer shows, but whose IDs the kubelet still has for a claim.
@@ -97,9 +115,9 @@ impl BaseSpec {
                 self.ledger.uids()?.into_iter().map(|uid| self.ledger.read(&uid)).collect::<Vec<_>>();
             gone.retain(|old| {
                 records.iter().any(|record| match record {
-                    Ok(record) => {
-                        record.iter().flat_map(|record| &record.devices).any(|held| name_of(held) == old.name)
-                    }
+                    Ok(record) => record.iter().any(|record| {
+                        record.salvaged || record.devices.iter().any(|held| name_of(held) == old.name)
+                    }),
                     Err(_unreadable) => true,
                 })
             });

@@ -1,10 +1,12 @@
-//! A claim's own spec, and its CDI IDs. Both are functions of its record.
+//! A claim's own spec, and its CDI IDs.
 
 use std::collections::BTreeMap;
 
 use cdi::{ContainerEdits, Device, Spec};
 
+use super::edits;
 use crate::claims::{HeldDevice, Record, Stage};
+use crate::node::Node;
 
 const KIND: &str = "k8s.gpu.nvidia.com/claim";
 
@@ -14,29 +16,46 @@ pub fn file_name(uid: &str) -> String {
 
 /// The kubelet reports health under the first ID, so that is one that no other device has.
 pub fn cdi_ids(record: &Record, device: &HeldDevice) -> Vec<String> {
-    let own = cdi::qualified_name(KIND, &device_name(record, device));
+    let own = own_id(&record.uid, &device.name);
     let base = cdi::qualified_name(super::base::KIND, &super::base::name_of(device));
     match device {
+        _ if record.is_adopted() => device.adopted_ids.clone(),
         HeldDevice { channel: Some(_), .. } => vec![own],
         _ if device.on_demand().is_some() => vec![own, base],
         _ => vec![base, own],
     }
 }
 
-pub fn spec(record: &Record) -> Spec {
-    // Two requests may name one device if one has admin access. The other knows more, and comes last.
-    let admin_first = record.devices.iter().filter(|device| device.admin_access).chain(record.owned());
-    let distinct: BTreeMap<_, _> = admin_first.map(|device| (device_name(record, device), device)).collect();
-    let devices = distinct.into_iter().map(|(name, device)| Device::new(name, edits(device)));
-    Spec::new(KIND, ContainerEdits::default(), devices.collect())
+/// The Go driver's has the same form.
+pub fn own_id(uid: &str, device: &str) -> String {
+    cdi::qualified_name(KIND, &device_name(uid, device))
 }
 
-fn device_name(record: &Record, device: &HeldDevice) -> String {
-    format!("{}-{}", record.uid, device.name)
+/// It is a function of the record alone, unless that is adopted: the Go driver's IDs don't lead to the base
+/// spec, so this one needs all of its edits too. `None` if the node does not show those now.
+pub fn spec(record: &Record, node: Option<&Node>) -> Option<Spec> {
+    let stands_alone = record.is_adopted();
+    // Two requests may name one device if one has admin access. The other knows more, and comes last.
+    let admin_first = record.devices.iter().filter(|device| device.admin_access).chain(record.owned());
+    let distinct: BTreeMap<_, _> =
+        admin_first.map(|device| (device_name(&record.uid, &device.name), device)).collect();
+    let device = |(name, held): (String, &HeldDevice)| {
+        let mut edits = own_edits(held);
+        if stands_alone {
+            edits.device_nodes.extend(edits::held(node?, held)?.device_nodes);
+        }
+        Some(Device::new(name, edits))
+    };
+    let shared = if stands_alone { edits::driver(node?) } else { ContainerEdits::default() };
+    Some(Spec::new(KIND, shared, distinct.into_iter().map(device).collect::<Option<_>>()?))
+}
+
+fn device_name(uid: &str, device: &str) -> String {
+    format!("{uid}-{device}")
 }
 
 /// A variable for each device, since one list would be overwritten by the next device's.
-fn edits(device: &HeldDevice) -> ContainerEdits {
+fn own_edits(device: &HeldDevice) -> ContainerEdits {
     if let Some(channel) = &device.channel {
         return ContainerEdits { device_nodes: channel.nodes.clone(), ..Default::default() };
     }

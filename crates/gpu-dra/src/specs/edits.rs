@@ -5,7 +5,8 @@ use std::path::Path;
 use cdi::{ContainerEdits, Hook, HookName, Mount, NodeType};
 use nvidia::{Gpu, Partition};
 
-use crate::devices::{Kind, Offer};
+use crate::claims::HeldDevice;
+use crate::devices::{Kind, Offer, Use};
 use crate::node::{DeviceNode, Node};
 
 const HOOK_TIMEOUT_SECONDS: u32 = 30;
@@ -47,6 +48,18 @@ pub fn device(node: &Node, offer: &Offer<'_>) -> Result<ContainerEdits, &'static
         Kind::OnDemand(..) => return Ok(parent(node, offer.gpu)),
     };
     Ok(only_nodes(node, &own))
+}
+
+/// What the base spec has for a held device. `None` if the node does not show it.
+pub fn held(node: &Node, held: &HeldDevice) -> Option<ContainerEdits> {
+    let gpu = node.inventory.gpu(&held.uuid)?;
+    match &held.partition {
+        None => device(node, &Offer { gpu, kind: Kind::Whole }).ok(),
+        Some(_) if held.on_demand().is_some() => Some(parent(node, gpu)),
+        Some(_) => {
+            device(node, node.catalogue().offers(gpu, Use::AsItIs).iter().find(|offer| held.is(offer))?).ok()
+        }
+    }
 }
 
 /// What any partition of this GPU needs.

@@ -4,4 +4,4 @@ mod base;
 pub mod claim;
 pub mod edits;
 
-pub use base::BaseSpec;
+pub use base::{BaseSpec, older_id};

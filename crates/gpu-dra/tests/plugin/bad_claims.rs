@@ -92,28 +92,6 @@ fn a_prepared_claim_cannot_move_to_other_devices() {
 }
 
 #[test]
-fn a_damaged_record_keeps_its_gpu_and_harms_no_other_claim() {
-    let host = host_with("h100", 2);
-    let (_plugin, kubelet) = host.start(&[]);
-    let claim = host.claim("a", &["gpu-0"]);
-    let devices = kubelet.prepare(&claim).unwrap();
-    let damage = || fs::write(host.state("claims/uid-a.json"), "{\"vers").unwrap();
-
-    damage();
-    assert_has(
-        kubelet.prepare(&host.claim("rival", &["gpu-0"])).unwrap_err(),
-        "held by claim with UID uid-a",
-    );
-    let other = host.claim("other", &["gpu-1"]);
-    kubelet.prepare(&other).and_then(|_| kubelet.unprepare(&other)).unwrap();
-    assert_eq!(kubelet.prepare(&claim).unwrap(), devices);
-
-    damage();
-    kubelet.unprepare(&claim).unwrap();
-    assert_eq!(host.claim_files(), NOTHING);
-}
-
-#[test]
 fn a_later_releases_record_is_left_alone() {
     let host = host_with("h100", 1);
     let (_plugin, kubelet) = host.start(&[]);

@@ -83,5 +83,5 @@ fn devices_lists_the_gpus_and_changes_nothing() {
         table.lines().nth(2).unwrap(),
         format!("gpu-1   NVIDIA A30  24Gi    0000:1b:00.0  {}", host.uuid(1))
     );
-    assert_eq!(testkit::names_in(host.path("")), ["kubeconfig", "root"]);
+    assert_eq!(testkit::names_in(host.path("")), ["host", "kubeconfig", "root"]);
 }

@@ -146,9 +146,9 @@ fn a_hung_initialisation_stops_neither_registration_nor_unprepare() {
 }
 
 #[test]
-fn at_rest_no_process_has_nvml_loaded() {
+fn with_health_checks_off_no_process_has_nvml_loaded_at_rest() {
     let host = host_with("h100", 1);
-    let (plugin, _) = host.start(&[]);
+    let (plugin, _) = host.start(&["--feature-gates=NVMLDeviceHealthCheck=false"]);
     host.wait_for_devices(&["gpu-0"]);
 
     let volumes = host.state("volumes");

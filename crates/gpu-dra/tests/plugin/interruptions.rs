@@ -45,19 +45,16 @@ fn cancellation_at_any_moment_leaves_a_whole_claim_or_none() {
 }
 
 #[test]
-fn an_unprepare_at_the_other_pod_waits_for_a_prepare_under_way() {
+fn an_unprepare_at_the_other_pod_cancels_a_prepare_that_is_waiting() {
     let host = host_with("h100", 1);
     let [(_old, old), (_new, new)] = [(); 2].map(|()| host.start(&["--kube-api-timeout=40"]));
     let claim = host.claim("a", &["gpu-0"]);
     host.api.set(Availability::Stalled);
     std::thread::scope(|scope| {
-        scope.spawn(|| old.prepare(&claim).unwrap());
+        let prepare = scope.spawn(|| old.prepare(&claim));
         wait_for_read_of(&host, "a");
-        let unprepare = scope.spawn(|| new.unprepare(&claim).unwrap());
-        std::thread::sleep(Duration::from_millis(300));
-        let overtook = unprepare.is_finished();
-        host.api.set(Availability::Up);
-        assert!(!overtook);
+        new.unprepare(&claim).unwrap();
+        assert_has(prepare.join().unwrap().unwrap_err(), "unprepared meanwhile");
     });
     assert_eq!(host.claim_files(), NOTHING);
 }

@@ -8,8 +8,8 @@ use crate::{NOTHING, PROGRAM, host_with};
 fn until_the_kubelet_calls_it_is_alive_but_not_ready_and_offers_nothing() {
     let host = host_with("h100", 1);
     let plugin = host.spawn(&["--healthcheck-port=0"]);
-    let log = plugin.wait_for_log("point the plugin's kubelet directories there");
-    let port = log.split("port=").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    plugin.wait_for_log("point the plugin's kubelet directories there");
+    let port = plugin.port("probes");
     assert_eq!((probe(port, "liveness"), probe(port, "readiness"), host.devices()), (true, false, None));
 
     plugin.register();

@@ -102,6 +102,11 @@ impl Nvml {
         Self { only: Some(gpus), ..self.clone() }
     }
 
+    /// Whether an index means the same GPU to both.
+    pub fn reaches_same_gpus(&self, other: &Self) -> bool {
+        self.only == other.only
+    }
+
     fn is_stuck_on(&self, gpu: &Which) -> bool {
         self.reap().iter().any(|killed| killed.stuck_on.contains(gpu))
     }

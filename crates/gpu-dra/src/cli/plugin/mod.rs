@@ -1,9 +1,14 @@
 //! Flags of `gpu-dra plugin`.
 
+mod health;
+
+use std::net::IpAddr;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::Args;
 
+use self::health::HealthOptions;
 use super::gates::FeatureGates;
 use super::logging::Logging;
 use super::node::absolute;
@@ -45,6 +50,16 @@ pub struct PluginOptions {
     #[arg(long, env = "KUBE_API_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=40))]
     pub kube_api_timeout: u64,
+    /// Seconds for which a prepare waits for a device that is still held, or unhealthy
+    #[arg(long, env = "DEVICE_WAIT_TIME", default_value_t = 35, value_name = "SECONDS")]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=40))]
+    pub device_wait_time: u64,
+    /// Where to serve metrics, as in :8080 or 127.0.0.1:8080; empty for nowhere
+    #[arg(long, env = "HTTP_ENDPOINT", default_value = "", value_name = "ADDRESS")]
+    pub http_endpoint: Endpoint,
+    /// The metrics' path
+    #[arg(long, env = "METRICS_PATH", default_value = "/metrics", value_name = "PATH")]
+    pub metrics_path: String,
     /// The Go driver's gates, as in A=true,B=false
     #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
     pub feature_gates: FeatureGates,
@@ -55,11 +70,13 @@ pub struct PluginOptions {
     #[command(flatten)]
     pub mig: MigOptions,
     #[command(flatten)]
+    pub health: HealthOptions,
+    #[command(flatten)]
     pub logging: Logging,
     /// Flags of the Go driver that change nothing here.
     #[arg(long = "namespace", hide = true, action = clap::ArgAction::Append, aliases = [
         "kube-api-qps", "kube-api-burst", "image-name", "image-pull-secrets", "image-pull-policy",
-        "service-account-name", "nvidia-cdi-hook-path", "http-endpoint", "metrics-path",
+        "service-account-name", "nvidia-cdi-hook-path",
     ])]
     _without_effect: Vec<String>,
 }
@@ -69,12 +86,40 @@ impl PluginOptions {
         self.kubelet_plugins_directory_path.join(DRIVER_NAME)
     }
 
+    /// The file in which the kubelet keeps its claims, on the host.
+    pub fn kubelet_state(&self) -> PathBuf {
+        self.kubelet_plugins_directory_path.with_file_name("dra_manager_state")
+    }
+
     pub fn volume_root(&self) -> PathBuf {
         self.volume_root.clone().unwrap_or_else(|| self.plugin_directory())
     }
 
     pub fn probe_port(&self) -> Option<u16> {
         self.healthcheck_port.try_into().ok()
+    }
+}
+
+/// An address, unless any will do, and a port.
+#[derive(Clone, Copy, Debug)]
+pub struct Endpoint(pub Option<(Option<IpAddr>, u16)>);
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = || {
+            let (host, port) = text.rsplit_once(':')?;
+            let address = match host {
+                "" => None,
+                "localhost" => Some(IpAddr::from([127, 0, 0, 1])),
+                _ => Some(host.trim_matches(['[', ']']).parse().ok()?),
+            };
+            Some((address, port.parse().ok()?))
+        };
+        let endpoint = (!text.is_empty())
+            .then(|| parse().ok_or("expected a port, as in :8080, with or without an IP address"));
+        endpoint.transpose().map(Self)
     }
 }
 

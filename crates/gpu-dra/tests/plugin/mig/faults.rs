@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpu_sim::Effect;
 use testkit::{Host, assert_has, wait_until};
 
-use super::{ON_DEMAND, mig_mode, partitions, small, wait_for_count};
+use super::{ON_DEMAND, mig_mode, names, partitions, small, wait_for_count};
 use crate::{NOTHING, host_with};
 
 /// Each step, and how many GPU instances and compute instances exist when it is reached.
@@ -65,24 +65,30 @@ fn when_a_claims_last_partition_fails_its_first_goes_too() {
 }
 
 #[test]
-fn a_failure_while_destroying_keeps_the_claim_until_a_later_call_has_finished() {
+fn a_failure_while_destroying_lets_the_pod_go_and_keeps_the_place_off_offer_until_it_is_over() {
     let host = host_with("h100", 1);
     let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
     let claim = host.claim("a", &[&small(0)]);
-    for (call, left) in &DESTROYING[..3] {
+    let failures = DESTROYING[..3].iter().map(|(call, left)| (*call, *left)).chain([("in use", (1, 1))]);
+    for (cause, left) in failures {
         kubelet.prepare(&claim).unwrap();
-        host.sim().fail(call, Effect::Unknown, None).unwrap();
-        assert_has(kubelet.unprepare(&claim).unwrap_err(), call);
-        assert_eq!(instances(&host), *left);
-        assert_has(kubelet.prepare(&host.claim("rival", &[&small(0)])).unwrap_err(), "held");
-        host.sim().repair().unwrap();
+        match cause {
+            "in use" => host.sim().occupy(0, Some(7)).unwrap(),
+            call => host.sim().fail(call, Effect::Unknown, None).unwrap(),
+        }
         kubelet.unprepare(&claim).unwrap();
-        assert_as_new(&host, call);
-    }
+        host.wait_for_event("off offer until they are restored");
+        assert_eq!(instances(&host), left);
+        assert_has(kubelet.prepare(&host.claim("rival", &[&small(0)])).unwrap_err(), "held");
+        assert_has(kubelet.prepare(&claim).unwrap_err(), cause);
+        // The whole GPU, and the seven partitions that have the first slice.
+        assert!(!names(&wait_for_count(&host, 18)).contains(&small(0).as_str()));
 
-    kubelet.prepare(&claim).unwrap();
-    host.sim().occupy(0, Some(7)).unwrap();
-    assert_has(kubelet.unprepare(&claim).unwrap_err(), "in use");
+        host.sim().repair().unwrap();
+        wait_until("the release", || host.claim_files().is_empty());
+        assert_as_new(&host, cause);
+        wait_for_count(&host, 26);
+    }
 }
 
 #[test]

@@ -71,6 +71,7 @@ fn apply_withdraws_the_gpu_and_waits_for_every_kind_of_user() {
     let (_plugin, kubelet) = applying(&host, "");
     let (allocated, prepared) =
         (host.claim("allocated", &["gpu-0"]), host.claim("deleted-by-force", &["gpu-0"]));
+    let _pod = host.run_pod(&prepared);
     kubelet.prepare(&prepared).unwrap();
     host.delete_claim(&prepared);
     host.claim("elsewhere", &["gpu-01"]);

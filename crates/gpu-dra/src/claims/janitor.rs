@@ -1,0 +1,70 @@
+//! What no call of the kubelet's will do: finishing releases, and finding damaged and abandoned claims.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::partitions::Partitioner;
+use super::{Preparer, StateError};
+use crate::plugin::NodeState;
+
+const RELEASE_RETRY: Duration = Duration::from_secs(2);
+/// A prepare does not wait for this: it looks at once at the claim that is in its way.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+
+impl Preparer {
+    /// For the owner.
+    pub async fn tidy_up(self: Arc<Self>) -> Infallible {
+        let releases = async {
+            loop {
+                // Each apart, so that a hung GPU delays no other. The claim's lock keeps them from piling up.
+                for uid in self.files.ledger.ended().unwrap_or_default() {
+                    let preparer = self.clone();
+                    tokio::spawn(async move { preparer.finish_release(&uid).await });
+                }
+                sleep(RELEASE_RETRY).await;
+            }
+        };
+        let sweeps = async {
+            let _ = self.node().await;
+            loop {
+                if let Err(error) = self.sweep().await {
+                    tracing::warn!("cannot check the claims: {error}");
+                }
+                sleep(SWEEP_INTERVAL).await;
+            }
+        };
+        tokio::select! { never = releases => never, never = sweeps => never }
+    }
+
+    async fn sweep(&self) -> Result<(), crate::Fatal> {
+        let (files, state) = (self.files.clone(), self.node.borrow().clone());
+        let mend = move || -> Result<_, StateError> {
+            files.ledger.remove_leftovers()?;
+            let uids = files.ledger.uids()?;
+            for error in uids.iter().filter_map(|uid| files.restore(uid, state.ready()).err()) {
+                tracing::warn!("{error}");
+            }
+            Ok(uids)
+        };
+        let uids = tokio::task::spawn_blocking(mend).await??;
+        if !uids.is_empty()
+            && let Some(census) = self.census().await
+        {
+            for uid in uids {
+                self.release_if_abandoned(&uid, &census).await;
+                tokio::task::yield_now().await;
+            }
+        }
+        self.files.ledger.conclude_takeover()?;
+
+        let (files, state) = (self.files.clone(), self.node.borrow().clone());
+        if let NodeState::Ready(node) = state {
+            let restore = move || Partitioner::new(&files.ledger, &files.kernel, &node).restore_idle_modes();
+            tokio::task::spawn_blocking(restore).await??;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! Unprepare, and the release of claims for which the kubelet will never ask.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kubelet_plugin::{ClaimError, ClaimRef};
+use tokio::time::{sleep, timeout};
+
+use super::containers::{Census, Usage};
+use super::locks::Lock;
+use super::{Error, Preparer, StateError};
+
+/// After this long a pod is let go, and the undoing goes on without it.
+const UNDO_PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
+
+impl Preparer {
+    /// A sick driver never keeps a pod terminating: what can't be undone now waits on disk.
+    pub(super) async fn unprepare_claim(&self, claim: &ClaimRef) -> Result<(), Error> {
+        let release = async { self.release(&self.interrupt(&claim.uid).await?, &claim.uid).await };
+        let cause = match timeout(UNDO_PATIENCE, release).await {
+            Ok(Err(error @ (Error::Unavailable(_) | Error::State(StateError::Mig(..))))) => error.to_string(),
+            Ok(outcome) => return outcome,
+            Err(_) => format!("that takes over {UNDO_PATIENCE:?}"),
+        };
+        self.files.defer_release(&claim.uid)?;
+        let message = format!(
+            "claim {claim} has ended, and its devices are off offer until they are restored: {cause}"
+        );
+        self.files.events.warn("UndoPending", &message);
+        Ok(())
+    }
+
+    /// Takes the claim's lock, and has a prepare that holds it give up.
+    async fn interrupt(&self, uid: &str) -> Result<Arc<Lock>, StateError> {
+        loop {
+            if let Some(lock) = self.files.ledger.try_lock_claim(uid)? {
+                return Ok(Arc::new(lock));
+            }
+            self.files.ledger.mark_ended(uid)?;
+            sleep(LOCK_RETRY).await;
+        }
+    }
+
+    /// Undoes all that was done for a claim, and forgets it.
+    pub(super) async fn release(&self, lock: &Arc<Lock>, uid: &str) -> Result<(), Error> {
+        // The claim may be the Go driver's, which a look at the GPUs turns into a record.
+        if self.files.ledger.awaits_takeover() {
+            self.node().await?;
+        }
+        let mut record = self.files.mended_record(uid)?;
+        record.iter_mut().for_each(|record| record.enter_boot(&self.files.boot_id()));
+        let node = match record.as_ref().filter(|record| !record.on_demand().is_empty()) {
+            Some(record) if record.has_something_to_undo() => Some(self.node().await?),
+            // Without a driver, a MIG mode that we switched on is left for the janitor.
+            Some(_) => self.node().await.ok(),
+            None => None,
+        };
+        let uid = uid.to_owned();
+        self.change(lock, move |files| files.release(&uid, record, node.as_deref())).await
+    }
+
+    /// Releases another claim, if it has ended or is abandoned. Returns whether it did.
+    pub(super) async fn reclaim(&self, uid: &str) -> bool {
+        if self.files.ledger.is_ended(uid) {
+            return self.finish_release(uid).await;
+        }
+        match self.census().await {
+            Some(census) => self.release_if_abandoned(uid, &census).await,
+            None => false,
+        }
+    }
+
+    /// Another try at what an unprepare had to leave.
+    pub(super) async fn finish_release(&self, uid: &str) -> bool {
+        let Ok(Some(lock)) = self.files.ledger.try_lock_claim(uid) else { return false };
+        if !self.files.is_still_ended(uid) {
+            return false;
+        }
+        let outcome = self.release(&Arc::new(lock), uid).await;
+        match &outcome {
+            Ok(()) => tracing::info!(uid, "finished the release of a claim"),
+            Err(cause) => tracing::debug!(uid, "cannot yet finish the release of a claim: {cause}"),
+        }
+        outcome.is_ok()
+    }
+
+    pub(super) async fn census(&self) -> Option<Census> {
+        let containers = self.containers.clone();
+        let census = tokio::task::spawn_blocking(move || containers.census()).await.ok()?;
+        census.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
+    }
+
+    /// Abandoned means that no container runs, and that the API server itself says that the claim is gone.
+    pub(super) async fn release_if_abandoned(&self, uid: &str, census: &Census) -> bool {
+        let ledger = &self.files.ledger;
+        let Ok(Some(record)) = ledger.read(uid) else { return false };
+        let claim = match census.usage(&record) {
+            Usage::Possible => return false,
+            Usage::Forgotten => None,
+            Usage::Stopped(claim) => Some(claim),
+        };
+        let is_gone = async || match &claim {
+            Some(claim) => match self.claims.allocation(claim).await {
+                Ok(allocation) => !record.salvaged && !record.is_for(&allocation.devices, &self.node_name),
+                Err(ClaimError::Missing | ClaimError::Recreated(_) | ClaimError::Unallocated) => true,
+                Err(ClaimError::Refused(_) | ClaimError::Unreachable(_)) => false,
+            },
+            None => true,
+        };
+        if !is_gone().await {
+            return false;
+        }
+        // Both again, under the lock: a prepare may have come meanwhile, and its pod may have started.
+        let Ok(Some(lock)) = ledger.try_lock_claim(uid) else { return false };
+        let is_same = ledger.read(uid).is_ok_and(|now| now.as_ref() == Some(&record));
+        let has_stopped = |census: Census| census.usage(&record) != Usage::Possible;
+        if !is_same || !is_gone().await || !self.census().await.is_some_and(has_stopped) {
+            return false;
+        }
+        let message =
+            format!("claim {} is gone and its containers have stopped, so it is released", record.title());
+        self.files.events.note("ClaimReleased", &message);
+        self.files.defer_release(uid).is_ok() && self.release(&Arc::new(lock), uid).await.is_ok()
+    }
+}

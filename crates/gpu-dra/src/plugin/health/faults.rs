@@ -1,0 +1,158 @@
+//! Faults as plain values: what each is, when it may be lifted, and its taint.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use k8s_openapi::api::resource::v1::{DeviceTaint, DeviceToleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::{Deserialize, Serialize};
+
+use crate::devices::Site;
+
+const FELL_OFF_THE_BUS: u64 = 79;
+const EFFECT: &str = "NoSchedule";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fault {
+    #[serde(flatten)]
+    pub site: Site,
+    /// Its GPU's name at that time.
+    pub name: String,
+    /// In whole seconds, as the API server keeps a taint's.
+    pub since: Time,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Cause {
+    Xid {
+        code: u64,
+        /// The load of the driver that reported it.
+        driver_load: String,
+        /// The annotation's entries for the GPU at that time, which were about earlier faults.
+        earlier_repairs: Vec<String>,
+    },
+    /// NVML's error.
+    Lost(String),
+    Hung,
+}
+
+impl Cause {
+    /// The last part of its taint's key.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Xid { .. } => "xid",
+            Self::Lost(_) => "gpu-lost",
+            Self::Hung => "hung",
+        }
+    }
+
+    pub fn xid(&self) -> Option<u64> {
+        if let Self::Xid { code, .. } = self { Some(*code) } else { None }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Xid { code, .. } => {
+                write!(f, "XID {code}{}", meaning(*code).map(|m| format!(" ({m})")).unwrap_or_default())
+            }
+            Self::Lost(error) => write!(f, "the GPU is lost ({error})"),
+            Self::Hung => f.write_str("calls to the GPU hang"),
+        }
+    }
+}
+
+fn meaning(xid: u64) -> Option<&'static str> {
+    Some(match xid {
+        48 => "double-bit ECC error",
+        64 => "a row remap failed",
+        74 => "NVLink error",
+        FELL_OFF_THE_BUS => "fell off the bus",
+        95 => "uncontained ECC error",
+        119 => "GSP timeout",
+        120 => "GSP error",
+        140 => "unrecovered ECC error",
+        _ => return None,
+    })
+}
+
+impl Fault {
+    fn taint(&self) -> DeviceTaint {
+        DeviceTaint {
+            key: format!("{}/{}", crate::DRIVER_NAME, self.cause.kind()),
+            value: self.cause.xid().map(|code| code.to_string()),
+            effect: EFFECT.into(),
+            time_added: Some(self.since.clone()),
+        }
+    }
+
+    pub fn is_tolerated_by(&self, tolerations: &[DeviceToleration]) -> bool {
+        let taint = self.taint();
+        let allows =
+            |wanted: &Option<String>, text: &str| wanted.as_deref().is_none_or(|w| w.is_empty() || w == text);
+        tolerations.iter().any(|toleration| {
+            let any_value = toleration.operator.as_deref() == Some("Exists");
+            allows(&toleration.key, &taint.key)
+                && allows(&toleration.effect, EFFECT)
+                && (any_value
+                    || toleration.value.as_deref().unwrap_or("") == taint.value.as_deref().unwrap_or(""))
+        })
+    }
+}
+
+/// Oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Faults {
+    faults: Vec<Fault>,
+}
+
+impl Faults {
+    pub fn iter(&self) -> impl Iterator<Item = &Fault> {
+        self.faults.iter()
+    }
+
+    pub fn at<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = &'a Fault> {
+        self.iter().filter(|fault| fault.site.overlaps(site))
+    }
+
+    /// One for each key. The first XID is the one to go by: later ones are often its consequences.
+    pub fn taints(&self, site: &Site) -> Vec<DeviceTaint> {
+        let by_key: BTreeMap<_, _> = self
+            .faults
+            .iter()
+            .rev()
+            .filter(|fault| fault.site.overlaps(site))
+            .map(|f| (f.cause.kind(), f))
+            .collect();
+        by_key.into_values().map(Fault::taint).collect()
+    }
+
+    /// Returns whether it is news.
+    ///
+    /// A GPU that is seen to be lost can only answer again after a reset, so its XID 79 becomes part of that fault.
+    pub(super) fn raise(&mut self, new: Fault) -> bool {
+        let is_same = |old: &&mut Fault| {
+            old.site == new.site && old.cause.kind() == new.cause.kind() && old.cause.xid() == new.cause.xid()
+        };
+        if let Some(old) = self.faults.iter_mut().find(is_same) {
+            // The same XID again outdates a reload or a repair that came in between.
+            return new.cause.xid().is_some() && std::mem::replace(&mut old.cause, new.cause) != old.cause;
+        }
+        self.faults.push(new.clone());
+        if self.at(&new.site).any(|fault| matches!(fault.cause, Cause::Lost(_))) {
+            self.faults.retain(|fault| {
+                fault.site.gpu != new.site.gpu || fault.cause.xid() != Some(FELL_OFF_THE_BUS)
+            });
+        }
+        self.faults.contains(&new)
+    }
+
+    /// Removes and returns those for which `is_over` is true. It may change the others.
+    pub(super) fn lift(&mut self, is_over: impl FnMut(&mut Fault) -> bool) -> Vec<Fault> {
+        self.faults.extract_if(.., is_over).collect()
+    }
+}

@@ -1,0 +1,86 @@
+//! What the kubelet is told of each device.
+
+use std::collections::BTreeMap;
+
+use kubelet_plugin::{DeviceHealth, Health};
+use tokio::sync::watch;
+
+use super::Faults;
+use crate::claims::Ledger;
+use crate::devices::{Site, Use};
+use crate::plugin::NodeState;
+
+/// Follows the node and its faults, on the current runtime.
+pub fn report(
+    node_name: String,
+    ledger: Ledger,
+    mut states: watch::Receiver<NodeState>,
+    mut faults: watch::Receiver<Faults>,
+) -> watch::Receiver<Vec<DeviceHealth>> {
+    let (latest, report) = watch::channel(Vec::new());
+    tokio::spawn(async move {
+        loop {
+            let (state, known) = (states.borrow_and_update().clone(), faults.borrow_and_update().clone());
+            let ledger = ledger.clone();
+            let Ok(devices) = tokio::task::spawn_blocking(move || devices(&state, &known, &ledger)).await
+            else {
+                return;
+            };
+            let now = devices.into_iter().map(|(device, health)| DeviceHealth {
+                pool: node_name.clone(),
+                device,
+                health,
+            });
+            latest.send_if_modified(|before| std::mem::replace(before, now.collect()) != *before);
+            tokio::select! {
+                changed = states.changed() => if changed.is_err() { return },
+                Ok(()) = faults.changed() => {}
+            }
+        }
+    });
+    report
+}
+
+/// Every device that a claim could have, and those that claims hold on GPUs which the node does not show.
+fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger) -> BTreeMap<String, Health> {
+    let otherwise = |site: &Site| match state {
+        NodeState::Ready(node) if node.inventory.gpu(&site.gpu).is_some() => Health::Healthy,
+        NodeState::Ready(node) if node.inventory.silent.is_empty() => {
+            Health::Unknown("the GPU is excluded, or gone".into())
+        }
+        NodeState::Ready(node) => Health::Unhealthy(node.inventory.problems.join("; ")),
+        NodeState::Unavailable(cause) => Health::Unhealthy(cause.clone()),
+        NodeState::Maintenance(cause) => Health::Unknown(cause.clone()),
+        NodeState::Unknown => Health::Unknown("the plugin is starting".into()),
+    };
+    let health = |site: Site| {
+        let causes = faults
+            .at(&site)
+            .map(|fault| fault.cause.to_string())
+            .reduce(|all, cause| format!("{all}; {cause}"));
+        causes.map_or_else(|| otherwise(&site), Health::Unhealthy)
+    };
+
+    let mut sites = BTreeMap::new();
+    if let Some(node) = state.ready() {
+        for (gpu, usage) in
+            node.inventory.gpus.iter().flat_map(|gpu| [(gpu, Use::AsItIs), (gpu, Use::OnDemand)])
+        {
+            sites
+                .extend(node.catalogue().offers(gpu, usage).iter().map(|offer| (offer.name(), offer.site())));
+        }
+    }
+    let is_listed = |gpu: &String| {
+        state.ready().is_some_and(|node| {
+            let is_withheld = node.holdings.withheld.iter().any(|site| site.gpu == *gpu);
+            node.inventory.gpu(gpu).is_some() && !node.holdings.renamed.contains(gpu) && !is_withheld
+        })
+    };
+    for gpu in ledger.indexed_gpus().unwrap_or_default().iter().filter(|gpu| !is_listed(gpu)) {
+        for record in ledger.records_on(gpu).unwrap_or_default().iter().filter(|record| !record.salvaged) {
+            let held = record.owned().filter(|device| device.uuid == *gpu && device.channel.is_none());
+            sites.extend(held.map(|device| (device.name.clone(), device.site())));
+        }
+    }
+    sites.into_iter().map(|(name, site)| (name, health(site))).collect()
+}

@@ -1,0 +1,60 @@
+//! During maintenance, says what still keeps the kernel module from being unloaded.
+
+use std::convert::Infallible;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::{News, NodeState};
+use crate::Fatal;
+use crate::claims::ClaimFiles;
+use crate::claims::containers::{pod_of, processes};
+
+/// The plugin's own watch on the GPUs ends within this time.
+const INTERVAL: Duration = Duration::from_secs(5);
+
+pub async fn run(
+    mut states: watch::Receiver<NodeState>,
+    files: Arc<ClaimFiles>,
+    host_proc: PathBuf,
+) -> Result<Infallible, Fatal> {
+    let is_in_maintenance = |state: &NodeState| matches!(state, NodeState::Maintenance(_));
+    loop {
+        if let NodeState::Maintenance(cause) = &*states.wait_for(is_in_maintenance).await? {
+            files.events.note("Maintenance", &format!("the GPUs are withdrawn: {cause}"));
+        }
+        let mut news = News::default();
+        while tokio::time::timeout(INTERVAL, states.wait_for(|state| !is_in_maintenance(state)))
+            .await
+            .is_err()
+        {
+            let (shared, proc) = (files.clone(), host_proc.clone());
+            let holders = tokio::task::spawn_blocking(move || holders(&shared, &proc)).await?;
+            let none = holders.is_empty().then(|| "nothing holds the driver any more".into());
+            for holder in news.among(holders.into_iter().chain(none).collect()) {
+                files.events.note("DriverHolder", holder);
+            }
+        }
+        files.events.note("Maintenance", "the maintenance has ended");
+    }
+}
+
+fn holders(files: &ClaimFiles, proc: &Path) -> Vec<String> {
+    let uids = files.ledger.uids().unwrap_or_default().into_iter().filter(|uid| !files.ledger.is_ended(uid));
+    let claims = uids.filter_map(|uid| files.ledger.read(&uid).ok()?);
+    let claims = claims.map(|record| format!("claim {} is still prepared", record.title()));
+    let has_the_driver_open = |(_, process): &(u32, PathBuf)| {
+        let open = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
+        open.filter_map(|fd| fs::read_link(fd.path()).ok())
+            .any(|file| file.to_string_lossy().contains("/dev/nvidia"))
+    };
+    let described = |(id, process): (u32, PathBuf)| {
+        let name = fs::read_to_string(process.join("comm")).unwrap_or_default();
+        let place = pod_of(&process).map_or("on the host".into(), |pod| format!("in the pod with UID {pod}"));
+        format!("process {id} ({:?}) {place} has the driver open", name.trim_end())
+    };
+    claims.chain(processes(proc).into_iter().flatten().filter(has_the_driver_open).map(described)).collect()
+}

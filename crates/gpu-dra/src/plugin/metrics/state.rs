@@ -1,0 +1,152 @@
+//! The gauges, which are read from the node's state at each scrape.
+
+use std::sync::Arc;
+
+use kubelet_plugin::{DeviceHealth, Health};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use tokio::sync::watch;
+
+use super::{Labels, Metrics, labels};
+use crate::DRIVER_NAME;
+use crate::claims::{HeldDevice, Ledger};
+use crate::devices::gpu_name;
+use crate::plugin::health::Fault;
+use crate::plugin::{Faults, NodeState};
+
+#[derive(Clone)]
+pub struct Sources {
+    pub node_name: String,
+    pub metrics: Arc<Metrics>,
+    pub ledger: Ledger,
+    pub states: watch::Receiver<NodeState>,
+    pub faults: watch::Receiver<Faults>,
+    pub health: watch::Receiver<Vec<DeviceHealth>>,
+}
+
+impl Sources {
+    /// It reads every record, so it may block.
+    pub(super) fn scrape(&self) -> String {
+        let mut registry = Registry::with_prefix("nvidia_dra");
+        self.metrics.register(&mut registry);
+        self.register_health(&mut registry);
+        self.register_claims(&mut registry);
+        let mut text = String::new();
+        // Writing to a string can't fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+        text
+    }
+
+    fn register_health(&self, registry: &mut Registry) {
+        let (state, faults) = (self.states.borrow().clone(), self.faults.borrow().clone());
+        let states = ["starting", "unavailable", "maintenance", "ready"];
+        let now = match state {
+            NodeState::Unknown => states[0],
+            NodeState::Unavailable(_) => states[1],
+            NodeState::Maintenance(_) => states[2],
+            NodeState::Ready(_) => states[3],
+        };
+        let of_state = |state| (labels([("state", state)]), (state == now).into());
+        gauge(registry, "node_state", "1 for the state that the node's driver is in", states.map(of_state));
+
+        let gpus =
+            state.ready().into_iter().flat_map(|node| node.inventory.gpus.iter().chain(&node.unresponsive));
+        let is_healthy = |gpu: &nvidia::Gpu| {
+            let answers = state.ready().is_some_and(|node| node.inventory.gpu(&gpu.uuid).is_some());
+            answers && faults.iter().all(|fault| fault.site.gpu != gpu.uuid)
+        };
+        let of_gpu = |gpu| (labels([("gpu", &gpu_name(gpu)), ("uuid", &gpu.uuid)]), is_healthy(gpu).into());
+        gauge(registry, "gpu_healthy", "1 if no part of the GPU has a fault", gpus.map(of_gpu));
+
+        let of_fault = |Fault { site, name, cause, .. }: &Fault| {
+            let xid = cause.xid().map(|code| code.to_string()).unwrap_or_default();
+            (labels([("gpu", name), ("uuid", &site.gpu), ("cause", cause.kind()), ("xid", &xid)]), 1)
+        };
+        // A complete look that lacks the GPU means that it was replaced.
+        let is_here = |fault: &&Fault| {
+            state.ready().is_none_or(|node| {
+                node.inventory.lacks_devices || node.inventory.gpu(&fault.site.gpu).is_some()
+            })
+        };
+        gauge(
+            registry,
+            "gpu_faults",
+            "Faults that keep devices off offer",
+            faults.iter().filter(is_here).map(of_fault),
+        );
+
+        let silent = state.ready().map_or(0, |node| node.inventory.silent.len());
+        gauge(
+            registry,
+            "unresponsive_gpus",
+            "GPUs that did not answer the last look",
+            [(Vec::new(), count(silent))],
+        );
+    }
+
+    fn register_claims(&self, registry: &mut Registry) {
+        let ledger = &self.ledger;
+        let mut records: Vec<_> =
+            ledger.uids().into_iter().flatten().filter_map(|uid| ledger.read(&uid).ok()?).collect();
+        let ended = ledger.ended().unwrap_or_default();
+        records.retain(|record| !ended.contains(&record.uid));
+        gauge(
+            registry,
+            "pending_releases",
+            "Ended claims whose devices are not yet restored",
+            [(Vec::new(), count(ended.len()))],
+        );
+
+        let of_type =
+            |kind| labels([("node", &self.node_name), ("driver", DRIVER_NAME), ("device_type", kind)]);
+        let held =
+            records.iter().flat_map(|record| &record.devices).map(|device| (of_type(type_of(device)), 1));
+        let all = ["gpu", "mig", "channel"].map(|kind| (of_type(kind), 0)).into_iter().chain(held);
+        gauge(registry, "prepared_devices", "Devices that are prepared for claims", all);
+
+        let health = self.health.borrow().clone();
+        let unhealthy: Vec<_> =
+            health.iter().filter(|d| matches!(d.health, Health::Unhealthy(_))).map(|d| &d.device).collect();
+        let (mut holders, mut sick) = (Vec::new(), Vec::new());
+        for (record, device) in
+            records.iter().flat_map(|record| record.owned().map(move |device| (record, device)))
+        {
+            let pods =
+                record.pods.iter().map(|pod| pod.name.as_str()).chain(record.pods.is_empty().then_some(""));
+            for pod in pods {
+                let holder = [
+                    ("device", &*device.name),
+                    ("namespace", &record.namespace),
+                    ("claim", &record.name),
+                    ("pod", pod),
+                ];
+                holders.push((labels(holder), 1));
+                sick.extend(unhealthy.contains(&&device.name).then(|| (labels(holder), 1)));
+            }
+        }
+        gauge(registry, "device_holders", "The claims and pods that hold each device", holders);
+        gauge(registry, "unhealthy_device_holders", "Those of them whose device is unhealthy", sick);
+    }
+}
+
+fn type_of(device: &HeldDevice) -> &'static str {
+    match device {
+        HeldDevice { channel: Some(_), .. } => "channel",
+        HeldDevice { partition: Some(_), .. } => "mig",
+        _ => "gpu",
+    }
+}
+
+fn count(amount: usize) -> i64 {
+    amount.try_into().unwrap_or(i64::MAX)
+}
+
+/// Values with the same labels add up.
+fn gauge(registry: &mut Registry, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, i64)>) {
+    let family = Family::<Labels, Gauge>::default();
+    for (labels, value) in values {
+        family.get_or_create(&labels).inc_by(value);
+    }
+    registry.register(name, help, family);
+}

@@ -1,0 +1,12 @@
+//! Saying a thing once for as long as it holds.
+
+#[derive(Default)]
+pub struct News(Vec<String>);
+
+impl News {
+    /// Those of the present messages that were not among the last.
+    pub fn among(&mut self, present: Vec<String>) -> impl Iterator<Item = &String> {
+        let last = std::mem::replace(&mut self.0, present);
+        self.0.iter().filter(move |message| !last.contains(message))
+    }
+}

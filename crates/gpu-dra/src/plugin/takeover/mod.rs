@@ -1,0 +1,148 @@
+//! Taking a node over from the Go driver, whose directory this driver shares.
+
+mod adoption;
+mod checkpoint;
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kubelet_plugin::Events;
+
+use self::checkpoint::Checkpoint;
+use crate::claims::{Ledger, StateError, checksum};
+use crate::node::Node;
+use crate::{DRIVER_NAME, Fatal};
+
+const POLL: Duration = Duration::from_millis(500);
+const RETURN_POLL: Duration = Duration::from_secs(10);
+const MAX_CHECKPOINT_BYTES: u64 = 64 << 20;
+
+#[derive(Clone)]
+pub struct Takeover {
+    pub plugin_directory: PathBuf,
+    pub registry_directory: PathBuf,
+    /// The Go driver's checkpoint does not say who made a partition. Like it, this driver goes by the gate.
+    pub on_demand: bool,
+    pub ledger: Ledger,
+    pub events: Events,
+}
+
+impl Takeover {
+    /// Waits until the Go driver has stopped. While the returned lock is held, it can prepare nothing.
+    pub async fn wait_for_turn(&self) -> Result<File, Fatal> {
+        let path = self.plugin_directory.join("pu.lock");
+        let lock = File::options().create(true).append(true).open(&path);
+        let lock = lock.map_err(|cause| format!("cannot open {}: {cause}", path.display()))?;
+        let mut is_said = false;
+        while self.is_running() || lock.try_lock_shared().is_err() {
+            if !std::mem::replace(&mut is_said, true) {
+                let message = "the Go driver is still running on this node, so this plugin waits. Uninstall it, \
+                               and its claims will be taken over";
+                self.events.warn("WaitingForGoDriver", message);
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        // The kubelet would try this one for good.
+        let _ = fs::remove_file(self.registry_directory.join(format!("{DRIVER_NAME}-reg.sock")));
+        if let Some(bytes) = self.read_checkpoint()? {
+            self.ledger.forget_other_takeover(&checksum(&bytes))?;
+        }
+        Ok(lock)
+    }
+
+    /// If it starts again, the kubelet sends it the calls, and all of them fail.
+    pub async fn warn_if_it_returns(&self) -> Infallible {
+        let mut was_running = false;
+        loop {
+            tokio::time::sleep(RETURN_POLL).await;
+            if !std::mem::replace(&mut was_running, self.is_running()) && was_running {
+                let message = "the Go driver has started on this node, which this plugin serves. No GPU pod \
+                               can start until one of the two is uninstalled";
+                self.events.warn("GoDriverRunning", message);
+            }
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        ["dra.sock", "plugin.sock"]
+            .iter()
+            .any(|name| UnixStream::connect(self.plugin_directory.join(name)).is_ok())
+    }
+
+    /// Turns the checkpoint's claims into records, once. A kill leaves the rest for the next look.
+    pub fn adopt_claims(&self, node: &Node) -> Result<(), Fatal> {
+        if !self.ledger.awaits_takeover() {
+            return Ok(());
+        }
+        let _turn = self.ledger.lock_takeover()?;
+        let Some(bytes) = self.read_checkpoint()?.filter(|_| self.ledger.awaits_takeover()) else {
+            return Ok(());
+        };
+        let checkpoint = Checkpoint::parse(&bytes).unwrap_or_else(|cause| {
+            let message = format!(
+                "the Go driver's checkpoint is damaged ({cause}), so no claim is taken over. Only the scheduler \
+                 keeps their devices from others; drain the node when you can"
+            );
+            self.events.warn("TakeoverFailed", &message);
+            Checkpoint::default()
+        });
+        let mut adopted = Vec::new();
+        for (uid, claim) in &checkpoint.claims {
+            let boot_id = checkpoint.boot_id.as_deref().unwrap_or(&node.boot_id);
+            let record =
+                claim.as_ref().map(|claim| adoption::record(uid, claim, boot_id, node, self.on_demand));
+            let failure = match record {
+                _ if self.ledger.has(uid) => None,
+                Ok(None) => continue,
+                Ok(Some(record)) => self.keep(&record, node)?,
+                Err(cause) => Some(cause.clone()),
+            };
+            match failure {
+                None => adopted.push(uid.clone()),
+                Some(cause) => self.events.warn(
+                    "TakeoverFailed",
+                    &format!("the Go driver's claim {uid:.64?} is not taken over: {cause}"),
+                ),
+            }
+        }
+        self.events.note("TookOver", &format!("took over {} of the Go driver's claims", adopted.len()));
+        Ok(self.ledger.note_takeover(checksum(&bytes), adopted)?)
+    }
+
+    /// Returns what stands in the way of this one claim.
+    fn keep(&self, record: &crate::claims::Record, node: &Node) -> Result<Option<String>, StateError> {
+        let made = record.owned().filter(|device| device.on_demand().is_some());
+        // The Go driver would have switched it back after the last partition.
+        for gpu in made.filter_map(|device| node.inventory.gpu(&device.uuid)).filter(|gpu| gpu.mig.switchable)
+        {
+            self.ledger.set_mode_is_ours(&gpu.uuid, true)?;
+        }
+        match self.ledger.acquire(record) {
+            Err(held @ StateError::Held { .. }) => return Ok(Some(held.to_string())),
+            other => other?,
+        };
+        if record.withheld {
+            let message = format!(
+                "the Go driver's claim {} uses MPS, VFIO or a device that this node does not show, so its GPUs are off offer until it ends",
+                record.title()
+            );
+            self.events.warn("GpuWithheld", &message);
+        }
+        Ok(None)
+    }
+
+    fn read_checkpoint(&self) -> Result<Option<Vec<u8>>, Fatal> {
+        let (path, mut bytes) = (self.ledger.go_checkpoint(), Vec::new());
+        let read: io::Result<_> =
+            File::open(&path).and_then(|file| file.take(MAX_CHECKPOINT_BYTES).read_to_end(&mut bytes));
+        match read {
+            Ok(_) => Ok(Some(bytes)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(cause) => Err(format!("cannot read {}: {cause}", path.display()).into()),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! What operators ask of the plugin through its Node. A copy on disk stands in while the API server is away.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kubelet_plugin::{NodeMetadata, OwnNode};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::claims::replace;
+
+const MAINTENANCE: &str = "gpu.nvidia.com/maintenance";
+pub const EXCLUDE: &str = "gpu.nvidia.com/exclude";
+pub const REPAIRED: &str = "gpu.nvidia.com/repaired";
+
+const UPGRADE_STATE: &str = "nvidia.com/gpu-driver-upgrade-state";
+/// From the cordon to the new driver's start. A node may wait for hours in `upgrade-required`.
+const UPGRADING: [&str; 7] = [
+    "cordon-required",
+    "wait-for-jobs-required",
+    "pod-deletion-required",
+    "drain-required",
+    "node-maintenance-required",
+    "post-maintenance-required",
+    "pod-restart-required",
+];
+/// The GPU Operator's driver pod marks its own clients so, before it unloads the module.
+const PAUSED: (&str, &str) = ("nvidia.com/gpu.deploy.", "paused-for-driver-upgrade");
+
+const FIRST_READ_LIMIT: Duration = Duration::from_secs(3);
+/// Of each list. A node has at most 32 GPUs.
+const MAX_ENTRIES: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wishes {
+    /// The annotation or label that has the plugin let go of the driver.
+    pub maintenance: Option<String>,
+    /// UUIDs and PCI addresses.
+    pub excluded: Vec<String>,
+    /// Names and UUIDs, each perhaps with an `@` and any text that makes the entry a new one.
+    pub repaired: Vec<String>,
+}
+
+impl Wishes {
+    fn of(NodeMetadata { labels, annotations }: &NodeMetadata) -> Self {
+        let list = |key| {
+            let entries = annotations
+                .get(key)
+                .into_iter()
+                .flat_map(|text: &String| text.split([',', ';', ' ', '\t', '\r', '\n']));
+            entries.filter(|entry| !entry.is_empty()).take(MAX_ENTRIES).map(String::from).collect()
+        };
+        let is_upgrade = |(key, value): &(&String, &String)| {
+            *key == UPGRADE_STATE && UPGRADING.contains(&value.as_str())
+                || key.starts_with(PAUSED.0) && value.contains(PAUSED.1)
+        };
+        let asked = annotations.get(MAINTENANCE).filter(|value| !value.trim().eq_ignore_ascii_case("false"));
+        let by_label = || labels.iter().find(is_upgrade).map(|(key, _)| format!("the label {key}"));
+        Self {
+            maintenance: asked.map(|_| format!("the annotation {MAINTENANCE}")).or_else(by_label),
+            excluded: list(EXCLUDE),
+            repaired: list(REPAIRED),
+        }
+    }
+
+    /// The entries that call this GPU repaired.
+    pub fn repairs_of(&self, name: &str, uuid: &str) -> Vec<String> {
+        let names_it =
+            |entry: &&String| entry.split('@').next().is_some_and(|gpu| gpu == name || gpu == uuid);
+        self.repaired.iter().filter(names_it).cloned().collect()
+    }
+
+    /// `None` for the moment that it takes to read the Node.
+    pub fn follow(mut own_node: OwnNode, copy: PathBuf) -> watch::Receiver<Option<Self>> {
+        let (latest, wishes) = watch::channel(None);
+        tokio::spawn(async move {
+            let mut saved: Self = std::fs::read(&copy)
+                .ok()
+                .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+                .unwrap_or_default();
+            let _ = tokio::time::timeout(FIRST_READ_LIMIT, own_node.metadata.wait_for(Option::is_some)).await;
+            loop {
+                let now =
+                    own_node.metadata.borrow_and_update().as_ref().map_or_else(|| saved.clone(), Self::of);
+                if now != saved
+                    && serde_json::to_vec(&now).is_ok_and(|bytes| replace(&copy, &bytes, false).is_ok())
+                {
+                    saved = now.clone();
+                }
+                latest.send_if_modified(|known| known.replace(now) != *known);
+                if own_node.metadata.changed().await.is_err() {
+                    return;
+                }
+            }
+        });
+        wishes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn only_the_stages_around_the_module_s_unloading_mean_maintenance() {
+        for (key, value, expected) in [
+            (UPGRADE_STATE, "upgrade-required", false),
+            (UPGRADE_STATE, "drain-required", true),
+            (UPGRADE_STATE, "validation-required", false),
+            (UPGRADE_STATE, "upgrade-done", false),
+            ("nvidia.com/gpu.deploy.dcgm", "paused-for-driver-upgrade", true),
+            ("nvidia.com/gpu.deploy.dcgm", "true", false),
+        ] {
+            let node = NodeMetadata { labels: [(key.into(), value.into())].into(), ..Default::default() };
+            assert_eq!(Wishes::of(&node).maintenance.is_some(), expected, "{key}={value}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_list_may_be_separated_in_any_usual_way(
+            entries in prop::collection::vec(("[A-Za-z0-9:.@é-]{1,12}", "[,; \r\n]{1,3}"), 0..6),
+        ) {
+            let text: String = entries.iter().map(|(entry, gap)| format!("{entry}{gap}")).collect();
+            let node = NodeMetadata { annotations: [(EXCLUDE.into(), text)].into(), ..Default::default() };
+            prop_assert!(Wishes::of(&node).excluded.iter().eq(entries.iter().map(|(entry, _)| entry)));
+        }
+    }
+}
