@@ -1,4 +1,4 @@
-//! A container under the real runc, with a library volume and the hook.
+//! A container under the real runc, with the hook.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -14,6 +14,8 @@ use crate::{copy, program, test_root, with_own_mounts};
 pub struct Container {
     /// Its `config.json`, for a test to alter.
     pub config: Value,
+    /// Shell commands that change the runtime's own cgroup or mounts before it starts.
+    pub before_runtime: String,
     /// An image that is too large to copy, and so lies under the root filesystem as an overlay.
     lower: Option<PathBuf>,
     bundle: tempfile::TempDir,
@@ -22,23 +24,25 @@ pub struct Container {
 impl Container {
     /// A container of a copy of `image`.
     pub fn new(image: &Path, volume: &Path) -> Self {
-        let container = Self::prepare(None, volume);
+        let container = Self::prepare(None).with_library_volume(volume);
         copy(image, &container.rootfs());
         container
     }
 
     /// A container of `image` itself, which stays unchanged. Its writes last for one run.
     pub fn over(image: &Path, volume: &Path) -> Self {
-        Self::prepare(Some(image.into()), volume)
+        Self::plain(image).with_library_volume(volume)
     }
 
-    fn prepare(lower: Option<PathBuf>, volume: &Path) -> Self {
+    /// The same, with no library volume and no hooks.
+    pub fn plain(image: &Path) -> Self {
+        Self::prepare(Some(image.into()))
+    }
+
+    fn prepare(lower: Option<PathBuf>) -> Self {
         let bundle = tempfile::tempdir().unwrap();
         fs::set_permissions(bundle.path(), fs::Permissions::from_mode(0o755)).unwrap();
         fs::create_dir(bundle.path().join("rootfs")).unwrap();
-        // A user namespace's root may be unable to reach the build directory.
-        let hook = bundle.path().join("gpu-dra-hook");
-        copy(&program("gpu-dra-hook"), &hook);
 
         let namespaces = ["pid", "mount", "ipc", "network"].map(|kind| json!({"type": kind}));
         let capabilities = ["CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER"];
@@ -50,14 +54,30 @@ impl Container {
             "mounts": [
                 {"destination": "/proc", "type": "proc", "source": "proc"},
                 {"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["mode=755"]},
-                {"destination": "/usr/local/nvidia", "source": volume, "options": ["ro", "nosuid", "nodev", "bind"]},
             ],
-            "hooks": {"createContainer": [
-                {"path": hook, "args": ["gpu-dra-hook", "setup", "--volume", volume], "env": ["LC_ALL=C"], "timeout": 30},
-            ]},
+            "hooks": {"createRuntime": [], "createContainer": []},
             "linux": {"namespaces": namespaces},
         });
-        Self { config, lower, bundle }
+        // A user namespace's root may be unable to reach the build directory.
+        copy(&program("gpu-dra-hook"), &bundle.path().join("gpu-dra-hook"));
+        Self { config, before_runtime: String::new(), lower, bundle }
+    }
+
+    fn with_library_volume(mut self, volume: &Path) -> Self {
+        let options = ["ro", "nosuid", "nodev", "bind"];
+        self.push(
+            "/mounts",
+            json!({"destination": "/usr/local/nvidia", "source": volume, "options": options}),
+        );
+        self.add_hook("createContainer", json!(["gpu-dra-hook", "setup", "--volume", volume]));
+        self
+    }
+
+    /// Runs `gpu-dra-hook` at this stage, with these arguments from `argv[0]` on.
+    pub fn add_hook(&mut self, stage: &str, arguments: Value) {
+        let path = self.bundle.path().join("gpu-dra-hook");
+        let hook = json!({"path": path, "args": arguments, "env": ["LC_ALL=C"], "timeout": 30});
+        self.push(&format!("/hooks/{stage}"), hook);
     }
 
     /// The root filesystem, on the host.
@@ -87,10 +107,11 @@ impl Container {
                  mkdir -p layers && mount -t tmpfs tmpfs layers && mkdir layers/upper layers/work
                  mount -t overlay -o "lowerdir=$2,upperdir=layers/upper,workdir=layers/work" overlay rootfs
                fi
+               eval "$3"
                exec "$1" --root "$PWD/runc" run "gpu-dra-test-$$""#,
         );
         command.arg(test_root("kubernetes").join("bin/runc")).arg(self.lower.clone().unwrap_or_default());
-        command.current_dir(self.bundle.path());
+        command.arg(&self.before_runtime).current_dir(self.bundle.path());
         command
     }
 

@@ -4,9 +4,36 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use device_cgroup::Device;
+
 use crate::{Error, PROGRAM, Warnings};
 
 /// What the hook is asked to do to a container.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Setup(Setup),
+    Grant(Grant),
+}
+
+impl Action {
+    /// `None` for a command that only a later release knows.
+    pub(crate) fn parse(
+        mut arguments: impl Iterator<Item = OsString>,
+        warnings: &mut Warnings,
+    ) -> Result<Option<Self>, Error> {
+        let command = arguments.next().ok_or(Error::Usage("a container runtime runs this program"))?;
+        Ok(match command.to_str() {
+            Some("setup") => Some(Self::Setup(Setup::parse(arguments, warnings)?)),
+            Some("grant") => Some(Self::Grant(Grant::parse(arguments, warnings)?)),
+            _ => {
+                warnings.ignore("command", &command);
+                None
+            }
+        })
+    }
+}
+
+/// Makes the image find the library volume. For a `createContainer` hook.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Setup {
     /// The library volume's path on the host.
@@ -22,28 +49,48 @@ impl Setup {
         fixed.into_iter().chain((!self.allow_compat).then(|| "--no-compat".into())).collect()
     }
 
-    /// `None` for a command that only a later release knows.
-    pub(crate) fn parse(
-        mut arguments: impl Iterator<Item = OsString>,
-        warnings: &mut Warnings,
-    ) -> Result<Option<Self>, Error> {
-        let command = arguments.next().ok_or(Error::Usage("a container runtime runs this program"))?;
-        if command != "setup" {
-            warnings.0.push(format!("ignoring the unknown command {command:?}"));
-            return Ok(None);
-        }
+    fn parse(mut arguments: impl Iterator<Item = OsString>, warnings: &mut Warnings) -> Result<Self, Error> {
         let (mut volume, mut allow_compat) = (None, true);
         while let Some(argument) = arguments.next() {
             match argument.to_str() {
                 Some("--volume") => volume = arguments.next().map(PathBuf::from),
                 Some("--no-compat") => allow_compat = false,
-                _ => warnings.0.push(format!("ignoring the unknown argument {argument:?}")),
+                _ => warnings.ignore("argument", &argument),
             }
         }
         let volume = volume
             .filter(|path| path.is_absolute())
             .ok_or(Error::Usage("--volume needs an absolute path"))?;
-        Ok(Some(Self { volume, allow_compat }))
+        Ok(Self { volume, allow_compat })
+    }
+}
+
+/// Adds to what the container may open under [`device_cgroup::Rules`], if there are any. For a
+/// `createRuntime` hook, of which a container may have many.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// Those that no guard covers do no harm.
+    pub devices: Vec<Device>,
+}
+
+impl Grant {
+    /// The arguments for a CDI spec, from `argv[0]` on.
+    pub fn to_arguments(&self) -> Vec<String> {
+        let devices = self.devices.iter().flat_map(|device| ["--device".into(), device.to_string()]);
+        [PROGRAM, "grant"].map(String::from).into_iter().chain(devices).collect()
+    }
+
+    fn parse(mut arguments: impl Iterator<Item = OsString>, warnings: &mut Warnings) -> Result<Self, Error> {
+        let mut devices = Vec::new();
+        while let Some(argument) = arguments.next() {
+            if argument == "--device" {
+                let device = arguments.next().and_then(|text| text.to_str()?.parse().ok());
+                devices.push(device.ok_or(Error::Usage("--device needs a device, such as c:195:0"))?);
+            } else {
+                warnings.ignore("argument", &argument);
+            }
+        }
+        Ok(Self { devices })
     }
 }
 
@@ -51,9 +98,9 @@ impl Setup {
 mod tests {
     use super::*;
 
-    fn parse(arguments: &[&str]) -> (Result<Option<Setup>, Error>, usize) {
+    fn parse(arguments: &[&str]) -> (Result<Option<Action>, Error>, usize) {
         let mut warnings = Warnings::default();
-        (Setup::parse(arguments.iter().map(OsString::from), &mut warnings), warnings.0.len())
+        (Action::parse(arguments.iter().map(OsString::from), &mut warnings), warnings.0.len())
     }
 
     #[test]
@@ -61,13 +108,25 @@ mod tests {
         let released = ["gpu-dra-hook", "setup", "--volume", "/a b", "--no-compat"];
         let setup = Setup { volume: "/a b".into(), allow_compat: false };
         assert_eq!(setup.to_arguments(), released);
-        assert_eq!(parse(&released[1..]).0.unwrap(), Some(setup));
+        assert_eq!(parse(&released[1..]).0.unwrap(), Some(Action::Setup(setup)));
+
+        let released = ["gpu-dra-hook", "grant", "--device", "c:195:3", "--device", "c:508:21"];
+        let grant = Grant { devices: vec![Device::character(195, 3), Device::character(508, 21)] };
+        assert_eq!(grant.to_arguments(), released);
+        assert_eq!(parse(&released[1..]).0.unwrap(), Some(Action::Grant(grant)));
     }
 
     #[test]
     fn what_a_later_release_adds_is_only_a_warning() {
         assert!(matches!(parse(&["setup", "--colour=red", "--volume", "/v"]), (Ok(Some(_)), 1)));
+        assert!(matches!(parse(&["grant", "--colour=red", "--device", "c:1:2"]), (Ok(Some(_)), 1)));
         assert!(matches!(parse(&["paint"]), (Ok(None), 1)));
+    }
+
+    #[test]
+    fn a_device_must_be_well_formed() {
+        assert!(parse(&["grant", "--device", "/dev/nvidia0"]).0.is_err());
+        assert!(parse(&["grant", "--device"]).0.is_err());
     }
 
     #[test]

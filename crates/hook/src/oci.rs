@@ -19,6 +19,11 @@ struct State {
 }
 
 #[derive(Deserialize)]
+struct Started {
+    pid: u32,
+}
+
+#[derive(Deserialize)]
 struct Config {
     root: Root,
     #[serde(default)]
@@ -54,8 +59,7 @@ pub(crate) struct Container {
 
 impl Container {
     pub(crate) fn from_state(state: impl Read) -> Result<Self, Error> {
-        let state: State = read_json(state)
-            .map_err(|cause| Error::Input { what: "the OCI state on standard input".into(), cause })?;
+        let state: State = read_state(state)?;
         if !state.bundle.is_absolute() {
             return Err(Error::Usage("the OCI state's bundle must be an absolute path"));
         }
@@ -75,6 +79,15 @@ impl Container {
                 .into(),
         })
     }
+}
+
+/// The container's first process, in the runtime's PID namespace.
+pub(crate) fn pid_from_state(state: impl Read) -> Result<u32, Error> {
+    read_state(state).map(|Started { pid }| pid)
+}
+
+fn read_state<T: DeserializeOwned>(state: impl Read) -> Result<T, Error> {
+    read_json(state).map_err(|cause| Error::Input { what: "the OCI state on standard input".into(), cause })
 }
 
 fn read_json<T: DeserializeOwned>(source: impl Read) -> io::Result<T> {

@@ -1,7 +1,8 @@
-//! The volume and the hook under the real runc, glibc's loader and Debian's real NVIDIA drivers.
+//! The volume, the hook and the device rules under the real kernel, runc, glibc's loader and Debian's real NVIDIA drivers.
 
 #![allow(clippy::unwrap_used)]
 
+mod cgroup;
 mod host;
 mod images;
 mod real_drivers;
