@@ -1,0 +1,161 @@
+//! Configs once they are decoded. Their serde form is for records; users' text goes through [`Config::decode`].
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::MpsConfig;
+
+/// The `apiVersion` of every config.
+pub const API_VERSION: &str = "resource.nvidia.com/v1beta1";
+
+/// A valid config, with its defaults filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Config {
+    /// For whole GPUs.
+    Gpu(GpuConfig),
+    /// For MIG partitions.
+    MigDevice(MigDeviceConfig),
+    /// For IMEX channels. It has no fields.
+    ImexChannel,
+}
+
+/// What a claim asks of a whole GPU.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuConfig {
+    /// `None` leaves the GPU's settings as they are.
+    pub sharing: Option<GpuSharing>,
+}
+
+/// What a claim asks of a MIG partition.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MigDeviceConfig {
+    /// `None` leaves the partition as it is.
+    pub sharing: Option<MigSharing>,
+}
+
+/// How processes share a whole GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum GpuSharing {
+    /// They take turns.
+    TimeSlicing(Interval),
+    /// They run at once, through an MPS server.
+    Mps(MpsConfig),
+}
+
+/// How processes share a MIG partition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum MigSharing {
+    /// They take turns, as they do anyway. A partition has no interval of its own.
+    TimeSlicing,
+    /// They run at once, through an MPS server.
+    Mps(MpsConfig),
+}
+
+/// How long a process's turn lasts. The discriminants are those of `nvidia-smi compute-policy --set-timeslice`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Interval {
+    /// The driver's own choice.
+    #[default]
+    Default = 0,
+    /// For latency.
+    Short = 1,
+    /// In between.
+    Medium = 2,
+    /// For throughput.
+    Long = 3,
+}
+
+/// A config's `kind`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// `GpuConfig`
+    Gpu,
+    /// `MigDeviceConfig`
+    MigDevice,
+    /// `ImexChannelConfig`
+    ImexChannel,
+}
+
+/// A device's `type` attribute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceType {
+    /// `gpu`
+    Gpu,
+    /// `mig`
+    Mig,
+    /// `imex-channel`
+    ImexChannel,
+}
+
+impl Config {
+    /// Its kind.
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Gpu(_) => Kind::Gpu,
+            Self::MigDevice(_) => Kind::MigDevice,
+            Self::ImexChannel => Kind::ImexChannel,
+        }
+    }
+
+    /// Its MPS settings, if that is its strategy.
+    pub fn mps(&self) -> Option<&MpsConfig> {
+        match self {
+            Self::Gpu(GpuConfig { sharing: Some(GpuSharing::Mps(mps)) })
+            | Self::MigDevice(MigDeviceConfig { sharing: Some(MigSharing::Mps(mps)) }) => Some(mps),
+            _ => None,
+        }
+    }
+
+    /// The interval to set on a whole GPU, if its strategy is time-slicing.
+    pub fn interval(&self) -> Option<Interval> {
+        match self {
+            Self::Gpu(GpuConfig { sharing: Some(GpuSharing::TimeSlicing(interval)) }) => Some(*interval),
+            _ => None,
+        }
+    }
+}
+
+impl Kind {
+    /// Every kind that is supported.
+    pub const ALL: [Self; 3] = [Self::Gpu, Self::MigDevice, Self::ImexChannel];
+
+    /// As it is written in a config.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gpu => "GpuConfig",
+            Self::MigDevice => "MigDeviceConfig",
+            Self::ImexChannel => "ImexChannelConfig",
+        }
+    }
+}
+
+impl DeviceType {
+    /// The one kind of config that suits it.
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Gpu => Kind::Gpu,
+            Self::Mig => Kind::MigDevice,
+            Self::ImexChannel => Kind::ImexChannel,
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl fmt::Display for DeviceType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Gpu => "a whole GPU",
+            Self::Mig => "a MIG partition",
+            Self::ImexChannel => "an IMEX channel",
+        })
+    }
+}

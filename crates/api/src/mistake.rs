@@ -1,0 +1,68 @@
+//! What is wrong with a config, in words for the person who wrote it.
+
+use std::fmt;
+
+use serde_json::Value;
+
+use crate::Path;
+
+/// An event's text is cut at 1 KiB, so one long value must not crowd out the rest.
+const MAX_QUOTED_BYTES: usize = 60;
+
+/// One thing that is wrong, at one field.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mistake {
+    /// The field.
+    pub path: Path,
+    /// What it has, and what is allowed.
+    pub problem: String,
+    /// What was probably meant.
+    pub suggestion: Option<String>,
+}
+
+/// Everything that is wrong with one config. It is never empty.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", .0.iter().map(Mistake::to_string).collect::<Vec<_>>().join("; "))]
+pub struct Mistakes(pub Vec<Mistake>);
+
+impl Mistake {
+    /// A mistake with no suggestion.
+    pub fn new(path: Path, problem: impl Into<String>) -> Self {
+        Self { path, problem: problem.into(), suggestion: None }
+    }
+
+    /// A field that has `value`, or is missing if that is null, in place of what is `allowed`.
+    pub fn expected(path: Path, value: &Value, allowed: &str) -> Self {
+        let found = if value.is_null() { "missing".into() } else { quote(value) };
+        Self::new(path, format!("is {found}, but must be {allowed}"))
+    }
+
+    /// Adds a "did you mean", if there is one.
+    pub fn suggesting(self, suggestion: Option<impl Into<String>>) -> Self {
+        Self { suggestion: suggestion.map(Into::into), ..self }
+    }
+}
+
+impl fmt::Display for Mistake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.path.steps() {
+            [] => write!(f, "the config {}", self.problem)?,
+            _ => write!(f, "{} {}", self.path, self.problem)?,
+        }
+        self.suggestion.iter().try_for_each(|suggestion| write!(f, " (did you mean {suggestion:?}?)"))
+    }
+}
+
+pub(crate) fn quote(value: &Value) -> String {
+    let text = value.to_string();
+    let end = text.floor_char_boundary(MAX_QUOTED_BYTES);
+    if end == text.len() { text } else { format!("{}...", &text[..end]) }
+}
+
+/// Such as `a, b or c`.
+pub(crate) fn one_of(names: &[&str]) -> String {
+    match names {
+        [others @ .., last] if !others.is_empty() => format!("{} or {last}", others.join(", ")),
+        _ => names.concat(),
+    }
+}

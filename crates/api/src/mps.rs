@@ -1,0 +1,144 @@
+//! The settings of an MPS control daemon.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::num::NonZeroU64;
+
+use serde::{Deserialize, Serialize};
+
+/// `mpsConfig`. The default sets no limit.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MpsConfig {
+    /// `defaultActiveThreadPercentage`: the part of a device's threads that each client may use.
+    pub thread_percentage: Option<Percentage>,
+    /// `defaultPinnedDeviceMemoryLimit`: what each client may allocate on each device.
+    pub memory_limit: Option<MemoryLimit>,
+    /// `defaultPerDevicePinnedMemoryLimit`: exceptions to that.
+    pub device_memory_limits: BTreeMap<DeviceKey, MemoryLimit>,
+    /// `multiUser`: whether clients with different user IDs share one server.
+    pub multi_user: bool,
+}
+
+/// A whole number from 0 to 100.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "u64")]
+pub struct Percentage(u8);
+
+/// A number of whole MiB, at least one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct MemoryLimit(NonZeroU64);
+
+/// One device of a group: its UUID, or its index among the group's sorted UUIDs.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct DeviceKey(String);
+
+/// Why the per-device limits don't fit a group of devices.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LimitError {
+    /// A key names none of them.
+    #[error(
+        "sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit has the key \"{key}\", but the config's devices are {}; \
+         use one of those UUIDs, or an index below {}", .group.join(", "), .group.len()
+    )]
+    UnknownDevice {
+        /// That key.
+        key: DeviceKey,
+        /// The UUIDs, sorted.
+        group: Vec<String>,
+    },
+    /// Two keys give one of them different limits.
+    #[error(
+        "sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit has two limits for {uuid}, one of them under \"{key}\"; remove one"
+    )]
+    Conflict {
+        /// One of those keys.
+        key: DeviceKey,
+        /// The device.
+        uuid: String,
+    },
+}
+
+impl MpsConfig {
+    /// The limit for the device `uuid`, which is one of `group`: the UUIDs, in any order, of all devices for
+    /// which this config won. Every key is checked, so all devices of a group get the same error.
+    pub fn memory_limit_of(
+        &self,
+        uuid: &str,
+        group: &[impl AsRef<str>],
+    ) -> Result<Option<MemoryLimit>, LimitError> {
+        let sorted = Vec::from_iter(group.iter().map(AsRef::as_ref).collect::<BTreeSet<_>>());
+        let mut limits = BTreeMap::new();
+        for (key, limit) in &self.device_memory_limits {
+            let device = key.find_in(&sorted).ok_or_else(|| LimitError::UnknownDevice {
+                key: key.clone(),
+                group: sorted.iter().map(ToString::to_string).collect(),
+            })?;
+            if limits.insert(device, *limit).is_some_and(|other| other != *limit) {
+                return Err(LimitError::Conflict { key: key.clone(), uuid: device.into() });
+            }
+        }
+        Ok(limits.get(uuid).copied().or(self.memory_limit))
+    }
+}
+
+impl Percentage {
+    /// The number.
+    pub fn get(self) -> u8 {
+        self.0
+    }
+}
+
+impl TryFrom<u64> for Percentage {
+    type Error = &'static str;
+
+    fn try_from(number: u64) -> Result<Self, Self::Error> {
+        u8::try_from(number)
+            .ok()
+            .filter(|number| *number <= 100)
+            .map(Self)
+            .ok_or("a percentage is at most 100")
+    }
+}
+
+impl MemoryLimit {
+    /// Rounds down to whole MiB. `None` if that leaves nothing.
+    pub fn from_bytes(bytes: u64) -> Option<Self> {
+        NonZeroU64::new(bytes >> 20).map(Self)
+    }
+
+    /// The number, which MPS takes with the suffix `M`.
+    pub fn mib(self) -> u64 {
+        self.0.get()
+    }
+}
+
+impl DeviceKey {
+    fn find_in<'a>(&self, sorted: &[&'a str]) -> Option<&'a str> {
+        match self.0.parse::<usize>() {
+            Ok(index) => sorted.get(index).copied(),
+            Err(_) => sorted.iter().copied().find(|uuid| *uuid == self.0),
+        }
+    }
+}
+
+impl TryFrom<String> for DeviceKey {
+    type Error = &'static str;
+
+    fn try_from(key: String) -> Result<Self, Self::Error> {
+        let is_id = |id: &str| (1..=64).contains(&id.len()) && id.chars().all(|c| c.is_ascii_graphic());
+        let is_uuid = key.strip_prefix("GPU-").or(key.strip_prefix("MIG-")).is_some_and(is_id);
+        if is_uuid || key.parse::<u32>().is_ok() {
+            Ok(Self(key))
+        } else {
+            Err("a key must be an index, or a UUID that starts with GPU- or MIG-")
+        }
+    }
+}
+
+impl fmt::Display for DeviceKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
