@@ -11,7 +11,7 @@ use crate::fields::Field;
 use crate::mistake::one_of;
 use crate::{
     API_VERSION, Config, DeviceKey, GpuConfig, GpuSharing, Interval, Kind, MemoryLimit, MigDeviceConfig,
-    MigSharing, Mistakes, MpsConfig, Quantity,
+    MigSharing, Mistakes, MpsConfig, Percentage, Quantity,
 };
 
 /// The Go driver's other kinds.
@@ -124,13 +124,18 @@ fn mps_config(mps: Field) -> Option<MpsConfig> {
         "multiUser",
     ];
     let [threads, memory, per_device, multi_user] = mps.fields(names)?.map(Field::present);
-    let percentage =
-        |field: Field| field.read("a whole number from 0 to 100", |value| value.as_u64()?.try_into().ok());
     Some(MpsConfig {
         thread_percentage: threads.and_then(percentage),
         memory_limit: memory.and_then(memory_limit),
         device_memory_limits: per_device.map(device_memory_limits).unwrap_or_default(),
         multi_user: multi_user.and_then(|field| field.read("true or false", Value::as_bool)).unwrap_or(false),
+    })
+}
+
+/// `50.0` will do, since Go's tools turn it into `50` on the way.
+fn percentage(field: Field) -> Option<Percentage> {
+    field.read("a whole number from 0 to 100", |value| {
+        value.as_f64()?.to_string().parse::<u64>().ok()?.try_into().ok()
     })
 }
 

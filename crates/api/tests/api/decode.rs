@@ -110,6 +110,16 @@ fn all_mistakes_come_together() {
 }
 
 #[test]
+fn a_percentage_is_any_whole_number_up_to_100() {
+    let percentage = |value| {
+        let config = Config::decode(&with_mps(json!({"defaultActiveThreadPercentage": value}))).ok()?;
+        Some(config.mps()?.thread_percentage?.get())
+    };
+    assert_eq!([json!(0), json!(50.0), json!(100)].map(percentage), [Some(0), Some(50), Some(100)]);
+    assert_eq!([json!(-1), json!(50.5), json!(256), json!("50")].map(percentage), [None; 4]);
+}
+
+#[test]
 fn a_long_value_is_cut() {
     assert!(complaint(&parameters(&"€".repeat(5000), Value::Null)).len() < 200);
 }
