@@ -14,8 +14,6 @@ mod specs;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 use crate::cli::{CdiCommand, Command, VolumeCommand};
 
 /// The name in ResourceSlices and DeviceClasses, and in users' manifests.
@@ -29,6 +27,9 @@ fn run(command: Command) -> Result<(), Fatal> {
         Command::Plugin(options) => plugin::run(*options),
         Command::Controller(options) => controller::run(options),
         Command::Devices(options) => commands::devices::run(&options),
+        Command::Status(options) => commands::status::run(&options),
+        Command::Validate(options) => commands::validate::run(&options),
+        Command::Completions(options) => commands::completions::run(&options),
         Command::Volume(VolumeCommand::Build(options)) => commands::volume::build(&options),
         Command::Volume(VolumeCommand::Env(options)) => commands::volume::env(&options),
         Command::Cdi(CdiCommand::Generate(options)) => commands::cdi::generate(&options),
@@ -38,7 +39,7 @@ fn run(command: Command) -> Result<(), Fatal> {
 }
 
 fn main() -> ExitCode {
-    match run(Command::parse()) {
+    match run(Command::from_arguments()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("gpu-dra: {error}");

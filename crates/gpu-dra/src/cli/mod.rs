@@ -8,15 +8,15 @@ mod node;
 mod plugin;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use controller::ControllerOptions;
 pub use mig::{LayoutMode, MigOptions};
 pub use node::{HostSocket, NodeOptions, absolute};
 pub use plugin::PluginOptions;
 
-use crate::commands::{cdi, devices, volume};
+use crate::commands::{cdi, completions, devices, status, validate, volume};
 
 /// A Kubernetes DRA driver for NVIDIA GPUs.
 #[derive(Parser)]
@@ -28,6 +28,12 @@ pub enum Command {
     Controller(ControllerOptions),
     /// Show the devices that the plugin would publish on this node
     Devices(devices::Options),
+    /// Show who holds which GPUs across the cluster, what is free, and why claims wait
+    Status(status::Options),
+    /// Check the claims, device classes and configs in manifests, without a cluster
+    Validate(validate::Options),
+    /// Print a completion script for a shell
+    Completions(completions::Options),
     /// The library volume, for hosts without Kubernetes
     #[command(subcommand)]
     Volume(VolumeCommand),
@@ -46,6 +52,18 @@ pub enum Command {
     },
 }
 
+impl Command {
+    /// Parses this process's arguments, or exits. As a kubectl plugin, its help shows what people type.
+    pub fn from_arguments() -> Self {
+        let program = std::env::args_os().next().unwrap_or_default();
+        let mut definition = Self::command();
+        if Path::new(&program).ends_with("kubectl-gpu_dra") {
+            definition = definition.bin_name("kubectl gpu-dra");
+        }
+        Self::from_arg_matches(&definition.get_matches()).unwrap_or_else(|error| error.exit())
+    }
+}
+
 #[derive(Subcommand)]
 pub enum VolumeCommand {
     /// Copy a driver's user space into a volume, and print the volume's path
@@ -62,20 +80,21 @@ pub enum CdiCommand {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]
     fn every_flag_is_in_the_manual() {
         fn check(command: &clap::Command, manual: &str) {
             for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
-                assert!(manual.contains(&format!("--{flag}")), "docs/configuration.md lacks --{flag}");
+                assert!(manual.contains(&format!("--{flag}")), "the manual lacks --{flag}");
             }
             command.get_subcommands().for_each(|command| check(command, manual));
         }
-        let manual =
-            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/configuration.md"));
-        check(&Command::command(), &manual.unwrap());
+        let read =
+            |page| std::fs::read_to_string(format!("{}/../../docs/{page}", env!("CARGO_MANIFEST_DIR")));
+        check(
+            &Command::command(),
+            &["configuration.md", "commands.md"].map(|page| read(page).unwrap()).concat(),
+        );
     }
 }

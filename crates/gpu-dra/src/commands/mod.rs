@@ -1,7 +1,12 @@
 //! The commands that run once and print.
 
 pub mod cdi;
+pub mod completions;
 pub mod devices;
+mod selector;
+pub mod status;
+mod text;
+pub mod validate;
 pub mod volume;
 
 use std::fmt::Display;

@@ -1,0 +1,122 @@
+//! Each GPU as a whole: its state, its MIG slots and what can still be had of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::cluster::Pool;
+use super::counters::{Amounts, Counters};
+use super::device::{Device, Shares, Usage, describe};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Gpu<'a> {
+    pub node: &'a str,
+    pub name: &'a str,
+    pub product: Option<&'a str>,
+    pub uuid: Option<&'a str>,
+    pub state: State,
+    pub taints: BTreeSet<String>,
+    /// Empty without MIG.
+    pub slots: Vec<Slot<'a>>,
+    /// How many more of each profile, or of `gpu`, it has room for. They compete for the same slots.
+    pub free: BTreeMap<&'a str, usize>,
+    /// What is left of each of its devices that several claims may have, and that some claim does.
+    pub capacity_left: BTreeMap<&'a str, &'a Amounts>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum State {
+    Free,
+    PartlyHeld,
+    Held,
+    Unhealthy,
+    /// Neither held nor broken, and yet not to be had.
+    Unavailable,
+}
+
+#[derive(Serialize)]
+pub struct Slot<'a> {
+    pub state: State,
+    /// The device that lies here, if it is held or exists anyway.
+    pub device: Option<&'a str>,
+}
+
+/// The GPUs of a node's pool, in the order of their numbers.
+pub fn of<'a>(node: &'a str, pool: &'a Pool) -> impl Iterator<Item = Gpu<'a>> {
+    let mut gpus = BTreeMap::<_, Vec<_>>::new();
+    for device in &pool.devices {
+        let name = device.name.split_once("-mig-").map_or(&*device.name, |(gpu, _)| gpu);
+        gpus.entry((name.len(), name)).or_default().push(device);
+    }
+    gpus.into_iter().map(move |((_, name), devices)| Gpu::new(node, name, pool, &devices))
+}
+
+impl<'a> Gpu<'a> {
+    fn new(node: &'a str, name: &'a str, pool: &'a Pool, devices: &[&'a Device]) -> Self {
+        let open: Vec<_> = devices.iter().copied().filter(|device| is_open(pool, device)).collect();
+        let is_used = devices.iter().any(|device| device.usage != Usage::Unused);
+        let state = match (is_used, open.is_empty()) {
+            _ if devices.iter().any(|device| device.is_unhealthy()) => State::Unhealthy,
+            (false, false) => State::Free,
+            (true, false) => State::PartlyHeld,
+            (true, true) => State::Held,
+            (false, true) => State::Unavailable,
+        };
+        let slot_count = u64::BITS - devices.iter().fold(0, |all, device| all | device.slots).leading_zeros();
+        let shared = devices.iter().filter(|device| device.usage == Usage::Shared);
+        Self {
+            node,
+            name,
+            product: devices.iter().find_map(|device| device.product.as_deref()),
+            uuid: devices.iter().find_map(|device| device.parent_uuid.as_deref().or(device.uuid.as_deref())),
+            state,
+            taints: devices.iter().flat_map(|device| &device.taints).map(describe).collect(),
+            slots: (0..slot_count).map(|number| Slot::new(1 << number, devices, &open)).collect(),
+            free: room(pool, &open),
+            capacity_left: shared.filter_map(|it| Some((&*it.name, &it.shares.as_ref()?.left))).collect(),
+        }
+    }
+}
+
+/// Whether one more claim with no tolerations could get it, or a share of it.
+pub fn is_open(pool: &Pool, device: &Device) -> bool {
+    let has_share_left =
+        device.usage == Usage::Shared && device.shares.as_deref().is_some_and(Shares::has_room);
+    (device.usage == Usage::Unused || has_share_left)
+        && device.barriers().next().is_none()
+        && pool.has_counters_for(device)
+}
+
+/// Counts unused devices as if they were taken one after the other: a `+me` profile has many places, but fits once.
+fn room<'a>(pool: &Pool, open: &[&'a Device]) -> BTreeMap<&'a str, usize> {
+    let mut counts = BTreeMap::new();
+    let mut left = BTreeMap::<_, Counters>::new();
+    for device in open.iter().filter(|device| device.usage == Usage::Unused) {
+        let profile = device.profile.as_deref().unwrap_or("gpu");
+        let fits = device.consumes.iter().all(|(name, needed)| {
+            let Some(set) = pool.counter_sets.get(&**name) else { return false };
+            let left = left.entry((profile, name)).or_insert_with(|| set.left.clone());
+            left.covers(needed).then(|| left.take(needed)).is_some()
+        });
+        *counts.entry(profile).or_default() += usize::from(fits);
+    }
+    counts
+}
+
+impl<'a> Slot<'a> {
+    fn new(bit: u64, devices: &[&'a Device], open: &[&Device]) -> Self {
+        let here = || devices.iter().filter(move |device| device.slots & bit != 0);
+        let held = here().find(|device| device.usage != Usage::Unused);
+        let state = match held {
+            Some(device) if device.is_unhealthy() => State::Unhealthy,
+            Some(_) => State::Held,
+            None if open.iter().any(|device| device.slots & bit != 0) => State::Free,
+            None if here().any(|device| device.is_unhealthy()) => State::Unhealthy,
+            None => State::Unavailable,
+        };
+        let device = held.or_else(|| here().find(|device| device.consumes.is_empty()));
+        Self { state, device: device.map(|device| &*device.name) }
+    }
+}
