@@ -8,3 +8,4 @@ mod imex;
 mod mig;
 mod nodes;
 mod restarts;
+mod status;
