@@ -1,7 +1,7 @@
 //! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
 
-mod containerd;
-mod health;
+pub mod containerd;
+pub mod health;
 mod labels;
 mod layouts;
 mod maintenance;
@@ -13,7 +13,7 @@ mod repartition;
 mod retention;
 mod takeover;
 mod upkeep;
-mod wishes;
+pub mod wishes;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
