@@ -5,6 +5,7 @@
 
 mod api;
 pub mod elf;
+mod go_driver;
 mod host;
 mod kubelet;
 mod plugin;
@@ -14,6 +15,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use api::{ApiServer, Availability};
+pub use go_driver::{GoClaim, GoDriver};
 pub use host::{Host, NODE, Pod, result};
 pub use kubelet::{Claim, Device, Kubelet, Prepared, probe};
 pub use plugin::Plugin;

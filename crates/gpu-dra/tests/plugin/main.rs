@@ -6,6 +6,8 @@ mod bad_claims;
 mod commands;
 mod discovery;
 mod driver_changes;
+mod endurance;
+mod faults;
 mod imex;
 mod interruptions;
 mod lifecycle;

@@ -7,10 +7,10 @@ mod on_demand;
 use serde_json::Value;
 use testkit::{Host, wait_for};
 
-const ON_DEMAND: &str = "--feature-gates=DynamicMIG=true";
+pub const ON_DEMAND: &str = "--feature-gates=DynamicMIG=true";
 
 /// The name of an H100's smallest partition on its first GPU.
-fn small(start: u32) -> String {
+pub fn small(start: u32) -> String {
     format!("gpu-0-mig-1g10gb-19-{start}")
 }
 
@@ -20,7 +20,7 @@ fn names(devices: &[Value]) -> Vec<&str> {
 
 /// Waits until a whole pool with this many devices is published, and returns them.
 #[track_caller]
-fn wait_for_count(host: &Host, count: usize) -> Vec<Value> {
+pub fn wait_for_count(host: &Host, count: usize) -> Vec<Value> {
     let pool = || {
         let slices = host.api.slices();
         let is_whole = |slice: &Value| {
@@ -33,17 +33,17 @@ fn wait_for_count(host: &Host, count: usize) -> Vec<Value> {
         .unwrap()
 }
 
-fn mig_mode(host: &Host, gpu: usize) -> (bool, bool) {
+pub fn mig_mode(host: &Host, gpu: usize) -> (bool, bool) {
     let mig = &host.sim().state().unwrap().gpus[gpu].mig;
     (mig.enabled, mig.pending)
 }
 
-fn partitions(host: &Host, gpu: usize) -> Vec<String> {
+pub fn partitions(host: &Host, gpu: usize) -> Vec<String> {
     host.sim().partitions(gpu).unwrap()
 }
 
 /// The nodes that these edits give besides the control nodes, each with its numbers.
-fn own_nodes(edits: &Value) -> Vec<String> {
+pub fn own_nodes(edits: &Value) -> Vec<String> {
     let nodes = edits["deviceNodes"].as_array().unwrap().iter();
     let mut all: Vec<_> = nodes
         .map(|n| {

@@ -1,0 +1,9 @@
+//! Long runs. CI takes short ones, and variables make them longer.
+
+mod churn;
+mod model;
+mod random_faults;
+
+fn setting(variable: &str, usual: u64) -> u64 {
+    std::env::var(variable).map_or(usual, |text| text.parse().unwrap())
+}

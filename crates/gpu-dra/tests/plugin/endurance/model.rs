@@ -1,0 +1,154 @@
+//! What a kubelet would know of a node's claims, and what must then hold on the node.
+
+use std::ops::Range;
+
+use serde_json::Value;
+use testkit::{Claim, Device, Host, Pod, names_in, wait_until};
+
+/// The last GPU has partitions that an operator made.
+pub const OPERATORS_GPU: usize = 2;
+pub const OPERATORS_LAYOUT: &str = "3g.40gb@0 3g.40gb@4";
+
+#[derive(Clone, Debug)]
+pub struct Hardware {
+    pub name: String,
+    gpu: usize,
+    slices: Range<u32>,
+    /// As the simulator lists it. `None` for a whole GPU.
+    partition: Option<String>,
+}
+
+impl Hardware {
+    pub fn all() -> Vec<Self> {
+        let part = |gpu, (profile, id, start, size): (&str, u32, u32, u32)| Self {
+            name: format!("gpu-{gpu}-mig-{}-{id}-{start}", profile.replace('.', "")),
+            gpu,
+            slices: start..start + size,
+            partition: Some(format!("{profile}@{start}")),
+        };
+        let halves = [("3g.40gb", 9, 0, 4), ("3g.40gb", 9, 4, 4)];
+        let shapes = [
+            ("1g.10gb", 19, 0, 1),
+            ("1g.10gb", 19, 1, 1),
+            ("1g.10gb", 19, 6, 1),
+            ("2g.20gb", 14, 2, 2),
+            halves[1],
+        ];
+        let whole = |gpu| Self { name: format!("gpu-{gpu}"), gpu, slices: 0..8, partition: None };
+        let on_demand = (0..OPERATORS_GPU)
+            .flat_map(|gpu| shapes.map(|shape| part(gpu, shape)).into_iter().chain([whole(gpu), whole(gpu)]));
+        on_demand.chain(halves.map(|shape| part(OPERATORS_GPU, shape))).collect()
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.gpu == other.gpu && self.slices.start < other.slices.end && other.slices.start < self.slices.end
+    }
+}
+
+pub enum Phase {
+    /// The kubelet has no answer yet, and will prepare or unprepare it.
+    Starting,
+    /// Its pod runs, with these edits once they have been seen.
+    Running(#[expect(dead_code, reason = "it runs while it is kept")] Pod, Option<Value>),
+    /// The kubelet has tried to unprepare it, and will again.
+    Stopping,
+    /// The kubelet is done with it, or has forgotten it.
+    Gone,
+}
+
+pub struct Workload {
+    pub claim: Claim,
+    pub hardware: Vec<Hardware>,
+    pub phase: Phase,
+    /// The first answer, which the kubelet keeps.
+    pub devices: Option<Vec<Device>>,
+}
+
+impl Workload {
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running(..))
+    }
+
+    pub fn overlaps(&self, hardware: &[Hardware]) -> bool {
+        self.hardware.iter().any(|ours| hardware.iter().any(|theirs| ours.overlaps(theirs)))
+    }
+
+    pub fn has_files(&self, files: &[String]) -> bool {
+        files.iter().any(|file| file.contains(&self.claim.uid))
+    }
+}
+
+pub fn check_no_device_has_two_owners(workloads: &[Workload]) {
+    let running: Vec<_> = workloads.iter().filter(|workload| workload.is_running()).collect();
+    for (at, workload) in running.iter().enumerate() {
+        let rival = running[..at].iter().find(|other| other.overlaps(&workload.hardware));
+        assert_eq!(
+            rival.map(|rival| &rival.claim.name),
+            None,
+            "{} has its hardware too",
+            workload.claim.name
+        );
+    }
+}
+
+/// Their hardware is as they got it, and a container that restarted would get the same again.
+pub fn check_running_pods_keep_their_devices(
+    host: &Host,
+    workloads: &mut [Workload],
+    specs_may_be_missing: bool,
+) {
+    let state = host.sim().state().unwrap();
+    for workload in workloads {
+        let Phase::Running(_, first) = &mut workload.phase else { continue };
+        for Hardware { name, gpu, slices, partition } in &workload.hardware {
+            let mig = &state.gpus[*gpu].mig;
+            let instance = mig
+                .instances
+                .values()
+                .find(|instance| instance.start == slices.start && !instance.computes.is_empty());
+            let found =
+                instance.map(|instance| format!("{}@{}", instance.shape.unwrap().name, instance.start));
+            assert_eq!(
+                (mig.enabled, &found),
+                (partition.is_some(), partition),
+                "{} lost {name}",
+                workload.claim.name
+            );
+        }
+        match host.edits(workload.devices.as_ref().unwrap()) {
+            Some(edits) => {
+                assert_eq!(first.get_or_insert(edits.clone()), &edits, "for {}", workload.claim.name)
+            }
+            None => assert!(specs_may_be_missing, "the IDs of {} don't resolve", workload.claim.name),
+        }
+    }
+}
+
+/// Each partition and each file is accounted for, and the operator's partitions are all there.
+pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
+    // In this order, since a release in the background removes the partition first.
+    let (files, sim) = (host.claim_files(), host.sim());
+    for (gpu, partition) in
+        (0..OPERATORS_GPU).flat_map(|gpu| sim.partitions(gpu).unwrap().into_iter().map(move |p| (gpu, p)))
+    {
+        let is_it =
+            |hardware: &Hardware| hardware.gpu == gpu && hardware.partition.as_ref() == Some(&partition);
+        let is_recorded = workloads
+            .iter()
+            .any(|w| w.hardware.iter().any(is_it) && files.contains(&format!("{}.json", w.claim.uid)));
+        assert!(is_recorded, "no record has {partition} on GPU {gpu}");
+    }
+    assert_eq!(sim.partitions(OPERATORS_GPU).unwrap().join(" "), OPERATORS_LAYOUT);
+    let strays: Vec<_> =
+        files.iter().filter(|file| !workloads.iter().any(|w| file.contains(&w.claim.uid))).collect();
+    assert_eq!(strays, [&""; 0]);
+}
+
+pub fn wait_until_the_node_is_as_new(host: &Host) {
+    wait_until("the node to be as new", || {
+        let is_whole =
+            host.sim().state().unwrap().gpus[..OPERATORS_GPU].iter().all(|gpu| gpu.mig == Default::default());
+        let has_claim_lock = names_in(host.state("locks")).iter().any(|name| name.starts_with("claim-"));
+        is_whole && !has_claim_lock && host.claim_files().is_empty() && names_in(host.path("cdi")).len() == 1
+    });
+}

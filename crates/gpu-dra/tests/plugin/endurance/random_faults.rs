@@ -1,0 +1,374 @@
+//! Random interleavings of calls, kills, reboots and faults, with every invariant checked after each step.
+//!
+//! `SEED` fixes the choices. Where in a call a kill lands is up to the machine.
+
+use std::fs::{self, File};
+use std::time::Duration;
+
+use gpu_sim::Effect;
+use testkit::{Availability, Host, Kubelet, Plugin, Prepared, wait_for, wait_until};
+
+use super::model::{self, Hardware, OPERATORS_GPU, OPERATORS_LAYOUT, Phase, Workload};
+use super::setting;
+use crate::host_with;
+use crate::mig::ON_DEMAND;
+
+const CALLS: [&str; 11] = [
+    "nvmlInit",
+    "nvmlDeviceGetHandleByUUID",
+    "nvmlDeviceGetMemoryInfo",
+    "nvmlDeviceGetMigMode",
+    "nvmlDeviceSetMigMode",
+    "nvmlDeviceGetGpuInstances",
+    "nvmlDeviceCreateGpuInstanceWithPlacement",
+    "nvmlGpuInstanceCreateComputeInstance",
+    "nvmlDeviceGetAttributes",
+    "nvmlComputeInstanceDestroy",
+    "nvmlGpuInstanceDestroy",
+];
+const MOST_WORKLOADS: usize = 7;
+
+/// SplitMix64, so that a seed means the same in every release.
+struct Dice(u64);
+
+impl Dice {
+    fn below(&mut self, limit: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        usize::try_from((mixed ^ mixed >> 31) % limit as u64).unwrap()
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Call {
+    Prepare(usize),
+    Unprepare(usize),
+}
+
+#[derive(Debug, Default)]
+struct Tally {
+    prepared: u64,
+    refused: u64,
+    unprepared: u64,
+    kills: u64,
+    calls_cut_short: u64,
+    reboots: u64,
+    nvml_faults: u64,
+    damaged_records: u64,
+    abandoned: u64,
+}
+
+struct Simulation {
+    host: Host,
+    plugin: Option<(Plugin, Kubelet)>,
+    dice: Dice,
+    workloads: Vec<Workload>,
+    claims_made: u64,
+    /// Whether NVML or the API server has misbehaved since the last recovery. Calls may then fail.
+    is_troubled: bool,
+    /// Whether the CDI directory was emptied, and has not been seen whole since.
+    is_emptied: bool,
+    tally: Tally,
+}
+
+impl Simulation {
+    fn step(&mut self) {
+        let (name, action): (_, fn(&mut Self)) = match self.dice.below(100) {
+            0..55 => ("calls", |simulation| simulation.run_calls(false)),
+            55..68 => ("calls and a kill", |simulation| simulation.run_calls(true)),
+            68..70 => ("a hang and a kill", Self::hang_and_kill),
+            70..74 => ("an NVML fault", Self::break_nvml),
+            74..75 => ("an outage", |simulation| simulation.trouble(|host| host.api.set(Availability::Down))),
+            75..87 => ("a recovery", Self::recover),
+            87..89 => ("a reboot", Self::reboot),
+            89..91 => ("an emptied CDI directory", Self::empty_cdi_directory),
+            91..95 => ("a damaged record", Self::damage_record),
+            95..99 => ("a forced deletion", Self::abandon),
+            _ => ("a drain", Self::drain),
+        };
+        println!("{name}");
+        action(self);
+        model::check_no_device_has_two_owners(&self.workloads);
+        model::check_running_pods_keep_their_devices(&self.host, &mut self.workloads, self.is_emptied);
+        model::check_nothing_leaks(&self.host, &self.workloads);
+    }
+
+    /// Up to three calls at once, each for another claim.
+    fn run_calls(&mut self, kills: bool) {
+        let files = self.host.claim_files();
+        self.workloads
+            .retain(|workload| !matches!(workload.phase, Phase::Gone) || workload.has_files(&files));
+        let mut chosen: Vec<_> = (0..=self.dice.below(3)).map(|_| self.choose_workload()).collect();
+        chosen.sort_unstable();
+        chosen.dedup();
+        let calls: Vec<_> = chosen.into_iter().map(|at| self.choose_call(at)).collect();
+        let longest = [3_000, 30_000, 300_000][self.dice.below(3)];
+        let delay = kills.then(|| Duration::from_micros(self.dice.below(longest) as u64));
+        self.make(&calls, delay);
+    }
+
+    fn choose_workload(&mut self) -> usize {
+        let live: Vec<_> = (0..self.workloads.len())
+            .filter(|at| !matches!(self.workloads[*at].phase, Phase::Gone))
+            .collect();
+        if let Some(at) = live.get(self.dice.below(MOST_WORKLOADS)) {
+            return *at;
+        }
+        // The scheduler mostly gives out what is free, but a forced deletion can mislead it.
+        let (mut choices, mut hardware) = (Hardware::all(), Vec::<Hardware>::new());
+        let mut free = choices.clone();
+        free.retain(|choice| {
+            live.iter().all(|at| !self.workloads[*at].overlaps(std::slice::from_ref(choice)))
+        });
+        if !free.is_empty() && self.dice.below(5) > 0 {
+            choices = free;
+        }
+        for _ in 0..=self.dice.below(2) {
+            let choice = choices[self.dice.below(choices.len())].clone();
+            hardware.extend(hardware.iter().all(|other| !other.overlaps(&choice)).then_some(choice));
+        }
+        self.claims_made += 1;
+        let names: Vec<_> = hardware.iter().map(|device| device.name.as_str()).collect();
+        let claim = self.host.claim(&format!("c{}x", self.claims_made), &names);
+        self.workloads.push(Workload { claim, hardware, phase: Phase::Starting, devices: None });
+        self.workloads.len() - 1
+    }
+
+    fn choose_call(&mut self, at: usize) -> Call {
+        let workload = &mut self.workloads[at];
+        let prepares = match workload.phase {
+            Phase::Starting => self.dice.below(4) > 0,
+            Phase::Running(..) => self.dice.below(4) == 0,
+            _ => false,
+        };
+        if prepares {
+            return Call::Prepare(at);
+        }
+        workload.phase = Phase::Stopping;
+        Call::Unprepare(at)
+    }
+
+    fn make(&mut self, calls: &[Call], kill_after: Option<Duration>) {
+        let (kubelet, files) = (self.plugin.as_ref().unwrap().1.clone(), self.host.claim_files());
+        let (host, workloads, plugin) = (&self.host, &self.workloads, &mut self.plugin);
+        let run = |call: &Call| -> (Option<testkit::Pod>, Option<Prepared>) {
+            match *call {
+                Call::Prepare(at) => {
+                    let pod = (!workloads[at].is_running()).then(|| host.run_pod(&workloads[at].claim));
+                    let answer = kubelet
+                        .prepare_all(std::slice::from_ref(&workloads[at].claim), Duration::from_secs(120));
+                    (pod, answer.map(|mut answers| answers.remove(0)))
+                }
+                Call::Unprepare(at) => {
+                    (None, Some(kubelet.unprepare(&workloads[at].claim).map(|()| Vec::new())))
+                }
+            }
+        };
+        let outcomes: Vec<_> = std::thread::scope(|scope| {
+            let running: Vec<_> = calls.iter().map(|call| scope.spawn(|| run(call))).collect();
+            if let Some(delay) = kill_after {
+                std::thread::sleep(delay);
+                *plugin = None;
+            }
+            running.into_iter().map(|call| call.join().unwrap()).collect()
+        });
+        for (call, (pod, answer)) in calls.iter().zip(outcomes) {
+            let (Call::Prepare(at) | Call::Unprepare(at)) = *call;
+            println!(
+                "  {} {:?}: {:?}",
+                self.workloads[at].claim.name,
+                self.workloads[at].hardware,
+                answer.as_ref().map(|a| a.as_ref().map(Vec::len))
+            );
+            match (*call, answer) {
+                (Call::Prepare(_), Some(Ok(devices))) => self.started(at, pod, devices),
+                (Call::Unprepare(_), Some(Ok(_))) => self.ended(at),
+                (Call::Prepare(_), Some(Err(error))) => {
+                    let is_rival = |(other, workload): (usize, &Workload)| {
+                        let may_hold = !matches!(workload.phase, Phase::Gone)
+                            || workload.has_files(&files)
+                            || calls.iter().any(|c| matches!(c, Call::Unprepare(u) if *u == other));
+                        other != at && may_hold && workload.overlaps(&self.workloads[at].hardware)
+                    };
+                    let has_rival =
+                        !self.workloads[at].is_running() && self.workloads.iter().enumerate().any(is_rival);
+                    assert!(
+                        self.is_troubled || has_rival && error.contains("is held by"),
+                        "nothing explains this: {error}"
+                    );
+                    self.tally.refused += 1;
+                }
+                _ if kill_after.is_some() => self.tally.calls_cut_short += 1,
+                (_, answer) => panic!("only a kill may fail a call as a whole, or an unprepare: {answer:?}"),
+            }
+        }
+        if kill_after.is_some() {
+            self.restart(|_| {});
+        }
+    }
+
+    fn started(&mut self, at: usize, pod: Option<testkit::Pod>, devices: Vec<testkit::Device>) {
+        let workload = &mut self.workloads[at];
+        assert_eq!(
+            workload.devices.get_or_insert(devices.clone()),
+            &devices,
+            "the kubelet keeps the first IDs"
+        );
+        if let Some(pod) = pod {
+            workload.phase = Phase::Running(pod, None);
+        }
+        self.tally.prepared += 1;
+    }
+
+    fn ended(&mut self, at: usize) {
+        self.workloads[at].phase = Phase::Gone;
+        self.host.delete_claim(&self.workloads[at].claim);
+        self.tally.unprepared += 1;
+    }
+
+    fn restart(&mut self, meanwhile: impl FnOnce(&Host)) {
+        self.plugin = None;
+        self.tally.kills += 1;
+        // A kernel finishes a call whose process has died, and so must the simulator.
+        wait_until("the workers' end", || {
+            File::open(self.host.path("root/gpu-sim/clients")).unwrap().try_lock().is_ok()
+        });
+        self.host.sim().update(|state| state.faults.retain(|fault| fault.effect != Effect::Hang)).unwrap();
+        meanwhile(&self.host);
+        self.host.api.forget_history();
+        self.plugin = Some(self.host.start(&[ON_DEMAND, "--kube-api-timeout=1"]));
+    }
+
+    fn trouble(&mut self, cause: impl FnOnce(&Host)) {
+        self.is_troubled = true;
+        cause(&self.host);
+    }
+
+    fn hang_and_kill(&mut self) {
+        let call = CALLS[self.dice.below(CALLS.len())];
+        self.tally.nvml_faults += 1;
+        self.host.sim().fail(call, Effect::Hang, None).unwrap();
+        self.run_calls(true);
+    }
+
+    fn break_nvml(&mut self) {
+        let (call, gpu, kind) = (CALLS[self.dice.below(CALLS.len())], self.dice.below(3), self.dice.below(8));
+        self.tally.nvml_faults += 1;
+        self.trouble(|host| {
+            match kind {
+                0 => host.sim().lose(gpu),
+                1 => host.sim().xid(gpu, 48),
+                2 => host.sim().fail(call, Effect::Unknown, None),
+                _ => host.sim().fail(call, Effect::Unknown, Some(gpu)),
+            }
+            .unwrap()
+        });
+    }
+
+    /// Lifts every fault, after which all must heal unaided.
+    fn recover(&mut self) {
+        if std::mem::take(&mut self.is_troubled) {
+            self.host.api.set(Availability::Up);
+            // A restart only saves the wait for the next look.
+            let all_repaired =
+                (0..3).map(|gpu| format!("gpu-{gpu}@{} ", self.tally.kills)).collect::<String>();
+            self.restart(|host| {
+                host.sim().repair().unwrap();
+                host.annotate(serde_json::json!({"gpu.nvidia.com/repaired": all_repaired}));
+            });
+            let kubelet = &self.plugin.as_ref().unwrap().1;
+            let is_well = |health: &std::collections::HashMap<_, String>| {
+                health.len() > 50 && health.values().all(|h| h == "Healthy")
+            };
+            wait_for("health", || kubelet.health("v1"), is_well);
+            wait_until("the releases", || testkit::names_in(self.host.state("ended")).is_empty());
+        }
+        let running = self.workloads.iter().filter(|workload| workload.is_running());
+        running
+            .for_each(|w| wait_until("the specs", || self.host.edits(w.devices.as_ref().unwrap()).is_some()));
+        self.is_emptied = false;
+    }
+
+    fn reboot(&mut self) {
+        self.tally.reboots += 1;
+        self.restart(|host| {
+            host.sim().reboot().and_then(|()| host.sim().partition(OPERATORS_GPU, OPERATORS_LAYOUT)).unwrap();
+            let _ = fs::remove_dir_all(host.path("cdi"));
+        });
+        self.workloads
+            .iter_mut()
+            .filter(|workload| workload.is_running())
+            .for_each(|workload| workload.phase = Phase::Starting);
+    }
+
+    fn empty_cdi_directory(&mut self) {
+        self.is_emptied = true;
+        let specs = testkit::names_in(self.host.path("cdi"));
+        specs.iter().for_each(|name| drop(fs::remove_file(self.host.path("cdi").join(name))));
+    }
+
+    fn damage_record(&mut self) {
+        let running: Vec<_> = self.workloads.iter().filter(|workload| workload.is_running()).collect();
+        let Some(victim) = running.get(self.dice.below(running.len().max(1))) else { return };
+        let path = self.host.state(&format!("claims/{}.json", victim.claim.uid));
+        let mut bytes = fs::read(&path).unwrap();
+        let at = self.dice.below(bytes.len().max(1));
+        match bytes.get_mut(at).filter(|_| self.dice.below(2) == 0) {
+            Some(byte) if at > 12 => *byte ^= 1,
+            _ => bytes.truncate(at),
+        }
+        fs::write(path, bytes).unwrap();
+        self.tally.damaged_records += 1;
+    }
+
+    /// The pod and the claim go, and the kubelet never calls.
+    fn abandon(&mut self) {
+        let at = self.dice.below(self.workloads.len().max(1));
+        if let Some(workload) = self.workloads.get_mut(at).filter(|workload| workload.is_running()) {
+            workload.phase = Phase::Gone;
+            self.host.delete_claim(&workload.claim);
+            self.tally.abandoned += 1;
+        }
+    }
+
+    fn drain(&mut self) {
+        self.recover();
+        for at in 0..self.workloads.len() {
+            if !matches!(std::mem::replace(&mut self.workloads[at].phase, Phase::Gone), Phase::Gone) {
+                self.make(&[Call::Unprepare(at)], None);
+            }
+        }
+        // A new plugin sweeps at once, and the old one would within a minute.
+        self.restart(|_| {});
+        model::wait_until_the_node_is_as_new(&self.host);
+        self.workloads.clear();
+    }
+}
+
+#[test]
+fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
+    let (seed, steps, host) = (setting("SEED", 1), setting("STEPS", 150), host_with("h100", 3));
+    host.sim().partition(OPERATORS_GPU, OPERATORS_LAYOUT).unwrap();
+    let mut simulation = Simulation {
+        plugin: Some(host.start(&[ON_DEMAND, "--kube-api-timeout=1"])),
+        host,
+        dice: Dice(seed),
+        workloads: Vec::new(),
+        claims_made: 0,
+        is_troubled: false,
+        is_emptied: false,
+        tally: Tally::default(),
+    };
+    for step in 1..=steps {
+        print!("step {step}: ");
+        simulation.step();
+    }
+    simulation.drain();
+    let tally = &simulation.tally;
+    println!("seed {seed}, {steps} steps: {tally:?}");
+    assert!(
+        tally.kills >= steps / 10 && tally.prepared >= steps / 10,
+        "the run was too tame to show anything"
+    );
+}

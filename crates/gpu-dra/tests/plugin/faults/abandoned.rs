@@ -1,0 +1,118 @@
+//! Claims that are in another's way, and claims for which the kubelet never calls.
+
+use std::time::Duration;
+
+use serde_json::json;
+use testkit::{Availability, Host, assert_has, wait_until};
+
+use crate::mig::{ON_DEMAND, mig_mode, partitions, small};
+use crate::{NOTHING, host_with};
+
+const WAITING: &str = "--device-wait-time=40";
+
+fn reads_of(host: &Host, claim: &str) -> usize {
+    host.api.requests().iter().filter(|request| request.ends_with(&format!("resourceclaims/{claim}"))).count()
+}
+
+#[test]
+fn a_claim_that_went_while_the_plugin_was_down_is_released_unasked() {
+    let host = host_with("h100", 2);
+    let (plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let claims =
+        [("deleted", &*small(0)), ("recreated", &small(1)), ("deallocated", &small(2)), ("kept", "gpu-1")];
+    let [deleted, recreated, deallocated, _] = claims.map(|(name, device)| {
+        let claim = host.claim(name, &[device]);
+        kubelet.prepare(&claim).map(|_| claim).unwrap()
+    });
+    drop(plugin);
+    host.delete_claim(&deleted);
+    host.edit_claim(&recreated, |claim| claim["metadata"]["uid"] = "another".into());
+    host.edit_claim(&deallocated, |claim| claim["status"] = json!({}));
+
+    let _running = host.start(&[ON_DEMAND]);
+    wait_until("the releases", || host.claim_files().iter().all(|file| file.contains("uid-kept")));
+    assert_eq!(
+        (partitions(&host, 0).len(), mig_mode(&host, 0), host.claim_files().len()),
+        (0, (false, false), 3)
+    );
+    host.wait_for_event("claim default/deleted (UID uid-deleted) is gone and its containers have stopped");
+}
+
+#[test]
+fn a_prepare_waits_in_the_call_until_the_old_holders_containers_have_stopped() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[WAITING]);
+    let (old, new) = (host.claim("old", &["gpu-0"]), host.claim("new", &["gpu-0"]));
+    let (pod, devices) = (host.run_pod(&old), kubelet.prepare(&old).unwrap());
+    host.delete_claim(&old);
+
+    std::thread::scope(|scope| {
+        let prepare = scope.spawn(|| kubelet.prepare(&new));
+        kubelet.prepare(&crate::admin_claim(&host, "admin", "gpu-0")).unwrap();
+        std::thread::sleep(Duration::from_secs(2));
+        assert!(!prepare.is_finished() && host.edits(&devices).is_some());
+        drop(pod);
+        prepare.join().unwrap().unwrap();
+    });
+    assert!(host.edits(&devices).is_none());
+    kubelet.unprepare(&old).unwrap();
+    assert!(host.claim_files().contains(&"uid-new".into()), "the late unprepare must not free the GPU");
+}
+
+#[test]
+fn a_waiting_prepare_goes_on_at_the_holders_unprepare_and_ends_at_its_own() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[WAITING]);
+    let [holder, cancelled, next] = ["holder", "cancelled", "next"].map(|name| host.claim(name, &["gpu-0"]));
+    kubelet.prepare(&holder).unwrap();
+    std::thread::scope(|scope| {
+        let [first, second] = [&cancelled, &next].map(|claim| scope.spawn(|| kubelet.prepare(claim)));
+        wait_until("both calls", || reads_of(&host, "cancelled") > 0 && reads_of(&host, "next") > 0);
+        kubelet.unprepare(&cancelled).unwrap();
+        assert_has(first.join().unwrap().unwrap_err(), "unprepared meanwhile");
+        kubelet.unprepare(&holder).unwrap();
+        second.join().unwrap().unwrap();
+    });
+    kubelet.unprepare(&next).unwrap();
+    assert_eq!(host.claim_files(), NOTHING);
+}
+
+#[test]
+fn an_api_server_that_does_not_answer_for_the_claim_never_counts_as_gone() {
+    for outage in [Availability::Down, Availability::Stalled, Availability::Starting] {
+        let host = host_with("h100", 1);
+        let (plugin, kubelet) = host.start(&[]);
+        let claim = host.claim("a", &["gpu-0"]);
+        let devices = kubelet.prepare(&claim).unwrap();
+        drop(plugin);
+        host.delete_claim(&claim);
+        host.api.set(outage);
+
+        let reads = reads_of(&host, "a");
+        let _running = host.start(&["--kube-api-timeout=1"]);
+        wait_until("the question", || reads_of(&host, "a") > reads);
+        std::thread::sleep(Duration::from_secs(3));
+        assert!(host.edits(&devices).is_some(), "{outage:?}");
+    }
+}
+
+#[test]
+fn a_later_pod_of_a_shared_claim_keeps_it_though_only_the_kubelet_knows_that_pod() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[]);
+    let (shared, next) = (host.claim("shared", &["gpu-0"]), host.claim("next", &["gpu-0"]));
+    let (first, second) = (host.run_pod(&shared), host.start_process());
+    kubelet.prepare(&shared).unwrap();
+    let entry = json!({"ClaimUID": shared.uid, "ClaimName": "shared", "Namespace": "default", "PodUIDs": {&second.uid: {}}});
+    let state = json!({"Data": json!({"ClaimInfoStateList": [entry]}).to_string(), "Checksum": 1});
+    testkit::write(
+        host.path("host").join(host.path("dra_manager_state").strip_prefix("/").unwrap()),
+        state.to_string(),
+    );
+
+    host.delete_claim(&shared);
+    drop(first);
+    assert_has(kubelet.prepare(&next).unwrap_err(), "held by claim default/shared");
+    drop(second);
+    testkit::wait_for("the prepare", || kubelet.prepare(&next), Result::is_ok).unwrap();
+}

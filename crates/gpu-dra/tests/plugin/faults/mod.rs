@@ -1,0 +1,36 @@
+//! The faults that heal by themselves.
+
+mod abandoned;
+mod damage;
+mod health;
+mod maintenance;
+mod takeover;
+mod upgrades;
+
+use serde_json::Value;
+use testkit::{Host, wait_for};
+
+const METRICS: &str = "--http-endpoint=127.0.0.1:0";
+
+/// Waits until exactly these taints are published, each as `gpu-0 xid=79`.
+#[track_caller]
+fn wait_for_taints(host: &Host, expected: &[&str]) {
+    wait_for(
+        &format!("the taints {expected:?}"),
+        || host.devices().map(|d| taints(&d)),
+        |now| now.as_ref().is_some_and(|now| now == expected),
+    );
+}
+
+fn taints(devices: &[Value]) -> Vec<String> {
+    let of_device = |device: &Value| {
+        let described = |taint: &Value| {
+            assert_eq!(taint["effect"], "NoSchedule");
+            let key = taint["key"].as_str().unwrap().strip_prefix("gpu.nvidia.com/").unwrap();
+            let value = taint["value"].as_str().map(|value| format!("={value}")).unwrap_or_default();
+            format!("{} {key}{value}", device["name"].as_str().unwrap())
+        };
+        device["taints"].as_array().into_iter().flatten().map(described).collect::<Vec<_>>()
+    };
+    devices.iter().flat_map(of_device).collect()
+}
