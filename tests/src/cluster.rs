@@ -119,24 +119,22 @@ impl Cluster {
         self.run(&format!("kubectl apply -f {}", file.path().display()));
     }
 
-    /// Waits until this many devices are published, IMEX channels included, and returns them.
+    /// The devices that are published now, IMEX channels included.
+    pub fn published(&self) -> Vec<Value> {
+        devices_in(&self.get("resourceslices"))
+    }
+
+    /// Waits until there is a slice and this many devices are published, and returns them.
     pub fn devices(&self, count: usize) -> Vec<Value> {
-        let published = || {
-            let slices = self.get("resourceslices")["items"]
-                .as_array()
-                .cloned()
-                .filter(|slices| !slices.is_empty())?;
-            Some(
-                slices
-                    .iter()
-                    .flat_map(|slice| slice["spec"]["devices"].as_array().cloned().unwrap_or_default())
-                    .collect(),
-            )
-        };
-        wait_for("the devices", published, |devices: &Option<Vec<_>>| {
-            devices.as_ref().map(Vec::len) == Some(count)
-        })
-        .unwrap()
+        let is_it = |slices: &Value| !slices["items"][0].is_null() && devices_in(slices).len() == count;
+        devices_in(&wait_for("the devices", || self.get("resourceslices"), is_it))
+    }
+
+    /// The plugin's metrics.
+    pub fn metrics(&self) -> String {
+        let pod = self.run("kubectl -n gpu-dra get pods -l gpu-dra-component=kubelet-plugin -o name");
+        let name = pod.trim_start_matches("pod/");
+        self.run(&format!("kubectl get --raw /api/v1/namespaces/gpu-dra/pods/{name}:8080/proxy/metrics"))
     }
 
     /// Starts a pod with a claim of its own for one GPU. `change` may alter the pod's spec.
@@ -201,4 +199,9 @@ impl Drop for Cluster {
             eprintln!("{}", String::from_utf8_lossy(&self.command(report).output().unwrap().stdout));
         }
     }
+}
+
+fn devices_in(slices: &Value) -> Vec<Value> {
+    let slices = slices["items"].as_array().into_iter().flatten();
+    slices.flat_map(|slice| slice["spec"]["devices"].as_array().cloned().unwrap_or_default()).collect()
 }

@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status};
 use crate::proto::{v1, v1alpha1 as proto};
 
 /// The kubelet forgets a report after 30 s, and all of them when any instance's stream ends.
-const REPEAT: Duration = Duration::from_secs(5);
+const REPEAT: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// How one device is doing.

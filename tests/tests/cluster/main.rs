@@ -4,6 +4,7 @@
 
 mod chart;
 mod claims;
+mod faults;
 mod imex;
 mod mig;
 mod nodes;

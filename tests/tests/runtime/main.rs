@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cgroup;
+mod full_disk;
 mod host;
 mod images;
 mod real_drivers;

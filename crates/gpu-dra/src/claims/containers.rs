@@ -79,15 +79,22 @@ impl Containers {
 }
 
 impl Census {
+    /// Whether one of its pods is seen to have a process.
+    pub fn runs(&self, record: &Record) -> bool {
+        let later = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
+        record.pods.iter().map(|pod| &pod.uid).chain(later).any(|pod| self.running.contains(pod))
+    }
+
+    fn known(&self, record: &Record) -> Option<&KubeletClaim> {
+        self.kubelet.iter().flatten().find(|claim| claim.uid == record.uid)
+    }
+
     pub fn usage(&self, record: &Record) -> Usage {
-        let known = self.kubelet.iter().flatten().find(|claim| claim.uid == record.uid);
-        let later = known.iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
         let is_unreadable = self.kubelet.as_ref().is_err_and(|error| error.kind() != ErrorKind::NotFound);
-        if record.pods.iter().map(|pod| &pod.uid).chain(later).any(|pod| self.running.contains(pod))
-            || is_unreadable && record.pods.is_empty()
-        {
+        if self.runs(record) || is_unreadable && record.pods.is_empty() {
             return Usage::Possible;
         }
+        let known = self.known(record);
         let (namespace, name) =
             known.map_or((&record.namespace, &record.name), |claim| (&claim.namespace, &claim.claim_name));
         match ClaimRef::new(namespace, name, &record.uid) {

@@ -51,6 +51,8 @@ pub enum Error {
     State(#[from] StateError),
     #[error("this node can't hand out GPUs now: {0}")]
     Unavailable(String),
+    #[error("its containers are still running")]
+    StillRunning,
     #[error("what the claim had before is not yet released: {0}")]
     StillReleasing(Box<Error>),
     #[error("the driver hit a bug; its log has the details")]

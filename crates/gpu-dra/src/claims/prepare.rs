@@ -21,8 +21,12 @@ impl Preparer {
         let deadline = Instant::now() + self.patience;
         // Before the API read, so that an unprepare can't slip in and be undone.
         let lock = Arc::new(self.files.ledger.lock_claim(&claim.uid).await?);
-        if self.files.ledger.is_ended(&claim.uid) {
-            self.release(&lock, &claim.uid).await.map_err(|cause| Error::StillReleasing(cause.into()))?;
+        while self.files.ledger.is_ended(&claim.uid) {
+            match self.release(&lock, &claim.uid).await {
+                Ok(()) => break,
+                Err(cause) if Instant::now() >= deadline => return Err(Error::StillReleasing(cause.into())),
+                Err(_) => sleep(RECLAIM_INTERVAL).await,
+            }
         }
         tokio::select! {
             biased;

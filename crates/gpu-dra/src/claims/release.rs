@@ -12,14 +12,25 @@ use super::{Error, Preparer, StateError};
 
 /// After this long a pod is let go, and the undoing goes on without it.
 const UNDO_PATIENCE: Duration = Duration::from_secs(10);
+/// A runtime's own helper may outlive the containers by a moment.
+const LAST_PROCESS_GRACE: Duration = Duration::from_millis(500);
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 impl Preparer {
     /// A sick driver never keeps a pod terminating: what can't be undone now waits on disk.
     pub(super) async fn unprepare_claim(&self, claim: &ClaimRef) -> Result<(), Error> {
-        let release = async { self.release(&self.interrupt(&claim.uid).await?, &claim.uid).await };
+        let release = async {
+            let lock = self.interrupt(&claim.uid).await?;
+            match self.release(&lock, &claim.uid).await {
+                Err(Error::StillRunning) => sleep(LAST_PROCESS_GRACE).await,
+                outcome => return outcome,
+            }
+            self.release(&lock, &claim.uid).await
+        };
         let cause = match timeout(UNDO_PATIENCE, release).await {
-            Ok(Err(error @ (Error::Unavailable(_) | Error::State(StateError::Mig(..))))) => error.to_string(),
+            Ok(Err(
+                error @ (Error::Unavailable(_) | Error::StillRunning | Error::State(StateError::Mig(..))),
+            )) => error.to_string(),
             Ok(outcome) => return outcome,
             Err(_) => format!("that takes over {UNDO_PATIENCE:?}"),
         };
@@ -56,6 +67,12 @@ impl Preparer {
             Some(_) => self.node().await.ok(),
             None => None,
         };
+        // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
+        if let Some(record) = record.as_ref().filter(|record| !record.pods.is_empty() || record.salvaged)
+            && self.census().await.is_some_and(|census| census.runs(record))
+        {
+            return Err(Error::StillRunning);
+        }
         let uid = uid.to_owned();
         self.change(lock, move |files| files.release(&uid, record, node.as_deref())).await
     }

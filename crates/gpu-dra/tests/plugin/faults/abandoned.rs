@@ -60,6 +60,22 @@ fn a_prepare_waits_in_the_call_until_the_old_holders_containers_have_stopped() {
 }
 
 #[test]
+fn an_unprepare_that_comes_before_the_containers_have_stopped_frees_nothing_until_they_have() {
+    let host = host_with("h100", 2);
+    let (_plugin, kubelet) = host.start(&[]);
+    let (old, new) = (host.claim("old", &["gpu-0"]), host.claim("new", &["gpu-0"]));
+    let pod = host.run_pod(&old);
+    kubelet.prepare(&old).and_then(|_| kubelet.unprepare(&old)).unwrap();
+
+    host.wait_for_event("its containers are still running");
+    host.wait_for_devices(&["gpu-1"]);
+    assert_has(kubelet.prepare(&new).unwrap_err(), "held by claim default/old");
+    drop(pod);
+    host.wait_for_devices(&["gpu-0", "gpu-1"]);
+    kubelet.prepare(&new).unwrap();
+}
+
+#[test]
 fn a_waiting_prepare_goes_on_at_the_holders_unprepare_and_ends_at_its_own() {
     let host = host_with("h100", 1);
     let (_plugin, kubelet) = host.start(&[WAITING]);

@@ -71,7 +71,7 @@ fn apply_withdraws_the_gpu_and_waits_for_every_kind_of_user() {
     let (_plugin, kubelet) = applying(&host, "");
     let (allocated, prepared) =
         (host.claim("allocated", &["gpu-0"]), host.claim("deleted-by-force", &["gpu-0"]));
-    let _pod = host.run_pod(&prepared);
+    let pod = host.run_pod(&prepared);
     kubelet.prepare(&prepared).unwrap();
     host.delete_claim(&prepared);
     host.claim("elsewhere", &["gpu-01"]);
@@ -85,6 +85,7 @@ fn apply_withdraws_the_gpu_and_waits_for_every_kind_of_user() {
     held_back_by("claim default/allocated has gpu-0");
     host.delete_claim(&allocated);
     held_back_by("claim default/deleted-by-force has gpu-0");
+    drop(pod);
     kubelet.unprepare(&prepared).unwrap();
     held_back_by("a process is running on it");
     host.sim().repair().unwrap();
