@@ -28,6 +28,14 @@ health:
 imex:
   enabled: false
 
+# What happens when a container opens a GPU, MIG capability or IMEX channel that it has not claimed.
+# Switch it off before an uninstall, or its rules stay until the node reboots.
+enforcement:
+  # "off", audit (it is reported) or enforce (it is denied and reported).
+  mode: "off"
+  # Their pods may open every device: for monitoring and driver pods. This chart's own are exempt anyway.
+  exemptNamespaces: []
+
 # Simulated GPUs, to try the driver. A node that has a real NVIDIA driver is refused.
 simulation:
   enabled: false

@@ -44,6 +44,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- end }}
 {{- end }}
 
+{{/* The mode, or nothing for off, which YAML reads as false unless it is quoted. */}}
+{{- define "gpu-dra.enforcement" -}}
+{{- if has .Values.enforcement.mode (list "audit" "enforce") }}{{ .Values.enforcement.mode }}{{ end }}
+{{- end }}
+
 {{- define "gpu-dra.migLayout" -}}
 {{- if kindIs "map" .Values.mig.layout }}
 {{- range $gpu, $profiles := .Values.mig.layout }}{{ $gpu }}={{ join "," $profiles }};{{ end }}

@@ -33,6 +33,8 @@
   "MIG_LAYOUT" (include "gpu-dra.migLayout" .)
   "MIG_LAYOUT_MODE" .Values.mig.mode
   "GPU_CLIQUE_LABEL_ENABLED" (toString .Values.imex.enabled)
+  "ENFORCEMENT" (include "gpu-dra.enforcement" .)
+  "ENFORCEMENT_EXEMPT_NAMESPACES" (join "," .Values.enforcement.exemptNamespaces)
   "FEATURE_GATES" (join "," $gates)
   "LOG_VERBOSITY" .Values.logVerbosity
   "NVIDIA_VISIBLE_DEVICES" "void" }}

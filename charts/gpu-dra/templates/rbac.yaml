@@ -28,6 +28,12 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch{{ if .Values.imex.enabled }}, patch{{ end }}]
+  {{- if include "gpu-dra.enforcement" . }}
+  # To tell whose a cgroup is. The plugin asks only for its own node's.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- end }}
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]

@@ -7,15 +7,16 @@ use kubelet_plugin::Events;
 
 use super::partitions::Partitioner;
 use super::record::Unreadable;
-use super::{Ledger, Record, StateError};
+use super::{HeldDevice, Ledger, Record, StateError};
 use crate::node::{DeviceNode, Node};
-use crate::specs::{self, BaseSpec};
+use crate::specs::{self, BaseSpec, GrantHook};
 
 /// Unless a method says otherwise, the caller holds the claim's lock.
 pub struct ClaimFiles {
     pub ledger: Ledger,
     pub specs: SpecDir,
     pub base: BaseSpec,
+    pub hook: GrantHook,
     pub kernel: nvidia::Kernel,
     pub events: Events,
 }
@@ -91,9 +92,35 @@ impl ClaimFiles {
         self.write_spec(&record, node)
     }
 
+    /// Adds or removes every spec's grant hooks. Takes the locks, and returns false if a claim's was held.
+    pub fn refresh_hooks(&self) -> Result<bool, StateError> {
+        self.base.refresh_hooks()?;
+        let mut is_complete = true;
+        for uid in self.ledger.uids()? {
+            let is_withheld = matches!(self.ledger.read(&uid), Ok(Some(Record { withheld: true, .. })));
+            if is_withheld || self.ledger.is_ended(&uid) {
+                continue;
+            }
+            match self.ledger.try_lock_claim(&uid)? {
+                Some(_lock) => self.hook.refresh(&self.specs, &specs::claim::file_name(&uid))?,
+                None => is_complete = false,
+            }
+        }
+        Ok(is_complete)
+    }
+
+    /// The device nodes that a container gets with this device. It needs no lock.
+    pub fn numbers_of(
+        &self,
+        record: &Record,
+        held: &HeldDevice,
+    ) -> Result<Vec<device_cgroup::Device>, StateError> {
+        Ok([self.base.numbers_of(held)?, specs::claim::numbers_of(&self.specs, &record.uid, held)].concat())
+    }
+
     fn write_spec(&self, record: &Record, node: Option<&Node>) -> Result<(), StateError> {
         let Some(spec) = specs::claim::spec(record, node) else { return Ok(()) };
-        Ok(self.specs.write(&specs::claim::file_name(&record.uid), &spec).map(drop)?)
+        Ok(self.specs.write(&specs::claim::file_name(&record.uid), &self.hook.apply(spec)).map(drop)?)
     }
 
     /// The claim's record. A damaged one is set aside, and replaced by what can be salvaged.

@@ -129,6 +129,18 @@ pub struct Freshness {
     hook: Option<PathBuf>,
 }
 
+/// The hook that came with this binary.
+pub fn hook_source() -> Result<PathBuf, String> {
+    let program =
+        std::env::current_exe().map_err(|cause| format!("cannot find this program's file: {cause}"))?;
+    let hook = program.with_file_name(hook::PROGRAM);
+    if hook.is_file() {
+        Ok(hook)
+    } else {
+        Err(format!("{} is missing; install it beside gpu-dra", hook.display()))
+    }
+}
+
 pub struct Scanner {
     options: NodeOptions,
     volume_root: PathBuf,
@@ -140,16 +152,10 @@ pub struct Scanner {
 impl Scanner {
     /// The volumes and the hook go into `volume_root`, which must have the same path on the host.
     pub fn new(options: &NodeOptions, volume_root: &Path, nvml: Nvml) -> Result<Self, String> {
-        let program =
-            std::env::current_exe().map_err(|cause| format!("cannot find this program's file: {cause}"))?;
-        let hook_source = program.with_file_name(hook::PROGRAM);
-        if !hook_source.is_file() {
-            return Err(format!("{} is missing; install it beside gpu-dra", hook_source.display()));
-        }
         Ok(Self {
             options: options.clone(),
             volume_root: volume_root.into(),
-            hook_source,
+            hook_source: hook_source()?,
             nvml,
             exclusions: Exclusions::default(),
         })

@@ -1,6 +1,7 @@
 //! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
 
 pub mod containerd;
+mod enforcement;
 pub mod health;
 mod labels;
 mod layouts;
@@ -29,6 +30,7 @@ use news::News;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use self::enforcement::Enforcement;
 use self::health::{Register, Watcher};
 use self::layouts::{Layouts, Policy};
 use self::monitor::Monitor;
@@ -113,6 +115,7 @@ async fn assemble(
     let register = gates.health_check().then(|| Register::open(directory.join("faults.json")));
     let faults = register.as_ref().map_or_else(|| watch::channel(Faults::default()).1, Register::faults);
 
+    let enforcement = Enforcement::new(options, client);
     let nvml = options.node.nvml().taking_turns_in(ledger.lock_directory());
     let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
     let retention =
@@ -120,7 +123,8 @@ async fn assemble(
     let specs = SpecDir::new(&options.cdi_root, options.cdi_format);
     let files = Arc::new(ClaimFiles {
         ledger: ledger.clone(),
-        base: BaseSpec::new(specs.clone(), ledger.clone()),
+        base: BaseSpec::new(specs.clone(), ledger.clone(), enforcement.hook()),
+        hook: enforcement.hook(),
         specs,
         kernel: options.node.kernel(),
         events: events.clone(),
@@ -144,6 +148,7 @@ async fn assemble(
             states: states.clone(),
             faults: faults.clone(),
             health: health.clone(),
+            kubepods: enforcement.hook().root,
         };
         tokio::spawn(metrics::serve(
             listen("metrics", address, port).await?,
@@ -191,7 +196,7 @@ async fn assemble(
         metrics,
     });
     let labels_clique = options.gpu_clique_label_enabled;
-    Ok(Owner { preparer, publisher, layouts, labels_clique, retention, takeover, watcher })
+    Ok(Owner { preparer, publisher, layouts, labels_clique, retention, takeover, watcher, enforcement })
 }
 
 /// Without an address, on both families, or on IPv4 where the kernel has no IPv6.

@@ -1,4 +1,4 @@
-//! What only one of a node's plugin pods may do: watch health, publish, label, repartition and clean up.
+//! What only one of a node's plugin pods may do: watch health, publish, label, repartition, enforce and clean up.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use kubelet_plugin::{Pool, Publisher, Status};
 use tokio::sync::watch;
 
+use super::enforcement::Enforcement;
 use super::health::Watcher;
 use super::layouts::{Layouts, Policy};
 use super::retention::Retention;
@@ -27,6 +28,7 @@ pub struct Owner {
     pub takeover: Takeover,
     /// `None` with health checks off.
     pub watcher: Option<Watcher>,
+    pub enforcement: Enforcement,
 }
 
 impl Owner {
@@ -38,8 +40,8 @@ impl Owner {
             server.registered().await;
             files.ledger.lock_ownership().await
         };
-        let _ownership = tokio::select! {
-            lock = turn => lock?,
+        let ownership = tokio::select! {
+            lock = turn => Arc::new(lock?),
             Some(never) = async { Some(self.watcher.as_ref()?.register.follow().await) } => match never {},
         };
         tracing::info!("this instance now publishes and cleans up");
@@ -58,6 +60,7 @@ impl Owner {
             never = self.preparer.clone().tidy_up() => Ok(never),
             never = self.takeover.warn_if_it_returns() => Ok(never),
             failure = watch_and_offer => failure,
+            failure = self.enforcement.run(self.preparer.clone(), ownership.clone()) => failure,
             failure = labels::run(node.clone(), own_node.clone()), if self.labels_clique => failure,
             failure = self.layouts.run(node.clone()) => failure,
             failure = maintenance::run(node.clone(), files.clone(), containers.proc.clone()) => failure,

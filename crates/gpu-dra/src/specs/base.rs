@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cdi::{Device, Spec, SpecDir};
 use driver_volume::Stamp;
 
-use super::edits;
+use super::{GrantHook, edits, grants};
 use crate::claims::{HeldDevice, Ledger, StateError};
 use crate::devices::{Kind, Offer};
 use crate::node::Node;
@@ -46,13 +46,14 @@ fn present(node: &Node) -> Vec<Device> {
 pub struct BaseSpec {
     specs: SpecDir,
     ledger: Ledger,
+    hook: GrantHook,
     /// The node that the file was last written for, and how the file looked then.
     written: Mutex<Option<(Arc<Node>, Stamp)>>,
 }
 
 impl BaseSpec {
-    pub fn new(specs: SpecDir, ledger: Ledger) -> Self {
-        Self { specs, ledger, written: Mutex::default() }
+    pub fn new(specs: SpecDir, ledger: Ledger, hook: GrantHook) -> Self {
+        Self { specs, ledger, hook, written: Mutex::default() }
     }
 
     /// Makes the file right for `node`, or for a later look if there was one. If it is right already,
@@ -74,10 +75,24 @@ impl BaseSpec {
         if devices.is_empty() {
             self.specs.remove(&name)?;
         } else {
-            self.specs.write(&name, &Spec::new(KIND, edits::driver(node), devices))?;
+            self.specs.write(&name, &self.hook.apply(Spec::new(KIND, edits::driver(node), devices)))?;
         }
         *written = Some((node.clone(), self.stamp()));
         Ok(())
+    }
+
+    /// Adds or removes the file's grant hooks, and changes nothing else.
+    pub fn refresh_hooks(&self) -> Result<(), StateError> {
+        let _lock = self.ledger.lock_base_spec()?;
+        Ok(self.hook.refresh(&self.specs, &file_name())?)
+    }
+
+    /// The numbers of a held device's nodes in the file. A partition that it lacks has at least its GPU's.
+    pub fn numbers_of(&self, held: &HeldDevice) -> Result<Vec<device_cgroup::Device>, StateError> {
+        let devices = self.specs.read(&file_name())?.map(|spec| spec.devices).unwrap_or_default();
+        let named = |name: String| devices.iter().find(|device| device.name == name);
+        let found = named(name_of(held)).or_else(|| named(held.uuid.clone() + PARENT));
+        Ok(found.into_iter().flat_map(|device| grants::numbers(&device.container_edits)).collect())
     }
 
     /// How the file looks now.

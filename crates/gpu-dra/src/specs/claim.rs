@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cdi::{ContainerEdits, Device, Spec};
+use cdi::{ContainerEdits, Device, Spec, SpecDir};
 
-use super::edits;
+use super::{edits, grants};
 use crate::claims::{HeldDevice, Record, Stage};
 use crate::node::Node;
 
@@ -48,6 +48,14 @@ pub fn spec(record: &Record, node: Option<&Node>) -> Option<Spec> {
     };
     let shared = if stands_alone { edits::driver(node?) } else { ContainerEdits::default() };
     Some(Spec::new(KIND, shared, distinct.into_iter().map(device).collect::<Option<_>>()?))
+}
+
+/// The numbers of a held device's own nodes. The file adds those of an adopted claim, if it can be read.
+pub fn numbers_of(specs: &SpecDir, uid: &str, held: &HeldDevice) -> Vec<device_cgroup::Device> {
+    let written = specs.read(&file_name(uid)).into_iter().flatten().flat_map(|spec| spec.devices);
+    let own = written.filter(|device| device.name == device_name(uid, &held.name));
+    let edits: Vec<_> = own.map(|device| device.container_edits).chain([own_edits(held)]).collect();
+    edits.iter().flat_map(grants::numbers).collect()
 }
 
 fn device_name(uid: &str, device: &str) -> String {

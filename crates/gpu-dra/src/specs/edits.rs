@@ -28,15 +28,20 @@ pub fn driver(node: &Node) -> ContainerEdits {
     let is_consumer_card =
         |gpu: &Gpu| gpu.brand.is_some_and(|brand| brand.starts_with("GeForce") || brand.starts_with("Titan"));
     let allow_compat = !node.inventory.gpus.iter().any(is_consumer_card);
-    edits.hooks.push(Hook {
-        hook_name: HookName::CreateContainer,
-        path: node.hook.clone(),
-        args: hook::Setup { volume: node.volume.path().into(), allow_compat }.to_arguments(),
+    let setup = hook::Setup { volume: node.volume.path().into(), allow_compat };
+    edits.hooks.push(hook(HookName::CreateContainer, &node.hook, setup.to_arguments()));
+    edits
+}
+
+pub(super) fn hook(hook_name: HookName, program: &Path, args: Vec<String>) -> Hook {
+    Hook {
+        hook_name,
+        path: program.into(),
+        args,
         // With none, the hook would inherit the variables that the image chose.
         env: vec!["LC_ALL=C".into()],
         timeout: Some(HOOK_TIMEOUT_SECONDS),
-    });
-    edits
+    }
 }
 
 /// A whole GPU, or a partition's GPU with the partition's capabilities if it exists already.

@@ -3,5 +3,7 @@
 mod base;
 pub mod claim;
 pub mod edits;
+mod grants;
 
 pub use base::{BaseSpec, older_id};
+pub use grants::GrantHook;

@@ -1,5 +1,6 @@
 //! Flags of `gpu-dra plugin`.
 
+mod enforcement;
 mod health;
 
 use std::net::IpAddr;
@@ -8,6 +9,7 @@ use std::str::FromStr;
 
 use clap::Args;
 
+use self::enforcement::EnforcementOptions;
 use self::health::HealthOptions;
 use super::gates::FeatureGates;
 use super::logging::Logging;
@@ -71,6 +73,8 @@ pub struct PluginOptions {
     pub mig: MigOptions,
     #[command(flatten)]
     pub health: HealthOptions,
+    #[command(flatten)]
+    pub enforcement: EnforcementOptions,
     #[command(flatten)]
     pub logging: Logging,
     /// Flags of the Go driver that change nothing here.

@@ -1,5 +1,6 @@
 //! Prometheus metrics. Those that the Go driver has keep their names and labels.
 
+mod enforcement;
 mod http;
 mod state;
 
@@ -13,6 +14,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 pub use state::Sources;
 
+use self::enforcement::UnclaimedOpens;
 use crate::DRIVER_NAME;
 
 type Labels = Vec<(&'static str, String)>;
@@ -28,6 +30,7 @@ fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
 pub struct Metrics {
     pub prepare: Operation,
     pub unprepare: Operation,
+    pub unclaimed_opens: UnclaimedOpens,
     requests: Family<Labels, Counter>,
     durations: Family<Labels, Histogram, fn() -> Histogram>,
     in_flight: Family<Labels, Gauge>,
@@ -60,7 +63,8 @@ impl Metrics {
                 errors: Counter::default(),
             }
         });
-        Self { prepare, unprepare, requests, durations, in_flight, xids: Family::default() }
+        let (unclaimed_opens, xids) = Default::default();
+        Self { prepare, unprepare, unclaimed_opens, requests, durations, in_flight, xids }
     }
 
     pub fn count_xid(&self, gpu: &str, uuid: &str, code: u64) {
@@ -76,6 +80,7 @@ impl Metrics {
             self.in_flight.clone(),
         );
         registry.register("xid_errors", "XID errors, whether or not they count as faults", self.xids.clone());
+        self.unclaimed_opens.register(registry);
         for Operation { name, errors, .. } in [&self.prepare, &self.unprepare] {
             let labels = [
                 ("driver".into(), DRIVER_NAME.into()),

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
-use super::{Labels, Metrics, labels};
+use super::{Labels, Metrics, enforcement, labels};
 use crate::DRIVER_NAME;
 use crate::claims::{HeldDevice, Ledger};
 use crate::devices::gpu_name;
@@ -23,6 +23,8 @@ pub struct Sources {
     pub states: watch::Receiver<NodeState>,
     pub faults: watch::Receiver<Faults>,
     pub health: watch::Receiver<Vec<DeviceHealth>>,
+    /// Where enforcement's rules would be.
+    pub kubepods: Option<device_cgroup::Cgroup>,
 }
 
 impl Sources {
@@ -32,6 +34,7 @@ impl Sources {
         self.metrics.register(&mut registry);
         self.register_health(&mut registry);
         self.register_claims(&mut registry);
+        enforcement::register_mode(&mut registry, self.kubepods.as_ref());
         let mut text = String::new();
         // Writing to a string can't fail.
         let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
@@ -143,7 +146,12 @@ fn count(amount: usize) -> i64 {
 }
 
 /// Values with the same labels add up.
-fn gauge(registry: &mut Registry, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, i64)>) {
+pub(super) fn gauge(
+    registry: &mut Registry,
+    name: &str,
+    help: &str,
+    values: impl IntoIterator<Item = (Labels, i64)>,
+) {
     let family = Family::<Labels, Gauge>::default();
     for (labels, value) in values {
         family.get_or_create(&labels).inc_by(value);

@@ -1,0 +1,66 @@
+//! Which devices need a claim.
+
+use device_cgroup::{Device, Guard, Kind};
+use nvidia::Majors;
+
+use crate::node::Node;
+
+/// Linux reserves it for NVIDIA, so it is guarded even before the driver loads.
+const GPU_MAJOR: u32 = 195;
+/// `nvidia-modeset` and `nvidiactl`, which every GPU shares.
+const CONTROL_MINORS: [u32; 2] = [254, 255];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Guarded {
+    majors: Majors,
+    /// Other vendors share their major, so each is guarded by itself. With its name in `/dev/dri`.
+    drm_nodes: Vec<(Device, String)>,
+}
+
+impl Guarded {
+    /// While the driver is loaded but does not answer, the DRM nodes stay as they were last seen.
+    pub fn update(&mut self, majors: Majors, node: Option<&Node>) {
+        if let Some(node) = node {
+            let nodes = node.inventory.gpus.iter().chain(&node.unresponsive).flat_map(|gpu| &gpu.drm_nodes);
+            self.drm_nodes =
+                nodes.map(|(name, at)| (Device::character(at.major, at.minor), name.clone())).collect();
+        } else if majors.gpu().is_none() {
+            self.drm_nodes.clear();
+        }
+        self.majors = majors;
+    }
+
+    pub fn guards(&self) -> Vec<Guard> {
+        let major =
+            |major, except: &[u32]| Guard::Major { kind: Kind::Character, major, except: except.into() };
+        let dynamic = self.capabilities().into_iter().chain(self.channels()).map(|number| major(number, &[]));
+        let drm = self.drm_nodes.iter().map(|(device, _)| Guard::Device(*device));
+        std::iter::once(major(self.gpus(), &CONTROL_MINORS)).chain(dynamic).chain(drm).collect()
+    }
+
+    /// A device's usual path, or its numbers if it is no longer guarded.
+    pub fn name_of(&self, device: Device) -> String {
+        let Device { major, minor, .. } = device;
+        match self.drm_nodes.iter().find(|(drm, _)| *drm == device) {
+            Some((_, name)) => format!("/dev/dri/{name}"),
+            None if major == self.gpus() => format!("/dev/nvidia{minor}"),
+            None if Some(major) == self.capabilities() => format!("/dev/nvidia-caps/nvidia-cap{minor}"),
+            None if Some(major) == self.channels() => {
+                format!("/dev/nvidia-caps-imex-channels/channel{minor}")
+            }
+            None => device.to_string(),
+        }
+    }
+
+    fn gpus(&self) -> u32 {
+        self.majors.gpu().unwrap_or(GPU_MAJOR)
+    }
+
+    fn capabilities(&self) -> Option<u32> {
+        self.majors.named("nvidia-caps")
+    }
+
+    fn channels(&self) -> Option<u32> {
+        self.majors.named("nvidia-caps-imex-channels")
+    }
+}

@@ -1,0 +1,144 @@
+//! Only a claim grants a device: keeps the rules on the kubelet's cgroup in step with the node.
+//!
+//! A new container gets its grants from a hook, with no help from here. This installs the rules,
+//! exempts pods, grants what the containers without that hook have claimed, and reports.
+
+mod adoption;
+mod cgroups;
+mod guards;
+mod keeper;
+mod pods;
+mod report;
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use device_cgroup::{Mode, Rules};
+use tokio::task::spawn_blocking;
+
+use self::adoption::ClaimUids;
+use self::cgroups::Place;
+use self::keeper::Keeper;
+use crate::Fatal;
+use crate::claims::{Preparer, StateError};
+use crate::cli::PluginOptions;
+use crate::specs::GrantHook;
+
+/// Not the other hook's file, which an overlapping pod of an older release would replace.
+const HOOK_FILE: &str = "gpu-dra-grant-hook";
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Rules(#[from] device_cgroup::Error),
+    #[error(transparent)]
+    State(#[from] StateError),
+    #[error(transparent)]
+    Hook(#[from] driver_volume::StoreError),
+    #[error("{0}")]
+    NoHook(String),
+    #[error("the plugin is in no pod's cgroup; run it as a pod, with the host's root at --host-root")]
+    NotInAPod,
+    #[error("cannot read claim {0}, so its pod's devices are not known: {1}")]
+    UnknownClaim(String, String),
+    #[error("no CDI spec has {device} of claim {claim}; bring that GPU back, or end the claim's pods")]
+    UnknownDevice { device: String, claim: String },
+}
+
+impl Error {
+    /// Whether trying again is of no use.
+    fn is_final(&self) -> bool {
+        matches!(self, Self::NotInAPod | Self::Rules(device_cgroup::Error::Unavailable(_)))
+    }
+}
+
+pub struct Enforcement {
+    /// `None` for off.
+    mode: Option<Mode>,
+    exempt_namespaces: Vec<String>,
+    place: Result<Place, Error>,
+    hook_program: PathBuf,
+    client: kube::Client,
+}
+
+impl Enforcement {
+    /// Exempts this pod from any rules that are there, so it must come before the first use of NVML.
+    pub fn new(options: &PluginOptions, client: &kube::Client) -> Self {
+        let place = Place::find(&options.node.through_host_root("/".as_ref()));
+        if let Ok(Place { root, own_pod, .. }) = &place
+            && let Ok(Some(rules)) = Rules::find(root)
+            && let Err(error) = rules.set_exempt(own_pod, true)
+        {
+            tracing::warn!("this pod may be denied the GPUs: {error}");
+        }
+        Self {
+            mode: options.enforcement.mode(),
+            exempt_namespaces: options.enforcement.exempt_namespaces.clone(),
+            place,
+            hook_program: options.volume_root().join(HOOK_FILE),
+            client: client.clone(),
+        }
+    }
+
+    pub fn hook(&self) -> GrantHook {
+        let root = self.place.as_ref().ok().map(|place| place.root.clone());
+        GrantHook { program: self.hook_program.clone(), root }
+    }
+
+    /// For the owner. Each change to the rules keeps `ownership` until it is done, even if this is dropped.
+    pub async fn run(
+        self,
+        preparer: Arc<Preparer>,
+        ownership: Arc<dyn Send + Sync>,
+    ) -> Result<Infallible, Fatal> {
+        let events = preparer.files.events.clone();
+        let inactive =
+            |cause| events.warn("EnforcementInactive", &format!("enforcement is inactive: {cause}"));
+        match (self.mode, self.place) {
+            (None, Err(_)) => {}
+            (None, Ok(place)) => spawn_blocking(move || switch_off(&place, &preparer, ownership)).await?,
+            (Some(_), Err(cause)) => inactive(cause),
+            (Some(mode), Ok(place)) => {
+                let keeper = Keeper::new(mode, self.exempt_namespaces, place, preparer.clone(), ownership);
+                inactive(keep(keeper, &self.client, &preparer.node_name).await?);
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+/// Returns only with the reason why this node can have no rules.
+async fn keep(mut keeper: Keeper, client: &kube::Client, node_name: &str) -> Result<Error, Fatal> {
+    let (mut watched, mut claims) = (pods::watch(client, node_name), ClaimUids::default());
+    loop {
+        let pods = watched.borrow_and_update().clone();
+        if let Some(pods) = &pods {
+            claims.update(client, pods).await;
+        }
+        let round = move || (keeper.round(pods.as_ref(), &claims), keeper, claims);
+        let outcome;
+        (outcome, keeper, claims) = spawn_blocking(round).await?;
+        match outcome {
+            Ok(pause) => drop(tokio::time::timeout(pause, watched.changed()).await),
+            Err(cause) => return Ok(cause),
+        }
+    }
+}
+
+fn switch_off(place: &Place, preparer: &Preparer, _ownership: Arc<dyn Send + Sync>) {
+    let files = &preparer.files;
+    match Rules::remove(&place.root) {
+        Ok(false) | Err(device_cgroup::Error::Unavailable(_)) => {}
+        Ok(true) => {
+            if let Err(error) = files.refresh_hooks() {
+                tracing::warn!("a CDI spec keeps a needless hook for now: {error}");
+            }
+            files.events.note("EnforcementOff", "enforcement is off, and its rules are removed");
+        }
+        Err(error) => files.events.warn(
+            "EnforcementFailing",
+            &format!("enforcement's rules may still be in force: {error}; restart this pod to try again"),
+        ),
+    }
+}
