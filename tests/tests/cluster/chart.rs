@@ -61,9 +61,13 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         ("nvidiaDriverRoots=/", "nvidiaDriverRoots"),
         ("nvidiaDriverRoot=run", "nvidiaDriverRoot"),
         ("simulation.profile=h1", "h100"),
+        ("enforcement.mode=true", "audit"),
     ] {
         assert_has(complaint_of(&mut cluster.command(&format!("{template} --set {value}"))), named);
     }
+
+    let bare_off = format!("echo 'enforcement: {{mode: off}}' | {template} -f -");
+    assert_eq!(cluster.run(&bare_off), cluster.run(template));
 
     let values = repository("tests/fixtures/go-chart-values.yaml");
     let applied = cluster.run(&format!(

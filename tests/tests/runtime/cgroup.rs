@@ -4,4 +4,5 @@
 mod fixture;
 mod grant_hook;
 mod model;
+mod plugin;
 mod rules;
