@@ -7,6 +7,7 @@ mod commands;
 mod discovery;
 mod driver_changes;
 mod endurance;
+mod enforcement;
 mod faults;
 mod imex;
 mod interruptions;
