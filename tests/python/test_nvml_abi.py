@@ -168,3 +168,35 @@ def test_the_fabric_has_nvmls_layouts_and_follows_changes(node, start):
     node.run("fabric", "starting")
     nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info))
     assert info.state == nvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS
+
+
+def test_the_compute_mode_is_shared_with_others_and_lost_at_a_reboot(node, start):
+    first, second = start("--gpus", 2)
+    nvml.nvmlDeviceSetComputeMode(first, nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+    node.run("settings", "--gpu", 1, "--compute-mode", "prohibited")
+    assert nvml.nvmlDeviceGetComputeMode(first) == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    assert nvml.nvmlDeviceGetComputeMode(second) == nvml.NVML_COMPUTEMODE_PROHIBITED
+    assert error_of(nvml.nvmlDeviceSetComputeMode, first, 4) == nvml.NVML_ERROR_INVALID_ARGUMENT
+    node.run("reboot")
+    assert nvml.nvmlDeviceGetComputeMode(first) == nvml.NVML_COMPUTEMODE_DEFAULT
+
+
+def test_a_bridge_joins_neighbours_only(start):
+    gpus = start("--profile", "a30", "--gpus", 3)
+    assert [nvml.nvmlDeviceGetNvLinkState(gpu, 0) for gpu in gpus] == [1, 1, 0]
+    assert nvml.nvmlDeviceGetNvLinkRemoteDeviceType(gpus[0], 0) == nvml.NVML_NVLINK_DEVICE_TYPE_GPU
+    assert nvml.nvmlDeviceGetNvLinkRemotePciInfo(gpus[0], 0).busId == nvml.nvmlDeviceGetPciInfo(gpus[1]).busId
+    reach = [nvml.nvmlDeviceGetP2PStatus(gpus[0], peer, nvml.NVML_P2P_CAPS_INDEX_NVLINK) for peer in gpus[1:]]
+    assert reach == [nvml.NVML_P2P_STATUS_OK, nvml.NVML_P2P_STATUS_NOT_SUPPORTED]
+
+
+def test_a_load_shows_in_memory_utilization_and_processes(node, start):
+    (gpu,) = start("--gpus", 1)
+    assert nvml.nvmlDeviceGetNvLinkRemoteDeviceType(gpu, 0) == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+    for pid in (7, 8):
+        node.run("busy", "--gpu", 0, "--pid", pid, "--memory", 100 * pid, "--utilization", 30)
+    processes = nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+    assert [(process.pid, process.usedGpuMemory >> 20) for process in processes] == [(7, 700), (8, 800)]
+    assert nvml.nvmlDeviceGetMemoryInfo(gpu).used == 1500 << 20
+    rates = nvml.nvmlDeviceGetUtilizationRates(gpu)
+    assert (rates.gpu, rates.memory) == (60, 30)

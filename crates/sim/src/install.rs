@@ -19,10 +19,19 @@ macro_rules! built {
 
 const LIBRARIES: [(&str, &[u8]); 2] = [built!("libnvidia-ml.so"), built!("libcuda.so")];
 const PROGRAMS: [(&str, &[u8]); 2] = [built!("nvidia-smi"), built!("nvidia-modprobe")];
+/// These find their node as the libraries do.
+const MPS_PROGRAMS: [(&str, &[u8]); 2] =
+    [built!("nvidia-cuda-mps-control"), built!("nvidia-cuda-mps-server")];
 
 /// Installs version `state.installed`, in place of any other.
 pub(crate) fn driver(root: &Path, state: &State) -> io::Result<()> {
     let version = &state.installed;
+    let fill_in = |file| {
+        identity::fill_in(file, root, state).ok_or(io::Error::other("its path is too long or not UTF-8"))
+    };
+    for (name, program) in MPS_PROGRAMS {
+        tree::write(&root.join("usr/bin").join(name), &fill_in(program)?)?;
+    }
     for (name, program) in PROGRAMS {
         tree::write(&root.join("usr/bin").join(name), program)?;
     }
@@ -35,8 +44,7 @@ pub(crate) fn driver(root: &Path, state: &State) -> io::Result<()> {
     let on_disk = root.join(&directory);
     let sonames = LIBRARIES.map(|(name, _)| (format!("{name}.1"), format!("/{directory}/{name}.1")));
     for ((name, library), (soname, _)) in LIBRARIES.iter().zip(&sonames) {
-        let library = identity::fill_in(library, root, state)
-            .ok_or(io::Error::other("its path is too long or not UTF-8"))?;
+        let library = fill_in(library)?;
         let (file, link) = (format!("{name}.{version}"), on_disk.join(soname));
         let previous = fs::read_link(&link).ok();
         tree::write(&on_disk.join(&file), &library)?;

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use driver_volume::DriverVersion;
-use gpu_sim::{Effect, Error, Fabric, Hardware, Node, Phase};
+use gpu_sim::{Effect, Error, Fabric, Hardware, Node, Nvlink, Phase, Process};
 
 /// A simulated NVIDIA GPU node. Changes take effect in running processes.
 #[derive(Parser)]
@@ -23,6 +23,9 @@ enum Command {
         /// Each GPU's device minor instead, such as 2,3,0,1
         #[arg(long, value_delimiter = ',', conflicts_with = "gpus")]
         minors: Option<Vec<u32>>,
+        /// Which GPUs NVLink joins: none, pairs or all. By default, as the card is sold
+        #[arg(long)]
+        nvlink: Option<Nvlink>,
         /// The driver to install and load
         #[arg(long, default_value = gpu_sim::DEFAULT_DRIVER)]
         driver_version: DriverVersion,
@@ -95,7 +98,33 @@ enum Command {
         /// The GPU instance's ID
         #[arg(long)]
         instance: Option<u32>,
+        /// The process's ID
+        #[arg(long, default_value_t = 4242)]
+        pid: u32,
+        /// The device memory that it holds
+        #[arg(long, default_value_t = 1, value_name = "MIB")]
+        memory: u32,
+        /// The part of the time in which its kernels run
+        #[arg(long, default_value_t = 0, value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(..=100))]
+        utilization: u32,
     },
+    /// Change a GPU's settings, as an operator would with nvidia-smi, and print them
+    Settings {
+        dir: PathBuf,
+        /// The GPU's NVML index
+        #[arg(long)]
+        gpu: usize,
+        /// default, prohibited or exclusive_process
+        #[arg(long, value_name = "MODE")]
+        compute_mode: Option<String>,
+        /// default, short, medium or long
+        #[arg(long, value_name = "LENGTH")]
+        time_slice: Option<String>,
+    },
+    /// Make the running MPS control daemons die
+    CrashMps { dir: PathBuf },
+    /// Make MPS control daemons fail to start with this message, until a repair
+    RefuseMps { dir: PathBuf, message: String },
     /// Change the node's NVLink fabric
     Fabric {
         dir: PathBuf,
@@ -126,13 +155,22 @@ enum Command {
 
 fn run(command: Command) -> Result<(), Error> {
     match command {
-        Command::Create { dir, profile, gpus, minors, driver_version, host_root, host_driver_root } => {
+        Command::Create {
+            dir,
+            profile,
+            gpus,
+            minors,
+            nvlink,
+            driver_version,
+            host_root,
+            host_driver_root,
+        } => {
             host_root
                 .as_deref()
                 .map_or(Ok(()), |host| gpu_sim::refuse_real_driver(host, &host_driver_root))?;
             let usual = Hardware::new(&profile, gpus)?;
-            Node::create(&dir, &Hardware { minors: minors.unwrap_or(usual.minors), driver_version, ..usual })
-                .map(drop)
+            let (minors, nvlink) = (minors.unwrap_or(usual.minors), nvlink.unwrap_or(usual.nvlink));
+            Node::create(&dir, &Hardware { minors, nvlink, driver_version, ..usual }).map(drop)
         }
         Command::Xid { dir, gpu, instance, code } => Node::open(&dir)?.xid_in(gpu, instance, code),
         Command::Remap { dir, gpu, failed } => Node::open(&dir)?.remap(gpu, failed),
@@ -140,7 +178,17 @@ fn run(command: Command) -> Result<(), Error> {
         Command::Fail { dir, call, with, gpu } => Node::open(&dir)?.fail(&call, with, gpu),
         Command::Mig { dir, gpu, off: true, .. } => Node::open(&dir)?.leave_mig_mode(gpu),
         Command::Mig { dir, gpu, partitions, .. } => Node::open(&dir)?.partition(gpu, &partitions.join(" ")),
-        Command::Busy { dir, gpu, instance } => Node::open(&dir)?.occupy(gpu, instance),
+        Command::Busy { dir, gpu, instance, pid, memory, utilization } => {
+            Node::open(&dir)?.run(gpu, Process { pid, memory_mib: memory, utilization, instance })
+        }
+        Command::Settings { dir, gpu, compute_mode, time_slice } => {
+            let node = Node::open(&dir)?;
+            compute_mode.iter().try_for_each(|name| node.set_compute_mode(gpu, name))?;
+            time_slice.iter().try_for_each(|name| node.set_time_slice(gpu, name))?;
+            node.settings(gpu).map(|settings| println!("{settings}"))
+        }
+        Command::CrashMps { dir } => Node::open(&dir)?.crash_mps(),
+        Command::RefuseMps { dir, message } => Node::open(&dir)?.refuse_mps(&message),
         Command::Fabric { dir, phase, cluster, clique, channels } => Node::open(&dir)?.update(|state| {
             let old = state.fabric;
             let (cluster, clique) = (cluster.unwrap_or(old.cluster), clique.unwrap_or(old.clique));

@@ -9,6 +9,7 @@ use driver_volume::DriverVersion;
 
 use crate::model::fabric::Fabric;
 use crate::model::mig::Mig;
+use crate::model::sharing::{MpsFaults, Nvlink, Settings};
 use crate::model::state::{self, Effect, Fault, Gpu, State, Xid};
 use crate::{Error, Profile, install};
 
@@ -27,6 +28,8 @@ pub struct Hardware {
     pub profile: &'static Profile,
     /// Each GPU's device minor, by NVML index.
     pub minors: Vec<u32>,
+    /// The links between them.
+    pub nvlink: Nvlink,
     /// The driver that is installed and loaded.
     pub driver_version: DriverVersion,
 }
@@ -41,6 +44,7 @@ impl Hardware {
         Ok(Self {
             profile,
             minors: (0..gpus).collect(),
+            nvlink: Nvlink::usual_for(profile.name),
             driver_version: DEFAULT_DRIVER.parse().map_err(Error::Refused)?,
         })
     }
@@ -76,7 +80,8 @@ impl Node {
                 && state.installed == hardware.driver_version.to_string()
                 && state.gpus.iter().map(|gpu| &gpu.minor).eq(minors)
         };
-        let state = node.state().ok().filter(is_same).unwrap_or_else(|| new_state(hardware));
+        let kept = node.state().ok().filter(is_same);
+        let state = State { nvlink: hardware.nvlink, ..kept.unwrap_or_else(|| new_state(hardware)) };
         node.io(state.save(&node.root).and_then(|()| install::driver(&node.root, &state)))?;
         Ok(node)
     }
@@ -212,6 +217,8 @@ fn new_state(hardware: &Hardware) -> State {
         busy: false,
         remap_pending: false,
         remap_failed: false,
+        settings: Settings::default(),
+        processes: Vec::new(),
         mig: Mig::default(),
     };
     State {
@@ -222,6 +229,8 @@ fn new_state(hardware: &Hardware) -> State {
         loaded: Some(hardware.driver_version.to_string()),
         uvm_loaded: true,
         fabric: Fabric::usual_for(hardware.profile.name),
+        nvlink: hardware.nvlink,
+        mps: MpsFaults::default(),
         gpus: (0..).zip(&hardware.minors).map(gpu).collect(),
         faults: Vec::new(),
         xids: Vec::new(),
@@ -231,8 +240,10 @@ fn new_state(hardware: &Hardware) -> State {
 /// A pending MIG mode takes effect too.
 fn reset(state: &mut State) {
     state.faults.clear();
+    state.mps.refusal = None;
     for gpu in &mut state.gpus {
         (gpu.lost, gpu.busy, gpu.remap_pending) = (false, false, false);
+        gpu.processes.clear();
         gpu.mig.enabled = gpu.mig.pending;
         gpu.mig.instances.values_mut().for_each(|instance| instance.busy = false);
     }
@@ -243,6 +254,7 @@ fn forget_the_driver(state: &mut State) {
     for gpu in &mut state.gpus {
         let enabled = gpu.mig.enabled && state.profile.mode_needs_reset();
         gpu.mig = Mig { enabled, pending: enabled, ..Mig::default() };
+        gpu.settings = Settings::default();
     }
     state.xids.clear();
     (state.loaded, state.uvm_loaded) = (None, false);

@@ -89,15 +89,20 @@ pub struct List<T>(*mut T);
 
 impl<T> List<T> {
     pub fn set(self, count: Out<u32>, items: impl Iterator<Item = T>) -> Result {
+        count.set(self.fill(items))
+    }
+
+    /// Returns how many items there are.
+    pub fn fill(self, items: impl Iterator<Item = T>) -> u32 {
         let mut written = 0;
         for item in items {
             if !self.0.is_null() {
-                // SAFETY: NVML's contract is that the array holds the profile's maximum.
+                // SAFETY: NVML's contract is that the array holds the profile's maximum, or as many as the caller said.
                 unsafe { self.0.add(written as usize).write(item) };
             }
             written += 1;
         }
-        count.set(written)
+        written
     }
 }
 

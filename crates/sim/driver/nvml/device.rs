@@ -1,6 +1,9 @@
 //! Queries about one GPU.
 
 use crate::abi::{AddressingMode, Buffer, Device, Error, Memory, MemoryV2, Out, PciInfo, field, versioned};
+use crate::model::profile::Profile;
+use crate::model::state::Gpu;
+use crate::sharing;
 
 const BRAND_NVIDIA: u32 = 14;
 const VENDOR: u32 = 0x10de;
@@ -39,30 +42,20 @@ export! {
     }
 
     fn nvmlDeviceGetMemoryInfo(call, device: Device, memory: Out<Memory>) {
-        let total = call.profile(device)?.memory_mib << 20;
-        memory.set(Memory { total, free: total, used: 0 })
+        let (total, used) = sharing::memory(&call, device)?;
+        memory.set(Memory { total, free: total - used, used })
     }
 
     fn nvmlDeviceGetMemoryInfo_v2(call, device: Device, memory: Option<&mut MemoryV2>) {
-        let total = call.profile(device)?.memory_mib << 20;
+        let (total, used) = sharing::memory(&call, device)?;
         let memory = versioned(memory, 2, |memory| memory.version)?;
-        *memory = MemoryV2 { version: memory.version, total, reserved: 0, free: total, used: 0 };
+        *memory = MemoryV2 { version: memory.version, total, reserved: 0, free: total - used, used };
         Ok(())
     }
 
     fn nvmlDeviceGetPciInfo_v3(call, device: Device, info: Out<PciInfo>) {
         let state = call.node_of(device)?.state;
-        let gpu = &state.gpus[device.index()];
-        let address = gpu.address().to_uppercase();
-        info.set(PciInfo {
-            legacy_bus_id: field(&address),
-            domain: 0,
-            bus: gpu.bus,
-            device: 0,
-            device_and_vendor: state.profile.device_id << 16 | VENDOR,
-            subsystem: VENDOR,
-            bus_id: field(&format!("0000{address}")),
-        })
+        info.set(pci_info(state.profile, &state.gpus[device.index()]))
     }
 
     fn nvmlDeviceGetRemappedRows(call, device: Device, correctable: Out<u32>, uncorrectable: Out<u32>, pending: Out<u32>, failed: Out<u32>) {
@@ -75,5 +68,18 @@ export! {
         let value = call.profile(device)?.addressing_mode.ok_or(Error::NotSupported)?;
         versioned(mode, 1, |mode| mode.version)?.value = value;
         Ok(())
+    }
+}
+
+pub fn pci_info(profile: &Profile, gpu: &Gpu) -> PciInfo {
+    let address = gpu.address().to_uppercase();
+    PciInfo {
+        legacy_bus_id: field(&address),
+        domain: 0,
+        bus: gpu.bus,
+        device: 0,
+        device_and_vendor: profile.device_id << 16 | VENDOR,
+        subsystem: VENDOR,
+        bus_id: field(&format!("0000{address}")),
     }
 }

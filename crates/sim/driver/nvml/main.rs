@@ -10,7 +10,9 @@ mod device;
 mod events;
 mod fabric;
 mod instances;
+mod links;
 #[path = "../../src/model/mod.rs"]
 pub mod model;
 mod partitions;
+mod sharing;
 mod system;

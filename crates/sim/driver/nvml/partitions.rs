@@ -1,4 +1,4 @@
-//! MIG devices, which are compute instances seen as GPUs, and the processes that keep things busy.
+//! MIG devices, which are compute instances seen as GPUs.
 
 use crate::abi::{Attributes, Device, Error, Out, Process, Result};
 use crate::call::Call;
@@ -36,17 +36,6 @@ export! {
             compute_slices: slices,
             memory_mib: shape.memory_mib,
         })
-    }
-
-    fn nvmlDeviceGetComputeRunningProcesses_v3(call, device: Device, count: Option<&mut u32>, first: Out<Process>) {
-        let (gpu, count) = (call.gpu(device)?, count.ok_or(Error::InvalidArgument)?);
-        let busy_instance = gpu.mig.instances.iter().find(|(_, instance)| instance.busy).map(|(id, _)| *id);
-        let capacity = std::mem::replace(count, u32::from(gpu.busy || busy_instance.is_some()));
-        match (*count, capacity) {
-            (0, _) => Ok(()),
-            (_, 0) => Err(Error::InsufficientSize),
-            _ => first.set(Process { id: 4242, memory: 1 << 20, instance: busy_instance.unwrap_or(u32::MAX), compute: 0 }),
-        }
     }
 
     fn nvmlDeviceGetGraphicsRunningProcesses_v3(call, device: Device, count: Out<u32>, _first: Out<Process>) {

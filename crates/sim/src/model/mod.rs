@@ -5,5 +5,6 @@ pub mod identity;
 pub mod mig;
 pub mod profile;
 pub mod shapes;
+pub mod sharing;
 pub mod state;
 pub mod tree;

@@ -9,6 +9,7 @@ use std::str::FromStr;
 use super::fabric::Fabric;
 use super::mig::{Instance, Mig};
 use super::profile::Profile;
+use super::sharing::{MpsFaults, Nvlink, Process, Settings};
 
 /// Holds the state file, below the node's root.
 pub const DIRECTORY: &str = "gpu-sim";
@@ -36,6 +37,10 @@ pub struct State {
     pub uvm_loaded: bool,
     /// Its NVLink fabric.
     pub fabric: Fabric,
+    /// The links between its GPUs.
+    pub nvlink: Nvlink,
+    /// What is wrong with its MPS programs.
+    pub mps: MpsFaults,
     /// By NVML index.
     pub gpus: Vec<Gpu>,
     /// Calls that misbehave.
@@ -72,6 +77,10 @@ pub struct Gpu {
     pub remap_pending: bool,
     /// Whether a row could not be remapped, which no reset mends.
     pub remap_failed: bool,
+    /// Its compute mode and time slice.
+    pub settings: Settings,
+    /// Its load.
+    pub processes: Vec<Process>,
     /// Its partitions.
     pub mig: Mig,
 }
@@ -163,6 +172,8 @@ impl State {
             loaded: read_optional(loaded)?,
             uvm_loaded: uvm_loaded.parse().ok()?,
             fabric: Fabric::usual_for(profile),
+            nvlink: Nvlink::usual_for(profile),
+            mps: MpsFaults::default(),
             gpus: Vec::new(),
             faults: Vec::new(),
             xids: Vec::new(),
@@ -177,6 +188,8 @@ impl State {
                     busy: busy.parse().ok()?,
                     remap_pending: false,
                     remap_failed: false,
+                    settings: Settings::default(),
+                    processes: Vec::new(),
                     mig: Mig {
                         enabled: enabled.parse().ok()?,
                         pending: pending.parse().ok()?,
@@ -213,6 +226,21 @@ impl State {
                     let gpu = state.gpus.last_mut()?;
                     (gpu.remap_pending, gpu.remap_failed) = (pending.parse().ok()?, failed.parse().ok()?);
                 }
+                ["nvlink", wiring] => state.nvlink = wiring.parse().ok()?,
+                ["mps-crashes", count] => state.mps.crashes = count.parse().ok()?,
+                ["mps-refusal", ref words @ ..] => state.mps.refusal = Some(words.join(" ")),
+                ["settings", mode, slice] => {
+                    state.gpus.last_mut()?.settings =
+                        Settings { compute_mode: mode.parse().ok()?, time_slice: slice.parse().ok()? };
+                }
+                ["process", pid, memory, utilization, instance] => {
+                    state.gpus.last_mut()?.processes.push(Process {
+                        pid: pid.parse().ok()?,
+                        memory_mib: memory.parse().ok()?,
+                        utilization: utilization.parse().ok()?,
+                        instance: read_optional(instance)?,
+                    })
+                }
                 ["xid", gpu, code, instance] => state.xids.push(Xid {
                     gpu: gpu.parse().ok()?,
                     code: code.parse().ok()?,
@@ -236,9 +264,17 @@ impl Display for State {
         )?;
         let Fabric { phase, cluster, clique, channels } = self.fabric;
         writeln!(f, "fabric {} {cluster} {clique} {channels}", phase.name())?;
-        for Gpu { uuid, minor, bus, lost, busy, remap_pending, remap_failed, mig } in &self.gpus {
+        writeln!(f, "nvlink {}\nmps-crashes {}", self.nvlink.name(), self.mps.crashes)?;
+        self.mps.refusal.iter().try_for_each(|message| writeln!(f, "mps-refusal {message}"))?;
+        for Gpu { uuid, minor, bus, lost, busy, remap_pending, remap_failed, settings, processes, mig } in
+            &self.gpus
+        {
             writeln!(f, "gpu {uuid} {minor} {bus} {lost} {busy} {} {}", mig.enabled, mig.pending)?;
             writeln!(f, "remap {remap_pending} {remap_failed}")?;
+            writeln!(f, "settings {} {}", settings.compute_mode, settings.time_slice)?;
+            for Process { pid, memory_mib, utilization, instance } in processes {
+                writeln!(f, "process {pid} {memory_mib} {utilization} {}", show_optional(instance))?;
+            }
             for (id, Instance { shape, start, computes, busy }) in &mig.instances {
                 let computes: String =
                     computes.iter().map(|(id, slices)| format!(" {id} {slices}")).collect();

@@ -2,10 +2,13 @@
 
 #![allow(unsafe_code)]
 
+mod compute_policy;
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::process::ExitCode;
 
-const USAGE: &str = "the simulator knows `nvidia-smi`, `nvidia-smi -L` and \
+const USAGE: &str = "the simulator knows `nvidia-smi`, `nvidia-smi -L`, \
+                     `nvidia-smi compute-policy [-i GPUS] --list|--set-timeslice=N` and \
                      `nvidia-smi --query-gpu=FIELDS --format=csv,noheader,nounits`";
 const RTLD_NOW: c_int = 2;
 
@@ -72,6 +75,11 @@ impl Nvml {
                     self.get(c"nvmlDeviceGetCudaComputeCapability", [0u32; 2], |at| [gpu, at, at + 4])?;
                 format!("{}.{}", both[0], both[1])
             }
+            "compute_mode" => {
+                let mode = self.get(c"nvmlDeviceGetComputeMode", 0u32, of_gpu)? as usize;
+                let names = ["Default", "Exclusive_Thread", "Prohibited", "Exclusive_Process"];
+                names.get(mode).unwrap_or(&"[N/A]").to_string()
+            }
             "mig.mode.current" => {
                 match self.get(c"nvmlDeviceGetMigMode", [0u32; 2], |at| [gpu, at, at + 4]) {
                     Ok([0, _]) => "Disabled".into(),
@@ -120,8 +128,11 @@ fn run(arguments: &[&str]) -> Result<()> {
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let result = run(&arguments.iter().map(String::as_str).collect::<Vec<_>>());
-    result
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    if let ["compute-policy", options @ ..] = &arguments[..] {
+        return compute_policy::main(options);
+    }
+    run(&arguments)
         .inspect_err(|error| eprintln!("nvidia-smi: {error}"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
