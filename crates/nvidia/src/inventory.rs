@@ -12,7 +12,7 @@ use crate::nvml::{Access, Session};
 use crate::{Channels, DeviceNumber, Fabric, Kernel, Nvml, NvmlError, PciAddress};
 
 /// The minors above this belong to the control nodes.
-const MAX_MINOR: u32 = 253;
+pub(crate) const MAX_MINOR: u32 = 253;
 
 /// The GPUs at one moment. It never changes: when the node does, take another.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -68,6 +68,8 @@ pub struct Gpu {
     pub pcie_root: Option<String>,
     /// Its NUMA node.
     pub numa_node: Option<u32>,
+    /// Equal for GPUs of this node of which any two are joined by NVLink. `None` without a peer, as in MIG mode.
+    pub nvlink_group: Option<String>,
     /// Its nodes in `/dev/dri`.
     pub drm_nodes: Vec<(String, DeviceNumber)>,
 }
@@ -109,6 +111,8 @@ impl Inventory {
         }
         inventory.fabric =
             Fabric::ask(&mut session, &inventory.gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>());
+        // Last, since a GPU that hangs here is asked nothing more.
+        inventory.problems.extend(crate::nvlink::assign_groups(&mut session, &mut inventory.gpus));
         inventory.gpus.sort_by_key(|gpu| gpu.minor);
         Ok(inventory)
     }
@@ -148,6 +152,7 @@ impl Inventory {
             pci_address,
             pcie_root: pci_address.and_then(|address| kernel.pcie_root(address)),
             numa_node: pci_address.and_then(|address| kernel.numa_node(address)),
+            nvlink_group: None,
             drm_nodes: pci_address.map(|address| kernel.drm_nodes(address)).unwrap_or_default(),
         });
         Ok(())

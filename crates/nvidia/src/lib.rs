@@ -8,9 +8,12 @@ mod fabric;
 mod inventory;
 mod kernel;
 mod mig;
+mod nvlink;
 mod nvml;
 mod pci;
 mod sentinel;
+mod settings;
+mod usage;
 
 pub use fabric::{Channels, Fabric};
 pub use inventory::{Gpu, Inventory, Remap};
@@ -21,3 +24,5 @@ pub use mig::{
 pub use nvml::{Deadlines, Nvml, NvmlError, serve_worker};
 pub use pci::PciAddress;
 pub use sentinel::{Sentinel, Sign};
+pub use settings::{ComputeMode, SettingError, Settings, TimeSlice};
+pub use usage::{GpuUsage, Memory, PartitionUsage, ProcessUsage, Utilization};

@@ -13,12 +13,12 @@ use crate::mig::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resou
 const PROFILE_INDEXES: std::ops::Range<u32> = 0..32;
 
 /// Names the call that failed.
-fn from<T>(call: &str, answer: Result<T, NvmlError>) -> Result<T, String> {
+pub(super) fn from<T>(call: &str, answer: Result<T, NvmlError>) -> Result<T, String> {
     answer.map_err(|error| format!("{call}: {error}"))
 }
 
-/// `None` for a profile that this card lacks.
-fn if_offered<T>(call: &str, answer: Result<T, NvmlError>) -> Result<Option<T>, String> {
+/// `None` for a profile, a link or a feature that this card lacks.
+pub(super) fn if_offered<T>(call: &str, answer: Result<T, NvmlError>) -> Result<Option<T>, String> {
     match answer {
         Err(error) if is_unsupported(&error) || matches!(error, NvmlError::InvalidArg) => Ok(None),
         other => from(call, other).map(Some),

@@ -6,6 +6,8 @@ mod queries;
 mod raw;
 mod raw_mig;
 mod session;
+mod sharing;
+mod smi;
 mod turns;
 mod worker;
 mod xids;
@@ -17,6 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub(crate) use session::Session;
+pub(crate) use smi::Printed;
 pub(crate) use turns::Access;
 pub use worker::serve_worker;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Remap;
 use crate::mig::{Mig, Placement};
+use crate::{ComputeMode, Remap};
 
 /// A request or its answer. Answers come in any order.
 #[derive(Serialize, Deserialize)]
@@ -24,6 +24,14 @@ pub(crate) enum Request {
     Describe(Which),
     /// Answered by [`FabricFacts`], or by `None` for a card that has no fabric.
     Fabric { index: u32 },
+    /// Answered by [`LinkFacts`].
+    Links { index: u32 },
+    /// Whether two GPUs reach each other over NVLink. Answered by a `bool`.
+    AreLinked { index: u32, peer: u32 },
+    /// Answered by a [`GpuUsage`](crate::GpuUsage).
+    Usage { index: u32 },
+    /// Answered by the [`ComputeMode`] afterwards, or by `None` for a card that has none.
+    ComputeMode { gpu: String, set: Option<ComputeMode> },
     /// Answered by a `bool`.
     IsBusy { gpu: String },
     /// Answered by `true`, or by `false` if the GPU would need a reset for it.
@@ -47,12 +55,16 @@ impl Request {
             Self::Start { .. } | Self::Xids { .. } => None,
             Self::Describe(which) => Some(which.clone()),
             Self::Fabric { index }
+            | Self::Links { index }
+            | Self::AreLinked { index, .. }
+            | Self::Usage { index }
             | Self::Pulse { index }
             | Self::Subscribe { index }
             | Self::Locate { index, .. } => Some(Which::Index(*index)),
-            Self::IsBusy { gpu } | Self::SetMode { gpu, .. } | Self::Change { gpu, .. } => {
-                Some(Which::Uuid(gpu.clone()))
-            }
+            Self::IsBusy { gpu }
+            | Self::ComputeMode { gpu, .. }
+            | Self::SetMode { gpu, .. }
+            | Self::Change { gpu, .. } => Some(Which::Uuid(gpu.clone())),
         }
     }
 }
@@ -108,4 +120,12 @@ pub(crate) struct XidFacts {
     pub(crate) index: u32,
     pub(crate) code: u64,
     pub(crate) instance_id: Option<u32>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct LinkFacts {
+    pub(crate) any_active: bool,
+    pub(crate) switched: bool,
+    /// The bus ID at the other end of each direct link.
+    pub(crate) neighbours: Vec<String>,
 }

@@ -5,7 +5,11 @@
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{
-    nvmlDevice_t, nvmlDeviceAddressingMode_t, nvmlGpuFabricInfo_t, nvmlMemory_t, nvmlReturn_t,
+    nvmlDevice_t, nvmlDeviceAddressingMode_t, nvmlGpuFabricInfo_t,
+    nvmlGpuP2PCapsIndex_enum_NVML_P2P_CAPS_INDEX_NVLINK as P2P_OVER_NVLINK,
+    nvmlGpuP2PStatus_enum_NVML_P2P_STATUS_OK as P2P_OK,
+    nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as LINK_TO_SWITCH, nvmlMemory_t,
+    nvmlReturn_t,
 };
 
 use super::protocol::FabricFacts;
@@ -78,4 +82,20 @@ pub(super) fn cuda_version(nvml: &Nvml) -> Result<u32, NvmlError> {
     // SAFETY: the call writes one `int`.
     nvml_try(unsafe { call(&raw mut version) })?;
     u32::try_from(version).map_err(|_| NvmlError::Unknown)
+}
+
+pub(super) fn leads_to_switch(gpu: &Device<'_>, link: u32) -> Result<bool, NvmlError> {
+    let call = nvml_sym(gpu.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType.as_ref())?;
+    let mut kind = 0;
+    // SAFETY: the handle is live, and the call writes one enum.
+    nvml_try(unsafe { call(gpu.handle(), link, &raw mut kind) })?;
+    Ok(kind == LINK_TO_SWITCH)
+}
+
+pub(super) fn reaches_over_nvlink(gpu: &Device<'_>, peer: &Device<'_>) -> Result<bool, NvmlError> {
+    let call = nvml_sym(gpu.nvml().lib().nvmlDeviceGetP2PStatus.as_ref())?;
+    let mut status = u32::MAX;
+    // SAFETY: both handles are live, and the call writes one enum.
+    nvml_try(unsafe { call(gpu.handle(), peer.handle(), P2P_OVER_NVLINK, &raw mut status) })?;
+    Ok(status == P2P_OK)
 }

@@ -68,7 +68,10 @@ impl<'a> Session<'a> {
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T, NvmlError> {
         let Deadlines { slow, query } = self.nvml.deadlines;
         let limit = match request {
-            Request::Start { .. } | Request::SetMode { .. } | Request::Change { .. } => slow,
+            Request::Start { .. }
+            | Request::SetMode { .. }
+            | Request::Change { .. }
+            | Request::ComputeMode { set: Some(_), .. } => slow,
             Request::Xids { wait } => wait + query,
             _ => query,
         };

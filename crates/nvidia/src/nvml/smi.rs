@@ -1,0 +1,61 @@
+//! Running `nvidia-smi`, which is an NVML client like any worker, and can hang like one.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use super::protocol::Which;
+use super::{Access, Nvml, NvmlError};
+
+const MAX_OUTPUT_BYTES: u64 = 16 << 10;
+
+/// How a run ended.
+pub(crate) struct Printed {
+    pub(crate) status: ExitStatus,
+    /// Both streams, since `nvidia-smi` prints most errors to standard output.
+    pub(crate) text: String,
+}
+
+impl Nvml {
+    /// Runs a library volume's `nvidia-smi` in the turn of the GPU with this UUID.
+    pub(crate) fn run_smi(&self, volume: &Path, gpu: &str, arguments: &[&str]) -> Result<Printed, NvmlError> {
+        let (which, limit) = (Which::Uuid(gpu.into()), self.deadlines.slow);
+        if self.is_stuck_on(&which) {
+            return Err(NvmlError::Hung(limit));
+        }
+        let mut turn = self.wait_for_turn(Access::Changing(gpu))?;
+        let program = volume.join("bin/nvidia-smi");
+        let failed = |cause| NvmlError::Worker(format!("cannot run {}: {cause}", program.display()));
+        let (output, theirs) = UnixStream::pair().map_err(failed)?;
+        let mut child = Command::new(&program)
+            .args(arguments)
+            .env("LD_LIBRARY_PATH", volume.join("lib64"))
+            .stdin(turn.gpu.take().map_or(Stdio::null(), Stdio::from))
+            .stdout(OwnedFd::from(theirs.try_clone().map_err(failed)?))
+            .stderr(OwnedFd::from(theirs))
+            .spawn()
+            .map_err(failed)?;
+        let printed = collect(&mut child, &output, Instant::now() + limit);
+        self.dismiss(child, vec![which]);
+        printed.map_err(failed)?.ok_or(NvmlError::Hung(limit))
+    }
+}
+
+/// `None` if the child is still running at the deadline.
+fn collect(child: &mut Child, output: &UnixStream, deadline: Instant) -> io::Result<Option<Printed>> {
+    output.set_nonblocking(true)?;
+    while Instant::now() < deadline {
+        if let Some(status) = child.try_wait()? {
+            let mut bytes = Vec::new();
+            return match output.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes) {
+                Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error),
+                _ => Ok(Some(Printed { status, text: String::from_utf8_lossy(&bytes).into() })),
+            };
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(None)
+}

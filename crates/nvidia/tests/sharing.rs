@@ -1,0 +1,149 @@
+//! Settings, NVLink groups and usage, through real workers on a simulated node.
+
+#![allow(clippy::unwrap_used)]
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use driver_volume::{Search, Store, Volume};
+use gpu_sim::model::state::OPENED;
+use gpu_sim::{Effect, Hardware, Node, Nvlink, Process};
+use nvidia::{
+    ComputeMode, Deadlines, GpuUsage, Inventory, Kernel, Nvml, NvmlError, SettingError, Settings, TimeSlice,
+};
+
+const LIMIT: Duration = Duration::from_secs(4);
+
+#[test]
+#[ignore = "is the other tests' NVML worker"]
+fn worker() {
+    if std::env::args().any(|argument| argument == "--exact") {
+        nvidia::serve_worker().unwrap();
+    }
+}
+
+struct Host {
+    node: Node,
+    nvml: Nvml,
+    volume: Volume,
+    uuids: Vec<String>,
+    _root: tempfile::TempDir,
+}
+
+impl Host {
+    fn new(gpus: u32, nvlink: Nvlink) -> Self {
+        let root = tempfile::tempdir().unwrap();
+        let hardware = Hardware { nvlink, ..Hardware::new("h100", gpus).unwrap() };
+        let node = Node::create(&root.path().join("node"), &hardware).unwrap();
+        let driver = Search::new(node.root()).find().unwrap();
+        let volume = Store::open(root.path().join("volumes")).unwrap().build(&driver).unwrap();
+        let arguments = ["--ignored", "--exact", "worker"].map(Into::into).into();
+        let nvml =
+            Nvml::new(std::env::current_exe().unwrap(), arguments, Deadlines { slow: LIMIT, query: LIMIT });
+        let uuids = node.state().unwrap().gpus.into_iter().map(|gpu| gpu.uuid).collect();
+        Self { node, nvml: nvml.taking_turns_in(root.path()), volume, uuids, _root: root }
+    }
+
+    fn library(&self) -> PathBuf {
+        self.volume.path().join("lib64/libnvidia-ml.so.1")
+    }
+
+    fn settings(&self, gpu: usize) -> Settings<'_> {
+        Settings::new(&self.nvml, self.volume.path(), &self.uuids[gpu])
+    }
+
+    fn groups(&self, nvml: &Nvml) -> Vec<String> {
+        let kernel = Kernel::new(self.node.root().join("proc"), self.node.root().join("sys"));
+        let inventory = Inventory::discover(nvml, &self.library(), &kernel).unwrap();
+        inventory.gpus.into_iter().map(|gpu| gpu.nvlink_group.unwrap_or_default()).collect()
+    }
+}
+
+#[test]
+fn settings_reach_one_gpu_and_last_until_a_reboot() {
+    let host = Host::new(2, Nvlink::None);
+    let read = |gpu| (host.settings(gpu).compute_mode().unwrap(), host.settings(gpu).time_slice().unwrap());
+    let usual = (ComputeMode::Default, TimeSlice::Default);
+    for (mode, slice, shown) in [
+        (ComputeMode::Prohibited, TimeSlice::Short, "compute mode Prohibited, time slice Short"),
+        (ComputeMode::Default, TimeSlice::Medium, "compute mode Default, time slice Medium"),
+        (ComputeMode::ExclusiveProcess, TimeSlice::Long, "compute mode Exclusive_Process, time slice Long"),
+    ] {
+        host.settings(1).set_compute_mode(mode).unwrap();
+        host.settings(1).set_time_slice(slice).unwrap();
+        assert_eq!([read(0), read(1)], [usual, (mode, slice)]);
+        assert_eq!(host.node.settings(1).unwrap().to_string(), shown);
+    }
+    host.node.reboot().unwrap();
+    assert_eq!(read(1), usual);
+}
+
+#[test]
+fn a_missing_setting_a_refusal_and_a_hang_are_told_apart() {
+    let host = Host::new(1, Nvlink::None);
+    let set_with = |effect| {
+        host.node.fail("nvmlSimSetTimeSlice", effect, None).unwrap();
+        host.settings(0).set_time_slice(TimeSlice::Long).unwrap_err()
+    };
+    assert!(matches!(set_with(Effect::NotSupported), SettingError::NotSupported(_)));
+    let refusal = set_with(Effect::Unknown);
+    assert!(
+        matches!(&refusal, SettingError::Nvml(NvmlError::Refused(text)) if text.contains("GPU 0 : Unknown Error"))
+    );
+    assert_eq!(set_with(Effect::Hang), NvmlError::Hung(LIMIT).into());
+    host.node.repair().unwrap();
+    assert_eq!(host.settings(0).time_slice(), Ok(TimeSlice::Default));
+
+    host.node.fail("nvmlDeviceSetComputeMode", Effect::NotSupported, None).unwrap();
+    let outcome = host.settings(0).set_compute_mode(ComputeMode::ExclusiveProcess);
+    assert!(matches!(outcome, Err(SettingError::NotSupported(_))));
+}
+
+#[test]
+fn groups_follow_the_wiring_and_a_hang_costs_only_one_gpus_group() {
+    let (first, second) = ("nvlink-0000-1a-00-0", "nvlink-0000-22-00-0");
+    for (nvlink, groups) in [(Nvlink::None, [""; 5]), (Nvlink::Pairs, [first, first, second, second, ""])] {
+        let host = Host::new(5, nvlink);
+        assert_eq!(host.groups(&host.nvml), groups);
+    }
+    let host = Host::new(4, Nvlink::All);
+    host.node.lose(0).unwrap();
+    host.node.fail("nvmlDeviceGetNvLinkState", Effect::Hang, Some(1)).unwrap();
+    assert_eq!(host.groups(&host.nvml), ["", "nvswitch", "nvswitch"]);
+}
+
+#[test]
+fn an_excluded_gpu_is_not_opened_for_its_links_or_its_usage() {
+    let host = Host::new(3, Nvlink::All);
+    let nvml = host.nvml.only_for(["0000:1b:00.0", "0000:22:00.0"].map(|at| at.parse().unwrap()).into());
+    assert_eq!(host.groups(&nvml), ["nvswitch"; 2]);
+    assert_eq!(GpuUsage::measure(&nvml, &host.library()).unwrap().len(), 2);
+    assert_eq!(["0", "1"].map(|gpu| host.node.root().join(OPENED).join(gpu).exists()), [false, true]);
+}
+
+#[test]
+fn usage_shows_each_process_on_its_device() {
+    let host = Host::new(3, Nvlink::All);
+    host.node.partition(1, "1g.10gb").unwrap();
+    let instance = host.node.state().unwrap().gpus[1].mig.instances.keys().next().copied();
+    for (gpu, pid, instance) in [(0, 8, None), (0, 7, None), (1, 9, instance)] {
+        host.node.run(gpu, Process { pid, memory_mib: 100 * pid, utilization: 20, instance }).unwrap();
+    }
+    host.node.lose(2).unwrap();
+
+    let answers = GpuUsage::measure(&host.nvml, &host.library()).unwrap();
+    let [Ok(whole), Ok(split), Err(_)] = &answers[..] else { panic!("{answers:?}") };
+    let processes = |gpu: &GpuUsage| {
+        Vec::from_iter(
+            gpu.processes.iter().flatten().map(|p| (p.pid, p.used_bytes.unwrap() >> 20, p.instance_id)),
+        )
+    };
+    assert_eq!(processes(whole), [(7, 700, None), (8, 800, None)]);
+    assert_eq!(
+        (whole.memory.unwrap().used_bytes >> 20, whole.utilization.unwrap().compute_percent),
+        (1500, 40)
+    );
+    assert_eq!((processes(split), split.utilization), (vec![(9, 900, instance)], None));
+    let memory = split.partitions[0].memory.unwrap();
+    assert_eq!((memory.used_bytes >> 20, memory.total_bytes >> 30), (900, 9));
+}
