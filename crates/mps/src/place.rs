@@ -1,0 +1,161 @@
+//! One daemon's directories.
+
+use std::ffi::CString;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::XattrFlags;
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, UnmountFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::files::{self, PASSABLE, failed_to, if_exists};
+
+/// Clients may run as any user.
+const FOR_ANYONE: u32 = 0o1777;
+/// Keeps a client from filling the host's disk through the pipe directory, and the daemon through its log.
+const SMALL_MIB: u64 = 4;
+
+pub(crate) struct Place(PathBuf);
+
+/// How the last start went.
+#[derive(Serialize, Deserialize)]
+struct Report {
+    /// The text of the wish that it is about.
+    wish: String,
+    failure: Option<String>,
+}
+
+impl Place {
+    pub(crate) fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn pipe(&self) -> PathBuf {
+        self.0.join("pipe")
+    }
+
+    pub(crate) fn shm(&self) -> PathBuf {
+        self.0.join("shm")
+    }
+
+    pub(crate) fn log(&self) -> PathBuf {
+        self.0.join("log")
+    }
+
+    /// Makes the place and locks it. `None` if another process has it, or has just removed it.
+    pub(crate) fn occupy(&self) -> Result<Option<File>, Error> {
+        files::make_directory(&self.0, PASSABLE)?;
+        self.try_lock()
+    }
+
+    /// Readies the directories for a start. They stay the same ones, since containers have them mounted.
+    pub(crate) fn furnish(&self, shm_mib: u64, may_mount: bool) -> Result<(), Error> {
+        for (path, mode, mib) in [
+            (self.pipe(), FOR_ANYONE, SMALL_MIB),
+            (self.shm(), FOR_ANYONE, shm_mib),
+            (self.log(), 0o755, SMALL_MIB),
+        ] {
+            files::make_directory(&path, mode)?;
+            if may_mount {
+                self.mount_tmpfs(&path, mode, mib).map_err(failed_to("mount a tmpfs at", &path))?;
+            }
+            share_with_containers(&path).map_err(failed_to("label", &path))?;
+        }
+        // The daemon is root, and would follow a link that a client has left in place of one of its files.
+        [self.pipe(), self.log()].iter().try_for_each(|path| empty(path).map_err(failed_to("empty", path)))
+    }
+
+    /// Only for the holder of its lock.
+    fn remove(&self) -> Result<(), Error> {
+        for path in [self.pipe(), self.shm(), self.log()] {
+            while rustix::mount::unmount(&path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
+        }
+        if_exists(fs::remove_dir_all(&self.0)).map(drop).map_err(failed_to("remove", &self.0))
+    }
+
+    /// Returns whether it is gone.
+    pub(crate) fn remove_if_abandoned(&self) -> Result<bool, Error> {
+        if let Some(_lock) = self.try_lock()? {
+            self.remove()?;
+        }
+        Ok(!self.0.try_exists().map_err(failed_to("look for", &self.0))?)
+    }
+
+    pub(crate) fn report(&self, wish: &str, outcome: Result<(), &str>) -> Result<(), Error> {
+        let report = Report { wish: wish.into(), failure: outcome.err().map(Into::into) };
+        let path = self.report_file();
+        files::replace(&path, &serde_json::to_string(&report).map_err(failed_to("write", &path))?)
+    }
+
+    pub(crate) fn retract_report(&self) -> Result<(), Error> {
+        files::remove(&self.report_file())
+    }
+
+    pub(crate) fn outcome_of(&self, wish: &str) -> Result<Option<Result<(), String>>, Error> {
+        let report =
+            files::read(&self.report_file())?.and_then(|text| serde_json::from_str::<Report>(&text).ok());
+        Ok(report.filter(|report| report.wish == wish).map(|report| report.failure.map_or(Ok(()), Err)))
+    }
+
+    fn report_file(&self) -> PathBuf {
+        self.0.join("report")
+    }
+
+    fn try_lock(&self) -> Result<Option<File>, Error> {
+        let attempt = || {
+            let Some(lock) = if_exists(File::open(&self.0))? else { return Ok(None) };
+            match lock.try_lock() {
+                Ok(()) => Ok((lock.metadata()?.nlink() > 0).then_some(lock)),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(cause)) => Err(cause),
+            }
+        };
+        attempt().map_err(failed_to::<io::Error>("lock", &self.0))
+    }
+
+    fn mount_tmpfs(&self, path: &Path, mode: u32, mib: u64) -> io::Result<()> {
+        if path.metadata()?.dev() != self.0.metadata()?.dev() {
+            return Ok(());
+        }
+        let options = CString::new(format!("size={mib}m,mode={mode:o}"))?;
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        Ok(rustix::mount::mount("mps", path, "tmpfs", flags, options.as_c_str())?)
+    }
+}
+
+fn empty(directory: &Path) -> io::Result<()> {
+    fs::read_dir(directory)?.try_for_each(|entry| {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            fs::remove_dir_all(entry.path())
+        } else {
+            fs::remove_file(entry.path())
+        }
+    })
+}
+
+/// Labels a directory if its parent has a label, which is how a host with SELinux looks.
+fn share_with_containers(path: &Path) -> io::Result<()> {
+    const ATTRIBUTE: &str = "security.selinux";
+    if path.parent().is_none_or(|parent| rustix::fs::getxattr(parent, ATTRIBUTE, &mut [0u8; 0]).is_err()) {
+        return Ok(());
+    }
+    match rustix::fs::lsetxattr(
+        path,
+        ATTRIBUTE,
+        b"system_u:object_r:container_file_t:s0\0",
+        XattrFlags::empty(),
+    ) {
+        // A policy without this type, a filesystem with one fixed label, or no root.
+        Err(Errno::INVAL | Errno::NOTSUP | Errno::PERM | Errno::ACCESS) => Ok(()),
+        other => Ok(other?),
+    }
+}

@@ -1,0 +1,120 @@
+//! Talking to a daemon. Its protocol is private, so that goes through NVIDIA's front end.
+
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use crate::Daemon;
+
+const MAX_ANSWER_BYTES: u64 = 1024;
+const GET_PERCENTAGE: &str = "get_default_active_thread_percentage";
+
+pub(super) struct Control {
+    volume: PathBuf,
+    pipe: PathBuf,
+    limit: Duration,
+}
+
+impl Control {
+    pub(super) fn new(volume: &Path, pipe: PathBuf, limit: Duration) -> Self {
+        Self { volume: volume.into(), pipe, limit }
+    }
+
+    /// The program, which is both the daemon and its front end. It finds the server on the `PATH`.
+    pub(super) fn command(&self) -> Command {
+        let mut command = Command::new(self.volume.join("bin/nvidia-cuda-mps-control"));
+        command
+            .env_clear()
+            .env("PATH", self.volume.join("bin"))
+            .env("LD_LIBRARY_PATH", self.volume.join("lib64"));
+        command.env("CUDA_MPS_PIPE_DIRECTORY", &self.pipe);
+        command
+    }
+
+    pub(super) fn ping(&self) -> Result<(), String> {
+        self.ask(GET_PERCENTAGE).map(drop)
+    }
+
+    /// The daemon drops a bad value in silence, so each is read back.
+    pub(super) fn set_limits(&self, daemon: &Daemon) -> Result<(), String> {
+        if let Some(percentage) = daemon.thread_percentage {
+            let set = format!("set_default_active_thread_percentage {percentage}");
+            self.set(&set, GET_PERCENTAGE, |shown| shown.parse() == Ok(f32::from(percentage)))?;
+        }
+        // By ordinal: given a UUID, drivers 535 and 550 clear the limit of device 0 instead.
+        for (ordinal, device) in daemon.devices.iter().enumerate() {
+            let Some(mib) = device.memory_limit_mib else { continue };
+            let set = format!("set_default_device_pinned_mem_limit {ordinal} {mib}M");
+            let get = format!("get_default_device_pinned_mem_limit {ordinal}");
+            self.set(&set, &get, |shown| shows_limit(shown, mib.get()))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn ask(&self, line: &str) -> Result<String, String> {
+        self.run(line).map_err(|cause| format!("the MPS command `{line}` failed: {cause}"))
+    }
+
+    fn set(&self, set: &str, get: &str, is_right: impl Fn(&str) -> bool) -> Result<(), String> {
+        self.ask(set)?;
+        let shown = self.ask(get)?;
+        is_right(&shown).then_some(()).ok_or_else(|| format!("after `{set}`, the MPS daemon shows {shown:?}"))
+    }
+
+    fn run(&self, line: &str) -> io::Result<String> {
+        let (mut socket, theirs) = UnixStream::pair()?;
+        writeln!(socket, "{line}")?;
+        socket.shutdown(std::net::Shutdown::Write)?;
+        let theirs = OwnedFd::from(theirs);
+        let mut front_end =
+            self.command().stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs).spawn()?;
+        let start = Instant::now();
+        let status = loop {
+            match front_end.try_wait()? {
+                Some(status) => break status,
+                None if start.elapsed() < self.limit => std::thread::sleep(Duration::from_millis(3)),
+                None => {
+                    front_end.kill().and_then(|()| front_end.wait())?;
+                    return Err(io::Error::other(format!("no answer within {:?}", self.limit)));
+                }
+            }
+        };
+        // All that it wrote has arrived. If it left its command unread, an error follows that.
+        let mut answer = Vec::new();
+        socket.set_nonblocking(true)?;
+        let _ = socket.take(MAX_ANSWER_BYTES).read_to_end(&mut answer);
+        let answer = String::from_utf8_lossy(&answer).trim().to_owned();
+        if status.success() { Ok(answer) } else { Err(io::Error::other(format!("{answer} ({status})"))) }
+    }
+}
+
+/// From 1 GiB on, the daemon shows only whole ones.
+fn shows_limit(shown: &str, mib: u64) -> bool {
+    match shown.strip_suffix('G') {
+        Some(gib) => mib >= 1024 && gib.parse() == Ok(mib >> 10),
+        None => shown.strip_suffix('M').is_some_and(|shown| shown.parse() == Ok(mib)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_limit_shows_exactly_or_in_whole_gibibytes(mib in 1..3000u64, other in "([1-9][0-9]{0,22})?[GMé]?") {
+            let (exact, whole) = (format!("{mib}M"), format!("{}G", mib / 1024));
+            prop_assert!(shows_limit(&exact, mib));
+            prop_assert_eq!(shows_limit(&whole, mib), mib >= 1024);
+            prop_assert_eq!(shows_limit(&other, mib), other == exact || other == whole);
+        }
+    }
+}

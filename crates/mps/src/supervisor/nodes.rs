@@ -1,0 +1,33 @@
+//! Device nodes. A container's `/dev` is a snapshot from its start, and lacks those of later partitions.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use rustix::fs::{CWD, FileType, Mode};
+
+use crate::files::{self, failed_to};
+use crate::{DeviceNode, Error};
+
+/// Daemons share the control nodes.
+static MAKING: Mutex<()> = Mutex::new(());
+
+/// Makes a node that any user may open, since a server runs as its client's.
+pub(super) fn make(dev: &Path, node: &DeviceNode) -> Result<(), Error> {
+    let _making = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(path) = node.below_dev().map(|rest| dev.join(rest)) else { return Ok(()) };
+    let number = rustix::fs::makedev(node.major, node.minor);
+    if let Some(parent) = path.parent().filter(|parent| !parent.is_dir()) {
+        files::make_directory(parent, 0o755)?;
+    }
+    if !path
+        .symlink_metadata()
+        .is_ok_and(|found| found.file_type().is_char_device() && found.rdev() == number)
+    {
+        files::remove(&path)?;
+        rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), number)
+            .map_err(failed_to("make the device node", &path))?;
+    }
+    fs::set_permissions(&path, Permissions::from_mode(0o666)).map_err(failed_to("open up", &path))
+}
