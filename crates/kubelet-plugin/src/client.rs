@@ -27,12 +27,19 @@ const READ_TIMEOUT: Duration = Duration::from_secs(310);
 ///
 /// It has no rate limit, and does not retry: each caller does that, within its own deadline.
 pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client, BoxError> {
-    let mut config = match kubeconfig {
-        Some(path) => {
-            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
-                .await?
-        }
-        None => Config::infer().await?,
+    connect_in_context(kubeconfig, None).await
+}
+
+/// Like [`connect`], with one of the kubeconfig's contexts in place of its current one.
+pub async fn connect_in_context(
+    kubeconfig: Option<&Path>,
+    context: Option<&str>,
+) -> Result<Client, BoxError> {
+    let choice = KubeConfigOptions { context: context.map(String::from), ..Default::default() };
+    let mut config = match (kubeconfig, context) {
+        (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await?,
+        (None, Some(_)) => Config::from_kubeconfig(&choice).await?,
+        (None, None) => Config::infer().await?,
     };
     (config.default_retry, config.read_timeout) = (false, Some(READ_TIMEOUT));
     let Some(verifier) = SelfSignedServer::of(&config) else { return Ok(Client::try_from(config)?) };

@@ -20,7 +20,7 @@ mod slices;
 mod sockets;
 
 pub use claims::{Allocation, ClaimError, Claims, PodRef};
-pub use client::{connect, watch};
+pub use client::{connect, connect_in_context, watch};
 pub use driver::{ClaimRef, Driver, PreparedDevice};
 pub use events::Events;
 pub use health::{DeviceHealth, Health};
@@ -47,8 +47,9 @@ mod proto {
     }
 }
 
-/// kube's own texts stop at `ServiceError: client error (Connect)`, or print a whole `Status`.
-fn describe(error: &kube::Error) -> String {
+/// An error's cause in one line. kube's own texts stop at `ServiceError: client error (Connect)`,
+/// or print a whole `Status`.
+pub fn describe(error: &kube::Error) -> String {
     if let kube::Error::Api(status) = error {
         return format!("{} ({})", status.message, status.code);
     }

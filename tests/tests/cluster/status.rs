@@ -45,7 +45,8 @@ fn a_held_gpu_has_its_pod_and_the_waiting_claims_have_their_reasons() {
 
     let directory = tempfile::tempdir().unwrap();
     testkit::link(directory.path().join("kubectl-gpu_dra"), program("gpu-dra"));
-    let tables = cluster.run(&format!("PATH={}:$PATH kubectl gpu-dra status", directory.path().display()));
+    let path = directory.path().display();
+    let tables = cluster.run(&format!("PATH={path}:$PATH kubectl gpu-dra status --context local"));
     assert_has(tables, "1 GPU, 1 held; 2 pending claims");
 }
 

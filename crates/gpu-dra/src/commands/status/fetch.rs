@@ -6,14 +6,12 @@ use std::time::Duration;
 
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::ListParams;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config, Resource};
+use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
 use super::Options;
 use super::claims::Claims;
 use super::cluster::{Cluster, Collector};
-use crate::{Fatal, runtime};
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 const PAGE_SIZE: u32 = 500;
@@ -22,7 +20,9 @@ const SLICE_PAGE_SIZE: u32 = 50;
 
 pub async fn snapshot(options: &Options) -> Result<(Claims, Cluster), String> {
     let client =
-        connect(options).await.map_err(|cause| format!("{cause}; check --kubeconfig and --context"))?;
+        kubelet_plugin::connect_in_context(options.kubeconfig.as_deref(), options.context.as_deref())
+            .await
+            .map_err(|cause| format!("no access to a cluster: {cause}; check --kubeconfig and --context"))?;
     let mut claims = Claims::default();
     let everything = ListParams::default().limit(PAGE_SIZE);
     list(&client, everything.clone(), |class| claims.add_class(class)).await?;
@@ -45,15 +45,6 @@ pub async fn snapshot(options: &Options) -> Result<(Claims, Cluster), String> {
     }
     let cluster = collector.finish();
     Ok((claims, cluster))
-}
-
-async fn connect(options: &Options) -> Result<Client, Fatal> {
-    if options.context.is_none() {
-        return runtime::connect(options.kubeconfig.as_deref()).await;
-    }
-    let file = options.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
-    let choice = KubeConfigOptions { context: options.context.clone(), ..Default::default() };
-    Ok(Config::from_custom_kubeconfig(file, &choice).await?.try_into()?)
 }
 
 async fn list<K>(client: &Client, mut request: ListParams, mut take: impl FnMut(K)) -> Result<(), String>
