@@ -1,75 +1,181 @@
-//! Notices a container runtime that ignores CDI. The plugin never edits or restarts the runtime.
+//! The container runtime's configuration, and a warning if it ignores CDI. Nothing here edits or restarts it.
 
 use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use driver_volume::Root;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 
-const DEFAULT_CONFIG: &str = "/etc/containerd/config.toml";
-const MAX_CONFIG_BYTES: u64 = 1 << 20;
+use crate::claims::containers::{pod_of, processes};
 
-/// Only containerd 1.x has CDI off by default, and it then starts pods without their GPUs and without an error.
+const CONTAINERD: &str = "containerd";
+const CRI_O: &str = "crio";
+const MAX_CONFIG_BYTES: u64 = 1 << 20;
+const MAX_INCLUDED_FILES: usize = 64;
+
+/// With CDI off, containerd starts pods without their GPUs and without an error.
 pub async fn warn_if_cdi_is_off(client: Client, node_name: String, host_proc: PathBuf) {
     let Ok(node) = Api::<Node>::all(client).get(&node_name).await else { return };
-    let runtime =
+    let version =
         node.status.and_then(|status| status.node_info).unwrap_or_default().container_runtime_version;
-    if runtime.starts_with("containerd://1.")
-        && let Ok(Some(config)) = tokio::task::spawn_blocking(move || config_without_cdi(&host_proc)).await
+    if let Ok(Ok(running)) = tokio::task::spawn_blocking(move || Runtime::running(&host_proc)).await
+        && running.iter().all(|runtime| runtime.has_cdi_on(Some(&version)) == Some(false))
+        && let Some(Runtime { config, .. }) = running.last()
     {
         tracing::error!(
-            "CDI seems to be off in {runtime}, so pods would start without their GPUs. Set `enable_cdi = true` \
-             under [plugins.\"io.containerd.grpc.v1.cri\"] in {config}, and restart containerd"
+            "CDI seems to be off in {version}, so pods would start without their GPUs. Set `enable_cdi = true` \
+             in the CRI plugin's section of {config}, and restart containerd"
         );
     }
 }
 
-/// The configuration file of the host's containerd, unless one that runs may have CDI on.
-fn config_without_cdi(proc: &Path) -> Option<String> {
-    let processes = fs::read_dir(proc).ok()?.flatten().map(|entry| entry.path());
-    let is_containerd =
-        |process: &PathBuf| fs::read(process.join("comm")).is_ok_and(|name| name == b"containerd\n");
-    let mut without = None;
-    for process in processes.filter(is_containerd) {
-        let arguments = fs::read_to_string(process.join("cmdline")).ok()?;
-        let path = config_path(&arguments);
-        let config = Root::open(&process.join("root")).ok()?.read(path, MAX_CONFIG_BYTES).unwrap_or_default();
-        if may_enable_cdi(&String::from_utf8_lossy(&config)) {
-            return None;
-        }
-        without = Some(path.to_owned());
+/// A containerd or CRI-O that runs on the host.
+pub struct Runtime {
+    pub name: &'static str,
+    /// The path of its main file.
+    pub config: String,
+    /// That file and those that it includes, in the order in which they take effect.
+    text: String,
+    root: Root,
+}
+
+impl Runtime {
+    pub fn running(host_proc: &Path) -> io::Result<Vec<Self>> {
+        let found = host_processes(host_proc, &[CONTAINERD, CRI_O])?;
+        found.into_iter().map(|(name, process)| Self::of(name, &process)).collect()
     }
-    without
+
+    fn of(name: &'static str, process: &Path) -> io::Result<Self> {
+        let (arguments, root) =
+            (fs::read_to_string(process.join("cmdline"))?, Root::open(&process.join("root"))?);
+        let usual = if name == CRI_O { "/etc/crio/crio.conf" } else { "/etc/containerd/config.toml" };
+        let config = flag_value(&arguments, &["-c", "--config"]).unwrap_or(usual);
+        let read = |path: &Path| match root.read(path, MAX_CONFIG_BYTES) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
+                Ok(String::new())
+            }
+            bytes => bytes.map(|bytes| without_comments(&String::from_utf8_lossy(&bytes))),
+        };
+        let mut text = read(config.as_ref())?;
+        let patterns = match name {
+            CRI_O => vec![
+                Path::new(flag_value(&arguments, &["-d", "--config-dir"]).unwrap_or("/etc/crio/crio.conf.d"))
+                    .join("*"),
+            ],
+            _ => setting(&text, "imports")
+                .iter()
+                .flatten()
+                .map(|import| Path::new(config).with_file_name(import))
+                .collect(),
+        };
+        for path in patterns.iter().flat_map(|pattern| expand(&root, pattern)).take(MAX_INCLUDED_FILES) {
+            text += &read(&path)?;
+        }
+        Ok(Self { name, config: config.into(), text, root })
+    }
+
+    /// The last value of a key in any section: one text, or a list's.
+    pub fn setting(&self, key: &str) -> Option<Vec<&str>> {
+        setting(&self.text, key)
+    }
+
+    /// `version` is as the kubelet reports it. Only containerd 1 has CDI off by default.
+    pub fn has_cdi_on(&self, version: Option<&str>) -> Option<bool> {
+        if let Some(value) = self.setting("enable_cdi") {
+            return Some(value == ["true"]);
+        }
+        let is_newer = self.name == CRI_O || self.setting("version").is_some_and(|format| format == ["3"]);
+        if is_newer { Some(true) } else { Some(!version?.strip_prefix("containerd://")?.starts_with("1.")) }
+    }
+
+    /// Whether a file exists in its mount namespace.
+    pub fn sees(&self, path: &Path) -> bool {
+        self.root.resolve(path).is_ok()
+    }
 }
 
-fn config_path(command_line: &str) -> &str {
-    let mut words = command_line.split(['\0', '=']).skip_while(|word| !matches!(*word, "-c" | "--config"));
-    words.nth(1).unwrap_or(DEFAULT_CONFIG)
+/// The processes of these names that are in no pod, each with its name and directory.
+pub fn host_processes(host_proc: &Path, names: &[&'static str]) -> io::Result<Vec<(&'static str, PathBuf)>> {
+    let named = |(_, process): (u32, PathBuf)| {
+        let own = fs::read_to_string(process.join("comm")).ok()?;
+        Some((*names.iter().find(|name| **name == own.trim_end())?, process))
+    };
+    Ok(processes(host_proc)?.filter_map(named).filter(|(_, process)| pod_of(process).is_none()).collect())
 }
 
-/// The setting may also be in any file that this one imports.
-fn may_enable_cdi(config: &str) -> bool {
-    let mut settings =
-        config.lines().map(|line| line.split('#').next().unwrap_or_default().replace([' ', '\t'], ""));
-    settings.any(|setting| {
-        setting.contains("enable_cdi=true") || setting.starts_with("imports=") && setting != "imports=[]"
-    })
+/// What follows one of these flags in a process's `cmdline`.
+pub fn flag_value<'a>(command_line: &'a str, flags: &[&str]) -> Option<&'a str> {
+    command_line.split(['\0', '=']).skip_while(|word| !flags.contains(word)).nth(1)
+}
+
+/// The files of a path whose last part may have one `*`.
+fn expand(root: &Root, pattern: &Path) -> Vec<PathBuf> {
+    let halves = pattern.file_name().and_then(|name| name.to_str()?.split_once('*'));
+    let Some(((start, end), directory)) = halves.zip(pattern.parent()) else { return vec![pattern.into()] };
+    let names = root.resolve(directory).and_then(|entry| entry.list()).unwrap_or_default();
+    names
+        .iter()
+        .filter(|name| name.starts_with(start) && name.ends_with(end))
+        .map(|name| directory.join(name))
+        .collect()
+}
+
+fn without_comments(text: &str) -> String {
+    text.lines().flat_map(|line| [line.split('#').next().unwrap_or_default(), "\n"]).collect()
+}
+
+/// Enough of TOML for keys whose names are unique and whose values have no commas.
+fn setting<'a>(text: &'a str, key: &str) -> Option<Vec<&'a str>> {
+    let value = text.rmatch_indices(key).find_map(|(at, _)| {
+        let is_whole = !text[..at].ends_with(|c: char| c.is_alphanumeric() || c == '_');
+        text[at + key.len()..].trim_start_matches([' ', '\t', '"']).strip_prefix('=').filter(|_| is_whole)
+    })?;
+    let items = match value.trim_start().strip_prefix('[') {
+        Some(list) => list.split(']').next(),
+        None => value.split(['\n', ',', '}']).next(),
+    };
+    let plain = items?.split(',').map(|item| item.trim().trim_matches(['"', '\'']));
+    Some(plain.filter(|item| !item.is_empty()).collect())
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
-    fn the_setting_is_read_from_the_file_that_containerd_was_given() {
-        let paths = ["containerd\0", "containerd\0-c\0/k3s.toml\0", "containerd\0--config=/a.toml\0"]
-            .map(config_path);
-        assert_eq!(paths, [DEFAULT_CONFIG, "/k3s.toml", "/a.toml"]);
-        assert_eq!(["  enable_cdi = true # on", "imports = [\"conf.d/*\"]"].map(may_enable_cdi), [true; 2]);
-        assert_eq!(
-            ["# enable_cdi = true", "enable_cdi = false", "imports = []"].map(may_enable_cdi),
-            [false; 3]
-        );
+    fn the_setting_is_read_from_the_file_that_containerd_was_given_and_from_its_imports() {
+        let proc = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| testkit::write(proc.path().join("7").join(name), text);
+        let has_cdi_on = |version| Runtime::running(proc.path()).unwrap()[0].has_cdi_on(version);
+        write("comm", "containerd\n");
+        write("cmdline", "containerd\0--config=/k3s/main.toml\0");
+        write("root/k3s/main.toml", "imports = [\"conf.d/*.toml\"]\n# enable_cdi = true");
+        write("root/k3s/conf.d/a.old", "enable_cdi = true");
+        let versions = [Some("containerd://1.7.2"), Some("containerd://2.0.0"), None];
+        assert_eq!(versions.map(has_cdi_on), [Some(false), Some(true), None]);
+        for on in [true, false] {
+            write("root/k3s/conf.d/a.toml", &format!("enable_cdi = {on} # by hand"));
+            assert_eq!(versions.map(has_cdi_on), [Some(on); 3]);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn the_last_list_of_that_very_key_counts(
+            before in "(?s).{0,40}",
+            items in prop::collection::vec("[a-zé/*.]{1,8}", 0..4),
+            gap in "[ \n\t]{0,3}",
+        ) {
+            let list: String = items.iter().map(|item| format!("'{item}',{gap}")).collect();
+            let text = format!("key = 1\n{before}\n\tkey=[{gap}{list}]\nmy_key = 2\nkey_two = 3");
+            prop_assert_eq!(setting(&text, "key").unwrap(), items);
+        }
     }
 }
