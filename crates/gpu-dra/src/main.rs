@@ -9,6 +9,7 @@ mod imex;
 mod layout;
 mod node;
 mod plugin;
+mod rivals;
 mod runtime;
 mod specs;
 
@@ -27,6 +28,7 @@ fn run(command: Command) -> Result<(), Fatal> {
         Command::Plugin(options) => plugin::run(*options),
         Command::Controller(options) => controller::run(options),
         Command::Devices(options) => commands::devices::run(&options),
+        Command::Doctor(options) => commands::doctor::run(&options),
         Command::Status(options) => commands::status::run(&options),
         Command::Validate(options) => commands::validate::run(&options),
         Command::Completions(options) => commands::completions::run(&options),

@@ -50,7 +50,12 @@ impl Ledger {
         {
             fs::create_dir_all(&path).map_err(at(&path))?;
         }
-        Ok(Self { directory: directory.into() })
+        Ok(Self::at(directory))
+    }
+
+    /// Makes no directory, for those who only read.
+    pub fn at(directory: &Path) -> Self {
+        Self { directory: directory.into() }
     }
 
     /// Orders everything that is done to one claim.
@@ -103,7 +108,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn read_as_stored(&self, uid: &str) -> Result<Option<Record>, StateError> {
+    pub fn read_as_stored(&self, uid: &str) -> Result<Option<Record>, StateError> {
         read_record(&self.record_path(uid), uid)
     }
 

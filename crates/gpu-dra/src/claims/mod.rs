@@ -29,7 +29,7 @@ pub use ledger::{Ledger, StateError, replace};
 use locks::Lock;
 pub use partitions::MODE_PATIENCE;
 use plan::Refusal;
-pub use record::{HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
+pub use record::{HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage, Unreadable};
 pub use seal::checksum;
 use tokio::sync::watch;
 

@@ -5,6 +5,7 @@ mod gates;
 mod logging;
 mod mig;
 mod node;
+mod places;
 mod plugin;
 
 use std::ffi::OsString;
@@ -14,9 +15,10 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use controller::ControllerOptions;
 pub use mig::{LayoutMode, MigOptions};
 pub use node::{HostSocket, NodeOptions, absolute};
+pub use places::PlaceOptions;
 pub use plugin::PluginOptions;
 
-use crate::commands::{cdi, completions, devices, status, validate, volume};
+use crate::commands::{cdi, completions, devices, doctor, status, validate, volume};
 
 /// A Kubernetes DRA driver for NVIDIA GPUs.
 #[derive(Parser)]
@@ -26,8 +28,10 @@ pub enum Command {
     Plugin(Box<PluginOptions>),
     /// Publish IMEX channels for each NVLink clique of the cluster
     Controller(ControllerOptions),
-    /// Show the devices that the plugin would publish on this node
+    /// Show this node's GPUs and partitions, with their links, health and holders
     Devices(devices::Options),
+    /// Check this node and its cluster, and name the fix for each failure
+    Doctor(doctor::Options),
     /// Show who holds which GPUs across the cluster, what is free, and why claims wait
     Status(status::Options),
     /// Check the claims, device classes and configs in manifests, without a cluster
@@ -81,6 +85,20 @@ pub enum CdiCommand {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn in_the_plugin_s_pod_the_node_s_commands_find_its_settings() {
+        let program = Command::command();
+        let flags = |name| program.find_subcommand(name).unwrap().get_arguments();
+        for flag in flags("doctor").chain(flags("devices")).filter(|flag| flag.get_id() != "output") {
+            let plugins = flags("plugin").find(|other| other.get_long() == flag.get_long()).unwrap();
+            assert_eq!(flag.get_env(), plugins.get_env());
+            assert!(
+                flag.get_default_values().is_empty()
+                    || flag.get_default_values() == plugins.get_default_values()
+            );
+        }
+    }
 
     #[test]
     fn every_flag_is_in_the_manual() {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use driver_volume::{DriverVersion, Search};
+use driver_volume::{DriverVersion, Root, Search};
 use nvidia::{Deadlines, Kernel, Nvml};
 
 const USUAL_CONTAINER_DRIVER_ROOT: &str = "/driver-root";
@@ -65,6 +65,24 @@ impl NodeOptions {
             Ok(relative) if self.host_root.is_dir() => self.host_root.join(relative),
             _ => host_path.into(),
         }
+    }
+
+    /// The same, with its links followed as the host would follow them, if it exists.
+    pub fn resolve_on_host(&self, host_path: &Path) -> PathBuf {
+        let found =
+            Root::open(&self.through_host_root("/".as_ref())).and_then(|host| host.resolve(host_path));
+        self.through_host_root(found.as_ref().map_or(host_path, |entry| entry.path()))
+    }
+
+    /// Where this process sees the driver's nodes, and the way from its paths to the host's.
+    pub fn dev_directory(&self) -> (PathBuf, cdi::RootTransform) {
+        let (root, host_root) = (self.driver_root(), self.host_driver_root());
+        let (dev, host_dev) = match &self.nvidia_dev_root {
+            Some(dev_root) => (self.through_host_root(dev_root).join("dev"), dev_root.join("dev")),
+            None if root.join("dev").is_dir() => (root.join("dev"), host_root.join("dev")),
+            None => (self.through_host_root("/dev".as_ref()), "/dev".into()),
+        };
+        (dev.clone(), cdi::RootTransform::new(cdi::Side::Host, root, host_root).and(dev, host_dev))
     }
 
     pub fn kernel(&self) -> Kernel {

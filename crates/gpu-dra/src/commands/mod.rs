@@ -3,6 +3,8 @@
 pub mod cdi;
 pub mod completions;
 pub mod devices;
+pub mod doctor;
+mod local;
 mod selector;
 pub mod status;
 mod text;

@@ -11,12 +11,12 @@ mod volume;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-pub use device_nodes::{DeviceNode, DeviceNodes};
+pub use device_nodes::{DeviceNode, DeviceNodes, number_of};
 use driver_volume::{Root, Stamp, Store, StoreError, Volume};
 use nvidia::{Gpu, Inventory, Nvml, NvmlError};
 pub use uvm::exec_in_root;
 
-use self::exclusions::Exclusions;
+pub use self::exclusions::Exclusions;
 use crate::cli::{HostSocket, NodeOptions};
 use crate::devices::{Catalogue, Holdings};
 
@@ -216,7 +216,7 @@ impl Scanner {
         warnings.extend(inventory.problems.iter().cloned());
         warnings.extend(inventory.gpus.is_empty().then(|| "NVML shows no usable GPU".into()));
 
-        let (dev, to_host) = self.dev_directory();
+        let (dev, to_host) = self.options.dev_directory();
         let device_nodes = match DeviceNodes::find(&kernel.majors(), &dev) {
             Err(Unavailable::NoUvm(_)) => {
                 uvm::load(&self.options.driver_root(), modprobe.as_deref()).map_err(Unavailable::NoUvm)?;
@@ -243,17 +243,6 @@ impl Scanner {
         };
         warnings.extend(node.complete_host_dev(&node.all_device_nodes()));
         Ok(node)
-    }
-
-    /// Where this process sees the driver's nodes, and the way from its paths to the host's.
-    fn dev_directory(&self) -> (PathBuf, cdi::RootTransform) {
-        let (root, host_root) = (self.options.driver_root(), self.options.host_driver_root());
-        let (dev, host_dev) = match &self.options.nvidia_dev_root {
-            Some(dev_root) => (self.options.through_host_root(dev_root).join("dev"), dev_root.join("dev")),
-            None if root.join("dev").is_dir() => (root.join("dev"), host_root.join("dev")),
-            None => (self.options.through_host_root("/dev".as_ref()), "/dev".into()),
-        };
-        (dev.clone(), cdi::RootTransform::new(cdi::Side::Host, root, host_root).and(dev, host_dev))
     }
 
     /// A mount with no source would stop every container, so a socket counts only while it exists.

@@ -43,7 +43,7 @@ pub struct Wishes {
 }
 
 impl Wishes {
-    fn of(NodeMetadata { labels, annotations }: &NodeMetadata) -> Self {
+    pub fn of(NodeMetadata { labels, annotations }: &NodeMetadata) -> Self {
         let list = |key| {
             let entries = annotations
                 .get(key)

@@ -14,7 +14,7 @@ use crate::node::Node;
 pub(super) const KIND: &str = "k8s.gpu.nvidia.com/device";
 const PARENT: &str = "-parent";
 
-fn file_name() -> String {
+pub fn file_name() -> String {
     cdi::transient_name(KIND, "base")
 }
 

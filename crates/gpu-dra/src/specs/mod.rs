@@ -5,5 +5,5 @@ pub mod claim;
 pub mod edits;
 mod grants;
 
-pub use base::{BaseSpec, older_id};
+pub use base::{BaseSpec, file_name as base_file_name, older_id};
 pub use grants::GrantHook;

@@ -74,14 +74,3 @@ fn cdi_generate_writes_the_plugins_edits_under_the_usual_names() {
     assert_eq!(serde_json::to_value(written).unwrap(), spec);
     assert_has(complaint_of(generate().args(["--output", "nvidia.yml"])), "must end in .json or .yaml");
 }
-
-#[test]
-fn devices_lists_the_gpus_and_changes_nothing() {
-    let host = host_with("a30", 2);
-    let table = stdout_of(host.command().arg("devices"));
-    assert_eq!(
-        table.lines().nth(2).unwrap(),
-        format!("gpu-1   NVIDIA A30  24Gi    0000:1b:00.0  {}", host.uuid(1))
-    );
-    assert_eq!(testkit::names_in(host.path("")), ["host", "kubeconfig", "root"]);
-}

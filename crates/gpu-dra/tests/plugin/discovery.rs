@@ -37,7 +37,10 @@ fn a_gpu_has_the_go_drivers_name_attributes_and_capacity() {
 fn an_unsupported_query_costs_only_its_attribute() {
     let host = host_with("h100", 2);
     let devices = || -> serde_json::Value {
-        serde_json::from_str(&testkit::stdout_of(host.command().args(["devices", "-o", "json"]))).unwrap()
+        let all: serde_json::Value =
+            serde_json::from_str(&testkit::stdout_of(host.command().args(["devices", "-o", "json"])))
+                .unwrap();
+        serde_json::json!({"devices": all["devices"], "problems": all["problems"]})
     };
     let whole = devices();
     for (call, attribute) in [

@@ -1,0 +1,51 @@
+//! `gpu-dra devices`. It changes nothing on the node.
+
+mod tree;
+mod view;
+
+use nvidia::Inventory;
+
+use self::view::NodeView;
+use super::local::Local;
+use super::text::{self, printable};
+use super::{Output, print, warn};
+use crate::Fatal;
+use crate::cli::{NodeOptions, PlaceOptions};
+use crate::node::Unavailable;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    node: NodeOptions,
+    #[command(flatten)]
+    places: PlaceOptions,
+    /// json also gives the devices as they are published
+    #[arg(short, long, default_value = "text", value_name = "FORMAT")]
+    output: Output,
+}
+
+pub fn run(options: &Options) -> Result<(), Fatal> {
+    let local = Local::open(&options.node, &options.places)?;
+    let inventory = inventory(&local)?;
+    let view = NodeView::new(&local, &inventory);
+    warn(view.problems.iter().map(|problem| printable(problem)));
+    match options.output {
+        Output::Json => print(&text::json(&view)?),
+        Output::Text => print(&tree::draw(&view)),
+    }
+}
+
+/// Empty during maintenance, when the driver may well be gone.
+fn inventory(local: &Local<'_>) -> Result<Inventory, Fatal> {
+    let driver = local.node.search().find();
+    let volume = local.volume(driver.as_ref().ok());
+    let library = local.library(volume.as_ref(), driver.as_ref().ok());
+    match library.and_then(|library| local.gpus(&library)) {
+        Some(gpus) => Ok(gpus?.inventory),
+        None if local.wishes.maintenance.is_some() => Ok(Inventory::default()),
+        None => Err(driver.map_or_else(
+            |not_found| Unavailable::NoDriver(not_found).into(),
+            |_| "the driver has no libnvidia-ml.so.1".into(),
+        )),
+    }
+}

@@ -1,0 +1,46 @@
+//! Claims whose release is pending, or whose record is damaged.
+
+use super::finding::{Finding, RESTART, failed, not_installed, note, or_ok, unchecked};
+use crate::claims::{Ledger, StateError, Unreadable};
+use crate::commands::local::Local;
+use crate::commands::text::counted;
+
+pub fn check(local: &Local<'_>) -> Vec<Finding> {
+    let Some(ledger) = &local.ledger else { return not_installed() };
+    let mut uids = match ledger.uids() {
+        Ok(uids) => uids,
+        Err(error) => return vec![unchecked(error)],
+    };
+    uids.sort();
+    let damaged = local.directory.join("damaged");
+    let set_aside = damaged.read_dir().map_or(0, Iterator::count);
+    let set_aside = (set_aside > 0)
+        .then(|| note(format!("{} has {}", damaged.display(), counted(set_aside, "damaged record"))));
+    let findings = uids.iter().filter_map(|uid| of_claim(ledger, uid)).chain(set_aside);
+    or_ok(
+        findings,
+        format!("{}, with no damage and no pending release", counted(uids.len(), "prepared claim")),
+    )
+}
+
+fn of_claim(ledger: &Ledger, uid: &str) -> Option<Finding> {
+    let record = match ledger.read_as_stored(uid) {
+        Ok(record) => record?,
+        Err(error @ StateError::Record(_, Unreadable::Newer(_))) => {
+            return Some(failed(error, "upgrade the plugin again"));
+        }
+        Err(error @ StateError::Record(..)) => return Some(failed(error, RESTART)),
+        Err(error) => return Some(unchecked(error)),
+    };
+    let claim = record.title();
+    if ledger.is_ended(uid) {
+        let fix = "the plugin releases it once the GPU answers and no process uses it; its UndoPending Event has the cause";
+        Some(failed(format!("the release of claim {claim} is pending, so its devices are off offer"), fix))
+    } else if record.salvaged {
+        Some(note(format!("the record of claim {claim} was lost, so it holds its GPUs whole until it ends")))
+    } else {
+        record
+            .withheld
+            .then(|| note(format!("the Go driver's claim {claim} keeps its GPUs off offer until it ends")))
+    }
+}

@@ -1,0 +1,45 @@
+//! What device plugins call a GPU, or a part or a share of one.
+
+use nvidia::{Gpu, PciAddress};
+
+const UUID_LENGTH: usize = "GPU-".len() + 36;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DeviceId {
+    /// A GPU's or a partition's.
+    Uuid(String),
+    Minor(u32),
+    Address(PciAddress),
+    /// It could be any GPU.
+    Unknown,
+}
+
+impl DeviceId {
+    /// An index counts all GPUs in bus order, as `by_index` does. [`Gpu::index`] skips the excluded ones.
+    pub fn parse(id: &str, by_index: &[PciAddress]) -> Self {
+        // What follows is a replica (`::3`), an index's partition (`:1`), or GKE's `/gi1` or `/vgpu0`.
+        let name = id.split([':', '/']).next().unwrap_or_default();
+        // Before driver 470 a partition was `MIG-<GPU UUID>/<instance>/<compute instance>`.
+        let name = name.strip_prefix("MIG-").filter(|rest| rest.starts_with("GPU-")).unwrap_or(name);
+        let parsed = if name.starts_with("GPU-") || name.starts_with("MIG-") {
+            name.get(..UUID_LENGTH).map(|uuid| Self::Uuid(uuid.into()))
+        } else if let Some(minor) = name.strip_prefix("nvidia") {
+            minor.parse().ok().map(Self::Minor)
+        } else if let Ok(address) = id.parse() {
+            Some(Self::Address(address))
+        } else {
+            name.parse().ok().and_then(|index: usize| by_index.get(index)).copied().map(Self::Address)
+        };
+        parsed.unwrap_or(Self::Unknown)
+    }
+
+    pub fn may_be_on(&self, gpu: &Gpu) -> bool {
+        let mut partitions = gpu.mig.instances.iter().flat_map(|instance| &instance.computes);
+        match self {
+            Self::Uuid(uuid) => gpu.uuid == *uuid || partitions.any(|partition| partition.uuid == *uuid),
+            Self::Minor(minor) => gpu.minor == *minor,
+            Self::Address(address) => gpu.pci_address.is_none_or(|own| own == *address),
+            Self::Unknown => true,
+        }
+    }
+}
