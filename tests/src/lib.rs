@@ -4,6 +4,7 @@
 
 mod cluster;
 mod container;
+mod device_plugin;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,6 +12,7 @@ use std::sync::Mutex;
 
 pub use cluster::{Cluster, SIMULATED};
 pub use container::Container;
+pub use device_plugin::DevicePlugin;
 use testkit::stdout_of;
 
 /// A path in the repository.

@@ -4,6 +4,7 @@
 
 mod chart;
 mod claims;
+mod doctor;
 mod enforcement;
 mod faults;
 mod imex;
