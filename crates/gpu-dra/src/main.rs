@@ -27,6 +27,7 @@ fn run(command: Command) -> Result<(), Fatal> {
     match command {
         Command::Plugin(options) => plugin::run(*options),
         Command::Controller(options) => controller::run(options),
+        Command::Mps(options) => commands::mps::run(options),
         Command::Devices(options) => commands::devices::run(&options),
         Command::Doctor(options) => commands::doctor::run(&options),
         Command::Status(options) => commands::status::run(&options),

@@ -1,9 +1,11 @@
-//! Reading the claim that the kubelet asks about.
+//! Reading the claim that the kubelet asks about, and writing its devices' status.
 
 use std::time::Duration;
 
-use k8s_openapi::api::resource::v1::{DeviceAllocationResult, ResourceClaim};
-use kube::api::ListParams;
+use k8s_openapi::api::resource::v1::{
+    AllocatedDeviceStatus, DeviceAllocationResult, ResourceClaim, ResourceClaimStatus,
+};
+use kube::api::{ListParams, ObjectMeta, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -76,6 +78,35 @@ impl Claims {
             devices: status.allocation.ok_or(ClaimError::Unallocated)?.devices.unwrap_or_default(),
             pods: pods.map(|pod| PodRef { name: pod.name, uid: pod.uid }).collect(),
         })
+    }
+
+    /// Makes these the driver's entries in the claim's `status.devices`. It tries once.
+    pub async fn set_device_status(
+        &self,
+        claim: &ClaimRef,
+        driver: &str,
+        devices: Vec<AllocatedDeviceStatus>,
+    ) -> Result<(), ClaimError> {
+        // With its UID, a later claim of the same name is refused.
+        let metadata =
+            ObjectMeta { name: Some(claim.name.clone()), uid: Some(claim.uid.clone()), ..Default::default() };
+        let status = Some(ResourceClaimStatus { devices: Some(devices), ..Default::default() });
+        let patch = Patch::Apply(ResourceClaim { metadata, status, ..Default::default() });
+        let (api, as_driver) = (
+            Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace),
+            PatchParams::apply(driver).force(),
+        );
+        match tokio::time::timeout(self.patience, api.patch_status(&claim.name, &as_driver, &patch)).await {
+            Ok(Ok(_)) => Ok(()),
+            Ok(Err(kube::Error::Api(status))) if [404, 409].contains(&status.code) => {
+                Err(ClaimError::Missing)
+            }
+            Ok(Err(kube::Error::Api(status))) if status.code < 500 && status.code != 429 => {
+                Err(ClaimError::Refused(status.message))
+            }
+            Ok(Err(error)) => Err(ClaimError::Unreachable(describe(&error))),
+            Err(_) => Err(ClaimError::Unreachable("no answer in time".into())),
+        }
     }
 
     /// The devices of one pool that any claim has been given, each with that claim's name.

@@ -61,6 +61,12 @@ impl Directory {
         }
     }
 
+    /// What is wished for under this ID in this boot.
+    pub fn wanted(&self, id: &str) -> Result<Option<Daemon>, Error> {
+        let boot_id = self.boot_id()?;
+        Ok(self.wish(id)?.and_then(|wish| Wish::daemon(&wish, &boot_id).ok()))
+    }
+
     /// The state of a wish now. This reads a few small files, and waits for nothing.
     pub fn status(&self, id: &str) -> Result<Status, Error> {
         let Some(wish) = self.wish(id)? else { return Ok(Status::Unwanted) };

@@ -1,5 +1,6 @@
 //! A claim's record and its CDI specs, kept in step.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cdi::SpecDir;
@@ -7,7 +8,7 @@ use kubelet_plugin::Events;
 
 use super::partitions::Partitioner;
 use super::record::Unreadable;
-use super::{HeldDevice, Ledger, Record, StateError};
+use super::{GpuSettings, HeldDevice, Ledger, Record, StateError};
 use crate::node::{DeviceNode, Node};
 use crate::specs::{self, BaseSpec, GrantHook};
 
@@ -17,6 +18,7 @@ pub struct ClaimFiles {
     pub specs: SpecDir,
     pub base: BaseSpec,
     pub hook: GrantHook,
+    pub daemons: mps::Directory,
     pub kernel: nvidia::Kernel,
     pub events: Events,
 }
@@ -29,6 +31,8 @@ impl ClaimFiles {
         }
         let gpus = self.ledger.acquire(&record)?;
         Partitioner::new(&self.ledger, &self.kernel, node).realise(&mut record)?;
+        self.gpus_to_settle(&record).into_iter().try_for_each(|gpu| self.ledger.settle(gpu, node))?;
+        self.want_daemons(&record, node)?;
         drop(gpus);
         for (channel, all) in record.channels().zip(node.inventory.channels.into_iter().cycle()) {
             let made = node.make_in_dev_root(&DeviceNode::channel(all.major, channel.number), &self.kernel);
@@ -53,13 +57,40 @@ impl ClaimFiles {
         self.specs.remove(&specs::claim::file_name(uid))?;
         if let Some((record, node)) = record.as_mut().zip(node) {
             let _gpus = self.ledger.lock_gpus(record)?;
-            Partitioner::new(&self.ledger, &self.kernel, node).undo(record, &record.on_demand())?;
+            let settled =
+                self.gpus_with_earlier_settings(record).try_for_each(|gpu| self.ledger.settle(gpu, node));
+            Partitioner::new(&self.ledger, &self.kernel, node)
+                .undo(record, &record.on_demand())
+                .and(settled)?;
         }
         self.ledger.release(uid, record.as_ref())?;
         if self.ledger.unmark_ended(uid)? || record.is_some_and(|record| record.is_adopted()) {
             self.ledger.note_change();
         }
         Ok(())
+    }
+
+    /// The first step of a release where other claims may share its settings and daemons: it no longer counts.
+    pub(super) fn leave(&self, record: &Record) -> Result<(), StateError> {
+        self.specs.remove(&specs::claim::file_name(&record.uid))?;
+        self.ledger.mark_ended(&record.uid)?;
+        self.stop_daemons(record)
+    }
+
+    pub(super) fn gpus_with_earlier_settings<'a>(
+        &'a self,
+        record: &'a Record,
+    ) -> impl Iterator<Item = &'a str> {
+        let has_some = |gpu: &&str| {
+            self.ledger.earlier_settings(gpu, || self.kernel.driver_load()) != GpuSettings::default()
+        };
+        record.owned_gpus().into_iter().filter(has_some)
+    }
+
+    /// For a plain claim on GPUs with nothing to restore there is none, so it starts no NVML.
+    fn gpus_to_settle<'a>(&'a self, record: &'a Record) -> BTreeSet<&'a str> {
+        let asking = record.owned().filter(|device| device.has_sharing()).map(|device| device.uuid.as_str());
+        asking.chain(self.gpus_with_earlier_settings(record)).collect()
     }
 
     /// Leaves a release to the janitor. It needs no lock, since a hung call may have that.
@@ -89,7 +120,13 @@ impl ClaimFiles {
             return Ok(());
         }
         self.ledger.refresh_copy(&record);
-        self.write_spec(&record, node)
+        self.write_spec(&record, node)?;
+        // A lost wish is made again, and after a driver swap it needs the new volume.
+        if let Some(node) = node.filter(|_| !record.daemons().is_empty()) {
+            let _gpus = self.ledger.lock_gpus(&record)?;
+            self.want_daemons(&record, node)?;
+        }
+        Ok(())
     }
 
     /// Adds or removes every spec's grant hooks. Takes the locks, and returns false if a claim's was held.

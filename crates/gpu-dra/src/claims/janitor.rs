@@ -8,7 +8,6 @@ use tokio::time::sleep;
 
 use super::partitions::Partitioner;
 use super::{Preparer, StateError};
-use crate::plugin::NodeState;
 
 const RELEASE_RETRY: Duration = Duration::from_secs(2);
 /// A prepare does not wait for this: it looks at once at the claim that is in its way.
@@ -29,6 +28,7 @@ impl Preparer {
         };
         let sweeps = async {
             let _ = self.node().await;
+            self.statuses.add(self.files.ledger.uids().unwrap_or_default());
             loop {
                 if let Err(error) = self.sweep().await {
                     tracing::warn!("cannot check the claims: {error}");
@@ -61,10 +61,12 @@ impl Preparer {
         self.files.ledger.conclude_takeover()?;
 
         let (files, state) = (self.files.clone(), self.node.borrow().clone());
-        if let NodeState::Ready(node) = state {
-            let restore = move || Partitioner::new(&files.ledger, &files.kernel, &node).restore_idle_modes();
-            tokio::task::spawn_blocking(restore).await??;
-        }
-        Ok(())
+        let restore = move || {
+            files.stop_stray_daemons()?;
+            let Some(node) = state.ready() else { return Ok(()) };
+            files.ledger.settle_all(node)?;
+            Partitioner::new(&files.ledger, &files.kernel, node).restore_idle_modes()
+        };
+        Ok(tokio::task::spawn_blocking(restore).await??)
     }
 }

@@ -27,6 +27,10 @@ pub enum StateError {
     Record(PathBuf, Unreadable),
     #[error("{device} is held by claim {holder}; it is free when that claim's pods are gone")]
     Held { device: String, holder: String, holder_uid: String },
+    #[error("cannot change the settings of {0}: {1}")]
+    Setting(String, nvidia::SettingError),
+    #[error(transparent)]
+    Mps(#[from] super::sharing::MpsError),
     #[error("the claim was unprepared meanwhile")]
     Ended,
     #[error("cannot change the GPU for {0}: {1}")]
@@ -46,7 +50,8 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open(directory: &Path) -> Result<Self, StateError> {
-        for path in ["claims", "damaged", "ended", "holders", "locks", "mig"].map(|name| directory.join(name))
+        for path in ["claims", "damaged", "ended", "holders", "locks", "mig", "settings"]
+            .map(|name| directory.join(name))
         {
             fs::create_dir_all(&path).map_err(at(&path))?;
         }
@@ -174,10 +179,16 @@ impl Ledger {
     fn rival(&self, device: &HeldDevice, uid: &str) -> Result<Option<(String, String)>, StateError> {
         for other in self.holders(&device.uuid)?.into_iter().filter(|other| other != uid) {
             match self.read(&other) {
-                Ok(Some(record)) if record.owned().any(|theirs| theirs.excludes(device)) => {
-                    return Ok(Some((record.title(), other)));
-                }
-                Ok(Some(_)) => {}
+                Ok(Some(record)) => match record.owned().find(|theirs| theirs.excludes(device)) {
+                    Some(theirs) if theirs.is_share_of_same(device) => {
+                        return Ok(Some((
+                            format!("{}, whose share has another sharing config", record.title()),
+                            other,
+                        )));
+                    }
+                    Some(_) => return Ok(Some((record.title(), other))),
+                    None => {}
+                },
                 // A power cut can keep an entry and lose its record.
                 Ok(None) => remove(&self.holders_of(&device.uuid).join(other))?,
                 Err(error) => return Ok(Some((format!("with UID {other} ({error})"), other))),

@@ -18,6 +18,8 @@ mod record;
 mod release;
 mod salvage;
 mod seal;
+mod sharing;
+mod status;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,6 +33,8 @@ pub use partitions::MODE_PATIENCE;
 use plan::Refusal;
 pub use record::{HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage, Unreadable};
 pub use seal::checksum;
+pub use sharing::{GpuSettings, HeldMps, MPS_DIRECTORY, SharingPolicy};
+use status::StatusQueue;
 use tokio::sync::watch;
 
 use crate::node::Node;
@@ -65,7 +69,9 @@ pub struct Preparer {
     pub on_demand: bool,
     /// How long a prepare waits for a device that is held or unhealthy.
     pub patience: Duration,
+    pub sharing: SharingPolicy,
     pub claims: Claims,
+    pub statuses: StatusQueue,
     pub containers: Containers,
     pub own_node: OwnNode,
     pub node: watch::Receiver<NodeState>,

@@ -58,6 +58,13 @@ impl<'a> Partitioner<'a> {
         let destroyed = devices
             .iter()
             .map(|at| {
+                if self
+                    .stages_of_sharers(record, *at, false)?
+                    .iter()
+                    .any(|stage| matches!(stage, Stage::Made { .. }))
+                {
+                    return self.advance(record, *at, Stage::Absent);
+                }
                 let uuid = record.devices[*at].uuid.clone();
                 self.destroy(&mut self.editor(&uuid), record, *at)
             })
@@ -86,6 +93,12 @@ impl<'a> Partitioner<'a> {
     }
 
     fn make(&self, record: &mut Record, at: usize, made_now: &mut Vec<usize>) -> Result<(), StateError> {
+        // Claims with shares of one partition own it together, so what any of them has begun counts for all.
+        let own = record.devices[at].on_demand().map(|(_, on_demand)| on_demand.stage.clone());
+        let stages = self.stages_of_sharers(record, at, true)?.into_iter().chain(own);
+        if let Some(furthest) = stages.max_by_key(Stage::progress) {
+            self.advance(record, at, furthest)?;
+        }
         let device = record.devices[at].clone();
         let Some((placement, on_demand)) = device.on_demand() else { return Ok(()) };
         let (mut gpu, failed) = (self.editor(&device.uuid), about(&device.name));
@@ -150,6 +163,29 @@ impl<'a> Partitioner<'a> {
         // A full disk must not stop a release, and a record that is behind only asks NVML once more.
         let _ = self.advance(record, at, Stage::Absent);
         Ok(())
+    }
+
+    /// How far each other share of the same partition has come, in this boot.
+    fn stages_of_sharers(
+        &self,
+        record: &Record,
+        at: usize,
+        with_ended: bool,
+    ) -> Result<Vec<Stage>, StateError> {
+        let device = &record.devices[at];
+        if device.share_id.is_none() {
+            return Ok(Vec::new());
+        }
+        let mut others = self.ledger.records_on(&device.uuid)?;
+        others.retain(|other| {
+            other.uid != record.uid
+                && other.boot_id == record.boot_id
+                && (with_ended || !self.ledger.is_ended(&other.uid))
+        });
+        let own = record.devices.iter().enumerate().filter(|(other, _)| *other != at).map(|(_, share)| share);
+        let shares =
+            others.iter().flat_map(Record::owned).chain(own).filter(|other| other.is_share_of_same(device));
+        Ok(shares.filter_map(|other| Some(other.on_demand()?.1.stage.clone())).collect())
     }
 
     /// The node's last look may be older than our own switch, which is why that leaves a mark.

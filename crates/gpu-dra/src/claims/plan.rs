@@ -2,20 +2,12 @@
 
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use kubelet_plugin::{Allocation, ClaimRef};
-use serde_json::Value;
 
 use super::record::{HeldChannel, HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
+use super::sharing::{SharingPolicy, SharingRefusal};
 use crate::devices::{Catalogue, Kind, Use};
 use crate::plugin::Faults;
 use crate::{DRIVER_NAME, imex};
-
-const CONFIG_VERSION: &str = "resource.nvidia.com/v1beta1";
-/// The API versions and kinds of the configs that are accepted, as long as they ask for nothing.
-const EMPTY_CONFIGS: [(&str, &str); 3] = [
-    (CONFIG_VERSION, "GpuConfig"),
-    (CONFIG_VERSION, "ImexChannelConfig"),
-    ("gpu.nvidia.com/v1alpha1", "ImexChannelConfig"),
-];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -43,10 +35,10 @@ pub enum Refusal {
         "the Go driver prepared this claim in a way that this driver can't repeat after a reboot; recreate the pod"
     )]
     Withheld,
-    #[error(
-        "unsupported config: {0}. This release takes only an empty GpuConfig or ImexChannelConfig of {CONFIG_VERSION}; remove the rest"
-    )]
-    Config(String),
+    #[error(transparent)]
+    Config(#[from] api::BadEntries),
+    #[error(transparent)]
+    Sharing(#[from] SharingRefusal),
 }
 
 pub struct Planner<'a> {
@@ -54,6 +46,7 @@ pub struct Planner<'a> {
     pub boot_id: &'a str,
     pub catalogue: Catalogue<'a>,
     pub faults: &'a Faults,
+    pub sharing: &'a SharingPolicy,
     pub on_demand: bool,
 }
 
@@ -92,15 +85,11 @@ impl Planner<'_> {
             let (device, pool) = (result.device.clone(), result.pool.clone());
             return Err(Refusal::OtherNode { device, pool, node: self.node_name.into() });
         }
-        let configs = allocation.config.iter().flatten().filter_map(|config| config.opaque.as_ref());
-        configs
-            .filter(|opaque| opaque.driver == DRIVER_NAME)
-            .try_for_each(|opaque| check_config(&opaque.parameters.0))?;
-
-        results
-            .into_iter()
-            .map(|result| self.device(result).and_then(|held| self.healthy(held, result)))
-            .collect()
+        let configs = api::entries(DRIVER_NAME, allocation.config.as_deref().unwrap_or_default())?;
+        let device = |result: &&_| self.device(result).and_then(|held| self.healthy(held, result));
+        let mut devices: Vec<_> = results.iter().map(device).collect::<Result<_, _>>()?;
+        self.sharing.plan(&mut devices, &results, &configs, self.catalogue.inventory)?;
+        Ok(devices)
     }
 
     /// An earlier record, for this boot, if its hardware is still there.
@@ -181,18 +170,5 @@ impl Planner<'_> {
             unknown: Default::default(),
         });
         Ok(HeldDevice { uuid: offer.gpu.uuid.clone(), partition, ..held })
-    }
-}
-
-/// Ignoring a config would run the pod without the sharing or the limits that it asked for.
-fn check_config(parameters: &Value) -> Result<(), Refusal> {
-    let (version, kind) = (&parameters["apiVersion"], &parameters["kind"]);
-    if !EMPTY_CONFIGS.iter().any(|known| version == known.0 && kind == known.1) {
-        return Err(Refusal::Config(format!("kind {kind} of {version}")));
-    }
-    let mut fields = parameters.as_object().into_iter().flatten();
-    match fields.find(|(name, value)| !["apiVersion", "kind"].contains(&name.as_str()) && !value.is_null()) {
-        Some((name, _)) => Err(Refusal::Config(format!("the field {name:?}"))),
-        None => Ok(()),
     }
 }

@@ -57,7 +57,7 @@ impl Preparer {
         };
         let mut next_reclaim = Instant::now();
         loop {
-            let outcome = self.attempt(claim, &allocation, lock).await;
+            let outcome = self.attempt(claim, &allocation, lock, deadline).await;
             match &outcome {
                 Err(Error::State(StateError::Held { holder_uid, .. })) if Instant::now() >= next_reclaim => {
                     if self.reclaim(holder_uid).await {
@@ -80,6 +80,7 @@ impl Preparer {
         claim: &ClaimRef,
         allocation: &Result<Allocation, String>,
         lock: &Arc<Lock>,
+        deadline: Instant,
     ) -> Result<Vec<PreparedDevice>, Error> {
         let node = self.node().await?;
         node.check_has_cuda().map_err(|cause| Error::Unavailable(cause.to_string()))?;
@@ -94,8 +95,12 @@ impl Preparer {
             cdi_ids: specs::claim::cdi_ids(&record, device),
             share_id: device.share_id.clone(),
         });
-        let prepared = prepared.collect();
-        self.change(lock, move |files| files.prepare(record, &node)).await.map(|()| prepared)
+        let (prepared, daemons) =
+            (prepared.collect(), Vec::from_iter(record.daemons().into_keys().map(String::from)));
+        self.change(lock, move |files| files.prepare(record, &node)).await?;
+        self.files.wait_for_daemons(&daemons, deadline).await.map_err(StateError::from)?;
+        self.statuses.add([claim.uid.clone()]);
+        Ok(prepared)
     }
 
     fn plan(
@@ -111,6 +116,7 @@ impl Preparer {
             boot_id: &boot_id,
             catalogue: node.catalogue(),
             faults: &faults,
+            sharing: &self.sharing,
             on_demand: self.on_demand,
         };
         Ok(match (allocation, earlier) {

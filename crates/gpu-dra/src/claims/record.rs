@@ -3,16 +3,18 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::resource::v1::DeviceAllocationResult;
-use nvidia::Placement;
+use nvidia::{Placement, TimeSlice};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::seal;
+use super::{HeldMps, seal};
 use crate::DRIVER_NAME;
 use crate::devices::{Offer, Site};
 
 /// Raised only for a change that an earlier release would mishandle. Added fields need no new version.
-const VERSION: u32 = 1;
+///
+/// A record is written with the lowest that will do: 2 only if it has settings or a daemon to undo.
+const VERSION: u32 = 2;
 
 /// A claim has at most 32 devices, which take about 10 KiB.
 pub const MAX_BYTES: u64 = 1 << 20;
@@ -68,6 +70,10 @@ pub struct HeldDevice {
     pub admin_access: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub share_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_slice: Option<TimeSlice>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mps: Option<HeldMps>,
     /// The IDs that the Go driver gave the kubelet, which keeps them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adopted_ids: Vec<String>,
@@ -128,6 +134,17 @@ pub enum Stage {
     },
 }
 
+impl Stage {
+    pub fn progress(&self) -> u8 {
+        match self {
+            Self::Absent => 0,
+            Self::Creating => 1,
+            Self::Filling => 2,
+            Self::Made { .. } => 3,
+        }
+    }
+}
+
 impl HeldDevice {
     pub fn pool<'a>(&'a self, node_name: &'a str) -> &'a str {
         self.channel.as_ref().map_or(node_name, |channel| &channel.pool)
@@ -164,10 +181,40 @@ impl HeldDevice {
         }
     }
 
-    /// Whether two claims can't have these two. Shares of one device are the scheduler's to count.
+    /// What CUDA calls it. A channel has no such name, nor has a partition that is yet to be made.
+    pub fn own_uuid(&self) -> Option<&str> {
+        match (&self.partition, self.on_demand()) {
+            (_, Some((_, OnDemand { stage: Stage::Made { uuid, .. }, .. }))) => Some(uuid),
+            (Some(partition), _) => partition.uuid.as_deref(),
+            (None, _) => self.channel.is_none().then_some(&self.uuid),
+        }
+    }
+
+    /// The nodes of a partition that was made for it.
+    pub fn made_nodes(&self) -> &[cdi::DeviceNode] {
+        match self.on_demand() {
+            Some((_, OnDemand { stage: Stage::Made { nodes, .. }, .. })) => nodes,
+            _ => &[],
+        }
+    }
+
+    pub fn is_share_of_same(&self, other: &Self) -> bool {
+        (&self.uuid, self.suffix()) == (&other.uuid, other.suffix())
+            && self.share_id.is_some()
+            && other.share_id.is_some()
+    }
+
+    /// Whether two claims can't have these two. The scheduler counts shares, but knows nothing of their configs.
     pub fn excludes(&self, other: &Self) -> bool {
-        self.overlaps(other)
-            && !(self.name == other.name && self.share_id.is_some() && other.share_id.is_some())
+        let daemon =
+            |device: &Self| device.mps.as_ref().map(|mps| (mps.daemon.clone(), mps.multi_user, mps.is_share));
+        let agree = daemon(self) == daemon(other)
+            && self.time_slice.zip(other.time_slice).is_none_or(|(a, b)| a == b);
+        self.overlaps(other) && !(self.is_share_of_same(other) && agree)
+    }
+
+    pub fn has_sharing(&self) -> bool {
+        self.time_slice.is_some() || self.mps.is_some()
     }
 
     /// Whether the two are, in any part, the same hardware.
@@ -185,13 +232,14 @@ impl HeldDevice {
 pub enum Unreadable {
     #[error("it is damaged ({0})")]
     Damaged(String),
-    #[error("it has format {0}, and this release reads only {VERSION}; run the later release that wrote it")]
+    #[error("it has format {0}, and this release reads up to {VERSION}; run the later release that wrote it")]
     Newer(u32),
 }
 
 impl Record {
     pub fn new(uid: &str, boot_id: &str, devices: Vec<HeldDevice>) -> Self {
-        Self { version: VERSION, uid: uid.into(), boot_id: boot_id.into(), devices, ..Default::default() }
+        let version = if devices.iter().any(HeldDevice::has_sharing) { 2 } else { 1 };
+        Self { version, uid: uid.into(), boot_id: boot_id.into(), devices, ..Default::default() }
     }
 
     pub fn salvaged(uid: &str, gpus: Vec<HeldDevice>) -> Self {
@@ -314,7 +362,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_told_from_damage() {
-        assert_eq!(Record::parse(br#"{"version":2,"devices":"new"}"#, "u1"), Err(Unreadable::Newer(2)));
+        assert_eq!(Record::parse(br#"{"version":3,"devices":"new"}"#, "u1"), Err(Unreadable::Newer(3)));
         assert!(matches!(Record::parse(b"", "u1"), Err(Unreadable::Damaged(_))));
         assert!(matches!(Record::parse(FORMAT_1.as_bytes(), "u2"), Err(Unreadable::Damaged(_))));
     }

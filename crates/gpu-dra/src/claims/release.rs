@@ -29,7 +29,9 @@ impl Preparer {
         };
         let cause = match timeout(UNDO_PATIENCE, release).await {
             Ok(Err(
-                error @ (Error::Unavailable(_) | Error::StillRunning | Error::State(StateError::Mig(..))),
+                error @ (Error::Unavailable(_)
+                | Error::StillRunning
+                | Error::State(StateError::Mig(..) | StateError::Setting(..) | StateError::Mps(_))),
             )) => error.to_string(),
             Ok(outcome) => return outcome,
             Err(_) => format!("that takes over {UNDO_PATIENCE:?}"),
@@ -59,22 +61,30 @@ impl Preparer {
         if self.files.ledger.awaits_takeover() {
             self.node().await?;
         }
-        let mut record = self.files.mended_record(uid)?;
-        record.iter_mut().for_each(|record| record.enter_boot(&self.files.boot_id()));
-        let node = match record.as_ref().filter(|record| !record.on_demand().is_empty()) {
-            Some(record) if record.has_something_to_undo() => Some(self.node().await?),
-            // Without a driver, a MIG mode that we switched on is left for the janitor.
-            Some(_) => self.node().await.ok(),
-            None => None,
+        let (uid, files) = (uid.to_owned(), &self.files);
+        let Some(mut record) = files.mended_record(&uid)? else {
+            return self.change(lock, move |files| files.release(&uid, None, None)).await;
         };
+        record.enter_boot(&files.boot_id());
         // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
-        if let Some(record) = record.as_ref().filter(|record| !record.pods.is_empty() || record.salvaged)
-            && self.census().await.is_some_and(|census| census.runs(record))
+        if (!record.pods.is_empty() || record.salvaged)
+            && self.census().await.is_some_and(|census| census.runs(&record))
         {
             return Err(Error::StillRunning);
         }
-        let uid = uid.to_owned();
-        self.change(lock, move |files| files.release(&uid, record, node.as_deref())).await
+        // Before the driver is needed: in maintenance, a daemon would keep the module from being unloaded.
+        let has_settings = files.gpus_with_earlier_settings(&record).next().is_some();
+        if has_settings || !record.daemons().is_empty() {
+            let leaving = record.clone();
+            self.change(lock, move |files| files.leave(&leaving)).await?;
+        }
+        let node = match record.on_demand().is_empty() {
+            _ if has_settings || record.has_something_to_undo() => Some(self.node().await?),
+            // Without a driver, a MIG mode that we switched on is left for the janitor.
+            false => self.node().await.ok(),
+            true => None,
+        };
+        self.change(lock, move |files| files.release(&uid, Some(record), node.as_deref())).await
     }
 
     /// Releases another claim, if it has ended or is abandoned. Returns whether it did.

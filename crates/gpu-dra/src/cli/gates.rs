@@ -4,18 +4,19 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 const DYNAMIC_MIG: &str = "DynamicMIG";
+const MPS: &str = "MPSSupport";
+/// Unlike in the Go driver, these three are on unless they are turned off.
 const HEALTH_CHECK: &str = "NVMLDeviceHealthCheck";
+const TIME_SLICING: &str = "TimeSlicingSettings";
+const CONSUMABLE_SHARES: &str = "ConsumableShares";
 
 /// Gates of features that this driver lacks. Turning one on is worth a warning.
-const UNSUPPORTED: [&str; 8] = [
-    "ConsumableShares",
+const UNSUPPORTED: [&str; 5] = [
     "DRAListTypeAttributes",
     "DeviceMetadata",
     "FabricManagerPartitioning",
     "HostManagedIMEXDaemon",
-    "MPSSupport",
     "PassthroughSupport",
-    "TimeSlicingSettings",
 ];
 
 /// Gates that only tune ComputeDomains or Kubernetes' logging library.
@@ -39,7 +40,18 @@ impl FeatureGates {
         self.0.get(DYNAMIC_MIG) == Some(&true)
     }
 
-    /// Unlike the Go driver's, it is on unless it is turned off.
+    pub fn mps(&self) -> bool {
+        self.0.get(MPS) == Some(&true)
+    }
+
+    pub fn time_slicing(&self) -> bool {
+        self.0.get(TIME_SLICING) != Some(&false)
+    }
+
+    pub fn consumable_shares(&self) -> bool {
+        self.0.get(CONSUMABLE_SHARES) != Some(&false)
+    }
+
     pub fn health_check(&self) -> bool {
         self.0.get(HEALTH_CHECK) != Some(&false)
     }
@@ -54,7 +66,12 @@ impl FromStr for FeatureGates {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = || [DYNAMIC_MIG, HEALTH_CHECK].into_iter().chain(UNSUPPORTED).chain(IRRELEVANT);
+        let known = || {
+            [DYNAMIC_MIG, MPS, HEALTH_CHECK, TIME_SLICING, CONSUMABLE_SHARES]
+                .into_iter()
+                .chain(UNSUPPORTED)
+                .chain(IRRELEVANT)
+        };
         let setting = |setting: &str| {
             let (name, value) =
                 setting.split_once('=').ok_or(format!("{setting:?} needs =true or =false"))?;

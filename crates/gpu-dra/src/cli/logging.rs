@@ -24,7 +24,8 @@ enum LogFormat {
 impl Logging {
     pub fn start(&self) {
         let level = |debug_from| if self.verbosity >= debug_from { Level::DEBUG } else { Level::INFO };
-        let mut filter = Targets::new().with_targets([("gpu_dra", level(5)), ("kubelet_plugin", level(5))]);
+        let mut filter = Targets::new()
+            .with_targets(["gpu_dra", "kubelet_plugin", "mps"].map(|target| (target, level(5))));
         // The libraries would repeat each failure that the driver reports with its context.
         if self.verbosity >= 7 {
             filter = filter.with_default(Level::DEBUG);

@@ -13,12 +13,13 @@ use std::path::{Path, PathBuf};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use controller::ControllerOptions;
+pub use logging::Logging;
 pub use mig::{LayoutMode, MigOptions};
 pub use node::{HostSocket, NodeOptions, absolute};
 pub use places::PlaceOptions;
-pub use plugin::PluginOptions;
+pub use plugin::{MpsForShares, PluginOptions, Shares};
 
-use crate::commands::{cdi, completions, devices, doctor, status, validate, volume};
+use crate::commands::{cdi, completions, devices, doctor, mps, status, validate, volume};
 
 /// A Kubernetes DRA driver for NVIDIA GPUs.
 #[derive(Parser)]
@@ -28,6 +29,8 @@ pub enum Command {
     Plugin(Box<PluginOptions>),
     /// Publish IMEX channels for each NVLink clique of the cluster
     Controller(ControllerOptions),
+    /// Run the MPS control daemons of this node's claims
+    Mps(mps::Options),
     /// Show this node's GPUs and partitions, with their links, health and holders
     Devices(devices::Options),
     /// Check this node and its cluster, and name the fix for each failure

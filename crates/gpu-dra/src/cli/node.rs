@@ -85,6 +85,10 @@ impl NodeOptions {
         (dev.clone(), cdi::RootTransform::new(cdi::Side::Host, root, host_root).and(dev, host_dev))
     }
 
+    pub fn mps_directory(&self, path: &Path) -> mps::Directory {
+        mps::Directory::new(path, &self.proc_root)
+    }
+
     pub fn kernel(&self) -> Kernel {
         Kernel::new(&self.proc_root, &self.sys_root)
     }

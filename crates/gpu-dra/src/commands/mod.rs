@@ -5,6 +5,7 @@ pub mod completions;
 pub mod devices;
 pub mod doctor;
 mod local;
+pub mod mps;
 mod selector;
 pub mod status;
 mod text;

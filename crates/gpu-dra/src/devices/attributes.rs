@@ -1,11 +1,11 @@
-//! One offer as a Kubernetes device. Attributes and capacities are the Go driver's.
+//! One offer as a Kubernetes device. It has all of the Go driver's attributes and capacities.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kubelet_plugin::binary_quantity;
-use nvidia::{Inventory, Resources};
+use nvidia::{Fabric, Inventory, Resources};
 
 use super::{Kind, Offer};
 
@@ -16,7 +16,7 @@ const MAX_ATTRIBUTE_BYTES: usize = 64;
 const ENGINES: [&str; 6] =
     ["multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines"];
 
-/// A partition has all of its GPU's attributes, besides its own.
+/// A partition has its GPU's attributes, but not those of NVLink, which it can't use.
 pub fn device(inventory: &Inventory, offer: &Offer<'_>) -> Device {
     let gpu = offer.gpu;
     let is_whole = matches!(offer.kind, Kind::Whole);
@@ -37,6 +37,15 @@ pub fn device(inventory: &Inventory, offer: &Offer<'_>) -> Device {
         (
             "cudaDriverVersion",
             inventory.cuda_version.and_then(|(major, minor)| version(&format!("{major}.{minor}"))),
+        ),
+        ("nvlinkGroup", gpu.nvlink_group.as_deref().filter(|_| is_whole).and_then(string)),
+        (
+            "clique",
+            if let Fabric::Ready(clique) = &inventory.fabric {
+                string(clique).filter(|_| is_whole)
+            } else {
+                None
+            },
         ),
         ("resource.kubernetes.io/pciBusID", gpu.pci_address.and_then(|address| string(&address.to_string()))),
         ("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().and_then(string)),

@@ -3,6 +3,8 @@
 mod attributes;
 mod counters;
 mod offer;
+mod order;
+mod shares;
 mod site;
 
 use std::collections::{BTreeSet, HashMap};
@@ -12,6 +14,8 @@ use k8s_openapi::api::resource::v1::DeviceTaint;
 use kubelet_plugin::Pool;
 use nvidia::{Gpu, Inventory, Placement};
 pub use offer::{Kind, Offer, gpu_name, is_on};
+pub use order::sort_for_packing;
+pub use shares::make_shareable;
 pub use site::Site;
 
 /// What the records add to a look at the hardware.

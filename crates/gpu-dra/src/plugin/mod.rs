@@ -9,6 +9,7 @@ mod maintenance;
 mod metrics;
 mod monitor;
 mod news;
+mod offer;
 mod owner;
 mod repartition;
 mod retention;
@@ -34,13 +35,14 @@ use self::enforcement::Enforcement;
 use self::health::{Register, Watcher};
 use self::layouts::{Layouts, Policy};
 use self::monitor::Monitor;
+use self::offer::Offering;
 use self::owner::Owner;
 use self::retention::Retention;
 use self::takeover::Takeover;
 use self::wishes::Wishes;
 use crate::claims::containers::Containers;
-use crate::claims::{ClaimFiles, Ledger, Preparer};
-use crate::cli::PluginOptions;
+use crate::claims::{ClaimFiles, Ledger, MPS_DIRECTORY, Preparer, SharingPolicy};
+use crate::cli::{MpsForShares, PluginOptions};
 use crate::node::Scanner;
 use crate::runtime::{self, Stop};
 use crate::specs::BaseSpec;
@@ -51,6 +53,9 @@ pub fn run(options: PluginOptions) -> Result<(), Fatal> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), node = options.node_name, "starting");
     for gate in options.feature_gates.unsupported() {
         tracing::warn!("the feature gate {gate} is on, but this release lacks that feature");
+    }
+    if options.sharing.mps_for_shares != MpsForShares::Off && !options.feature_gates.mps() {
+        return Err("--mps-for-shares needs the feature gate MPSSupport=true".into());
     }
     runtime::run(async |stop| serve(&options, stop).await)
 }
@@ -126,6 +131,7 @@ async fn assemble(
         base: BaseSpec::new(specs.clone(), ledger.clone(), enforcement.hook()),
         hook: enforcement.hook(),
         specs,
+        daemons: options.node.mps_directory(&options.volume_root().join(MPS_DIRECTORY)),
         kernel: options.node.kernel(),
         events: events.clone(),
     });
@@ -138,7 +144,8 @@ async fn assemble(
         faults: faults.clone(),
     };
     let states = monitor.start()?;
-    let health = health::report(name.clone(), ledger.clone(), states.clone(), faults.clone());
+    let health =
+        health::report(name.clone(), gates.dynamic_mig(), ledger.clone(), states.clone(), faults.clone());
 
     if let Some((address, port)) = options.http_endpoint.0 {
         let sources = metrics::Sources {
@@ -148,6 +155,7 @@ async fn assemble(
             states: states.clone(),
             faults: faults.clone(),
             health: health.clone(),
+            meter: Arc::new(metrics::Meter::new(options.node.through_host_root("/proc".as_ref()))),
             kubepods: enforcement.hook().root,
         };
         tokio::spawn(metrics::serve(
@@ -186,7 +194,15 @@ async fn assemble(
         node_name: name.clone(),
         on_demand: gates.dynamic_mig(),
         patience: Duration::from_secs(options.device_wait_time),
+        sharing: SharingPolicy {
+            allows_time_slicing: gates.time_slicing(),
+            allows_mps: gates.mps(),
+            shares: options.shares(),
+            mps_for_shares: options.sharing.mps_for_shares,
+            daemons: files.daemons.clone(),
+        },
         claims,
+        statuses: Default::default(),
         containers,
         own_node,
         node: states,
@@ -195,8 +211,24 @@ async fn assemble(
         files,
         metrics,
     });
+    tokio::spawn(preparer.clone().write_statuses());
+    let offering = Offering {
+        policy: layouts.policy.clone(),
+        shares: options.shares(),
+        rivals_on: (!options.ignore_device_plugins).then(|| options.node.clone()),
+    };
     let labels_clique = options.gpu_clique_label_enabled;
-    Ok(Owner { preparer, publisher, layouts, labels_clique, retention, takeover, watcher, enforcement })
+    Ok(Owner {
+        preparer,
+        publisher,
+        offering,
+        layouts,
+        labels_clique,
+        retention,
+        takeover,
+        watcher,
+        enforcement,
+    })
 }
 
 /// Without an address, on both families, or on IPv4 where the kernel has no IPv6.

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use cdi::{ContainerEdits, Device, Spec, SpecDir};
 
 use super::{edits, grants};
-use crate::claims::{HeldDevice, Record, Stage};
+use crate::claims::{HeldDevice, HeldMps, Record};
 use crate::node::Node;
 
 const KIND: &str = "k8s.gpu.nvidia.com/claim";
+const MPS_PIPE: &str = "/tmp/nvidia-mps";
 
 pub fn file_name(uid: &str) -> String {
     cdi::transient_name(KIND, uid)
@@ -67,13 +68,24 @@ fn own_edits(device: &HeldDevice) -> ContainerEdits {
     if let Some(channel) = &device.channel {
         return ContainerEdits { device_nodes: channel.nodes.clone(), ..Default::default() };
     }
-    let (uuid, device_nodes) = match device.on_demand().map(|(_, on_demand)| &on_demand.stage) {
-        Some(Stage::Made { uuid, nodes, .. }) => (uuid, nodes.clone()),
-        _ => (
-            device.partition.as_ref().and_then(|partition| partition.uuid.as_ref()).unwrap_or(&device.uuid),
-            Vec::new(),
-        ),
-    };
-    let variable = format!("GPU_DRA_UUID_{}={uuid}", device.name.to_uppercase().replace('-', "_"));
-    ContainerEdits { env: vec![variable], device_nodes, ..Default::default() }
+    let (name, uuid) =
+        (device.name.to_uppercase().replace('-', "_"), device.own_uuid().unwrap_or(&device.uuid));
+    let mut edits = device.mps.as_ref().map(mps_edits).unwrap_or_default();
+    edits.env.push(format!("GPU_DRA_UUID_{name}={uuid}"));
+    edits.device_nodes = device.made_nodes().into();
+    edits
+}
+
+fn mps_edits(mps: &HeldMps) -> ContainerEdits {
+    let mut env = vec![format!("CUDA_MPS_PIPE_DIRECTORY={MPS_PIPE}")];
+    if mps.is_share {
+        env.extend(
+            mps.thread_percentage.map(|percentage| format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percentage}")),
+        );
+        // Its daemon has this one device.
+        env.extend(mps.memory_limit_mib.map(|mib| format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={mib}M")));
+    }
+    let mounts = [(&mps.pipe, MPS_PIPE), (&mps.shm, "/dev/shm")]
+        .map(|(source, place)| edits::bind(source, place.as_ref(), "rw"));
+    ContainerEdits { env, mounts: mounts.into(), ..Default::default() }
 }

@@ -95,7 +95,7 @@ fn device_nodes(node: &Node, devices: &[DeviceNode]) -> Vec<cdi::DeviceNode> {
     devices.iter().map(convert).collect()
 }
 
-fn bind(source: &Path, place: &Path, option: &str) -> Mount {
+pub(super) fn bind(source: &Path, place: &Path, option: &str) -> Mount {
     let options = [option, "nosuid", "nodev", "bind", "rprivate"].map(String::from).into();
     Mount { host_path: source.into(), container_path: place.into(), options, mount_type: String::new() }
 }

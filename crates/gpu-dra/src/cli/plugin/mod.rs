@@ -2,6 +2,7 @@
 
 mod enforcement;
 mod health;
+mod sharing;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -11,6 +12,8 @@ use clap::Args;
 
 use self::enforcement::EnforcementOptions;
 use self::health::HealthOptions;
+use self::sharing::SharingOptions;
+pub use self::sharing::{MpsForShares, Shares};
 use super::gates::FeatureGates;
 use super::logging::Logging;
 use super::node::absolute;
@@ -65,6 +68,9 @@ pub struct PluginOptions {
     /// The Go driver's gates, as in A=true,B=false
     #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
     pub feature_gates: FeatureGates,
+    /// Offer also the GPUs that a device plugin hands out. Two pods may then get the same one
+    #[arg(long, env = "IGNORE_DEVICE_PLUGINS")]
+    pub ignore_device_plugins: bool,
     /// Label the node with its NVLink clique, if it has one
     #[arg(long, env = "GPU_CLIQUE_LABEL_ENABLED", action = clap::ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     #[arg(default_value_t = true, default_missing_value = "true")]
@@ -73,6 +79,8 @@ pub struct PluginOptions {
     pub mig: MigOptions,
     #[command(flatten)]
     pub health: HealthOptions,
+    #[command(flatten)]
+    pub sharing: SharingOptions,
     #[command(flatten)]
     pub enforcement: EnforcementOptions,
     #[command(flatten)]
@@ -97,6 +105,10 @@ impl PluginOptions {
 
     pub fn volume_root(&self) -> PathBuf {
         self.volume_root.clone().unwrap_or_else(|| self.plugin_directory())
+    }
+
+    pub fn shares(&self) -> Shares {
+        if self.feature_gates.consumable_shares() { self.sharing.consumable_shares } else { Shares::Disabled }
     }
 
     pub fn probe_port(&self) -> Option<u16> {

@@ -68,6 +68,7 @@ fn links(gpu: &Gpu, fabric: &Fabric) -> BTreeMap<&'static str, String> {
     let links = [
         ("pcieRoot", gpu.pcie_root.clone()),
         ("numaNode", gpu.numa_node.map(|node| node.to_string())),
+        ("nvlinkGroup", gpu.nvlink_group.clone()),
         ("clique", if let Fabric::Ready(clique) = fabric { Some(clique.clone()) } else { None }),
     ];
     links.into_iter().filter_map(|(kind, name)| Some((kind, name?))).collect()

@@ -13,6 +13,7 @@ use crate::plugin::NodeState;
 /// Follows the node and its faults, on the current runtime.
 pub fn report(
     node_name: String,
+    on_demand: bool,
     ledger: Ledger,
     mut states: watch::Receiver<NodeState>,
     mut faults: watch::Receiver<Faults>,
@@ -22,7 +23,8 @@ pub fn report(
         loop {
             let (state, known) = (states.borrow_and_update().clone(), faults.borrow_and_update().clone());
             let ledger = ledger.clone();
-            let Ok(devices) = tokio::task::spawn_blocking(move || devices(&state, &known, &ledger)).await
+            let Ok(devices) =
+                tokio::task::spawn_blocking(move || devices(&state, &known, &ledger, on_demand)).await
             else {
                 return;
             };
@@ -42,7 +44,7 @@ pub fn report(
 }
 
 /// Every device that a claim could have, and those that claims hold on GPUs which the node does not show.
-fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger) -> BTreeMap<String, Health> {
+fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger, on_demand: bool) -> BTreeMap<String, Health> {
     let otherwise = |site: &Site| match state {
         NodeState::Ready(node) if node.inventory.gpu(&site.gpu).is_some() => Health::Healthy,
         NodeState::Ready(node) if node.inventory.silent.is_empty() => {
@@ -63,9 +65,9 @@ fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger) -> BTreeMap<Stri
 
     let mut sites = BTreeMap::new();
     if let Some(node) = state.ready() {
-        for (gpu, usage) in
-            node.inventory.gpus.iter().flat_map(|gpu| [(gpu, Use::AsItIs), (gpu, Use::OnDemand)])
-        {
+        // A partition outlives a change of the gate.
+        let usage = if on_demand || !node.holdings.made.is_empty() { Use::OnDemand } else { Use::AsItIs };
+        for gpu in &node.inventory.gpus {
             sites
                 .extend(node.catalogue().offers(gpu, usage).iter().map(|offer| (offer.name(), offer.site())));
         }

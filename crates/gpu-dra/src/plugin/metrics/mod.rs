@@ -3,6 +3,7 @@
 mod enforcement;
 mod http;
 mod state;
+mod usage;
 
 use std::time::Instant;
 
@@ -13,6 +14,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 pub use state::Sources;
+pub use usage::Meter;
 
 use self::enforcement::UnclaimedOpens;
 use crate::DRIVER_NAME;

@@ -19,6 +19,7 @@ use crate::plugin::{Faults, NodeState};
 pub struct Sources {
     pub node_name: String,
     pub metrics: Arc<Metrics>,
+    pub meter: Arc<super::Meter>,
     pub ledger: Ledger,
     pub states: watch::Receiver<NodeState>,
     pub faults: watch::Receiver<Faults>,
@@ -100,6 +101,10 @@ impl Sources {
             "Ended claims whose devices are not yet restored",
             [(Vec::new(), count(ended.len()))],
         );
+
+        let node =
+            if let NodeState::Ready(node) = &*self.states.borrow() { Some(node.clone()) } else { None };
+        self.meter.register(registry, node.as_ref(), &records);
 
         let of_type =
             |kind| labels([("node", &self.node_name), ("driver", DRIVER_NAME), ("device_type", kind)]);

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::resource::v1::ResourceClaimStatus;
 use kubelet_plugin::ClaimRef;
+use nvidia::{ComputeMode, TimeSlice};
 use serde::Deserialize;
 use serde_json::Value;
+
+use crate::claims::GpuSettings;
 
 /// Its checksums are over Go's own serialisation, which differs between releases, and are not checked.
 #[derive(Default)]
@@ -37,6 +40,8 @@ struct Group {
 struct ConfigState {
     #[serde(rename = "mpsControlDaemonID")]
     mps_daemon: String,
+    #[serde(rename = "timeSliceApplied")]
+    has_time_slice: bool,
 }
 
 #[derive(Deserialize)]
@@ -109,6 +114,18 @@ impl Claim {
     pub fn uses_mps_or_vfio(&self) -> bool {
         self.prepared_devices.iter().flatten().any(|group| !group.config_state.mps_daemon.is_empty())
             || self.entries().any(|entry| entry.vfio.is_some())
+    }
+
+    /// What the Go driver would have set on a whole GPU at the end.
+    pub fn settings_to_restore(&self, device: &str) -> GpuSettings {
+        let has_it = |entry: &Entry| entry.gpu.as_ref().is_some_and(|gpu| gpu.device.name == device);
+        let group =
+            self.prepared_devices.iter().flatten().find(|group| group.devices.iter().flatten().any(has_it));
+        let Some(Group { config_state, .. }) = group else { return GpuSettings::default() };
+        GpuSettings {
+            time_slice: config_state.has_time_slice.then_some(TimeSlice::Default),
+            compute_mode: (!config_state.mps_daemon.is_empty()).then_some(ComputeMode::Default),
+        }
     }
 
     fn entries(&self) -> impl Iterator<Item = &Entry> {

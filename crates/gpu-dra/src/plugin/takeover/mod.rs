@@ -6,14 +6,13 @@ mod checkpoint;
 use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use kubelet_plugin::Events;
 
-use self::checkpoint::Checkpoint;
-use crate::claims::{Ledger, StateError, checksum};
+use self::checkpoint::{Checkpoint, Claim};
+use crate::claims::{Ledger, Record, StateError, checksum};
 use crate::node::Node;
 use crate::{DRIVER_NAME, Fatal};
 
@@ -68,9 +67,7 @@ impl Takeover {
     }
 
     fn is_running(&self) -> bool {
-        ["dra.sock", "plugin.sock"]
-            .iter()
-            .any(|name| UnixStream::connect(self.plugin_directory.join(name)).is_ok())
+        crate::rivals::go_driver(&self.plugin_directory).is_ok_and(|socket| socket.is_some())
     }
 
     /// Turns the checkpoint's claims into records, once. A kill leaves the rest for the next look.
@@ -93,12 +90,13 @@ impl Takeover {
         let mut adopted = Vec::new();
         for (uid, claim) in &checkpoint.claims {
             let boot_id = checkpoint.boot_id.as_deref().unwrap_or(&node.boot_id);
-            let record =
-                claim.as_ref().map(|claim| adoption::record(uid, claim, boot_id, node, self.on_demand));
+            let record = claim
+                .as_ref()
+                .map(|claim| Some(claim).zip(adoption::record(uid, claim, boot_id, node, self.on_demand)));
             let failure = match record {
                 _ if self.ledger.has(uid) => None,
                 Ok(None) => continue,
-                Ok(Some(record)) => self.keep(&record, node)?,
+                Ok(Some((claim, record))) => self.keep(claim, &record, node)?,
                 Err(cause) => Some(cause.clone()),
             };
             match failure {
@@ -114,17 +112,24 @@ impl Takeover {
     }
 
     /// Returns what stands in the way of this one claim.
-    fn keep(&self, record: &crate::claims::Record, node: &Node) -> Result<Option<String>, StateError> {
+    fn keep(&self, claim: &Claim, record: &Record, node: &Node) -> Result<Option<String>, StateError> {
         let made = record.owned().filter(|device| device.on_demand().is_some());
         // The Go driver would have switched it back after the last partition.
         for gpu in made.filter_map(|device| node.inventory.gpu(&device.uuid)).filter(|gpu| gpu.mig.switchable)
         {
             self.ledger.set_mode_is_ours(&gpu.uuid, true)?;
         }
-        match self.ledger.acquire(record) {
+        let _gpus = match self.ledger.acquire(record) {
             Err(held @ StateError::Held { .. }) => return Ok(Some(held.to_string())),
             other => other?,
         };
+        for device in record.owned().filter(|_| record.boot_id == node.boot_id) {
+            self.ledger.note_earlier_settings(
+                &device.uuid,
+                &node.driver_load,
+                claim.settings_to_restore(&device.name),
+            )?;
+        }
         if record.withheld {
             let message = format!(
                 "the Go driver's claim {} uses MPS, VFIO or a device that this node does not show, so its GPUs are off offer until it ends",

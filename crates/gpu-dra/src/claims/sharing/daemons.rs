@@ -1,0 +1,162 @@
+//! The MPS daemons that the records call for. Another pod runs them, so they outlive this one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use mps::{Daemon, Status};
+use tokio::time::{Instant, sleep};
+
+use super::HeldMps;
+use crate::claims::{ClaimFiles, HeldDevice, Record, StateError};
+use crate::node::Node;
+use crate::specs::edits;
+
+/// Below the volume root.
+pub const MPS_DIRECTORY: &str = "mps-daemons";
+
+const START_LIMIT: Duration = Duration::from_secs(25);
+const QUIT_LIMIT: Duration = Duration::from_secs(20);
+const POLL: Duration = Duration::from_millis(20);
+
+#[derive(Debug, thiserror::Error)]
+pub enum MpsError {
+    #[error("the MPS daemon does not start: {0}")]
+    Failed(String),
+    #[error(
+        "the MPS daemon is still starting after {START_LIMIT:?}; see the log of this node's gpu-dra-mps pod"
+    )]
+    Slow,
+    #[error(
+        "no gpu-dra-mps pod is running on this node; see `kubectl describe daemonset` in the driver's namespace"
+    )]
+    Unsupervised,
+    #[error("the node does not show {0}, which its MPS daemon needs")]
+    NoDevice(String),
+    #[error(transparent)]
+    Directory(#[from] mps::Error),
+}
+
+impl Record {
+    /// Its devices, by their daemons' IDs.
+    pub(in crate::claims) fn daemons(&self) -> BTreeMap<&str, Vec<(&HeldDevice, &HeldMps)>> {
+        let mut daemons = BTreeMap::<_, Vec<_>>::new();
+        for (device, mps) in self.devices.iter().filter_map(|device| Some((device, device.mps.as_ref()?))) {
+            daemons.entry(mps.daemon.as_str()).or_default().push((device, mps));
+        }
+        daemons
+    }
+}
+
+impl ClaimFiles {
+    /// The caller holds the record's GPUs' locks.
+    pub(in crate::claims) fn want_daemons(&self, record: &Record, node: &Node) -> Result<(), MpsError> {
+        for (id, members) in record.daemons() {
+            let mut daemon = daemon(&members, node)?;
+            // Another volume would restart it under its clients, and one of the same driver does as well.
+            let version = format!("{}-", node.volume.manifest().driver_version);
+            let is_of_this_driver = |earlier: &Daemon| {
+                earlier.volume.is_dir()
+                    && earlier
+                        .volume
+                        .file_name()
+                        .is_some_and(|name| name.to_string_lossy().starts_with(&version))
+            };
+            if let Some(earlier) = self.daemons.wanted(id)?.filter(is_of_this_driver) {
+                (daemon.volume, daemon.shm_mib) = (earlier.volume, earlier.shm_mib);
+            }
+            self.daemons.want(id, &daemon)?;
+        }
+        Ok(())
+    }
+
+    /// A missing supervisor is waited for until `deadline`: after a reboot its pod starts beside the workload's.
+    pub(in crate::claims) async fn wait_for_daemons(
+        &self,
+        ids: &[String],
+        deadline: Instant,
+    ) -> Result<(), MpsError> {
+        let start_deadline = deadline.max(Instant::now() + START_LIMIT);
+        for id in ids {
+            loop {
+                match self.daemons.status(id)? {
+                    Status::Ready => break,
+                    Status::Failed(last_words) => return Err(MpsError::Failed(last_words)),
+                    Status::Unsupervised if Instant::now() >= deadline => return Err(MpsError::Unsupervised),
+                    _ if Instant::now() >= start_deadline => return Err(MpsError::Slow),
+                    _ => sleep(POLL).await,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends those of an ended claim's daemons that no other claim uses. That needs no driver.
+    pub(in crate::claims) fn stop_daemons(&self, record: &Record) -> Result<(), StateError> {
+        let _gpus = self.ledger.lock_gpus(record)?;
+        for (id, members) in record.daemons() {
+            let others = self.ledger.records_on(&members[0].0.uuid)?;
+            let may_use_it = |other: &Record| other.salvaged || other.daemons().contains_key(id);
+            if !others.iter().any(|other| may_use_it(other) && !self.ledger.is_ended(&other.uid)) {
+                self.stop_daemon(id)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the daemons that no record has, as after the loss of one.
+    pub(in crate::claims) fn stop_stray_daemons(&self) -> Result<(), StateError> {
+        let mut ids = self.daemons.ids().map_err(MpsError::from)?;
+        if ids.is_empty() {
+            return Ok(());
+        }
+        // Under every lock, since a prepare may want any of them again.
+        let gpus = BTreeSet::from_iter(self.ledger.indexed_gpus()?);
+        let _locks = gpus.iter().map(|gpu| self.ledger.lock_gpu(gpu)).collect::<Result<Vec<_>, _>>()?;
+        for uid in self.ledger.uids()? {
+            let Some(record) = self.ledger.read(&uid)? else { continue };
+            ids.retain(|id| !record.salvaged && !record.daemons().contains_key(id.as_str()));
+        }
+        Ok(ids.iter().try_for_each(|id| self.stop_daemon(id))?)
+    }
+
+    fn stop_daemon(&self, id: &str) -> Result<(), MpsError> {
+        self.daemons.withdraw(id)?;
+        Ok(self.daemons.wait_until_gone(id, QUIT_LIMIT)?)
+    }
+}
+
+fn daemon(members: &[(&HeldDevice, &HeldMps)], node: &Node) -> Result<Daemon, MpsError> {
+    let (mut devices, mut nodes) =
+        (BTreeMap::new(), edits::only_nodes(node, &node.device_nodes.control).device_nodes);
+    for (device, mps) in members {
+        let missing = || MpsError::NoDevice(device.name.clone());
+        devices
+            .insert(device.own_uuid().ok_or_else(missing)?, mps.memory_limit_mib.filter(|_| !mps.is_share));
+        nodes.extend(edits::held(node, device).ok_or_else(missing)?.device_nodes);
+        nodes.extend(device.made_nodes().iter().cloned());
+    }
+    // Those of graphics may come and go, which would restart it.
+    nodes.retain(|node| !node.path.starts_with("/dev/dri") && !node.path.ends_with("nvidia-modeset"));
+    let for_the_supervisor = |node: cdi::DeviceNode| {
+        Some(mps::DeviceNode {
+            path: node.path,
+            major: node.major.try_into().ok()?,
+            minor: node.minor.try_into().ok()?,
+        })
+    };
+    let (mps, memory) = (members[0].1, rustix::system::sysinfo());
+    Ok(Daemon {
+        volume: node.volume.path().into(),
+        devices: devices
+            .into_iter()
+            .map(|(uuid, memory_limit_mib)| mps::Device { uuid: uuid.into(), memory_limit_mib })
+            .collect(),
+        thread_percentage: mps.thread_percentage.filter(|_| !mps.is_share),
+        multi_user: mps.multi_user,
+        // Half of the host's memory, as for its own `/dev/shm`.
+        shm_mib: NonZeroU64::new((memory.totalram * u64::from(memory.mem_unit)) >> 21)
+            .unwrap_or(NonZeroU64::MIN),
+        nodes: nodes.into_iter().filter_map(for_the_supervisor).collect(),
+    })
+}
