@@ -48,7 +48,7 @@ impl Fabric {
     }
 
     /// Apart from a GPU's other queries, so that not even a hang here costs the GPU.
-    pub(crate) fn ask(session: &mut Session<'_>, gpus: &[u32]) -> Self {
+    pub(crate) fn ask(session: &mut Session, gpus: &[u32]) -> Self {
         let answers = session.query_all(gpus.iter().map(|index| Request::Fabric { index: *index }).collect());
         let of_gpu = |(index, answer): (&u32, Result<Option<FabricFacts>, _>)| match answer {
             Err(error) => Self::Broken(format!("GPU {index}: {error}")),

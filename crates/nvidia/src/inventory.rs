@@ -79,6 +79,8 @@ pub struct Gpu {
 pub enum Remap {
     /// No bad row is in use, or the card does not remap rows.
     Settled,
+    /// NVML does not say while the GPU is partitioned.
+    Untold,
     /// Its next reset replaces one.
     Pending,
     /// One could not be replaced.

@@ -17,7 +17,7 @@ struct End {
 }
 
 /// Gives each GPU its group, and returns what went wrong. A question without an answer counts as no link.
-pub(crate) fn assign_groups(session: &mut Session<'_>, gpus: &mut [Gpu]) -> Vec<String> {
+pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<String> {
     let (mut problems, mut ends, mut indexes) = (Vec::new(), BTreeMap::new(), Vec::new());
     let answers = session.query_all(gpus.iter().map(|gpu| Request::Links { index: gpu.index }).collect());
     for (gpu, answer) in gpus.iter().zip(answers) {

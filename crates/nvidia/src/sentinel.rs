@@ -30,19 +30,35 @@ pub enum Sign {
 }
 
 /// One watch. It has the driver open until it is dropped.
-pub struct Sentinel<'a> {
-    session: Session<'a>,
-    gpus: &'a [Gpu],
+pub struct Sentinel {
+    session: Session,
+    gpus: Vec<Gpu>,
     /// Signs that the start found.
     early: Vec<Sign>,
     next_pulse: Instant,
 }
 
-impl<'a> Sentinel<'a> {
+impl Sentinel {
     /// Starts to watch GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
-    pub fn start(nvml: &'a Nvml, library: &Path, gpus: &'a [Gpu]) -> Result<Self, NvmlError> {
-        let (session, _) = Session::start(nvml, library, Access::Watching)?;
-        let mut sentinel = Self { session, gpus, early: Vec::new(), next_pulse: Instant::now() };
+    pub fn start(nvml: &Nvml, library: &Path, gpus: &[Gpu]) -> Result<Self, NvmlError> {
+        Self::begin(nvml, library, gpus, Access::Watching)
+    }
+
+    /// Starts the next watch before it ends this one, so that no XID falls between them. Also returns
+    /// this one's last signs.
+    pub fn hand_over(
+        mut self,
+        nvml: &Nvml,
+        library: &Path,
+        gpus: &[Gpu],
+    ) -> (Vec<Sign>, Result<Self, NvmlError>) {
+        let next = Self::begin(nvml, library, gpus, Access::Relieving);
+        (self.xids(Duration::ZERO).unwrap_or_default(), next)
+    }
+
+    fn begin(nvml: &Nvml, library: &Path, gpus: &[Gpu], access: Access<'_>) -> Result<Self, NvmlError> {
+        let (session, _) = Session::start(nvml, library, access)?;
+        let mut sentinel = Self { session, gpus: gpus.into(), early: Vec::new(), next_pulse: Instant::now() };
         for (gpu, answer) in sentinel.ask_each(|index| Request::Subscribe { index })? {
             sentinel.early.extend(answer.err().map(|cause| Sign::Deaf(format!("{gpu}: {cause}"))));
         }
@@ -52,9 +68,8 @@ impl<'a> Sentinel<'a> {
     /// Returns within a few seconds. After an error the watch is over.
     pub fn signs(&mut self) -> Result<Vec<Sign>, NvmlError> {
         let mut signs = std::mem::take(&mut self.early);
-        let wait = self.next_pulse.saturating_duration_since(Instant::now());
-        match self.session.ask::<Vec<XidFacts>>(Request::Xids { wait }) {
-            Ok(xids) => signs.extend(xids.into_iter().filter_map(|xid| self.trace(&xid))),
+        match self.xids(self.next_pulse.saturating_duration_since(Instant::now())) {
+            Ok(xids) => signs.extend(xids),
             Err(NvmlError::Refused(cause)) => signs.push(Sign::Deaf(cause)),
             Err(error) => return Err(error),
         }
@@ -69,12 +84,17 @@ impl<'a> Sentinel<'a> {
         Ok(signs)
     }
 
+    fn xids(&mut self, wait: Duration) -> Result<Vec<Sign>, NvmlError> {
+        let xids: Vec<XidFacts> = self.session.ask(Request::Xids { wait })?;
+        Ok(xids.iter().filter_map(|xid| self.trace(xid)).collect())
+    }
+
     /// An XID whose instance can't be found counts against the whole GPU.
     fn trace(&mut self, xid: &XidFacts) -> Option<Sign> {
-        let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?;
+        let (gpu, limit) = (self.gpus.iter().find(|gpu| gpu.index == xid.index)?, self.limit());
         let locate = |instance_id| {
             let request = Request::Locate { index: gpu.index, instance_id };
-            let asked = self.session.ask_all(vec![request], self.limit()).remove(0);
+            let asked = self.session.ask_all(vec![request], limit).remove(0);
             let known = gpu.mig.instances.iter().find(|instance| instance.id == instance_id);
             asked.ok().or(known.map(|instance| instance.placement))
         };

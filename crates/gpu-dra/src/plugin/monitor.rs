@@ -22,6 +22,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 const FABRIC_LOOK: Duration = Duration::from_secs(15);
 /// The same for what is less urgent: a missing attribute, and a MIG mode switch, which no file shows.
 const ROUTINE_LOOK: Duration = Duration::from_secs(60);
+/// A look during which a partition came or went is taken again, but steady churn must not hide the node.
+const MAX_DISCARDED_LOOKS: u32 = 2;
 
 #[derive(Clone)]
 pub enum NodeState {
@@ -67,7 +69,7 @@ impl Monitor {
     }
 
     fn run(mut self, states: &watch::Sender<NodeState>, runtime: &tokio::runtime::Handle) {
-        let (mut reported, mut retry) = (Reported::default(), POLL);
+        let (mut reported, mut retry, mut discarded) = (Reported::default(), POLL, 0);
         loop {
             let wishes = self.wishes.borrow_and_update().clone();
             let Some(Wishes { maintenance: None, excluded, .. }) = wishes else {
@@ -84,11 +86,16 @@ impl Monitor {
             let (begun, changes) = (Instant::now(), self.files.ledger.changes());
             let Look { node, warnings, freshness } = self.scanner.look();
             let earlier = states.borrow().clone();
-            let node = node.map_err(Fatal::from).and_then(|node| self.complete(node, earlier.ready()));
-            drop(earlier);
-            if self.files.ledger.changes() != changes {
-                continue;
+            let mut node = node.map_err(Fatal::from).and_then(|node| self.complete(node, earlier.ready()));
+            if let Some(node) = node.as_mut().ok().filter(|_| self.files.ledger.changes() != changes) {
+                let Some(earlier) = earlier.ready().filter(|_| discarded >= MAX_DISCARDED_LOOKS) else {
+                    discarded += 1;
+                    continue;
+                };
+                doubt_new_instances(node, earlier);
             }
+            drop(earlier);
+            discarded = 0;
             let state = node.and_then(|node| self.adopt(node)).map_err(|cause| cause.to_string());
 
             let wait = next_look(state.as_deref().ok(), &self.faults.borrow(), &mut retry);
@@ -108,7 +115,7 @@ impl Monitor {
     }
 
     /// Adds what the plugin knows besides.
-    fn complete(&self, mut node: Node, earlier: Option<&Node>) -> Result<Arc<Node>, Fatal> {
+    fn complete(&self, mut node: Node, earlier: Option<&Node>) -> Result<Node, Fatal> {
         let earlier = earlier.filter(|earlier| {
             earlier.driver_load == node.driver_load && earlier.nvml.reaches_same_gpus(&node.nvml)
         });
@@ -119,12 +126,13 @@ impl Monitor {
             |gpu: &&nvidia::Gpu| now.silent.contains_key(&gpu.index) && now.gpu(&gpu.uuid).is_none();
         node.unresponsive = known.filter(is_silent).cloned().collect();
         self.takeover.adopt_claims(&node)?;
-        Ok(Arc::new(self.files.ledger.complete(node)?))
+        Ok(self.files.ledger.complete(node)?)
     }
 
-    fn adopt(&self, node: Arc<Node>) -> Result<Arc<Node>, Fatal> {
+    fn adopt(&self, node: Node) -> Result<Arc<Node>, Fatal> {
         tracing::debug!(gpus = node.inventory.gpus.len(), volume = node.volume.name(), "looked at the node");
         self.retention.revive(node.volume.name());
+        let node = Arc::new(node);
         Ok(self.files.base.sync(&node).map(|()| node)?)
     }
 
@@ -155,6 +163,20 @@ impl Monitor {
         reported.warnings.among(warnings).for_each(|warning| tracing::warn!("{warning}"));
         reported.events.among(events).for_each(|event| self.files.events.warn("GpuNotOffered", event));
     }
+}
+
+/// Until a quiet look, only an instance that was someone else's before counts as that.
+fn doubt_new_instances(node: &mut Node, earlier: &Node) {
+    let instances = |node: &Node| -> Vec<_> {
+        let of = |gpu: &nvidia::Gpu| {
+            Vec::from_iter(gpu.mig.instances.iter().map(|i| (gpu.uuid.clone(), i.placement)))
+        };
+        node.inventory.gpus.iter().flat_map(of).collect()
+    };
+    let (before, now) = (instances(earlier), instances(node));
+    let doubtful =
+        now.into_iter().filter(|site| !before.contains(site) || earlier.holdings.made.contains(site));
+    node.holdings.made.extend(doubtful);
 }
 
 /// How long a look stands, from its beginning, if nothing is seen to change.

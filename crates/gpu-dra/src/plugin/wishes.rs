@@ -14,10 +14,8 @@ pub const EXCLUDE: &str = "gpu.nvidia.com/exclude";
 pub const REPAIRED: &str = "gpu.nvidia.com/repaired";
 
 const UPGRADE_STATE: &str = "nvidia.com/gpu-driver-upgrade-state";
-/// From the cordon to the new driver's start. A node may wait for hours in `upgrade-required`.
-const UPGRADING: [&str; 7] = [
-    "cordon-required",
-    "wait-for-jobs-required",
+/// From the pods' deletion to the new driver's start. Before that, jobs run on for hours and need the watch.
+const UPGRADING: [&str; 5] = [
     "pod-deletion-required",
     "drain-required",
     "node-maintenance-required",

@@ -31,7 +31,7 @@ pub struct MigEditor<'a> {
     nvml: &'a Nvml,
     library: &'a Path,
     gpu: &'a str,
-    session: Option<Session<'a>>,
+    session: Option<Session>,
 }
 
 impl<'a> MigEditor<'a> {

@@ -16,7 +16,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(crate) use session::Session;
 pub(crate) use smi::Printed;
@@ -52,6 +52,13 @@ pub enum NvmlError {
     Stuck,
 }
 
+impl NvmlError {
+    /// Whether the text of an error says that the GPU has fallen off the bus.
+    pub fn means_gpu_is_lost(text: &str) -> bool {
+        text.ends_with(&nvml_wrapper::error::NvmlError::GpuLost.to_string())
+    }
+}
+
 /// How long NVML may take.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadlines {
@@ -76,6 +83,7 @@ pub struct Nvml {
 #[derive(Debug)]
 struct Killed {
     worker: Child,
+    at: Instant,
     /// The GPUs that had not answered it. They are not asked again while it lives.
     stuck_on: Vec<Which>,
 }
@@ -120,7 +128,10 @@ impl Nvml {
     }
 
     fn command(&self, library: &Path) -> Result<Command, NvmlError> {
-        if self.reap().iter().filter(|killed| killed.stuck_on.is_empty()).count() >= MAX_STUCK_WORKERS {
+        // Closing a GPU that is not in persistence mode takes as long as opening it.
+        let is_stuck =
+            |killed: &&Killed| killed.stuck_on.is_empty() && killed.at.elapsed() >= self.deadlines.slow;
+        if self.reap().iter().filter(is_stuck).count() >= MAX_STUCK_WORKERS {
             return Err(NvmlError::Stuck);
         }
         let mut command = Command::new(&self.program);
@@ -141,7 +152,7 @@ impl Nvml {
             }
             std::thread::sleep(pause);
         }
-        self.reap().push(Killed { worker, stuck_on });
+        self.reap().push(Killed { worker, at: Instant::now(), stuck_on });
     }
 
     fn reap(&self) -> MutexGuard<'_, Vec<Killed>> {
@@ -160,11 +171,14 @@ mod tests {
     use super::*;
 
     /// No test can make a process ignore SIGKILL, so these were simply never killed.
-    fn with_two_stuck_on(gpus: &[Which], check: impl FnOnce(&Nvml)) -> Nvml {
-        let second = Duration::from_secs(1);
-        let nvml = Nvml::new("/bin/true", Vec::new(), Deadlines { slow: second, query: second });
+    fn with_two_stuck_on(gpus: &[Which], slow: Duration, check: impl FnOnce(&Nvml)) -> Nvml {
+        let nvml = Nvml::new("/bin/true", Vec::new(), Deadlines { slow, query: slow });
         let workers = [(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap());
-        nvml.reap().extend(workers.map(|worker| Killed { worker, stuck_on: gpus.into() }));
+        nvml.reap().extend(workers.map(|worker| Killed {
+            worker,
+            at: Instant::now(),
+            stuck_on: gpus.into(),
+        }));
         check(&nvml);
         let stuck: Vec<_> = nvml.reap().drain(..).collect();
         stuck.into_iter().for_each(|killed| nvml.dismiss(killed.worker, killed.stuck_on));
@@ -172,16 +186,18 @@ mod tests {
     }
 
     #[test]
-    fn no_worker_starts_while_two_have_outlived_their_kill() {
+    fn no_worker_starts_while_two_have_long_outlived_their_kill() {
         let start = |nvml: &Nvml| nvml.command(Path::new("/library")).map(drop);
-        let freed = with_two_stuck_on(&[], |nvml| assert_eq!(start(nvml), Err(NvmlError::Stuck)));
+        with_two_stuck_on(&[], Duration::MAX, |nvml| assert_eq!(start(nvml), Ok(())));
+        let freed =
+            with_two_stuck_on(&[], Duration::ZERO, |nvml| assert_eq!(start(nvml), Err(NvmlError::Stuck)));
         assert_eq!(start(&freed), Ok(()));
     }
 
     #[test]
     fn workers_that_are_stuck_on_one_gpu_cost_only_that_gpu() {
         let [sick, other] = [0, 1].map(Which::Index);
-        let freed = with_two_stuck_on(std::slice::from_ref(&sick), |nvml| {
+        let freed = with_two_stuck_on(std::slice::from_ref(&sick), Duration::ZERO, |nvml| {
             assert!(nvml.command(Path::new("/library")).is_ok());
             assert_eq!((nvml.is_stuck_on(&sick), nvml.is_stuck_on(&other)), (true, false));
         });

@@ -91,8 +91,9 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         mig.profiles =
             mig::profiles(gpu, memory_bytes).map_err(|cause| queries.failed.push(cause)).unwrap_or_default();
     }
+    let unsupported = if mig.enabled { Remap::Untold } else { Remap::Settled };
     let remap =
-        raw::remap(gpu).or_else(|error| if is_unsupported(&error) { Ok(Remap::Settled) } else { Err(error) });
+        raw::remap(gpu).or_else(|error| if is_unsupported(&error) { Ok(unsupported) } else { Err(error) });
     Ok(GpuFacts {
         uuid: queries.ask("nvmlDeviceGetUUID", gpu.uuid())?,
         minor: queries.ask("nvmlDeviceGetMinorNumber", gpu.minor_number())?,

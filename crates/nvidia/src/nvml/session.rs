@@ -20,8 +20,8 @@ const GLANCE: Duration = Duration::from_millis(200);
 type Answer = Option<Result<Value, NvmlError>>;
 
 /// An initialised NVML. Dropping it kills the worker, which closes every handle on the driver.
-pub(crate) struct Session<'a> {
-    nvml: &'a Nvml,
+pub(crate) struct Session {
+    nvml: Nvml,
     worker: Option<Child>,
     socket: BufReader<UnixStream>,
     /// What has arrived of the next answer.
@@ -33,9 +33,9 @@ pub(crate) struct Session<'a> {
     turn: super::turns::Turn,
 }
 
-impl<'a> Session<'a> {
+impl Session {
     pub(crate) fn start(
-        nvml: &'a Nvml,
+        nvml: &Nvml,
         library: &Path,
         access: Access<'_>,
     ) -> Result<(Self, SystemFacts), NvmlError> {
@@ -46,8 +46,15 @@ impl<'a> Session<'a> {
         let worker = nvml.command(library)?.stdin(OwnedFd::from(theirs)).stdout(output).spawn();
         let worker = Some(worker.map_err(worker_failed)?);
         let socket = BufReader::new(ours);
-        let mut session =
-            Self { nvml, worker, socket, partial: Vec::new(), next_id: 0, silent: Vec::new(), turn };
+        let mut session = Self {
+            nvml: nvml.clone(),
+            worker,
+            socket,
+            partial: Vec::new(),
+            next_id: 0,
+            silent: Vec::new(),
+            turn,
+        };
         let only = nvml.only.as_ref().map(|only| only.iter().map(ToString::to_string).collect());
         let facts = session.ask(Request::Start { library: library.into(), only })?;
         Ok((session, facts))
@@ -95,8 +102,10 @@ impl<'a> Session<'a> {
             Err(error) if !is_timeout(&error) => worker_failed(error),
             _ => NvmlError::Hung(limit),
         };
-        let silent = subjects.into_iter().zip(&answers).filter(|(_, answer)| answer.is_none());
-        self.silent.extend(silent.filter_map(|(gpu, _)| gpu));
+        if let NvmlError::Hung(_) = unanswered {
+            let silent = subjects.into_iter().zip(&answers).filter(|(_, answer)| answer.is_none());
+            self.silent.extend(silent.filter_map(|(gpu, _)| gpu));
+        }
         let decode = |answer: Answer| {
             serde_json::from_value(answer.ok_or_else(|| unanswered.clone())??).map_err(worker_failed)
         };
@@ -145,7 +154,7 @@ impl<'a> Session<'a> {
     }
 }
 
-impl Drop for Session<'_> {
+impl Drop for Session {
     fn drop(&mut self) {
         if let Some(worker) = self.worker.take() {
             self.nvml.dismiss(worker, std::mem::take(&mut self.silent));

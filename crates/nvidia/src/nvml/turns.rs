@@ -13,6 +13,8 @@ pub(crate) enum Access<'a> {
     Reading,
     /// Nothing, and for good. It makes way for a mode change.
     Watching,
+    /// The same, beside an earlier watch. A mode change may be waiting for that one, so this does not wait.
+    Relieving,
     /// One GPU, by its UUID.
     Changing(&'a str),
     /// All of NVML too, since any other client blocks a mode change. It waits this long for that.
@@ -33,7 +35,7 @@ pub(super) struct Turn {
 impl Turn {
     pub(super) fn wait(directory: &Path, access: Access<'_>, limit: Duration) -> Result<Self, NvmlError> {
         let gpu = match access {
-            Access::Reading | Access::Watching => None,
+            Access::Reading | Access::Watching | Access::Relieving => None,
             Access::Changing(gpu) | Access::SwitchingMode(gpu, _) => {
                 Some(lock(&directory.join(format!("nvml-{gpu}")), File::try_lock, limit)?)
             }
@@ -45,9 +47,10 @@ impl Turn {
                 vec![lock(&workers, File::try_lock, patience)?, lock(&watchers, File::try_lock, patience)?];
             return Ok(Self { _held: held, contested: None, gpu });
         }
+        let limit = if let Access::Relieving = access { Duration::ZERO } else { limit };
         // As long as a mode change's start and its call may take.
         let workers = lock(&workers, File::try_lock_shared, 2 * limit)?;
-        if let Access::Watching = access {
+        if let Access::Watching | Access::Relieving = access {
             let held = vec![lock(&watchers, File::try_lock_shared, limit)?];
             workers.unlock().map_err(|cause| NvmlError::Worker(cause.to_string()))?;
             return Ok(Self { _held: held, contested: Some(workers), gpu });

@@ -60,6 +60,9 @@ export! {
 
     fn nvmlDeviceGetRemappedRows(call, device: Device, correctable: Out<u32>, uncorrectable: Out<u32>, pending: Out<u32>, failed: Out<u32>) {
         let gpu = call.gpu(device)?;
+        if !gpu.mig.instances.is_empty() {
+            return Err(Error::NotSupported);
+        }
         correctable.set(0).and(uncorrectable.set((gpu.remap_pending || gpu.remap_failed).into()))?;
         pending.set(gpu.remap_pending.into()).and(failed.set(gpu.remap_failed.into()))
     }

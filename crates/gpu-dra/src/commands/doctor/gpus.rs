@@ -51,7 +51,7 @@ fn answers(Gpus { inventory, strays }: &Gpus, excluded: &[String]) -> Vec<Findin
 
 pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str) -> Vec<Finding> {
     let remaps = inventory.iter().flat_map(|inventory| &inventory.gpus).filter_map(|gpu| match gpu.remap? {
-        Remap::Settled => None,
+        Remap::Settled | Remap::Untold => None,
         Remap::Pending => {
             Some(note(format!("{} replaces a bad memory row at its next reset", gpu_name(gpu))))
         }

@@ -5,10 +5,12 @@ use std::fmt;
 
 use k8s_openapi::api::resource::v1::{DeviceTaint, DeviceToleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use nvidia::NvmlError;
 use serde::{Deserialize, Serialize};
 
 use crate::devices::Site;
 
+pub(super) const REMAP_FAILED: u64 = 64;
 const FELL_OFF_THE_BUS: u64 = 79;
 const EFFECT: &str = "NoSchedule";
 
@@ -69,7 +71,7 @@ impl fmt::Display for Cause {
 fn meaning(xid: u64) -> Option<&'static str> {
     Some(match xid {
         48 => "double-bit ECC error",
-        64 => "a row remap failed",
+        REMAP_FAILED => "a row remap failed",
         74 => "NVLink error",
         FELL_OFF_THE_BUS => "fell off the bus",
         95 => "uncontained ECC error",
@@ -143,7 +145,9 @@ impl Faults {
             return new.cause.xid().is_some() && std::mem::replace(&mut old.cause, new.cause) != old.cause;
         }
         self.faults.push(new.clone());
-        if self.at(&new.site).any(|fault| matches!(fault.cause, Cause::Lost(_))) {
+        let is_off_the_bus =
+            |fault: &Fault| matches!(&fault.cause, Cause::Lost(error) if NvmlError::means_gpu_is_lost(error));
+        if self.at(&new.site).any(is_off_the_bus) {
             self.faults.retain(|fault| {
                 fault.site.gpu != new.site.gpu || fault.cause.xid() != Some(FELL_OFF_THE_BUS)
             });

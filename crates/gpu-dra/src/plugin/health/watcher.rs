@@ -1,6 +1,7 @@
 //! Turns what the GPUs show into faults, and lifts those that are over. It has a thread of its own.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use nvidia::{Gpu, NvmlError, Remap, Sentinel, Sign};
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
+use super::faults::REMAP_FAILED;
 use super::{Cause, Fault, Faults, Register};
 use crate::devices::{Site, gpu_name};
 use crate::node::{NVML_LIBRARY, Node};
@@ -20,6 +22,8 @@ use crate::plugin::{Metrics, NodeState};
 /// Between two rounds, so that a storm of XIDs or a worker that keeps crashing can't take a core.
 const BREATH: Duration = Duration::from_millis(100);
 const START_RETRY: Duration = Duration::from_secs(2);
+/// A watch that may miss XIDs is replaced, less and less often: some cards never report any.
+const DEAF_RETRIES: RangeInclusive<Duration> = Duration::from_secs(5)..=Duration::from_secs(3600);
 const FIRST_START_LIMIT: Duration = Duration::from_secs(5);
 /// A workload that keeps crashing must not flood the API server.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
@@ -58,6 +62,7 @@ impl Watcher {
             faults,
             raised_at: HashMap::new(),
             said_at: HashMap::new(),
+            deaf_retry: *DEAF_RETRIES.start(),
             owner,
             started: Some(started),
         };
@@ -80,19 +85,26 @@ struct Run {
     /// By GPU. Only a later look can show that a fault is over.
     raised_at: HashMap<String, Instant>,
     said_at: HashMap<String, Instant>,
+    deaf_retry: Duration,
     owner: watch::Receiver<()>,
     started: Option<oneshot::Sender<()>>,
 }
 
 impl Run {
     fn run(mut self, runtime: &Handle) {
+        let mut outdated = None;
         while self.is_owner() {
             let state = self.setup.states.borrow_and_update().clone();
-            match state {
-                NodeState::Ready(node) => self.watch(&node),
-                _ if runtime.block_on(self.setup.states.changed()).is_err() => return,
-                _ => {}
-            }
+            let NodeState::Ready(node) = state else {
+                outdated = None;
+                if runtime.block_on(self.setup.states.changed()).is_err() {
+                    return;
+                }
+                continue;
+            };
+            let sentinel = self.start_watch(&node, outdated.take());
+            outdated =
+                sentinel.and_then(|sentinel| self.watch(sentinel, &node)).map(|sentinel| (sentinel, node));
         }
     }
 
@@ -100,39 +112,58 @@ impl Run {
         self.owner.has_changed().is_ok()
     }
 
-    /// One watch, for as long as it is the right one for the node.
-    fn watch(&mut self, node: &Node) {
-        let gpus = &node.inventory.gpus;
-        let sentinel = Sentinel::start(&node.nvml, &node.volume.path().join(NVML_LIBRARY), gpus);
-        self.started = None;
-        let mut sentinel = match sentinel {
-            Ok(sentinel) => sentinel,
-            Err(NvmlError::MadeWay | NvmlError::Busy(_)) => return,
-            Err(error) => {
-                self.round(
-                    gpus.iter().map(|gpu| Sign::Pulse(gpu.uuid.clone(), Err(error.clone()))).collect(),
-                    node,
-                );
-                return std::thread::sleep(START_RETRY);
+    fn start_watch(&mut self, node: &Node, outdated: Option<(Sentinel, Arc<Node>)>) -> Option<Sentinel> {
+        let (library, gpus) = (node.volume.path().join(NVML_LIBRARY), &node.inventory.gpus);
+        let sentinel = match outdated {
+            Some((earlier, watched)) => {
+                let (last_signs, sentinel) = earlier.hand_over(&node.nvml, &library, gpus);
+                self.round(last_signs, &watched);
+                sentinel
             }
+            None => Sentinel::start(&node.nvml, &library, gpus),
         };
-        tracing::debug!(gpus = gpus.len(), "watching the GPUs");
+        self.started = None;
+        let signs = match sentinel {
+            Ok(sentinel) => return Some(sentinel),
+            Err(NvmlError::MadeWay | NvmlError::Busy(_)) => return None,
+            // No room for a process or a lock says nothing about any GPU.
+            Err(error @ NvmlError::Worker(_)) => vec![Sign::Deaf(error.to_string())],
+            Err(error) => gpus.iter().map(|gpu| Sign::Pulse(gpu.uuid.clone(), Err(error.clone()))).collect(),
+        };
+        self.round(signs, node);
+        std::thread::sleep(START_RETRY);
+        None
+    }
+
+    /// One watch, for as long as it is the right one for the node. It is returned if it still works.
+    fn watch(&mut self, mut sentinel: Sentinel, node: &Node) -> Option<Sentinel> {
+        tracing::debug!(gpus = node.inventory.gpus.len(), "watching the GPUs");
+        let (begun, mut is_deaf) = (Instant::now(), false);
         loop {
             let signs = match sentinel.signs() {
                 Ok(signs) => signs,
-                Err(NvmlError::MadeWay) => return,
+                Err(NvmlError::MadeWay) => return None,
                 Err(error) => {
                     self.warn_rarely("GpuUnwatched", format!("the watch on the GPUs starts again: {error}"));
-                    return std::thread::sleep(BREATH);
+                    std::thread::sleep(BREATH);
+                    return None;
                 }
             };
             let has_failure = signs.iter().any(|sign| matches!(sign, Sign::Pulse(_, Err(_))));
+            is_deaf |= signs.iter().any(|sign| matches!(sign, Sign::Deaf(_)));
             self.round(signs, node);
             let state = self.setup.states.borrow().clone();
-            let Some(latest) = state.ready().filter(|_| self.is_owner()) else { return };
+            let latest = state.ready().filter(|_| self.is_owner())?;
             // A handle that has failed may never work again, so a new look is worth a new worker.
             if !is_watched_alike(latest, node) || has_failure && latest.seen_at > node.seen_at {
-                return;
+                return Some(sentinel);
+            }
+            if begun.elapsed() >= self.deaf_retry {
+                if is_deaf {
+                    self.deaf_retry = (self.deaf_retry * 2).min(*DEAF_RETRIES.end());
+                    return Some(sentinel);
+                }
+                self.deaf_retry = *DEAF_RETRIES.start();
             }
             std::thread::sleep(BREATH);
         }
@@ -221,7 +252,10 @@ impl Run {
                 return false;
             }
             let obstacle = match gpu.remap {
-                Some(Remap::Settled) => return true,
+                Some(Remap::Untold) if fault.cause.xid() == Some(REMAP_FAILED) => {
+                    "its row remaps can't be checked while it has partitions; remove them"
+                }
+                Some(Remap::Settled | Remap::Untold) => return true,
                 Some(Remap::Pending) => "a row remap is pending; reset the GPU, or reboot",
                 Some(Remap::Failed) => "a row remap has failed; replace the GPU",
                 None => "it does not tell the state of its row remaps",

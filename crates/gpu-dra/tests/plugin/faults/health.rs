@@ -299,3 +299,31 @@ fn a_gpu_whose_events_cannot_be_had_stays_on_offer_and_that_is_said() {
     host.sim().xid(1, 48).unwrap();
     wait_for_taints(&host, &["gpu-1 xid=48"]);
 }
+
+#[test]
+fn a_watch_that_could_not_subscribe_tries_again() {
+    let host = host_with("h100", 1);
+    host.sim().fail("nvmlDeviceRegisterEvents", Effect::Unknown, None).unwrap();
+    let (plugin, _kubelet) = host.start(&["-v=5"]);
+    host.wait_for_event("XIDs may go unnoticed");
+    host.sim().repair().unwrap();
+    let before = watches(&plugin);
+    wait_until("a new watch", || watches(&plugin) > before);
+    wait_until("an XID to count", || {
+        host.sim().xid(0, 48).unwrap();
+        host.devices().is_some_and(|devices| taints(&devices) == ["gpu-0 xid=48"])
+    });
+}
+
+#[test]
+fn a_failed_remap_is_not_taken_for_mended_because_partitions_hide_it() {
+    let host = host_with("h100", 1);
+    host.sim().partition(0, "1g.10gb@0").unwrap();
+    let _running = host.start(&[]);
+    wait_for_count(&host, 1);
+    host.sim().remap(0, true).and_then(|()| host.sim().xid(0, 64)).unwrap();
+    wait_for_taints(&host, &[&format!("{} xid=64", small(0))]);
+    host.annotate(json!({"gpu.nvidia.com/repaired": "gpu-0"}));
+    host.wait_for_event("its row remaps can't be checked while it has partitions");
+    assert_eq!(taints(&host.devices().unwrap()).len(), 1);
+}
