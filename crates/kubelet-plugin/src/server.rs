@@ -20,8 +20,8 @@ use crate::registration::RegistrationService;
 use crate::sockets::{self, SocketFile};
 use crate::{Driver, Registration, SocketError};
 
-/// Within a pod's default grace period of 30 s.
-const DRAIN_LIMIT: Duration = Duration::from_secs(20);
+/// As long as the kubelet gives a call. The pod's grace period has to be longer.
+const DRAIN_LIMIT: Duration = Duration::from_secs(45);
 const REGISTRATION_REMINDER: Duration = Duration::from_secs(10);
 
 /// Where the kubelet looks. In a container, both directories must have their host paths.

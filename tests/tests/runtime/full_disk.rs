@@ -13,14 +13,20 @@ struct SmallDisk(PathBuf);
 impl SmallDisk {
     fn mount(place: PathBuf) -> Self {
         fs::create_dir_all(&place).unwrap();
-        rustix::mount::mount("tmpfs", &place, "tmpfs", MountFlags::empty(), c"size=1m").unwrap();
+        rustix::mount::mount("tmpfs", &place, "tmpfs", MountFlags::empty(), c"size=1m,nr_inodes=200")
+            .unwrap();
+        fs::create_dir(place.join("inodes")).unwrap();
         Self(place)
     }
 
-    /// Takes whatever is free, also what has been freed since the last time.
+    /// Takes every free block and inode, also those that were freed since the last time.
     fn fill(&self) {
         let mut filler = fs::File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
         let error = std::io::copy(&mut std::io::repeat(0), &mut filler).unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::StorageFull);
+        let mut names =
+            (0..).map(|number| self.0.join(format!("inodes/{number}"))).filter(|name| !name.exists());
+        let error = names.find_map(|name| fs::File::create(name).err()).unwrap();
         assert_eq!(error.kind(), std::io::ErrorKind::StorageFull);
     }
 }
@@ -68,7 +74,7 @@ fn a_full_disk_fails_only_new_claims_and_stops_no_restart_fault_or_release() {
     }
     assert_eq!((host.claim_files(), sim.partitions(0).unwrap()), (Vec::new(), Vec::new()));
 
-    fs::remove_file(disk.0.join("filler")).unwrap();
+    fs::remove_file(disk.0.join("filler")).and_then(|()| fs::remove_dir_all(disk.0.join("inodes"))).unwrap();
     wait_until("the saved fault", || host.state("faults.json").exists());
     kubelet.prepare(&late).unwrap();
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use nvidia::Fabric;
 
+use super::record::HeldChannel;
 use super::{Error, Preparer, Record};
 use crate::node::{DeviceNode, NVML_LIBRARY, Node};
 use crate::{imex, specs};
@@ -42,11 +43,16 @@ impl Preparer {
         let fabric = tokio::task::spawn_blocking(move || fabric_now(&asked)).await.map_err(|_| Error::Bug)?;
         for channel in record.devices.iter_mut().filter_map(|device| device.channel.as_mut()) {
             check_clique(&channel.pool, &fabric, imex::declared_pool(&labels))?;
-            let major = major_of(channel.number, node.inventory.channels)?;
-            channel.nodes =
-                specs::edits::only_nodes(node, &[DeviceNode::channel(major, channel.number)]).device_nodes;
+            channel.locate(major_of(channel.number, node.inventory.channels)?, node);
         }
         Ok(())
+    }
+}
+
+impl HeldChannel {
+    /// The major is the kernel's choice, anew with each load of the driver.
+    pub(super) fn locate(&mut self, major: u32, node: &Node) {
+        self.nodes = specs::edits::only_nodes(node, &[DeviceNode::channel(major, self.number)]).device_nodes;
     }
 }
 

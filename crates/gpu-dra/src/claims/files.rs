@@ -29,21 +29,43 @@ impl ClaimFiles {
         if record.withheld {
             return Ok(());
         }
-        let gpus = self.ledger.acquire(&record)?;
-        Partitioner::new(&self.ledger, &self.kernel, node).realise(&mut record)?;
-        self.gpus_to_settle(&record).into_iter().try_for_each(|gpu| self.ledger.settle(gpu, node))?;
-        self.want_daemons(&record, node)?;
-        drop(gpus);
-        for (channel, all) in record.channels().zip(node.inventory.channels.into_iter().cycle()) {
-            let made = node.make_in_dev_root(&DeviceNode::channel(all.major, channel.number), &self.kernel);
-            made.into_iter().for_each(|failure| tracing::warn!("{failure}"));
+        if record.needs_set_up() {
+            record.driver_load.clone_from(&node.driver_load);
         }
+        self.set_up(&mut record, node)?;
         self.base.sync(node)?;
         // An unprepare may have tired of waiting for those steps.
         if self.ledger.is_ended(&record.uid) {
             return Err(StateError::Ended);
         }
         self.write_spec(&record, Some(node))
+    }
+
+    fn set_up(&self, record: &mut Record, node: &Node) -> Result<(), StateError> {
+        let _gpus = self.ledger.acquire(record)?;
+        Partitioner::new(&self.ledger, &self.kernel, node).realise(record)?;
+        self.gpus_to_settle(record).into_iter().try_for_each(|gpu| self.ledger.settle(gpu, node))?;
+        self.want_daemons(record, node)?;
+        for (channel, all) in record.channels().zip(node.inventory.channels.into_iter().cycle()) {
+            let made = node.make_in_dev_root(&DeviceNode::channel(all.major, channel.number), &self.kernel);
+            made.into_iter().for_each(|failure| tracing::warn!("{failure}"));
+        }
+        Ok(())
+    }
+
+    /// A driver can be reloaded under a pod whose containers don't have it open, and the kubelet won't ask again.
+    fn follow_driver_load(&self, record: &mut Record, node: &Node) -> Result<(), StateError> {
+        let is_behind = record.needs_set_up() && !record.withheld && record.driver_load != node.driver_load;
+        if !is_behind || node.driver_load != self.kernel.driver_load() {
+            return Ok(());
+        }
+        let channels = record.devices.iter_mut().filter_map(|device| device.channel.as_mut());
+        for (channel, all) in channels.zip(node.inventory.channels.into_iter().cycle()) {
+            channel.locate(all.major, node);
+        }
+        self.set_up(record, node)?;
+        record.driver_load.clone_from(&node.driver_load);
+        self.ledger.write_record(record)
     }
 
     /// `node` may be `None` for a record with nothing to undo.
@@ -114,9 +136,14 @@ impl ClaimFiles {
     /// container restarts. Takes the claim's lock; if that is held, its holder sees to both.
     pub fn restore(&self, uid: &str, node: Option<&Node>) -> Result<(), StateError> {
         let Some(_lock) = self.ledger.try_lock_claim(uid)? else { return Ok(()) };
-        let Some(record) = self.mended_record(uid)? else { return Ok(()) };
+        let Some(mut record) = self.mended_record(uid)? else { return Ok(()) };
         // After a reboot the kubelet does ask, and the hardware has to be checked first.
-        if record.boot_id != self.boot_id() || !record.is_complete() || self.ledger.is_ended(uid) {
+        if record.boot_id != self.boot_id() || self.ledger.is_ended(uid) {
+            return Ok(());
+        }
+        node.map_or(Ok(()), |node| self.follow_driver_load(&mut record, node))?;
+        // An unprepare may have tired of waiting for that.
+        if !record.is_complete() || self.ledger.is_ended(uid) {
             return Ok(());
         }
         self.ledger.refresh_copy(&record);

@@ -77,7 +77,7 @@ impl Ledger {
     /// Waits to become the one instance that publishes and cleans up.
     pub async fn lock_ownership(&self) -> Result<Lock, StateError> {
         let path = self.directory.join("locks/owner");
-        Lock::transient(&path, Duration::from_millis(250)).await.map_err(at(&path))
+        Lock::transient(&path, Duration::from_millis(250)).await.map(Lock::lasting).map_err(at(&path))
     }
 
     /// For [`nvidia::Nvml::taking_turns_in`].

@@ -3,10 +3,15 @@
 //! They are taken in this order: a claim's, its GPUs' by UUID, then NVML's or the base spec's.
 
 use std::fs::{self, File, TryLockError};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+/// A lock file that is kept for when no new one can be made.
+const SPARE: &str = "spare";
 
 /// Held until dropped, or until the process dies.
 pub struct Lock {
@@ -36,28 +41,45 @@ impl Lock {
     }
 
     pub fn try_transient(path: &Path) -> io::Result<Option<Self>> {
-        let file = open(path)?;
-        match file.try_lock() {
-            // The holder before may have removed the file since it was opened.
-            Ok(()) if file.metadata()?.nlink() > 0 => {
-                Ok(Some(Self { _file: file, remove: Some(path.into()) }))
+        let file = open(path).or_else(|error| match error.kind() {
+            // An unprepare has to work on a disk without a free inode, since it frees some.
+            ErrorKind::StorageFull => {
+                move_to_free_name(&path.with_file_name(SPARE), path).or(Err(error)).and_then(|()| open(path))
             }
+            _ => Err(error),
+        })?;
+        // The holder before may have taken the file away since it was opened.
+        let is_in_place = || {
+            Ok::<_, io::Error>(Some(file.metadata()?.ino()) == path.metadata().ok().map(|named| named.ino()))
+        };
+        match file.try_lock() {
+            Ok(()) if is_in_place()? => Ok(Some(Self { _file: file, remove: Some(path.into()) })),
             Ok(()) | Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error),
         }
+    }
+
+    /// Has the file stay, so that the next holder needs no room on the disk.
+    pub fn lasting(mut self) -> Self {
+        self.remove = None;
+        self
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
         if let Some(path) = &self.remove {
-            let _ = fs::remove_file(path);
+            let _ = move_to_free_name(path, &path.with_file_name(SPARE)).or_else(|_| fs::remove_file(path));
         }
     }
 }
 
 fn open(path: &Path) -> io::Result<File> {
     File::options().create(true).append(true).open(path)
+}
+
+fn move_to_free_name(from: &Path, to: &Path) -> io::Result<()> {
+    Ok(renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
 }
 
 #[cfg(test)]

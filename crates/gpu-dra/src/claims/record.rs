@@ -29,6 +29,9 @@ pub struct Record {
     pub name: String,
     /// The boot in which the claim was last prepared.
     pub boot_id: String,
+    /// The load of the driver that was set up for it, if it needs any set-up.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub driver_load: String,
     pub devices: Vec<HeldDevice>,
     /// Those that it was reserved for when it was last prepared.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -300,6 +303,14 @@ impl Record {
     pub fn is_complete(&self) -> bool {
         let is_made = |(_, on_demand): (_, &OnDemand)| matches!(on_demand.stage, Stage::Made { .. });
         !self.salvaged && !self.withheld && self.owned().filter_map(HeldDevice::on_demand).all(is_made)
+    }
+
+    /// Whether it needs anything that the driver forgets when it is unloaded.
+    pub fn needs_set_up(&self) -> bool {
+        let needs_it = |device: &HeldDevice| {
+            device.on_demand().is_some() || device.has_sharing() || device.channel.is_some()
+        };
+        self.owned().any(needs_it)
     }
 
     pub fn channels(&self) -> impl Iterator<Item = &HeldChannel> {

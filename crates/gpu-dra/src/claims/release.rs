@@ -19,13 +19,15 @@ const LOCK_RETRY: Duration = Duration::from_millis(10);
 impl Preparer {
     /// A sick driver never keeps a pod terminating: what can't be undone now waits on disk.
     pub(super) async fn unprepare_claim(&self, claim: &ClaimRef) -> Result<(), Error> {
+        // Kept until the release is deferred, or a prepare could slip in and be undone.
+        let mut lock = None;
         let release = async {
-            let lock = self.interrupt(&claim.uid).await?;
-            match self.release(&lock, &claim.uid).await {
+            let lock = lock.insert(self.interrupt(&claim.uid).await?);
+            match self.release(lock, &claim.uid).await {
                 Err(Error::StillRunning) => sleep(LAST_PROCESS_GRACE).await,
                 outcome => return outcome,
             }
-            self.release(&lock, &claim.uid).await
+            self.release(lock, &claim.uid).await
         };
         let cause = match timeout(UNDO_PATIENCE, release).await {
             Ok(Err(

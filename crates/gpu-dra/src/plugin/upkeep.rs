@@ -20,12 +20,14 @@ pub struct Upkeep {
     /// How the base spec looked when the claims' specs were last checked. Whatever empties the CDI
     /// directory takes that file too, so one `stat` stands in for one for each claim.
     restored_at: Option<Stamp>,
+    /// The load of the driver at that time.
+    restored_for: Option<String>,
     reported: News,
 }
 
 impl Upkeep {
     pub fn new(files: Arc<ClaimFiles>, retention: Arc<Retention>) -> Self {
-        Self { files, retention, restored_at: None, reported: News::default() }
+        Self { files, retention, restored_at: None, restored_for: None, reported: News::default() }
     }
 
     pub async fn run(mut self, node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
@@ -43,7 +45,8 @@ impl Upkeep {
             let synced = self.files.base.sync(node).map_err(Fatal::from);
             failures.extend(synced.and_then(|()| self.retention.collect(node.volume.name())).err());
         }
-        if !self.restored_at.as_ref().is_some_and(Stamp::is_current) {
+        let driver_load = state.ready().map(|node| node.driver_load.clone());
+        if !self.restored_at.as_ref().is_some_and(Stamp::is_current) || self.restored_for != driver_load {
             let (stamp, before) = (self.files.base.stamp(), failures.len());
             match self.files.ledger.uids() {
                 Ok(uids) => failures.extend(
@@ -53,7 +56,7 @@ impl Upkeep {
             }
             // An adopted claim's spec can't be written before the first look.
             let is_done = failures.len() == before && !matches!(state, NodeState::Unknown);
-            self.restored_at = is_done.then_some(stamp);
+            (self.restored_at, self.restored_for) = (is_done.then_some(stamp), driver_load);
         }
         let failures = failures.iter().map(ToString::to_string).collect();
         self.reported.among(failures).for_each(|failure| tracing::warn!("{failure}"));

@@ -23,6 +23,9 @@ pub fn record(uid: &str, claim: &Claim, boot_id: &str, node: &Node, on_demand: b
         boot_id,
         devices.into_iter().map(|device| device.unwrap_or_else(|whole| *whole)).collect(),
     );
+    if record.needs_set_up() {
+        record.driver_load.clone_from(&node.driver_load);
+    }
     (record.namespace, record.name) = (claim.namespace.clone(), claim.name.clone());
     let pods = claim.status.reserved_for.iter().flatten().filter(|user| user.resource == "pods");
     record.pods = pods.map(|pod| Pod { name: pod.name.clone(), uid: pod.uid.clone() }).collect();

@@ -111,6 +111,10 @@ impl Claim {
         all.flatten().find(|prepared| prepared.device.name == device)
     }
 
+    pub fn is_finished(&self) -> bool {
+        self.entries().next().is_some()
+    }
+
     pub fn uses_mps_or_vfio(&self) -> bool {
         self.prepared_devices.iter().flatten().any(|group| !group.config_state.mps_daemon.is_empty())
             || self.entries().any(|entry| entry.vfio.is_some())

@@ -73,7 +73,7 @@ impl Takeover {
     /// Turns the checkpoint's claims into records, once. A kill leaves the rest for the next look.
     pub fn adopt_claims(&self, node: &Node) -> Result<(), Fatal> {
         if !self.ledger.awaits_takeover() {
-            return Ok(());
+            return self.reconsider_withheld(node);
         }
         let _turn = self.ledger.lock_takeover()?;
         let Some(bytes) = self.read_checkpoint()?.filter(|_| self.ledger.awaits_takeover()) else {
@@ -88,7 +88,10 @@ impl Takeover {
             Checkpoint::default()
         });
         let mut adopted = Vec::new();
-        for (uid, claim) in &checkpoint.claims {
+        // An unfinished prepare may name a device that a running pod has.
+        let mut claims = Vec::from_iter(&checkpoint.claims);
+        claims.sort_by_key(|(_, claim)| !claim.as_ref().is_ok_and(Claim::is_finished));
+        for (uid, claim) in claims {
             let boot_id = checkpoint.boot_id.as_deref().unwrap_or(&node.boot_id);
             let record = claim
                 .as_ref()
@@ -109,6 +112,25 @@ impl Takeover {
         }
         self.events.note("TookOver", &format!("took over {} of the Go driver's claims", adopted.len()));
         Ok(self.ledger.note_takeover(checksum(&bytes), adopted)?)
+    }
+
+    /// A GPU that was silent or excluded at the takeover may answer now.
+    fn reconsider_withheld(&self, node: &Node) -> Result<(), Fatal> {
+        let withheld = |uid: &str| self.ledger.read(uid).ok()?.filter(|record| record.withheld);
+        for uid in self.ledger.adopted().into_iter().filter(|uid| withheld(uid).is_some()) {
+            let Some(Ok(checkpoint)) = self.read_checkpoint()?.as_deref().map(Checkpoint::parse) else {
+                break;
+            };
+            let Some(Ok(claim)) = checkpoint.claims.get(&uid) else { continue };
+            let Some(_lock) = self.ledger.try_lock_claim(&uid)? else { continue };
+            let Some(earlier) = withheld(&uid) else { continue };
+            let is_better = |record: &Record| !record.withheld && record.owned_gpus() == earlier.owned_gpus();
+            let record = adoption::record(&uid, claim, &earlier.boot_id, node, self.on_demand);
+            if let Some(record) = record.filter(is_better) {
+                self.keep(claim, &record, node)?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns what stands in the way of this one claim.

@@ -169,3 +169,27 @@ fn the_last_plugin_to_stop_warns_of_the_claims_that_are_held() {
     new.terminate();
     assert_eq!(warnings(), 1);
 }
+
+#[test]
+fn a_reloaded_driver_gets_the_partitions_and_settings_of_the_claims_that_are_still_prepared() {
+    let host = host_with("h100", 2);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let (part, sliced) = (host.claim("part", &[&small(2)]), host.claim("sliced", &["gpu-1"]));
+    super::ask_for_long_time_slices(&host, &sliced);
+    let devices =
+        kubelet.prepare(&part).and_then(|devices| kubelet.prepare(&sliced).and(Ok(devices))).unwrap();
+    let time_slice = || host.sim().settings(1).unwrap().time_slice;
+    let long = time_slice();
+
+    host.annotate(json!({"gpu.nvidia.com/maintenance": "true"}));
+    host.wait_for_devices(&[]);
+    wait_until("the unload", || host.sim().unload().is_ok());
+    host.sim().load().unwrap();
+    assert!(partitions(&host, 0).is_empty() && time_slice() != long);
+    host.annotate(json!({}));
+
+    wait_until("the set-up", || partitions(&host, 0) == ["1g.10gb@2"] && time_slice() == long);
+    assert!(host.edits(&devices).is_some());
+    kubelet.unprepare(&part).and_then(|()| kubelet.unprepare(&sliced)).unwrap();
+    assert!(partitions(&host, 0).is_empty() && time_slice() != long);
+}

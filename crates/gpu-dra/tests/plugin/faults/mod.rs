@@ -7,10 +7,19 @@ mod maintenance;
 mod takeover;
 mod upgrades;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use testkit::{Host, wait_for};
 
 const METRICS: &str = "--http-endpoint=127.0.0.1:0";
+
+pub fn ask_for_long_time_slices(host: &Host, claim: &testkit::Claim) {
+    let sharing = json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}});
+    let parameters =
+        json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing});
+    let config =
+        json!([{"source": "FromClaim", "opaque": {"driver": "gpu.nvidia.com", "parameters": parameters}}]);
+    host.edit_claim(claim, |claim| claim["status"]["allocation"]["devices"]["config"] = config);
+}
 
 /// Waits until exactly these taints are published, each as `gpu-0 xid=79`.
 #[track_caller]

@@ -178,3 +178,34 @@ fn a_damaged_checkpoint_is_reported_and_the_node_is_served() {
     host.wait_for_event("the Go driver's checkpoint is damaged");
     host.wait_for_devices(&["gpu-0"]);
 }
+
+#[test]
+fn a_running_pods_partition_is_not_given_to_an_unfinished_claim_for_the_same() {
+    let host = host_with("h100", 1);
+    host.sim().partition(0, "1g.10gb@6").unwrap();
+    let claims = ["a-unfinished", "b-running"].map(|name| host.claim(name, &[&small(6)]));
+    let mut theirs = claims.each_ref().map(|claim| GoClaim::mig(&claim.uid, &small(6), &host.uuid(0)));
+    theirs[0].entry["preparedDevices"].take();
+    leave(&host, &theirs.each_ref());
+
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    kubelet.unprepare(&claims[0]).unwrap();
+    assert_eq!(partitions(&host, 0), ["1g.10gb@6"]);
+    wait_until("the spec", || host.edits(&as_prepared(&theirs[1])).is_some());
+}
+
+#[test]
+fn a_partition_whose_gpu_was_unseen_at_the_takeover_is_adopted_later() {
+    let host = host_with("h100", 2);
+    host.sim().partition(0, "1g.10gb@6").unwrap();
+    let claim = host.claim("a", &[&small(6)]);
+    leave(&host, &[&GoClaim::mig(&claim.uid, &small(6), &host.uuid(0))]);
+    host.annotate(json!({"gpu.nvidia.com/exclude": "0000:1a:00.0"}));
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    host.wait_for_event("a device that this node does not show");
+
+    host.annotate(json!({}));
+    wait_for_count(&host, 52);
+    kubelet.unprepare(&claim).unwrap();
+    assert_eq!(partitions(&host, 0), NOTHING);
+}
