@@ -40,6 +40,10 @@ impl Hardware {
         on_demand.chain(halves.map(|shape| part(OPERATORS_GPU, shape))).collect()
     }
 
+    pub fn is_whole(&self) -> bool {
+        self.partition.is_none()
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.gpu == other.gpu && self.slices.start < other.slices.end && other.slices.start < self.slices.end
     }
@@ -59,6 +63,8 @@ pub enum Phase {
 pub struct Workload {
     pub claim: Claim,
     pub hardware: Vec<Hardware>,
+    /// Whether it asks for long time slices.
+    pub is_sliced: bool,
     pub phase: Phase,
     /// The first answer, which the kubelet keeps.
     pub devices: Option<Vec<Device>>,
@@ -114,6 +120,8 @@ pub fn check_running_pods_keep_their_devices(
                 "{} lost {name}",
                 workload.claim.name
             );
+            let is_sliced = state.gpus[*gpu].settings != Default::default();
+            assert_eq!(is_sliced, workload.is_sliced, "the settings of {name}, for {}", workload.claim.name);
         }
         match host.edits(workload.devices.as_ref().unwrap()) {
             Some(edits) => {
@@ -146,8 +154,9 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
 
 pub fn wait_until_the_node_is_as_new(host: &Host) {
     wait_until("the node to be as new", || {
-        let is_whole =
-            host.sim().state().unwrap().gpus[..OPERATORS_GPU].iter().all(|gpu| gpu.mig == Default::default());
+        let is_whole = host.sim().state().unwrap().gpus[..OPERATORS_GPU]
+            .iter()
+            .all(|gpu| (&gpu.mig, gpu.settings) == (&Default::default(), Default::default()));
         let has_claim_lock = names_in(host.state("locks")).iter().any(|name| name.starts_with("claim-"));
         is_whole && !has_claim_lock && host.claim_files().is_empty() && names_in(host.path("cdi")).len() == 1
     });

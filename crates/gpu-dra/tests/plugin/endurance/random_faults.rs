@@ -3,7 +3,7 @@
 //! `SEED` fixes the choices. Where in a call a kill lands is up to the machine.
 
 use std::fs::{self, File};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpu_sim::Effect;
 use testkit::{Availability, Host, Kubelet, Plugin, Prepared, wait_for, wait_until};
@@ -26,6 +26,7 @@ const CALLS: [&str; 11] = [
     "nvmlComputeInstanceDestroy",
     "nvmlGpuInstanceDestroy",
 ];
+const FLAGS: [&str; 2] = [ON_DEMAND, "--kube-api-timeout=1"];
 const MOST_WORKLOADS: usize = 7;
 
 /// SplitMix64, so that a seed means the same in every release.
@@ -57,6 +58,8 @@ struct Tally {
     nvml_faults: u64,
     damaged_records: u64,
     abandoned: u64,
+    rollouts: u64,
+    unaided_recoveries: u64,
 }
 
 struct Simulation {
@@ -65,6 +68,7 @@ struct Simulation {
     dice: Dice,
     workloads: Vec<Workload>,
     claims_made: u64,
+    repairs: u64,
     /// Whether NVML or the API server has misbehaved since the last recovery. Calls may then fail.
     is_troubled: bool,
     /// Whether the CDI directory was emptied, and has not been seen whole since.
@@ -75,7 +79,8 @@ struct Simulation {
 impl Simulation {
     fn step(&mut self) {
         let (name, action): (_, fn(&mut Self)) = match self.dice.below(100) {
-            0..55 => ("calls", |simulation| simulation.run_calls(false)),
+            0..53 => ("calls", |simulation| simulation.run_calls(false)),
+            53..55 => ("calls during a rollout", Self::roll_out),
             55..68 => ("calls and a kill", |simulation| simulation.run_calls(true)),
             68..70 => ("a hang and a kill", Self::hang_and_kill),
             70..74 => ("an NVML fault", Self::break_nvml),
@@ -131,7 +136,11 @@ impl Simulation {
         self.claims_made += 1;
         let names: Vec<_> = hardware.iter().map(|device| device.name.as_str()).collect();
         let claim = self.host.claim(&format!("c{}x", self.claims_made), &names);
-        self.workloads.push(Workload { claim, hardware, phase: Phase::Starting, devices: None });
+        let is_sliced = hardware.iter().all(Hardware::is_whole) && self.dice.below(2) == 0;
+        if is_sliced {
+            crate::faults::ask_for_long_time_slices(&self.host, &claim);
+        }
+        self.workloads.push(Workload { claim, hardware, is_sliced, phase: Phase::Starting, devices: None });
         self.workloads.len() - 1
     }
 
@@ -237,7 +246,14 @@ impl Simulation {
         self.host.sim().update(|state| state.faults.retain(|fault| fault.effect != Effect::Hang)).unwrap();
         meanwhile(&self.host);
         self.host.api.forget_history();
-        self.plugin = Some(self.host.start(&[ON_DEMAND, "--kube-api-timeout=1"]));
+        self.plugin = Some(self.host.start(&FLAGS));
+    }
+
+    /// The old plugin still publishes and cleans up, while the new one gets the calls.
+    fn roll_out(&mut self) {
+        self.tally.rollouts += 1;
+        let _old = self.plugin.replace(self.host.start(&FLAGS));
+        (0..3).for_each(|_| self.run_calls(false));
     }
 
     fn trouble(&mut self, cause: impl FnOnce(&Host)) {
@@ -270,24 +286,35 @@ impl Simulation {
     fn recover(&mut self) {
         if std::mem::take(&mut self.is_troubled) {
             self.host.api.set(Availability::Up);
-            // A restart only saves the wait for the next look.
-            let all_repaired =
-                (0..3).map(|gpu| format!("gpu-{gpu}@{} ", self.tally.kills)).collect::<String>();
-            self.restart(|host| {
-                host.sim().repair().unwrap();
-                host.annotate(serde_json::json!({"gpu.nvidia.com/repaired": all_repaired}));
-            });
-            let kubelet = &self.plugin.as_ref().unwrap().1;
-            let is_well = |health: &std::collections::HashMap<_, String>| {
-                health.len() > 50 && health.values().all(|h| h == "Healthy")
-            };
-            wait_for("health", || kubelet.health("v1"), is_well);
-            wait_until("the releases", || testkit::names_in(self.host.state("ended")).is_empty());
+            if self.dice.below(10) == 0 {
+                self.tally.unaided_recoveries += 1;
+                self.host.sim().repair().unwrap();
+                self.wait_for_health();
+            }
+            // A restart saves the wait for the next look, and ends the reports that are still on their way.
+            self.restart(|host| host.sim().repair().unwrap());
+            self.wait_for_health();
         }
         let running = self.workloads.iter().filter(|workload| workload.is_running());
         running
             .for_each(|w| wait_until("the specs", || self.host.edits(w.devices.as_ref().unwrap()).is_some()));
         self.is_emptied = false;
+    }
+
+    fn wait_for_health(&mut self) {
+        let kubelet = &self.plugin.as_ref().unwrap().1;
+        let (mut annotated_at, repairs) = (None::<Instant>, &mut self.repairs);
+        let look = || {
+            // An entry counts only for the faults that were noticed before it.
+            if annotated_at.is_none_or(|at| at.elapsed() > Duration::from_secs(3)) {
+                (annotated_at, *repairs) = (Some(Instant::now()), *repairs + 1);
+                let all: String = (0..3).map(|gpu| format!("gpu-{gpu}@{repairs} ")).collect();
+                self.host.annotate(serde_json::json!({"gpu.nvidia.com/repaired": all}));
+            }
+            kubelet.health("v1")
+        };
+        wait_for("health", look, |health| health.len() > 50 && health.values().all(|h| h == "Healthy"));
+        wait_until("the releases", || testkit::names_in(self.host.state("ended")).is_empty());
     }
 
     fn reboot(&mut self) {
@@ -351,11 +378,12 @@ fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
     let (seed, steps, host) = (setting("SEED", 1), setting("STEPS", 150), host_with("h100", 3));
     host.sim().partition(OPERATORS_GPU, OPERATORS_LAYOUT).unwrap();
     let mut simulation = Simulation {
-        plugin: Some(host.start(&[ON_DEMAND, "--kube-api-timeout=1"])),
+        plugin: Some(host.start(&FLAGS)),
         host,
         dice: Dice(seed),
         workloads: Vec::new(),
         claims_made: 0,
+        repairs: 0,
         is_troubled: false,
         is_emptied: false,
         tally: Tally::default(),
