@@ -1,0 +1,83 @@
+"""The API server, over one connection that stays open, as a plugin's does."""
+
+import http.client
+import json
+import os
+import re
+import ssl
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+DRIVER = "gpu.nvidia.com"
+NODE = "node-1"
+GROUP = "/apis/resource.k8s.io/v1"
+SLICES = f"{GROUP}/resourceslices"
+CLAIMS = f"{GROUP}/namespaces/default/resourceclaims"
+
+Object = dict[str, Any]
+
+
+class Api:
+    def __init__(self) -> None:
+        config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
+        server = config["clusters"][0]["cluster"]
+        trust = ssl.create_default_context(cafile=server["certificate-authority"])
+        self._token = config["users"][0]["user"]["token"]
+        self._link = http.client.HTTPSConnection(server["server"].removeprefix("https://"), context=trust)
+
+    def raw(
+        self, verb: str, path: str, body: Object | None = None, accept: str = "application/json"
+    ) -> bytes:
+        kind = "application/merge-patch+json" if verb == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self._token}", "Accept": accept, "Content-Type": kind}
+        try:
+            self._link.request(verb, path, None if body is None else json.dumps(body), headers)
+            reply = self._link.getresponse()
+        except (ConnectionError, ssl.SSLEOFError):
+            # The server hangs up on a connection that was idle for 90 s.
+            self._link.close()
+            self._link.request(verb, path, None if body is None else json.dumps(body), headers)
+            reply = self._link.getresponse()
+        content = reply.read()
+        if reply.status >= 300:
+            raise RuntimeError(f"{verb} {path}: {content.decode(errors='replace')}")
+        return content
+
+    def send(self, verb: str, path: str, body: Object | None = None) -> Object:
+        answer: Object = json.loads(self.raw(verb, path, body))
+        return answer
+
+    def slices(self) -> list[Object]:
+        """Those of the real node."""
+        return list(self.send("GET", f"{SLICES}?fieldSelector=spec.nodeName={NODE}")["items"])
+
+    def whole_gpus(self) -> list[str]:
+        devices = (device for item in self.slices() for device in item["spec"].get("devices", []))
+        return sorted(device["name"] for device in devices if device["attributes"]["type"]["string"] == "gpu")
+
+    def allocate(self, gpu: str, admin_access: bool = False) -> Object:
+        """Does the scheduler's part for a new claim, and returns what the kubelet would tell a plugin of it."""
+        access = {"adminAccess": True} if admin_access else {}
+        requests = [{"name": "gpu", "exactly": {"deviceClassName": DRIVER} | access}]
+        wish = {"metadata": {"generateName": "bench-"}, "spec": {"devices": {"requests": requests}}}
+        metadata = self.send("POST", CLAIMS, wish)["metadata"]
+        results = [{"request": "gpu", "driver": DRIVER, "pool": NODE, "device": gpu} | access]
+        # A claim that is reserved for nothing would be deallocated.
+        user = {"apiGroup": "example.com", "resource": "benchmarks", "name": "bench", "uid": "bench"}
+        status = {"allocation": {"devices": {"results": results}}, "reservedFor": [user]}
+        self.send("PATCH", f"{CLAIMS}/{metadata['name']}/status", {"status": status})
+        return {key: metadata[key] for key in ("namespace", "name", "uid")}
+
+    def writes_so_far(self) -> int:
+        """Of the kinds that a plugin writes, by anyone. The kubelet's own reports of its Node are left out."""
+        total, metrics = 0, self.raw("GET", "/metrics").decode()
+        for labels, count in re.findall(r"\napiserver_request_total{(.*)} (\S+)", metrics):
+            label = dict(re.findall(r'(\w+)="([^"]*)"', labels))
+            is_ours = label["resource"] in ("resourceslices", "resourceclaims", "events") or (
+                (label["resource"], label["subresource"]) == ("nodes", "")
+            )
+            if is_ours and label["verb"] not in ("GET", "LIST", "WATCH"):
+                total += int(float(count))
+        return total

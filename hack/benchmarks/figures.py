@@ -1,0 +1,40 @@
+"""Timing, and the table at the end."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    begun = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - begun)
+
+
+def wait_for(what: str, look: Callable[[], T | None], pause: float = 0.002, limit: float = 300) -> T:
+    deadline = time.monotonic() + limit
+    while not (found := look()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(pause)
+    return found
+
+
+def progress(text: str) -> None:
+    print(time.strftime("%T"), text, file=sys.stderr, flush=True)
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
+    """As Markdown, with three significant digits or more."""
+
+    def cell(value: str | float | None) -> str:
+        if value is None or isinstance(value, str):
+            return value or ""
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+    print("|", " | ".join(heading), "|\n" + "|---" * len(heading) + "|")
+    for row in rows:
+        print("|", " | ".join(map(cell, row)), "|", flush=True)

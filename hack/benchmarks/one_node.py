@@ -1,0 +1,141 @@
+"""One driver after the other on one node, with the same NVML and the same driver files."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+
+from . import containers, drivers
+from .api import CLAIMS, Api
+from .drivers import Driver
+from .figures import milliseconds, print_table, progress
+
+CALLS = 60
+ROUNDS = 5
+REST_SECONDS = 60
+# For a driver's own work in the background, and the API server's, to end.
+SETTLE_SECONDS = 5
+NO_RATE_LIMIT = ["--kube-api-qps=10000", "--kube-api-burst=10000"]
+
+Figures = dict[str, float]
+
+
+def run(root: Path | None, go: tuple[Path, Path] | None) -> None:
+    api, root = Api(), root or drivers.simulated_root()
+    labels = {"resource.kubernetes.io/admin-access": "true"}
+    api.send("PATCH", "/api/v1/namespaces/default", {"metadata": {"labels": labels}})
+
+    with drivers.running(api, drivers.our_command(root)) as driver:
+        ours = _measure(api, driver, drivers.PROGRAMS / "gpu-dra", drivers.PROGRAMS / "gpu-dra-hook")
+        ours |= _with_held_claims(api, driver, [200, 2000])
+    if not go:
+        return print_table(["Median", "gpu-dra"], ours.items())
+
+    with drivers.running(api, drivers.go_command(root, *go) + NO_RATE_LIMIT) as driver:
+        # Its time grows with each claim that it holds, so that 2,000 would take hours.
+        lifted = _measure(api, driver, *go) | _with_held_claims(api, driver, [200])
+    with drivers.running(api, drivers.go_command(root, *go)) as driver:
+        shipped = _calls(api, driver)
+    ratios = {name: lifted[name] / ours[name] for name in lifted if ours[name] > 0}
+    print_table(
+        ["Median", "gpu-dra", "Go, no rate limit", "Ratio", "Go, as shipped"],
+        ([name, *(column.get(name) for column in (ours, lifted, ratios, shipped))] for name in ours),
+    )
+
+
+def _measure(api: Api, driver: Driver, *programs: Path) -> Figures:
+    size = {"Plugin and hook, MB": sum(program.stat().st_size for program in programs) / 1e6}
+    return (
+        _at_rest(api, driver)
+        | _calls(api, driver)
+        | _container_start(api, driver)
+        | _restart(api, driver)
+        | size
+    )
+
+
+def _at_rest(api: Api, driver: Driver) -> Figures:
+    progress("at rest")
+    time.sleep(SETTLE_SECONDS)
+    writes, cpu = api.writes_so_far(), driver.cpu_seconds()
+    time.sleep(REST_SECONDS)
+    return {
+        "At rest: % of a core": 100 * (driver.cpu_seconds() - cpu) / REST_SECONDS,
+        "At rest: memory, MiB": driver.mebibytes(),
+        f"At rest: API writes in {REST_SECONDS} s": api.writes_so_far() - writes,
+    }
+
+
+def _back_to_back(api: Api, driver: Driver) -> tuple[float, float, float]:
+    """Reading a claim, preparing it and unpreparing it."""
+    claims = [api.allocate(gpu) for gpu in islice(cycle(api.whole_gpus()), CALLS)]
+    time.sleep(1)
+    read = median(milliseconds(partial(api.raw, "GET", f"{CLAIMS}/{claim['name']}")) for claim in claims)
+    calls = [
+        [milliseconds(partial(call, claim)) for call in (driver.prepare, driver.unprepare)]
+        for claim in claims
+    ]
+    return read, median(pair[0] for pair in calls), median(pair[1] for pair in calls)
+
+
+def _calls(api: Api, driver: Driver) -> Figures:
+    progress("prepare and unprepare")
+    figures = dict(
+        zip(["One API read, ms", "Prepare, ms", "Unprepare, ms"], _back_to_back(api, driver), strict=True)
+    )
+    gpus = api.whole_gpus()
+    with ThreadPoolExecutor(len(gpus)) as threads:
+
+        def burst() -> float:
+            claims = [api.allocate(gpu) for gpu in gpus]
+            time.sleep(0.2)
+            took = milliseconds(lambda: list(threads.map(driver.prepare, claims)))
+            for claim in claims:
+                driver.unprepare(claim)
+            return took
+
+        return figures | {f"{len(gpus)} prepares at once, ms": median(burst() for _ in range(ROUNDS))}
+
+
+def _container_start(api: Api, driver: Driver) -> Figures:
+    progress("container starts")
+    claim = api.allocate(api.whole_gpus()[0])
+    edits = containers.edits_of(driver.prepare(claim))
+    figures = {
+        "Added to a container's start, ms": containers.added_milliseconds(containers.SMALL_IMAGE, edits),
+        "The same with 2,000 libraries, ms": containers.added_milliseconds(
+            containers.image_with_libraries(2000), edits
+        ),
+        "Mounts and hooks": sum(len(edit.get(kind, [])) for edit in edits for kind in ("mounts", "hooks")),
+    }
+    driver.unprepare(claim)
+    return figures
+
+
+def _restart(api: Api, driver: Driver) -> Figures:
+    progress("restarts")
+    gpu = api.whole_gpus()[0]
+
+    def until_the_first_prepare() -> float:
+        claim = api.allocate(gpu)
+        driver.stop()
+        took = milliseconds(driver.start) + milliseconds(partial(driver.prepare, claim))
+        driver.unprepare(claim)
+        time.sleep(1)
+        return took
+
+    return {"Restart to serving, ms": median(until_the_first_prepare() for _ in range(ROUNDS))}
+
+
+def _with_held_claims(api: Api, driver: Driver, counts: list[int]) -> Figures:
+    """Admin access lets any number of claims have one GPU. They are never unprepared, so this comes last."""
+    figures, gpu = {}, api.whole_gpus()[0]
+    for held, count in zip([0, *counts], counts, strict=False):
+        progress(f"{count} claims held")
+        for _ in range(held, count):
+            driver.prepare(api.allocate(gpu, admin_access=True))
+        time.sleep(SETTLE_SECONDS)
+        figures[f"Prepare with {count:,} claims held, ms"] = _back_to_back(api, driver)[1]
+    return figures
