@@ -185,7 +185,7 @@ impl ApiServer {
         let answer = state.answer(&head.method, path, query, body.unwrap_or_default()).unwrap_or_else(|code| {
             *response.status_mut() = code;
             let reason = code.canonical_reason().unwrap().replace(' ', "");
-            let details = json!({"name": path.rsplit('/').next().filter(|_| state.availability == Availability::Up)});
+            let details = json!({"name": path.trim_end_matches("/status").rsplit('/').next().filter(|_| state.availability == Availability::Up)});
             json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": path, "details": details})
         });
         send(&chunks, &answer);
@@ -229,6 +229,16 @@ impl State {
                 let mut node = stored?;
                 node["metadata"]["labels"] = body["metadata"]["labels"].take();
                 Ok(self.store("/api/v1/nodes", node))
+            }
+            // The same, for a claim whose devices' status has no other manager.
+            Method::PATCH if path.contains("/resourceclaims/") => {
+                let path = path.strip_suffix("/status").ok_or(StatusCode::FORBIDDEN)?;
+                let mut claim = self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND)?;
+                if claim["metadata"]["uid"] != body["metadata"]["uid"] {
+                    return Err(StatusCode::CONFLICT);
+                }
+                claim["status"]["devices"] = body["status"]["devices"].take();
+                Ok(self.store(path.rsplit_once('/').unwrap().0, claim))
             }
             Method::DELETE => self.remove(path).ok_or(StatusCode::NOT_FOUND),
             _ => Err(StatusCode::METHOD_NOT_ALLOWED),

@@ -12,6 +12,7 @@ fn a_gpu_has_the_go_drivers_name_attributes_and_capacity() {
     host.install(&Hardware { minors: vec![5, 2], ..Hardware::new("h100", 2).unwrap() });
     let _running = host.start(&[]);
 
+    let devices = host.wait_for_devices(&["gpu-2", "gpu-5"]);
     let expected = json!({
         "name": "gpu-5",
         "attributes": {
@@ -24,13 +25,14 @@ fn a_gpu_has_the_go_drivers_name_attributes_and_capacity() {
             "cudaComputeCapability": {"version": "9.0.0"},
             "driverVersion": {"version": "580.95.5"},
             "cudaDriverVersion": {"version": "13.0.0"},
+            "nvlinkGroup": {"string": devices[0]["attributes"]["nvlinkGroup"]["string"].as_str().unwrap()},
             "resource.kubernetes.io/pciBusID": {"string": "0000:1a:00.0"},
             "resource.kubernetes.io/pcieRoot": {"string": "pci0000:18"},
             "resource.kubernetes.io/numaNode": {"int": 0},
         },
         "capacity": {"memory": {"value": "81559Mi"}},
     });
-    assert_eq!(host.wait_for_devices(&["gpu-2", "gpu-5"])[1], expected);
+    assert_eq!(devices[1], expected);
 }
 
 #[test]
