@@ -98,10 +98,10 @@ impl Claims {
         );
         match tokio::time::timeout(self.patience, api.patch_status(&claim.name, &as_driver, &patch)).await {
             Ok(Ok(_)) => Ok(()),
-            Ok(Err(kube::Error::Api(status))) if [404, 409].contains(&status.code) => {
+            Ok(Err(kube::Error::Api(status))) if status.code == 409 || is_absence_of(claim, &status) => {
                 Err(ClaimError::Missing)
             }
-            Ok(Err(kube::Error::Api(status))) if status.code < 500 && status.code != 429 => {
+            Ok(Err(kube::Error::Api(status))) if status.code < 500 && ![404, 429].contains(&status.code) => {
                 Err(ClaimError::Refused(status.message))
             }
             Ok(Err(error)) => Err(ClaimError::Unreachable(describe(&error))),
@@ -143,11 +143,7 @@ impl Claims {
             // Half the time at most, so that one dead connection leaves room for a fresh one.
             match timeout_at(deadline.min(Instant::now() + self.patience / 2), api.get(&claim.name)).await {
                 Ok(Ok(found)) => return Ok(found),
-                // A proxy, or a server that is not serving this API yet, says 404 too, but names no claim.
-                Ok(Err(kube::Error::Api(status)))
-                    if status.code == 404
-                        && status.details.as_ref().is_some_and(|about| about.name == claim.name) =>
-                {
+                Ok(Err(kube::Error::Api(status))) if is_absence_of(claim, &status) => {
                     return Err(ClaimError::Missing);
                 }
                 Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
@@ -161,4 +157,9 @@ impl Claims {
         }
         Err(ClaimError::Unreachable(cause))
     }
+}
+
+/// A proxy, or a server that is not serving this API yet, says 404 too, but names no claim.
+fn is_absence_of(claim: &ClaimRef, status: &kube::core::Status) -> bool {
+    status.code == 404 && status.details.as_ref().is_some_and(|about| about.name == claim.name)
 }

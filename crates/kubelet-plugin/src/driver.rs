@@ -136,7 +136,7 @@ async fn for_each_claim<T, F: Future<Output = Result<T, String>>>(
     let runs = distinct.into_values().map(|claim| {
         let checked = ClaimRef::new(&claim.namespace, &claim.name, &claim.uid);
         let run =
-            checked.map(|claim| (tracing::info_span!("claim", name = %claim, uid = claim.uid), work(claim)));
+            checked.map(|claim| (tracing::info_span!("claim", claim = %claim, uid = claim.uid), work(claim)));
         async move {
             let result = match run {
                 Ok((span, work)) => logged(operation, work).instrument(span).await,
