@@ -45,12 +45,14 @@ impl Offering {
         let (mut states, mut faults) = (preparer.node.clone(), preparer.faults.clone());
         let (mut metadata, mut rivalries) = (preparer.own_node.metadata.clone(), News::default());
         loop {
-            let others = self.others(preparer).await?;
+            // One state for both, or a node that has just become ready would be offered with no look for rivals.
+            let state = states.borrow_and_update().clone();
+            let others = self.others(&state, preparer).await?;
             let layout = metadata
                 .borrow_and_update()
                 .as_ref()
                 .map(|node| self.policy.layout(&node.annotations).unwrap_or_default());
-            let (state, known) = (states.borrow_and_update().clone(), faults.borrow_and_update().clone());
+            let known = faults.borrow_and_update().clone();
             let wanted = match (&state, layout) {
                 (NodeState::Unknown, _) | (_, None) => None,
                 (NodeState::Unavailable(_) | NodeState::Maintenance(_), _) => Some(Pool::default()),
@@ -80,14 +82,15 @@ impl Offering {
     async fn change_from(&self, known: &Others, preparer: &Preparer) -> Result<(), Fatal> {
         loop {
             sleep_until(Instant::now() + POLL).await;
-            if self.others(preparer).await? != *known {
+            let state = preparer.node.borrow().clone();
+            if self.others(&state, preparer).await? != *known {
                 return Ok(());
             }
         }
     }
 
-    async fn others(&self, preparer: &Preparer) -> Result<Others, Fatal> {
-        let NodeState::Ready(node) = preparer.node.borrow().clone() else { return Ok(Others::default()) };
+    async fn others(&self, state: &NodeState, preparer: &Preparer) -> Result<Others, Fatal> {
+        let NodeState::Ready(node) = state.clone() else { return Ok(Others::default()) };
         let (rivals_on, ledger) = (self.rivals_on.clone(), preparer.files.ledger.clone());
         // Moving a GPU that is cut on demand would rewrite every slice.
         let has_order = !self.policy.on_demand;

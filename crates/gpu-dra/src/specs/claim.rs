@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use cdi::{ContainerEdits, Device, Spec, SpecDir};
 
 use super::{edits, grants};
-use crate::claims::{HeldDevice, HeldMps, Record};
+use crate::claims::{HeldDevice, HeldMps, Record, checksum};
 use crate::node::Node;
 
 const KIND: &str = "k8s.gpu.nvidia.com/claim";
@@ -17,7 +17,7 @@ pub fn file_name(uid: &str) -> String {
 
 /// The kubelet reports health under the first ID, so that is one that no other device has.
 pub fn cdi_ids(record: &Record, device: &HeldDevice) -> Vec<String> {
-    let own = own_id(&record.uid, &device.name);
+    let own = cdi::qualified_name(KIND, &name_of(&record.uid, device));
     let base = cdi::qualified_name(super::base::KIND, &super::base::name_of(device));
     match device {
         _ if record.is_adopted() => device.adopted_ids.clone(),
@@ -38,8 +38,7 @@ pub fn spec(record: &Record, node: Option<&Node>) -> Option<Spec> {
     let stands_alone = record.is_adopted();
     // Two requests may name one device if one has admin access. The other knows more, and comes last.
     let admin_first = record.devices.iter().filter(|device| device.admin_access).chain(record.owned());
-    let distinct: BTreeMap<_, _> =
-        admin_first.map(|device| (device_name(&record.uid, &device.name), device)).collect();
+    let distinct: BTreeMap<_, _> = admin_first.map(|device| (name_of(&record.uid, device), device)).collect();
     let device = |(name, held): (String, &HeldDevice)| {
         let mut edits = own_edits(held);
         if stands_alone {
@@ -54,9 +53,18 @@ pub fn spec(record: &Record, node: Option<&Node>) -> Option<Spec> {
 /// The numbers of a held device's own nodes. The file adds those of an adopted claim, if it can be read.
 pub fn numbers_of(specs: &SpecDir, uid: &str, held: &HeldDevice) -> Vec<device_cgroup::Device> {
     let written = specs.read(&file_name(uid)).into_iter().flatten().flat_map(|spec| spec.devices);
-    let own = written.filter(|device| device.name == device_name(uid, &held.name));
+    let own = written.filter(|device| device.name == name_of(uid, held));
     let edits: Vec<_> = own.map(|device| device.container_edits).chain([own_edits(held)]).collect();
     edits.iter().flat_map(grants::numbers).collect()
+}
+
+/// Each share under MPS has limits of its own, and one claim may have several of a device.
+fn name_of(uid: &str, held: &HeldDevice) -> String {
+    let name = device_name(uid, &held.name);
+    match held.share_id.as_ref().filter(|_| held.mps.as_ref().is_some_and(|mps| mps.is_share)) {
+        Some(share) => format!("{name}-{}", checksum(share.as_bytes())),
+        None => name,
+    }
 }
 
 fn device_name(uid: &str, device: &str) -> String {

@@ -23,9 +23,7 @@ const POLL: Duration = Duration::from_millis(20);
 pub enum MpsError {
     #[error("the MPS daemon does not start: {0}")]
     Failed(String),
-    #[error(
-        "the MPS daemon is still starting after {START_LIMIT:?}; see the log of this node's gpu-dra-mps pod"
-    )]
+    #[error("the MPS daemon is still starting; see the log of this node's gpu-dra-mps pod")]
     Slow,
     #[error(
         "no gpu-dra-mps pod is running on this node; see `kubectl describe daemonset` in the driver's namespace"
@@ -70,7 +68,8 @@ impl ClaimFiles {
         Ok(())
     }
 
-    /// A missing supervisor is waited for until `deadline`: after a reboot its pod starts beside the workload's.
+    /// A missing supervisor and a failed daemon are waited for until `deadline`: after a reboot the one's pod
+    /// starts beside the workload's, and the other is started again.
     pub(in crate::claims) async fn wait_for_daemons(
         &self,
         ids: &[String],
@@ -81,7 +80,9 @@ impl ClaimFiles {
             loop {
                 match self.daemons.status(id)? {
                     Status::Ready => break,
-                    Status::Failed(last_words) => return Err(MpsError::Failed(last_words)),
+                    Status::Failed(last_words) if Instant::now() >= deadline => {
+                        return Err(MpsError::Failed(last_words));
+                    }
                     Status::Unsupervised if Instant::now() >= deadline => return Err(MpsError::Unsupervised),
                     _ if Instant::now() >= start_deadline => return Err(MpsError::Slow),
                     _ => sleep(POLL).await,
@@ -106,18 +107,36 @@ impl ClaimFiles {
 
     /// Ends the daemons that no record has, as after the loss of one.
     pub(in crate::claims) fn stop_stray_daemons(&self) -> Result<(), StateError> {
-        let mut ids = self.daemons.ids().map_err(MpsError::from)?;
-        if ids.is_empty() {
-            return Ok(());
+        for id in self.strays(self.daemons.ids().map_err(MpsError::from)?)? {
+            // A prepare may want it again. Only its own GPUs are locked, since another's may be hung.
+            let locks = self.gpus_of_daemon(&id)?.into_iter().map(|gpu| self.ledger.lock_gpu(&gpu));
+            let _locks = locks.collect::<Result<Vec<_>, _>>()?;
+            for id in self.strays([id].into())? {
+                // One that is stuck must not keep the rest of the sweep from its work.
+                self.stop_daemon(&id).unwrap_or_else(|error| tracing::warn!("{error}"));
+            }
         }
-        // Under every lock, since a prepare may want any of them again.
-        let gpus = BTreeSet::from_iter(self.ledger.indexed_gpus()?);
-        let _locks = gpus.iter().map(|gpu| self.ledger.lock_gpu(gpu)).collect::<Result<Vec<_>, _>>()?;
-        for uid in self.ledger.uids()? {
-            let Some(record) = self.ledger.read(&uid)? else { continue };
-            ids.retain(|id| !record.salvaged && !record.daemons().contains_key(id.as_str()));
+        Ok(())
+    }
+
+    /// A record that can't be read, or was salvaged, may have any of them.
+    fn strays(&self, mut ids: BTreeSet<String>) -> Result<BTreeSet<String>, StateError> {
+        if !ids.is_empty() {
+            for record in self.ledger.uids()?.iter().filter_map(|uid| self.ledger.read(uid).transpose()) {
+                let record = record.ok().filter(|record| !record.salvaged);
+                ids.retain(|id| record.as_ref().is_some_and(|r| !r.daemons().contains_key(id.as_str())));
+            }
         }
-        Ok(ids.iter().try_for_each(|id| self.stop_daemon(id))?)
+        Ok(ids)
+    }
+
+    /// In the order in which they are locked. A wish names no partition's parent, so that may be any GPU.
+    fn gpus_of_daemon(&self, id: &str) -> Result<BTreeSet<String>, StateError> {
+        let served = self.daemons.wanted(id).map_err(MpsError::from)?.map(|daemon| daemon.devices);
+        Ok(match served.filter(|devices| devices.iter().all(|device| device.uuid.starts_with("GPU-"))) {
+            Some(devices) => devices.into_iter().map(|device| device.uuid).collect(),
+            None => self.ledger.indexed_gpus()?.into_iter().collect(),
+        })
     }
 
     fn stop_daemon(&self, id: &str) -> Result<(), MpsError> {
@@ -138,6 +157,9 @@ fn daemon(members: &[(&HeldDevice, &HeldMps)], node: &Node) -> Result<Daemon, Mp
     }
     // Those of graphics may come and go, which would restart it.
     nodes.retain(|node| !node.path.starts_with("/dev/dri") && !node.path.ends_with("nvidia-modeset"));
+    // So would another order, or a node twice because one claim has two shares.
+    nodes.sort_by(|a, b| a.path.cmp(&b.path));
+    nodes.dedup_by(|a, b| a.path == b.path);
     let for_the_supervisor = |node: cdi::DeviceNode| {
         Some(mps::DeviceNode {
             path: node.path,

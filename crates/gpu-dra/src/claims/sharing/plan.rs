@@ -33,6 +33,10 @@ pub enum SharingRefusal {
         "request {0:?} has shares of several devices under MPS, and a container can use only one daemon; ask for one share, or for whole devices"
     )]
     SeveralDaemons(String),
+    #[error(
+        "requests {0:?} and {1:?} have shares of {2}, with sharing configs that differ; give them the same one, or keep them apart with a distinctAttribute constraint"
+    )]
+    Disagreement(String, String, String),
     #[error("{0}")]
     Directory(String),
 }
@@ -104,7 +108,7 @@ impl SharingPolicy {
             }
             device.mps = Some(mps);
         }
-        Ok(())
+        check_agreement(devices)
     }
 
     /// `None` if the claim has the device to itself.
@@ -171,6 +175,18 @@ impl SharingPolicy {
             memory_limit_mib: configured.into_iter().chain(share.memory_mib).min(),
             unknown: Default::default(),
         })
+    }
+}
+
+/// The ledger compares a claim's shares with those of other claims only.
+fn check_agreement(devices: &[HeldDevice]) -> Result<(), SharingRefusal> {
+    let owned = devices.iter().filter(|device| !device.admin_access);
+    let mut pairs = owned.clone().flat_map(|a| owned.clone().map(move |b| (a, b)));
+    match pairs.find(|(a, b)| a.is_share_of_same(b) && a.excludes(b)) {
+        Some((a, b)) => {
+            Err(SharingRefusal::Disagreement(a.request.clone(), b.request.clone(), a.name.clone()))
+        }
+        None => Ok(()),
     }
 }
 

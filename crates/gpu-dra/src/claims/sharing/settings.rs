@@ -36,16 +36,14 @@ impl Ledger {
         let mut holders = self.records_on(gpu)?;
         holders.retain(|record| !self.is_ended(&record.uid));
         // What these have asked for is not known.
-        if holders.iter().any(|record| record.salvaged || record.is_adopted()) {
-            return Ok(());
-        }
+        let may_restore = !holders.iter().any(|record| record.salvaged || record.is_adopted());
         let devices = holders.iter().flat_map(|record| record.owned()).filter(|device| device.uuid == gpu);
         let time_slice = devices.clone().find_map(|device| device.time_slice);
         // So that a program which misses the daemon fails, and does not run without limits.
         let is_exclusive = devices.clone().any(|device| device.mps.is_some() && device.partition.is_none());
 
         let card = Settings::new(&node.nvml, node.volume.path(), gpu);
-        let tuner = Tuner { ledger: self, gpu, driver_load: &node.driver_load };
+        let tuner = Tuner { ledger: self, gpu, driver_load: &node.driver_load, may_restore };
         let slice = tuner.follow(
             time_slice,
             |s| &mut s.time_slice,
@@ -122,6 +120,7 @@ struct Tuner<'a> {
     ledger: &'a Ledger,
     gpu: &'a str,
     driver_load: &'a str,
+    may_restore: bool,
 }
 
 impl Tuner<'_> {
@@ -136,7 +135,9 @@ impl Tuner<'_> {
         let failed = |cause| StateError::Setting(self.gpu.into(), cause);
         let mut earlier = self.ledger.earlier_settings(self.gpu, || self.driver_load.into());
         let Some(wanted) = wanted else {
-            let Some(original) = field(&mut earlier).take() else { return Ok(()) };
+            let Some(original) = field(&mut earlier).take().filter(|_| self.may_restore) else {
+                return Ok(());
+            };
             match set(original) {
                 Ok(()) | Err(SettingError::NotSupported(_)) => {}
                 Err(cause) => return Err(failed(cause)),

@@ -21,11 +21,8 @@ use crate::DRIVER_NAME;
 
 type Labels = Vec<(&'static str, String)>;
 
-/// The library writes a label's value as it is.
 fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
-    pairs
-        .map(|(name, value)| (name, value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")))
-        .into()
+    pairs.map(|(name, value)| (name, value.into())).into()
 }
 
 /// What is counted as it happens. The rest is read at each scrape.
