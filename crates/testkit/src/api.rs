@@ -43,6 +43,7 @@ struct State {
     watches: Vec<(String, mpsc::UnboundedSender<Chunk>)>,
     requests: Vec<String>,
     availability: Availability,
+    status_availability: Availability,
     admit: Option<fn(&mut Value)>,
     minor: u32,
 }
@@ -132,6 +133,11 @@ impl ApiServer {
         state.watches.retain(|_| availability != Availability::Down);
     }
 
+    /// The same, only for requests to a `status`.
+    pub fn set_for_status(&self, availability: Availability) {
+        self.state().status_availability = availability;
+    }
+
     /// Forgets the requests and changes so far, which a long run would otherwise pile up.
     pub fn forget_history(&self) {
         let mut state = self.state();
@@ -164,11 +170,11 @@ impl ApiServer {
         let body = serde_json::from_slice(&body.collect().await.map_err(io::Error::other)?.to_bytes());
         let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
         self.state().requests.push(format!("{} {path}", head.method));
-        while self.state().availability == Availability::Stalled {
+        while self.state().availability_of(path) == Availability::Stalled {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         let mut state = self.state();
-        if state.availability == Availability::Down {
+        if state.availability_of(path) == Availability::Down {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
 
@@ -185,7 +191,7 @@ impl ApiServer {
         let answer = state.answer(&head.method, path, query, body.unwrap_or_default()).unwrap_or_else(|code| {
             *response.status_mut() = code;
             let reason = code.canonical_reason().unwrap().replace(' ', "");
-            let details = json!({"name": path.trim_end_matches("/status").rsplit('/').next().filter(|_| state.availability == Availability::Up)});
+            let details = json!({"name": path.trim_end_matches("/status").rsplit('/').next().filter(|_| state.availability_of(path) == Availability::Up)});
             json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": path, "details": details})
         });
         send(&chunks, &answer);
@@ -194,6 +200,11 @@ impl ApiServer {
 }
 
 impl State {
+    fn availability_of(&self, path: &str) -> Availability {
+        let is_own = path.ends_with("/status") && self.availability == Availability::Up;
+        if is_own { self.status_availability } else { self.availability }
+    }
+
     fn answer(
         &mut self,
         method: &Method,
@@ -205,7 +216,7 @@ impl State {
         let stored = self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND);
         let version = |object: &Value| object["metadata"]["resourceVersion"].clone();
         match *method {
-            _ if self.availability == Availability::Starting => Err(StatusCode::NOT_FOUND),
+            _ if self.availability_of(path) == Availability::Starting => Err(StatusCode::NOT_FOUND),
             Method::GET if path == "/version" => {
                 Ok(json!({"major": "1", "minor": format!("{}+", self.minor)}))
             }

@@ -3,7 +3,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod bad_claims;
+mod claim_status;
 mod commands;
+mod device_plugins;
 mod discovery;
 mod driver_changes;
 mod endurance;
@@ -12,8 +14,10 @@ mod faults;
 mod imex;
 mod interruptions;
 mod lifecycle;
+mod metrics;
 mod mig;
 mod prepare;
+mod sharing;
 mod slices;
 mod specs;
 

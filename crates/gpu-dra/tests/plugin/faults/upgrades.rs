@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use testkit::{Host, assert_has, names_in, wait_until};
 
 use crate::mig::{ON_DEMAND, partitions, small};
+use crate::sharing::MpsPod;
 use crate::{NOTHING, PROGRAM, each, host_with};
 
 /// A node with the hardware that the samples in `tests/records` were written on.
@@ -26,9 +27,11 @@ fn host_of_the_samples() -> Host {
 #[test]
 fn each_committed_sample_still_holds_its_devices_gives_its_spec_and_is_undone() {
     let samples = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/records");
-    assert_eq!(names_in(samples), ["format-1-sealed.json", "format-1.json"]);
+    assert_eq!(names_in(samples), ["format-1-sealed.json", "format-1.json", "format-2.json"]);
     for sample in names_in(samples) {
         let host = host_of_the_samples();
+        // This one has a time slice and a daemon too.
+        let shares = sample == "format-2.json";
         let instance = &host.sim().state().unwrap().gpus[1].mig.instances;
         assert_eq!(instance.keys().collect::<Vec<_>>(), [&13]);
         let claim = host.claim("a", &["gpu-0", "gpu-1-mig-1g10gb-19-6"]);
@@ -38,9 +41,14 @@ fn each_committed_sample_still_holds_its_devices_gives_its_spec_and_is_undone() 
         let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
         wait_until("the claim's spec", || host.specs().len() == 2);
         assert_has(kubelet.prepare(&host.claim("rival", &["gpu-0"])).unwrap_err(), "held by claim default/a");
+        let _mps = shares.then(|| MpsPod::start(&host));
         let edits = host.edits(&kubelet.prepare(&claim).unwrap()).unwrap();
+        let time_slice = || host.sim().settings(0).unwrap().time_slice;
+        let has_pipe = each(&edits["mounts"], "containerPath").contains(&"/tmp/nvidia-mps");
+        assert_eq!((time_slice(), has_pipe), if shares { (3, true) } else { (0, false) });
         assert!(each(&edits["deviceNodes"], "path").contains(&"/dev/nvidia-caps/nvidia-cap256"), "{sample}");
         kubelet.unprepare(&claim).unwrap();
+        assert_eq!((time_slice(), names_in(host.state("mps-daemons/run")).len()), (0, 0));
         assert_eq!(
             (partitions(&host, 1).len(), host.claim_files().len(), names_in(host.state("damaged")).len()),
             (0, 0, 0)

@@ -42,6 +42,13 @@ pub fn partitions(host: &Host, gpu: usize) -> Vec<String> {
     host.sim().partitions(gpu).unwrap()
 }
 
+/// The UUID of a GPU's first partition.
+pub fn first_uuid(host: &Host, gpu: usize) -> String {
+    let gpu = host.sim().state().unwrap().gpus.remove(gpu);
+    let (instance, compute) = gpu.mig.devices().next().unwrap();
+    gpu_sim::model::mig::uuid(&gpu.uuid, instance, compute)
+}
+
 /// The nodes that these edits give besides the control nodes, each with its numbers.
 pub fn own_nodes(edits: &Value) -> Vec<String> {
     let nodes = edits["deviceNodes"].as_array().unwrap().iter();

@@ -1,0 +1,53 @@
+//! What a claim's status says of its prepared devices.
+
+use serde_json::{Value, json};
+use testkit::{Availability, Host, NODE, result, wait_for, wait_until};
+
+use crate::host_with;
+use crate::mig::{ON_DEMAND, first_uuid, small};
+
+fn wait_for_status(host: &Host, claim: &str) -> Value {
+    let path = format!("/apis/resource.k8s.io/v1/namespaces/default/resourceclaims/{claim}");
+    wait_for("the status", || host.api.get(&path).unwrap()["status"]["devices"].take(), Value::is_array)
+}
+
+fn attempts(host: &Host) -> usize {
+    host.api.requests().iter().filter(|request| request.ends_with("/status")).count()
+}
+
+#[test]
+fn each_device_has_its_uuid_once_and_a_made_partition_its_parents_too() {
+    let host = host_with("h100", 2);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let mut watcher = result("watch", "gpu-1");
+    watcher["adminAccess"] = true.into();
+    let results = [result("part", &small(0)), result("whole", "gpu-1"), watcher];
+    kubelet.prepare(&host.claim_with("a", json!({"results": results}))).unwrap();
+
+    let entry = |device: &str, data| json!({"driver": "gpu.nvidia.com", "pool": NODE, "device": device, "data": data});
+    let expected = json!([
+        entry(&small(0), json!({"uuid": first_uuid(&host, 0), "parentUUID": host.uuid(0)})),
+        entry("gpu-1", json!({"uuid": host.uuid(1)})),
+    ]);
+    assert_eq!(wait_for_status(&host, "a"), expected);
+}
+
+#[test]
+fn no_prepare_waits_for_a_write_and_a_failed_one_is_made_up_for() {
+    let host = host_with("l4", 2);
+    let (plugin, kubelet) = host.start(&["--kube-api-timeout=40"]);
+    host.api.set_for_status(Availability::Stalled);
+    kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
+    wait_until("the write", || attempts(&host) > 0);
+    kubelet.prepare(&host.claim("b", &["gpu-1"])).unwrap();
+
+    // The next instance finds what is due in the records.
+    drop(plugin);
+    host.api.set_for_status(Availability::Starting);
+    let (before, _running) = (attempts(&host), host.start(&[]));
+    wait_until("a third try", || attempts(&host) >= before + 3);
+    host.api.set_for_status(Availability::Up);
+    for (gpu, claim) in ["a", "b"].into_iter().enumerate() {
+        assert_eq!(wait_for_status(&host, claim)[0]["data"]["uuid"], host.uuid(gpu));
+    }
+}

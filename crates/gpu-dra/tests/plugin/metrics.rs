@@ -1,0 +1,100 @@
+//! Usage by claim and pod, the logs, and their manual.
+
+use gpu_sim::{Effect, Process};
+use serde_json::{Value, json};
+use testkit::{Host, Pod, assert_has, result};
+
+use crate::host_with;
+use crate::mig::{ON_DEMAND, first_uuid, small};
+
+const METRICS: &str = "--http-endpoint=127.0.0.1:0";
+
+fn run(host: &Host, gpu: usize, instance: Option<u32>, pod: &Pod, memory_mib: u32) {
+    let pid = pod.process.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    host.sim().run(gpu, Process { pid, memory_mib, utilization: 25, instance }).unwrap();
+}
+
+#[test]
+fn usage_goes_to_the_claim_and_pod_that_cause_it() {
+    let host = host_with("h100", 3);
+    let (plugin, kubelet) = host.start(&[METRICS, ON_DEMAND, "--consumable-shares=memory"]);
+    let share = |name: &str| {
+        let mut result = result("gpu", "gpu-2");
+        result["shareID"] = name.into();
+        host.claim_with(name, json!({"results": [result]}))
+    };
+    let claims = [host.claim("part", &[&small(0)]), host.claim("whole", &["gpu-1"]), share("x"), share("y")];
+    let pods = claims.each_ref().map(|claim| host.run_pod(claim));
+    host.edit_claim(&claims[1], |claim| claim["status"]["reservedFor"][0]["name"] = "a\"} 1\n\\".into());
+    claims.iter().for_each(|claim| drop(kubelet.prepare(claim).unwrap()));
+    for (mib, (pod, (gpu, instance))) in
+        (1..).zip(pods.iter().zip([(0, Some(7)), (1, None), (2, None), (2, None)]))
+    {
+        run(&host, gpu, instance, pod, mib);
+    }
+    crate::mig::wait_for_count(&host, 3 * 26);
+
+    let device = |name: &str, uuid: String| format!("device=\"{name}\",uuid=\"{uuid}\"");
+    let (part, whole, shared) = (
+        device(&small(0), first_uuid(&host, 0)),
+        device("gpu-1", host.uuid(1)),
+        device("gpu-2", host.uuid(2)),
+    );
+    let user = |device, claim, pod| format!("{device},namespace=\"default\",claim=\"{claim}\",pod=\"{pod}\"");
+    let odd = user(&whole, "whole", r#"a\"} 1\n\\"#);
+    for line in [
+        format!("claim_memory_used_bytes{{{}}} 1048576.0", user(&part, "part", "part-pod")),
+        format!("claim_memory_used_bytes{{{odd}}} 2097152.0"),
+        format!("claim_memory_used_bytes{{{}}} 3145728.0", user(&shared, "x", "x-pod")),
+        format!("claim_memory_used_bytes{{{}}} 4194304.0", user(&shared, "y", "y-pod")),
+        format!("claim_utilization_ratio{{{odd}}} 0.25"),
+        format!("device_memory_used_bytes{{{shared}}} 7340032.0"),
+        format!("device_memory_total_bytes{{{part}}} 10468982784.0"),
+        format!("device_utilization_ratio{{{shared}}} 0.5"),
+    ] {
+        plugin.wait_for_metric(&format!("nvidia_dra_{line}"));
+    }
+    assert_eq!(plugin.get("/metrics").matches("claim_utilization_ratio{").count(), 1);
+}
+
+#[test]
+fn a_query_that_hangs_costs_a_scrape_only_the_usage() {
+    let host = host_with("l4", 1);
+    host.sim().fail("nvmlDeviceGetUtilizationRates", Effect::Hang, None).unwrap();
+    let (plugin, _) = host.start(&[METRICS, "--nvml-timeout=60"]);
+    host.wait_for_devices(&["gpu-0"]);
+    let metrics = plugin.get("/metrics");
+    assert_has(&metrics, "nvidia_dra_node_state{state=\"ready\"} 1");
+    assert!(!metrics.contains("device_utilization_ratio{"));
+}
+
+#[test]
+fn the_manual_has_every_metric_and_label() {
+    let host = host_with("l4", 1);
+    let (plugin, kubelet) = host.start(&[METRICS]);
+    kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
+    let (metrics, manual) = (plugin.get("/metrics"), include_str!("../../../../docs/metrics.md"));
+    let families =
+        Vec::from_iter(metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' ')));
+    assert!(families.len() > 10, "{metrics}");
+    for (family, kind) in families {
+        let name = format!("{family}{}", if kind == "counter" { "_total" } else { "" });
+        let row = manual.lines().find(|row| row.starts_with(&format!("| `{name}` |"))).expect(&name);
+        let series = metrics.lines().filter_map(|line| line.strip_prefix(&name)?.strip_prefix('{'));
+        for label in series.flat_map(|labels| labels.split(',')).filter_map(|pair| pair.split_once('=')) {
+            assert_has(row, format!("`{}`", label.0));
+        }
+    }
+}
+
+#[test]
+fn json_logs_carry_the_claim_of_a_failure() {
+    let host = host_with("l4", 1);
+    let (plugin, kubelet) = host.start(&["--logging-format=json"]);
+    kubelet.prepare(&host.claim("a", &["gpu-\"7\n"])).unwrap_err();
+    let log = plugin.wait_for_log("has no device");
+    let lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    let lines: Vec<Value> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+    let failure = lines.iter().find(|line| line.to_string().contains("has no device")).unwrap();
+    assert_eq!([&failure["span"]["claim"], &failure["span"]["uid"]], ["default/a", "uid-a"], "{failure}");
+}
