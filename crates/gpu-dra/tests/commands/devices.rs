@@ -19,9 +19,9 @@ fn it_lists_the_gpus_with_their_links_and_changes_nothing() {
     let expected = format!(
         "2 GPUs, driver {}\n\
          ├─ gpu-0  NVIDIA A30  24Gi  0000:1a:00.0  {}  healthy\n\
-         │  └─ links: numaNode 0, pcieRoot pci0000:18\n\
+         │  └─ links: numaNode 0, nvlinkGroup nvlink-0000-1a-00-0, pcieRoot pci0000:18\n\
          └─ gpu-1  NVIDIA A30  24Gi  0000:1b:00.0  {}  healthy\n   \
-            └─ links: numaNode 0, pcieRoot pci0000:18\n",
+            └─ links: numaNode 0, nvlinkGroup nvlink-0000-1a-00-0, pcieRoot pci0000:18\n",
         gpu_sim::DEFAULT_DRIVER,
         host.uuid(0),
         host.uuid(1)

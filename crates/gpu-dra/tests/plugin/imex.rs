@@ -92,13 +92,18 @@ fn the_label_follows_the_fabric_from_a_start_while_it_registers() {
     host.sim().update(|state| state.fabric.phase = Phase::Ready).unwrap();
     let labels = json!({"nvidia.com/gpu.clique": CLIQUE, "gpu.nvidia.com/imex-channels": "512"});
     wait_for("the labels", || host.labels(), |now| *now == labels);
+    let cliques = || {
+        Vec::from_iter(host.devices().unwrap().iter().map(|d| d["attributes"]["clique"]["string"].clone()))
+    };
+    wait_for("the attribute", cliques, |now| now == &[CLIQUE; 2]);
     drop(plugin);
 
     host.sim().fail("nvmlDeviceGetGpuFabricInfo", Effect::Hang, Some(1)).unwrap();
     let (plugin, _) = host.start(&["--nvml-timeout=2"]);
     wait_for("the labels to go", || host.labels(), |now| *now == json!({}));
     plugin.wait_for_log("the NVLink fabric is broken");
-    assert_eq!((host.devices().unwrap().len(), host.api.writes()), (2, 3), "one slice, and the labels twice");
+    wait_for("the attribute to go", cliques, |now| now == &[json!(null), json!(null)]);
+    assert_eq!(host.api.writes(), 5, "one slice, and then it and the labels twice");
 }
 
 #[test]
