@@ -167,6 +167,16 @@ impl Host {
         claim
     }
 
+    /// Has the kubelet's own state show this pod on the claim, of which it does not tell the plugin.
+    pub fn give_to_later_pod(&self, claim: &Claim, pod: &Pod) {
+        let entry = json!({"ClaimUID": claim.uid, "ClaimName": claim.name, "Namespace": claim.namespace, "PodUIDs": {&pod.uid: {}}});
+        let state = json!({"Data": json!({"ClaimInfoStateList": [entry]}).to_string(), "Checksum": 1});
+        crate::write(
+            self.path("host").join(self.path("dra_manager_state").strip_prefix("/").unwrap()),
+            state.to_string(),
+        );
+    }
+
     /// Changes a claim in the API server.
     pub fn edit_claim(&self, claim: &Claim, change: impl FnOnce(&mut Value)) {
         let mut object = self.api.get(&format!("{CLAIMS}/{}", claim.name)).unwrap();

@@ -59,6 +59,12 @@ impl Containers {
         Ok(Census { running, kubelet })
     }
 
+    /// The UIDs of the pods that the kubelet knows for each claim, by the claim's.
+    pub fn pods_by_claim(&self) -> BTreeMap<String, Vec<String>> {
+        let pods = |claim: KubeletClaim| (claim.uid, claim.pods.unwrap_or_default().into_keys().collect());
+        self.kubelet_claims().into_iter().flatten().map(pods).collect()
+    }
+
     fn kubelet_claims(&self) -> io::Result<Vec<KubeletClaim>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]

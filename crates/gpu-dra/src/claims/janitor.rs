@@ -28,8 +28,13 @@ impl Preparer {
         };
         let sweeps = async {
             let _ = self.node().await;
-            self.statuses.add(self.files.ledger.uids().unwrap_or_default());
+            let mut driver_load = None;
             loop {
+                // An earlier plugin may have left some unwritten, and a reload gives partitions new UUIDs.
+                let now = Some(self.files.kernel.driver_load());
+                if std::mem::replace(&mut driver_load, now) != driver_load {
+                    self.statuses.add(self.files.ledger.uids().unwrap_or_default());
+                }
                 if let Err(error) = self.sweep().await {
                     tracing::warn!("cannot check the claims: {error}");
                 }

@@ -1,7 +1,7 @@
 //! What the ledger notes of claims besides their records.
 //!
 //! ```text
-//! ended/<claim UID>  an empty file: the kubelet is done with the claim, and its release is not finished
+//! ended/<claim UID>  a mark: the kubelet is done with the claim, and its release is not finished
 //! checkpoint.json    the Go driver's claims
 //! adopted.json       which of those have become records
 //! ```
@@ -24,10 +24,13 @@ impl Ledger {
     pub(super) fn mark_ended(&self, uid: &str) -> Result<(), StateError> {
         let mark = self.ended_path(uid);
         if mark.exists() {
-            Ok(())
-        } else {
-            File::create(&mark).and_then(|_| sync_parent(&mark)).map_err(at(&mark))
+            return Ok(());
         }
+        // A second name for the record needs no free inode.
+        let made = File::create(&mark)
+            .map(drop)
+            .or_else(|error| fs::hard_link(self.record_path(uid), &mark).or(Err(error)));
+        made.and_then(|()| sync_parent(&mark)).map_err(at(&mark))
     }
 
     pub fn is_ended(&self, uid: &str) -> bool {

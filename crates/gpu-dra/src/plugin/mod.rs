@@ -147,6 +147,10 @@ async fn assemble(
     let health =
         health::report(name.clone(), gates.dynamic_mig(), ledger.clone(), states.clone(), faults.clone());
 
+    let containers = Containers {
+        proc: options.node.through_host_root("/proc".as_ref()),
+        kubelet_state: options.node.through_host_root(&options.kubelet_state()),
+    };
     if let Some((address, port)) = options.http_endpoint.0 {
         let sources = metrics::Sources {
             node_name: name.clone(),
@@ -155,7 +159,7 @@ async fn assemble(
             states: states.clone(),
             faults: faults.clone(),
             health: health.clone(),
-            meter: Arc::new(metrics::Meter::new(options.node.through_host_root("/proc".as_ref()))),
+            meter: Arc::new(metrics::Meter::new(containers.clone())),
             kubepods: enforcement.hook().root,
         };
         tokio::spawn(metrics::serve(
@@ -164,10 +168,6 @@ async fn assemble(
             sources,
         ));
     }
-    let containers = Containers {
-        proc: options.node.through_host_root("/proc".as_ref()),
-        kubelet_state: options.node.through_host_root(&options.kubelet_state()),
-    };
     tokio::spawn(containerd::warn_if_cdi_is_off(client.clone(), name.clone(), containers.proc.clone()));
 
     let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
@@ -197,6 +197,7 @@ async fn assemble(
         sharing: SharingPolicy {
             allows_time_slicing: gates.time_slicing(),
             allows_mps: gates.mps(),
+            on_demand: gates.dynamic_mig(),
             shares: options.shares(),
             mps_for_shares: options.sharing.mps_for_shares,
             daemons: files.daemons.clone(),

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::retention::Retention;
 use super::{News, NodeState};
 use crate::Fatal;
-use crate::claims::ClaimFiles;
+use crate::claims::{ClaimFiles, StateError};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
@@ -47,15 +47,19 @@ impl Upkeep {
         }
         let driver_load = state.ready().map(|node| node.driver_load.clone());
         if !self.restored_at.as_ref().is_some_and(Stamp::is_current) || self.restored_for != driver_load {
-            let (stamp, before) = (self.files.base.stamp(), failures.len());
-            match self.files.ledger.uids() {
-                Ok(uids) => failures.extend(
-                    uids.iter().filter_map(|uid| Some(self.files.restore(uid, state.ready()).err()?.into())),
-                ),
-                Err(error) => failures.push(error.into()),
-            }
+            let stamp = self.files.base.stamp();
+            let errors = match self.files.ledger.uids() {
+                Ok(uids) => {
+                    Vec::from_iter(uids.iter().filter_map(|uid| self.files.restore(uid, state.ready()).err()))
+                }
+                Err(error) => vec![error],
+            };
+            // What a GPU refuses is left to the janitor's slower pace: each try may interrupt the watch on all.
+            let is_the_gpus =
+                |error: &StateError| matches!(error, StateError::Mig(..) | StateError::Setting(..));
             // An adopted claim's spec can't be written before the first look.
-            let is_done = failures.len() == before && !matches!(state, NodeState::Unknown);
+            let is_done = errors.iter().all(is_the_gpus) && !matches!(state, NodeState::Unknown);
+            failures.extend(errors.into_iter().map(Fatal::from));
             (self.restored_at, self.restored_for) = (is_done.then_some(stamp), driver_load);
         }
         let failures = failures.iter().map(ToString::to_string).collect();

@@ -98,3 +98,23 @@ fn json_logs_carry_the_claim_of_a_failure() {
     let failure = lines.iter().find(|line| line.to_string().contains("has no device")).unwrap();
     assert_eq!([&failure["span"]["claim"], &failure["span"]["uid"]], ["default/a", "uid-a"], "{failure}");
 }
+
+#[test]
+fn a_claims_later_pod_is_charged_to_it_and_a_stranger_on_its_gpu_is_not() {
+    let host = host_with("h100", 1);
+    let (plugin, kubelet) = host.start(&[METRICS]);
+    let claim = host.claim("a", &["gpu-0"]);
+    let (_first, later, stranger) = (host.run_pod(&claim), host.start_process(), host.start_process());
+    kubelet.prepare(&claim).unwrap();
+    host.give_to_later_pod(&claim, &later);
+    run(&host, 0, None, &later, 1);
+    run(&host, 0, None, &stranger, 2);
+
+    let labels = format!(
+        r#"device="gpu-0",uuid="{}",namespace="default",claim="a",pod="{}""#,
+        host.uuid(0),
+        later.uid
+    );
+    plugin.wait_for_metric(&format!("nvidia_dra_claim_memory_used_bytes{{{labels}}} 1048576.0"));
+    assert!(!plugin.get("/metrics").contains(&stranger.uid));
+}

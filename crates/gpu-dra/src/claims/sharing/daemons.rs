@@ -17,6 +17,7 @@ pub const MPS_DIRECTORY: &str = "mps-daemons";
 
 const START_LIMIT: Duration = Duration::from_secs(25);
 const QUIT_LIMIT: Duration = Duration::from_secs(20);
+const LAST_LOOK_LIMIT: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
@@ -140,8 +141,10 @@ impl ClaimFiles {
     }
 
     fn stop_daemon(&self, id: &str) -> Result<(), MpsError> {
+        // The wait holds up the GPU's other claims, so a daemon that is stuck gets the long one only once.
+        let limit = if let Ok(None) = self.daemons.wanted(id) { LAST_LOOK_LIMIT } else { QUIT_LIMIT };
         self.daemons.withdraw(id)?;
-        Ok(self.daemons.wait_until_gone(id, QUIT_LIMIT)?)
+        Ok(self.daemons.wait_until_gone(id, limit)?)
     }
 }
 

@@ -46,6 +46,8 @@ pub enum SharingRefusal {
 pub struct SharingPolicy {
     pub allows_time_slicing: bool,
     pub allows_mps: bool,
+    /// Whether partitions are made for claims.
+    pub on_demand: bool,
     pub shares: Shares,
     pub mps_for_shares: MpsForShares,
     pub daemons: mps::Directory,
@@ -116,7 +118,8 @@ impl SharingPolicy {
         result.share_id.as_ref()?;
         let consumed =
             |name: &str| result.consumed_capacity.as_ref()?.get(name)?.0.parse::<Quantity>().ok()?.units();
-        let (asked_mib, total_mib) = (consumed("memory").unwrap_or(0) >> 20, memory_mib(device, gpu));
+        let (asked_mib, total_mib) =
+            (consumed("memory").unwrap_or(0) >> 20, memory_mib(device, gpu, self.on_demand));
         let (part, whole) = match (self.shares, consumed("shares")) {
             (Shares::Count(all), Some(shares)) => (shares, all.get().into()),
             (Shares::Unlimited, _) => {
@@ -204,7 +207,7 @@ fn identity(device: &HeldDevice) -> &str {
 }
 
 /// A whole GPU that can be cut on demand is published with its largest profile's, which is a little less.
-fn memory_mib(device: &HeldDevice, gpu: &Gpu) -> u64 {
+fn memory_mib(device: &HeldDevice, gpu: &Gpu, on_demand: bool) -> u64 {
     let profiles = gpu.mig.profiles.iter();
     match &device.partition {
         Some(partition) => {
@@ -212,7 +215,7 @@ fn memory_mib(device: &HeldDevice, gpu: &Gpu) -> u64 {
             placed.map(|profile| profile.resources.memory_mib).min().unwrap_or(0)
         }
         None => {
-            let largest = profiles.map(|profile| profile.resources.memory_mib).max();
+            let largest = profiles.map(|profile| profile.resources.memory_mib).max().filter(|_| on_demand);
             largest.or(gpu.memory_bytes.map(|bytes| bytes >> 20)).unwrap_or(0)
         }
     }

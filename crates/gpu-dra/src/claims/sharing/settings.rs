@@ -140,6 +140,8 @@ impl Tuner<'_> {
             };
             match set(original) {
                 Ok(()) | Err(SettingError::NotSupported(_)) => {}
+                // A card that refuses this has probably refused the change too.
+                Err(_) if read().is_ok_and(|now| now == original) => {}
                 Err(cause) => return Err(failed(cause)),
             }
             return self.ledger.note_earlier_settings(self.gpu, self.driver_load, earlier);

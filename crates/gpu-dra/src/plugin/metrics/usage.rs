@@ -1,7 +1,7 @@
 //! Memory and utilisation, by device and by the claim and pod that cause them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use prometheus_client::registry::Registry;
 
 use super::{Labels, labels};
 use crate::claims::Record;
-use crate::claims::containers::pod_of;
+use crate::claims::containers::{Containers, pod_of};
 use crate::node::{NVML_LIBRARY, Node};
 
 /// So that no scraper can keep NVML busy.
@@ -24,7 +24,7 @@ const STALE_AFTER: Duration = Duration::from_secs(120);
 
 /// Asks NVML when a scrape does, and never at rest.
 pub struct Meter {
-    host_proc: PathBuf,
+    containers: Containers,
     reading: Mutex<Reading>,
     taken: Condvar,
 }
@@ -48,8 +48,8 @@ struct Measured<'a> {
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
 impl Meter {
-    pub fn new(host_proc: PathBuf) -> Self {
-        Self { host_proc, reading: Mutex::default(), taken: Condvar::new() }
+    pub fn new(containers: Containers) -> Self {
+        Self { containers, reading: Mutex::default(), taken: Condvar::new() }
     }
 
     fn read(self: &Arc<Self>, node: &Arc<Node>) -> Vec<GpuUsage> {
@@ -96,6 +96,7 @@ impl Meter {
             value.map(|value| family.get_or_create(labels).set(value))
         };
         let Some(node) = node else { return };
+        let kubelets = self.containers.pods_by_claim();
         for device in self.read(node).iter().flat_map(|gpu| devices_of(gpu, node)) {
             let own = labels([("device", &device.name), ("uuid", device.uuid)]);
             set(&total, &own, device.memory.map(|memory| memory.total_bytes as f64));
@@ -104,7 +105,7 @@ impl Meter {
 
             let holds_it = |record: &&Record| record.owned().any(|held| held.own_uuid() == Some(device.uuid));
             let holders: Vec<_> = records.iter().filter(holds_it).collect();
-            let users = users_of(&device, &holders, &self.host_proc);
+            let users = users_of(&device, &holders, &kubelets, &self.containers.proc);
             let is_alone = users.len() == 1;
             for ((namespace, claim, pod), bytes) in users {
                 let user = [own.clone(), labels([("namespace", namespace), ("claim", claim), ("pod", &pod)])]
@@ -148,6 +149,7 @@ fn devices_of<'a>(usage: &'a GpuUsage, node: &Node) -> Vec<Measured<'a>> {
 fn users_of<'a>(
     device: &Measured<'_>,
     holders: &[&'a Record],
+    kubelets_pods: &BTreeMap<String, Vec<String>>,
     host_proc: &Path,
 ) -> BTreeMap<(&'a str, &'a str, String), u64> {
     let mut by_uid = BTreeMap::<_, u64>::new();
@@ -164,9 +166,9 @@ fn users_of<'a>(
             record.pods.iter().map(|pod| (user(&pod.name), by_uid.get(&pod.uid).copied().unwrap_or(0))),
         );
         // The plugin is not told of a claim's later pods, so those have their UIDs for names.
-        let known: BTreeSet<_> = record.pods.iter().map(|pod| &pod.uid).collect();
-        let later = by_uid.iter().filter(|(uid, _)| holders.len() == 1 && !known.contains(uid));
-        users.extend(later.map(|(uid, bytes)| (user(uid), *bytes)));
+        let is_later = |uid: &&String| record.pods.iter().all(|pod| pod.uid != **uid);
+        let later = kubelets_pods.get(&record.uid).into_iter().flatten().filter(is_later);
+        users.extend(later.filter_map(|uid| Some((user(uid), *by_uid.get(uid)?))));
     }
     users
 }

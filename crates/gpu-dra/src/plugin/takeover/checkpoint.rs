@@ -40,8 +40,9 @@ struct Group {
 struct ConfigState {
     #[serde(rename = "mpsControlDaemonID")]
     mps_daemon: String,
+    /// Older releases do not say.
     #[serde(rename = "timeSliceApplied")]
-    has_time_slice: bool,
+    has_time_slice: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -126,8 +127,13 @@ impl Claim {
         let group =
             self.prepared_devices.iter().flatten().find(|group| group.devices.iter().flatten().any(has_it));
         let Some(Group { config_state, .. }) = group else { return GpuSettings::default() };
+        let configs =
+            self.status.allocation.iter().flat_map(|a| &a.devices).flat_map(|d| &d.config).flatten();
+        let asks_for_one = configs
+            .flat_map(|config| &config.opaque)
+            .any(|opaque| opaque.parameters.0["sharing"]["strategy"] == "TimeSlicing");
         GpuSettings {
-            time_slice: config_state.has_time_slice.then_some(TimeSlice::Default),
+            time_slice: config_state.has_time_slice.unwrap_or(asks_for_one).then_some(TimeSlice::Default),
             compute_mode: (!config_state.mps_daemon.is_empty()).then_some(ComputeMode::Default),
         }
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use kubelet_plugin::Events;
 
 use self::checkpoint::{Checkpoint, Claim};
-use crate::claims::{Ledger, Record, StateError, checksum};
+use crate::claims::{GpuSettings, Ledger, Record, StateError, checksum};
 use crate::node::Node;
 use crate::{DRIVER_NAME, Fatal};
 
@@ -141,16 +141,17 @@ impl Takeover {
         {
             self.ledger.set_mode_is_ours(&gpu.uuid, true)?;
         }
-        let _gpus = match self.ledger.acquire(record) {
-            Err(held @ StateError::Held { .. }) => return Ok(Some(held.to_string())),
-            other => other?,
-        };
+        // Before the record, since a claim that has one is not looked at again.
         for device in record.owned().filter(|_| record.boot_id == node.boot_id) {
-            self.ledger.note_earlier_settings(
-                &device.uuid,
-                &node.driver_load,
-                claim.settings_to_restore(&device.name),
-            )?;
+            let (settings, _gpu) =
+                (claim.settings_to_restore(&device.name), self.ledger.lock_gpu(&device.uuid)?);
+            if settings != GpuSettings::default() {
+                self.ledger.note_earlier_settings(&device.uuid, &node.driver_load, settings)?;
+            }
+        }
+        match self.ledger.acquire(record) {
+            Err(held @ StateError::Held { .. }) => return Ok(Some(held.to_string())),
+            other => drop(other?),
         }
         if record.withheld {
             let message = format!(

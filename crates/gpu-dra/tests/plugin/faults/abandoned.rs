@@ -119,12 +119,7 @@ fn a_later_pod_of_a_shared_claim_keeps_it_though_only_the_kubelet_knows_that_pod
     let (shared, next) = (host.claim("shared", &["gpu-0"]), host.claim("next", &["gpu-0"]));
     let (first, second) = (host.run_pod(&shared), host.start_process());
     kubelet.prepare(&shared).unwrap();
-    let entry = json!({"ClaimUID": shared.uid, "ClaimName": "shared", "Namespace": "default", "PodUIDs": {&second.uid: {}}});
-    let state = json!({"Data": json!({"ClaimInfoStateList": [entry]}).to_string(), "Checksum": 1});
-    testkit::write(
-        host.path("host").join(host.path("dra_manager_state").strip_prefix("/").unwrap()),
-        state.to_string(),
-    );
+    host.give_to_later_pod(&shared, &second);
 
     host.delete_claim(&shared);
     drop(first);

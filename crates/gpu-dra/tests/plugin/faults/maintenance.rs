@@ -185,11 +185,12 @@ fn a_reloaded_driver_gets_the_partitions_and_settings_of_the_claims_that_are_sti
     host.wait_for_devices(&[]);
     wait_until("the unload", || host.sim().unload().is_ok());
     host.sim().load().unwrap();
+    fs::remove_file(host.path("cdi/k8s.gpu.nvidia.com-claim_uid-part.json")).unwrap();
     assert!(partitions(&host, 0).is_empty() && time_slice() != long);
     host.annotate(json!({}));
 
     wait_until("the set-up", || partitions(&host, 0) == ["1g.10gb@2"] && time_slice() == long);
-    assert!(host.edits(&devices).is_some());
+    wait_until("the spec", || host.edits(&devices).is_some());
     kubelet.unprepare(&part).and_then(|()| kubelet.unprepare(&sliced)).unwrap();
     assert!(partitions(&host, 0).is_empty() && time_slice() != long);
 }

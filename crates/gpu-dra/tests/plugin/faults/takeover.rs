@@ -209,3 +209,23 @@ fn a_partition_whose_gpu_was_unseen_at_the_takeover_is_adopted_later() {
     kubelet.unprepare(&claim).unwrap();
     assert_eq!(partitions(&host, 0), NOTHING);
 }
+
+#[test]
+fn a_time_slice_that_the_go_driver_has_set_is_reset_at_the_end_also_where_it_kept_no_note() {
+    let host = host_with("h100", 2);
+    let claims = [host.claim("noted", &["gpu-0"]), host.claim("older", &["gpu-1"])];
+    let mut theirs = [0, 1].map(|at| GoClaim::gpu(&claims[at].uid, &format!("gpu-{at}"), &host.uuid(at)));
+    theirs[0].entry["preparedDevices"][0]["configState"] = json!({"timeSliceApplied": true});
+    let opaque = json!({"driver": "gpu.nvidia.com", "parameters": {"sharing": {"strategy": "TimeSlicing"}}});
+    theirs[1].entry["status"]["allocation"]["devices"]["config"] =
+        json!([{"source": "FromClaim", "opaque": opaque}]);
+    leave(&host, &theirs.each_ref());
+    (0..2).for_each(|gpu| host.sim().set_time_slice(gpu, "long").unwrap());
+
+    let (_plugin, kubelet) = host.start(&[]);
+    let are_default = || [0, 1].map(|gpu| host.sim().settings(gpu).unwrap() == Default::default());
+    kubelet.unprepare(&claims[0]).unwrap();
+    assert_eq!(are_default(), [true, false]);
+    kubelet.unprepare(&claims[1]).unwrap();
+    assert_eq!(are_default(), [true, true]);
+}

@@ -147,3 +147,13 @@ fn if_the_note_of_what_was_there_is_damaged_the_defaults_come_back() {
     fs::write(host.state(&format!("settings/{}.json", host.uuid(0))), "{").unwrap();
     finish(&host, &kubelet, &[&claim], &[UNTOUCHED]);
 }
+
+#[test]
+fn a_card_that_refuses_a_setting_fails_the_claim_and_stays_free() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[MPS]);
+    host.sim().fail("nvmlDeviceSetComputeMode", Effect::Unknown, None).unwrap();
+    let claim = claim(&host, "a", "gpu-0", mps("GpuConfig", json!({})));
+    assert_has(kubelet.prepare(&claim).unwrap_err(), "cannot change the settings");
+    finish(&host, &kubelet, &[&claim], &[UNTOUCHED]);
+}
