@@ -29,7 +29,7 @@ pub use probes::serve_probes;
 pub use quantity::binary_quantity;
 pub use registration::Registration;
 pub use server::{Server, ServerConfig, Status};
-pub use slices::{Partitionable, Pool, Publisher};
+pub use slices::{Partitionable, Pool, Publisher, is_placeholder};
 pub use sockets::SocketError;
 
 mod proto {

@@ -3,6 +3,7 @@
 mod changes;
 mod layout;
 mod limits;
+mod shares;
 mod writer;
 
 use std::convert::Infallible;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt};
 use kube::Client;
 pub use layout::{Partitionable, Pool};
+pub use shares::is_placeholder;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 

@@ -8,7 +8,7 @@ use kube::{Api, Client, ResourceExt};
 
 use super::changes::{self, Changes};
 use super::layout::{Layout, Pool};
-use super::limits;
+use super::{limits, shares};
 use crate::describe;
 
 pub(super) struct Writer {
@@ -19,6 +19,8 @@ pub(super) struct Writer {
     layout: Option<Layout>,
     /// The same for taints.
     keeps_taints: bool,
+    /// Its minor version, if a pool has depended on that.
+    minor: Option<u32>,
     /// Specs that the server stored in another form, as sent and as stored. Writing them again
     /// would never end.
     rewritten: Vec<(ResourceSliceSpec, ResourceSliceSpec)>,
@@ -32,6 +34,7 @@ impl Writer {
             node: node.into(),
             layout: None,
             keeps_taints: true,
+            minor: None,
             rewritten: Vec::new(),
         }
     }
@@ -52,12 +55,17 @@ impl Writer {
             .map_err(|e| describe(&e))?
             .items;
         let known = self.layout.or(pool.partitionable.is_empty().then_some(Layout::WithoutCounters));
+        let needs_version = !pool.partitionable.is_empty() || pool.all_devices().any(shares::is_shared);
         if known
+            .filter(|_| self.minor.is_some() || !needs_version)
             .is_some_and(|layout| self.changes(&stored, pool, layout).is_ok_and(|c| c == Changes::default()))
         {
             return Ok(());
         }
         // Asked before every change, since the control plane can be upgraded under a running plugin.
+        if needs_version {
+            self.ask_version(pool).await.map_err(|error| describe(&error))?;
+        }
         let layout = self.choose_layout(pool).await.map_err(|error| describe(&error))?;
         self.keeps_taints = self.would_keep_taints(pool).await.map_err(|error| describe(&error))?;
         let changes = self.changes(&stored, pool, layout)?;
@@ -68,6 +76,7 @@ impl Writer {
     fn changes(&mut self, stored: &[ResourceSlice], pool: &Pool, layout: Layout) -> Result<Changes, String> {
         let mut pool = pool.clone();
         pool.retain(|device| self.keeps_taints || device.taints.is_none());
+        shares::adapt(&mut pool, layout, self.minor.unwrap_or(u32::MAX));
         let wanted = pool.slices(&self.driver, &self.node, layout);
         limits::check(&wanted, layout)?;
         self.rewritten.retain(|(sent, _)| wanted.iter().any(|(_, spec)| spec == sent));
@@ -76,15 +85,27 @@ impl Writer {
         Ok(changes::between(stored.to_vec(), &wanted, as_stored))
     }
 
+    /// A version that can't be read counts as the newest.
+    async fn ask_version(&mut self, pool: &Pool) -> kube::Result<()> {
+        let version = self.client.apiserver_version().await?;
+        let minor = version.minor.trim_end_matches('+').parse().ok().filter(|_| version.major == "1");
+        let minor = minor.unwrap_or(u32::MAX);
+        if self.minor.replace(minor) != Some(minor) && shares::loses_shares(pool, minor) {
+            tracing::warn!(
+                "partitionable devices are not offered in shares: before Kubernetes 1.37 the scheduler \
+                 would give out overlapping ones"
+            );
+        }
+        Ok(())
+    }
+
     /// With its feature gate off a server accepts counters and drops them, after which overlapping
     /// devices look independent. A dry run shows that before any scheduler can see them.
     async fn choose_layout(&self, pool: &Pool) -> kube::Result<Layout> {
         if pool.partitionable.is_empty() {
             return Ok(Layout::WithoutCounters);
         }
-        let version = self.client.apiserver_version().await?;
-        let is_before_1_35 =
-            version.major == "1" && version.minor.trim_end_matches('+').parse().is_ok_and(|n: u32| n < 35);
+        let is_before_1_35 = self.minor.is_some_and(|minor| minor < 35);
         let layout = if is_before_1_35 { Layout::CountersWithDevices } else { Layout::CountersApart };
 
         let slices = pool.slices(&self.driver, &self.node, layout);

@@ -68,7 +68,8 @@ pub fn registration(options: &Options, local: &Local<'_>, answers: &Access) -> V
             ),
         ),
         (Ok(true), Ok(slices)) => {
-            let devices = slices.iter().flat_map(|slice| &slice.spec.devices).map(Vec::len).sum();
+            let devices = slices.iter().flat_map(|slice| &slice.spec.devices).flatten();
+            let devices = devices.filter(|device| !kubelet_plugin::is_placeholder(device)).count();
             ok(format!("the plugin listens, and has published {}", counted(devices, "device")))
         }
     };

@@ -58,8 +58,8 @@ impl<'a> Collector<'a> {
             *pool = empty();
         }
         pool.missing_slices = pool.missing_slices.saturating_sub(1);
-        pool.devices
-            .extend(spec.devices.into_iter().flatten().map(|it| self.shrinker.shrink(&spec.driver, it)));
+        let real = spec.devices.into_iter().flatten().filter(|it| !kubelet_plugin::is_placeholder(it));
+        pool.devices.extend(real.map(|it| self.shrinker.shrink(&spec.driver, it)));
         pool.devices.shrink_to_fit();
         for set in spec.shared_counters.into_iter().flatten() {
             let total = Counters::of(set.counters);

@@ -1,0 +1,100 @@
+//! Keeps two faults of older schedulers away from devices that several claims may have.
+
+use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+use super::layout::{Layout, Pool};
+
+/// The `type` attribute of a device that only fills a place in a slice. No class may select it.
+const PLACEHOLDER: &str = "placeholder";
+
+/// Before this minor version, a scheduler forgets the counters that a shared device consumes, and gives
+/// out the devices that overlap it (kubernetes#139034).
+const COUNTS_COUNTERS: u32 = 37;
+/// Before this one, it gives a request its nth device only if the nth of that slice has room too. So one
+/// full device blocks all behind it, and a slice for each device crashes it (kubernetes#133705).
+const CHECKS_THE_RIGHT_DEVICE: u32 = 35;
+/// With these, eight GPUs of seven partitions still fit one slice.
+const MAX_PLACEHOLDERS: usize = 8;
+
+/// Whether a published device only fills a place, for the scheduler of Kubernetes 1.34.
+pub fn is_placeholder(device: &Device) -> bool {
+    let kind = device.attributes.as_ref().and_then(|attributes| attributes.get("type")?.string.as_deref());
+    kind == Some(PLACEHOLDER)
+}
+
+pub(super) fn is_shared(device: &Device) -> bool {
+    device.allow_multiple_allocations == Some(true)
+}
+
+/// Whether [`adapt`] takes the shares of some devices away.
+pub(super) fn loses_shares(pool: &Pool, minor: u32) -> bool {
+    minor < COUNTS_COUNTERS && pool.partitionable.iter().flat_map(|group| &group.devices).any(is_shared)
+}
+
+/// Makes a pool one that the scheduler of this minor version allocates rightly.
+pub(super) fn adapt(pool: &mut Pool, layout: Layout, minor: u32) {
+    if loses_shares(pool, minor) {
+        for device in pool.partitionable.iter_mut().flat_map(|group| &mut group.devices) {
+            device.allow_multiple_allocations = None;
+            device.capacity.iter_mut().flatten().for_each(|(_, capacity)| capacity.request_policy = None);
+        }
+    }
+    if minor < CHECKS_THE_RIGHT_DEVICE {
+        let groups = pool.partitionable.iter().filter(|_| layout == Layout::WithoutCounters);
+        let independent = pool.devices.iter().chain(groups.flat_map(|group| &group.without_counters));
+        let placeholders = placeholders(&Vec::from_iter(independent.filter(|device| is_shared(device))));
+        pool.devices.splice(..0, placeholders);
+    }
+}
+
+/// Devices that always have room. A lone shared device blocks nothing, and needs none.
+fn placeholders(shared: &[&Device]) -> Vec<Device> {
+    let [first, _, ..] = shared else { return Vec::new() };
+    // A selector that reads an attribute which a device lacks fails the whole allocation.
+    let mut attributes = first.attributes.clone().unwrap_or_default();
+    for text in attributes.values_mut().filter_map(|attribute| attribute.string.as_mut()) {
+        *text = PLACEHOLDER.into();
+    }
+    attributes
+        .insert("type".into(), DeviceAttribute { string: Some(PLACEHOLDER.into()), ..Default::default() });
+    let ample = DeviceCapacity { value: Quantity("1Pi".into()), request_policy: None };
+    let names = shared.iter().flat_map(|device| device.capacity.iter().flatten()).map(|(name, _)| name);
+    let template = Device {
+        attributes: Some(attributes),
+        capacity: Some(names.map(|name| (name.clone(), ample.clone())).collect()),
+        ..Default::default()
+    };
+    let numbered = |n| Device { name: format!("{PLACEHOLDER}-{n}"), ..template.clone() };
+    (0..shared.len().min(MAX_PLACEHOLDERS)).map(numbered).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Partitionable;
+    use super::*;
+
+    #[test]
+    fn each_remedy_ends_with_its_fault() {
+        let shared = Device { allow_multiple_allocations: Some(true), ..Default::default() };
+        let group = Partitionable {
+            counters: Default::default(),
+            devices: vec![shared.clone()],
+            without_counters: vec![shared.clone()],
+        };
+        let adapted = |layout, minor| {
+            let mut pool = Pool { devices: vec![shared.clone(); 2], partitionable: vec![group.clone()] };
+            adapt(&mut pool, layout, minor);
+            (
+                pool.devices.iter().take_while(|device| is_placeholder(device)).count(),
+                is_shared(&pool.partitionable[0].devices[0]),
+            )
+        };
+        assert_eq!(adapted(Layout::WithoutCounters, 34), (3, false));
+        assert_eq!(adapted(Layout::CountersWithDevices, 34), (2, false));
+        assert_eq!(
+            [35, 36, 37].map(|minor| adapted(Layout::CountersApart, minor)),
+            [(0, false), (0, false), (0, true)]
+        );
+    }
+}
