@@ -25,6 +25,14 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
+  # To write each prepared device's UUID. Kubernetes 1.36 and later ask for the second rule too.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/status]
+    verbs: [patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/driver]
+    resourceNames: [gpu.nvidia.com]
+    verbs: ["associated-node:patch"]
   # For its own node's UID, annotations and clique label.
   - apiGroups: [""]
     resources: [nodes]
@@ -77,6 +85,10 @@ spec:
         gpu-dra-component: kubelet-plugin
     spec:
       serviceAccountName: "gpu-dra-kubelet-plugin"
+      # Longer than the 45 s that the kubelet gives a prepare, so that one under way can finish.
+      terminationGracePeriodSeconds: 50
+      # NVML shows only the processes of its caller's PID namespace. Usage by pod and repartitioning need them all.
+      hostPID: true
       nodeSelector:
         kubernetes.io/os: linux
       priorityClassName: system-node-critical
@@ -179,6 +191,7 @@ metadata:
     app.kubernetes.io/instance: "gpu-dra"
     app.kubernetes.io/version: "0.1.0"
 spec:
+  extendedResourceName: nvidia.com/gpu
   selectors:
     - cel:
         expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'gpu'
@@ -195,3 +208,244 @@ spec:
   selectors:
     - cel:
         expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 1g.5gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-1g.5gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '1g.5gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 1g.5gb.me.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-1g.5gb.me
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '1g.5gb+me'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 1g.10gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-1g.10gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '1g.10gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 1g.10gb.me.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-1g.10gb.me
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '1g.10gb+me'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 1g.20gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-1g.20gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '1g.20gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 2g.10gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-2g.10gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '2g.10gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 2g.20gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-2g.20gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '2g.20gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 3g.20gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-3g.20gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '3g.20gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 3g.40gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-3g.40gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '3g.40gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 4g.20gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-4g.20gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '4g.20gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 4g.40gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-4g.40gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '4g.40gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 7g.40gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-7g.40gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '7g.40gb'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: 7g.80gb.mig.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  extendedResourceName: nvidia.com/mig-7g.80gb
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig' && device.attributes['gpu.nvidia.com'].profile == '7g.80gb'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpu-dra-own-node
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+  matchConditions:
+    - name: is-the-plugin
+      expression: request.userInfo.username == 'system:serviceaccount:gpu-dra:gpu-dra-kubelet-plugin'
+  variables:
+    # The API server takes it from the pod that the token is bound to.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: before
+      expression: dyn(oldObject)
+    - name: after
+      expression: dyn(object)
+  validations:
+    - expression: variables.node != ''
+      message: the plugin needs a token that is bound to a pod on a node
+      reason: Forbidden
+    - expression: >-
+        request.resource.resource != 'resourceslices' || [variables.before, variables.after].all(slice,
+        slice == null || slice.spec.driver == 'gpu.nvidia.com' && slice.spec.?nodeName.orValue('') == variables.node)
+      messageExpression: "'the plugin on ' + variables.node + ' may write only the gpu.nvidia.com slices of that node'"
+      reason: Forbidden
+    - expression: >-
+        request.resource.resource != 'resourceclaims' ||
+        variables.before.?status.?allocation.?devices.?results.orValue([]).exists(result,
+        result.driver == 'gpu.nvidia.com' && result.pool == variables.node) &&
+        variables.after.?status.?allocation == variables.before.?status.?allocation &&
+        variables.after.?status.?reservedFor == variables.before.?status.?reservedFor
+      messageExpression: "'the plugin on ' + variables.node + ' may write only the device status of claims on that node'"
+      reason: Forbidden
+    - expression: request.resource.resource != 'nodes' || request.name == variables.node
+      messageExpression: "'the plugin on ' + variables.node + ' may change only that Node'"
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpu-dra-own-node
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: gpu-dra-own-node
+  validationActions: [Deny]

@@ -19,6 +19,29 @@ mig:
   # verify reports a GPU that differs. apply replaces its partitions, once it is idle.
   mode: verify
 
+# Lets claims from any namespace share a device, with the scheduler counting: `memory`, a number of
+# shares, or `unlimited`. The cluster needs the feature gate DRAConsumableCapacity.
+# With featureGates.DynamicMIG, a GPU that can be partitioned is shared only from Kubernetes 1.37 on.
+# On 1.34 the slices begin with devices of the type `placeholder`, which a class of your own must not select.
+consumableShares: ""
+
+# Time-slicing needs no value. MPS needs a second DaemonSet, on the plugin's nodes, for its control daemons.
+# An upgrade leaves those pods alone, since replacing one stops its clients: delete each when its node is idle.
+mps:
+  # featureGates.MPSSupport=true means the same.
+  enabled: false
+  # Runs each claim that has part of a device under MPS, with limits from its share:
+  # "off", single-user (clients with another user ID wait) or multi-user (driver 570 or later).
+  forShares: "off"
+  resources: {}
+
+# For pods that ask for nvidia.com/gpu or nvidia.com/mig-<profile>, as they did with the device plugin.
+# It takes effect where the cluster has the feature gate DRAExtendedResource.
+extendedResources:
+  enabled: true
+  # Each gets a class <profile>.mig.nvidia.com. These are the A100's and the H100's; `nvidia-smi mig -lgip` lists a card's.
+  migProfiles: [1g.5gb, 1g.5gb+me, 1g.10gb, 1g.10gb+me, 1g.20gb, 2g.10gb, 2g.20gb, 3g.20gb, 3g.40gb, 4g.20gb, 4g.40gb, 7g.40gb, 7g.80gb]
+
 # featureGates.NVMLDeviceHealthCheck=false turns health checks off.
 health:
   # The XIDs that take a device off offer. Any other only raises an Event.
@@ -36,12 +59,35 @@ enforcement:
   # Their pods may open every device: for monitoring and driver pods. This chart's own are exempt anyway.
   exemptNamespaces: []
 
+# Keeps each plugin pod to its own node's ResourceSlices, claims and Node, which RBAC can't do.
+admissionPolicy:
+  enabled: true
+
+# Objects for the Prometheus Operator, whose CRDs must be installed.
+prometheus:
+  podMonitor:
+    enabled: false
+    interval: 30s
+  # Alerts. They expect the PodMonitor's labels `job` and `node`.
+  rules:
+    enabled: false
+  # For both, so that your Prometheus selects them.
+  labels: {}
+
+# `helm test` claims one device of this class, and runs nvidia-smi on it.
+test:
+  deviceClassName: gpu.nvidia.com
+  # Any image with glibc. Defaults to the driver's.
+  image: ""
+
 # Simulated GPUs, to try the driver. A node that has a real NVIDIA driver is refused.
 simulation:
   enabled: false
   # a100, h100, gb200, l4 or a30.
   profile: h100
   gpus: 8
+  # Which GPUs NVLink joins: none, pairs or all. By default, as the card is sold.
+  nvlink: ""
   # The Dockerfile's `simulator` target. The tag defaults to that of the driver's image.
   image:
     repository: gpu-dra-sim
@@ -80,6 +126,9 @@ kubeletPlugin:
   cdiDirectoryPath: /var/run/cdi
   # json or yaml.
   cdiFormat: json
+  # Offers also the GPUs that a live device plugin hands out. Two pods may then get the same one.
+  ignoreDevicePlugins: false
+  # They put the pod in the host's PID namespace, to tell each pod's use of a shared GPU.
   metrics:
     enabled: true
     gpuHttpEndpoint: ":8080"

@@ -30,6 +30,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- .Values.selectorLabelsOverride | default $own | toYaml }}
 {{- end }}
 
+{{- define "gpu-dra.mpsSelector" -}}
+{{ dict (printf "%s-component" (include "gpu-dra.name" .)) "mps" | toYaml }}
+{{- end }}
+
+{{- define "gpu-dra.image" -}}
+{{ .Values.image.repository }}:{{ include "gpu-dra.tag" . }}
+{{- end }}
+
 {{- define "gpu-dra.tag" -}}
 {{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
@@ -47,6 +55,24 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{/* The mode, or nothing for off, which YAML reads as false unless it is quoted. */}}
 {{- define "gpu-dra.enforcement" -}}
 {{- if has .Values.enforcement.mode (list "audit" "enforce") }}{{ .Values.enforcement.mode }}{{ end }}
+{{- end }}
+
+{{/* Something if MPS is on, by our value or by the Go chart's. */}}
+{{- define "gpu-dra.mps" -}}
+{{- if or .Values.mps.enabled .Values.featureGates.MPSSupport }}on{{ end }}
+{{- end }}
+
+{{/* The mode, or nothing for off. */}}
+{{- define "gpu-dra.mpsForShares" -}}
+{{- if has .Values.mps.forShares (list "single-user" "multi-user") }}{{ .Values.mps.forShares }}{{ end }}
+{{- end }}
+
+{{- define "gpu-dra.gates" -}}
+{{- $gates := deepCopy .Values.featureGates }}
+{{- if .Values.mps.enabled }}
+{{- $_ := set $gates "MPSSupport" true }}
+{{- end }}
+{{- toYaml $gates }}
 {{- end }}
 
 {{- define "gpu-dra.migLayout" -}}

@@ -27,7 +27,7 @@ spec:
       {{- include "gpu-dra.podSettings" (list . $controller) | trim | nindent 6 }}
       containers:
         - name: controller
-          image: {{ printf "%s:%s" .Values.image.repository (include "gpu-dra.tag" .) | quote }}
+          image: {{ include "gpu-dra.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [controller]
           env:

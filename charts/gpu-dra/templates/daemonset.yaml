@@ -10,7 +10,7 @@
 {{- $throughParent := and (not $simulated) (ne $driverRoot "/") }}
 
 {{- $gates := list }}
-{{- range $gate, $on := .Values.featureGates }}
+{{- range $gate, $on := include "gpu-dra.gates" . | fromYaml }}
 {{- $gates = append $gates (printf "%s=%t" $gate $on) }}
 {{- end }}
 {{- $env := dict
@@ -32,6 +32,9 @@
   "UNHEALTHY_XIDS" (join "," .Values.health.xids | default "none")
   "MIG_LAYOUT" (include "gpu-dra.migLayout" .)
   "MIG_LAYOUT_MODE" .Values.mig.mode
+  "CONSUMABLE_SHARES" .Values.consumableShares
+  "MPS_FOR_SHARES" (include "gpu-dra.mpsForShares" .)
+  "IGNORE_DEVICE_PLUGINS" $plugin.ignoreDevicePlugins
   "GPU_CLIQUE_LABEL_ENABLED" (toString .Values.imex.enabled)
   "ENFORCEMENT" (include "gpu-dra.enforcement" .)
   "ENFORCEMENT_EXEMPT_NAMESPACES" (join "," .Values.enforcement.exemptNamespaces)
@@ -67,8 +70,10 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "gpu-dra.pluginAccount" . | quote }}
-      {{- if eq .Values.mig.mode "apply" }}
-      # NVML shows only the processes of its caller's PID namespace, and a busy GPU must not be repartitioned.
+      # Longer than the 45 s that the kubelet gives a prepare, so that one under way can finish.
+      terminationGracePeriodSeconds: 50
+      {{- if or $plugin.metrics.enabled (eq .Values.mig.mode "apply") }}
+      # NVML shows only the processes of its caller's PID namespace. Usage by pod and repartitioning need them all.
       hostPID: true
       {{- end }}
       {{- include "gpu-dra.podSettings" (list . $plugin) | trim | nindent 6 }}
@@ -82,6 +87,9 @@ spec:
             - /driver-root
             - --profile={{ .Values.simulation.profile }}
             - --gpus={{ .Values.simulation.gpus }}
+            {{- with .Values.simulation.nvlink }}
+            - --nvlink={{ . }}
+            {{- end }}
             - --host-root=/host-root
             - {{ printf "--host-driver-root=%s" .Values.nvidiaDriverRoot | quote }}
           securityContext: {{- toYaml $container.securityContext | nindent 12 }}
@@ -92,7 +100,7 @@ spec:
       {{- end }}
       containers:
         - name: gpus
-          image: {{ printf "%s:%s" .Values.image.repository (include "gpu-dra.tag" .) | quote }}
+          image: {{ include "gpu-dra.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [plugin]
           env:

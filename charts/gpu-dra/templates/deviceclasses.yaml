@@ -1,16 +1,26 @@
-{{- $classes := dict "gpu" "gpu" "mig" "mig" }}
+{{- $extended := .Values.extendedResources }}
+{{- $classes := list (dict "name" "gpu" "type" "gpu" "resource" ($extended.enabled | ternary "gpu" "")) (dict "name" "mig" "type" "mig") }}
 {{- if .Values.imex.enabled }}
-{{- $_ := set $classes "imex" "imex-channel" }}
+{{- $classes = append $classes (dict "name" "imex" "type" "imex-channel") }}
 {{- end }}
-{{- range $class, $type := $classes }}
+{{- range $extended.enabled | ternary $extended.migProfiles list }}
+{{- /* No name may have a plus, so the device plugin writes a dot. Either spelling may be listed. */}}
+{{- $name := replace "+" "." . }}
+{{- $classes = append $classes (dict "name" (printf "%s.mig" $name) "type" "mig" "profile" (replace "gb." "gb+" .) "resource" (printf "mig-%s" $name)) }}
+{{- end }}
+{{- range uniq $classes }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: {{ $class }}.nvidia.com
+  name: {{ .name }}.nvidia.com
   labels: {{- include "gpu-dra.labels" $ | nindent 4 }}
 spec:
+  {{- with .resource }}
+  extendedResourceName: nvidia.com/{{ . }}
+  {{- end }}
   selectors:
     - cel:
-        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ $type }}'
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ .type }}'
+          {{- with .profile }} && device.attributes['gpu.nvidia.com'].profile == '{{ . }}'{{ end }}
 {{- end }}

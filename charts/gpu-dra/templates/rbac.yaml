@@ -24,6 +24,14 @@ rules:
     resources: [resourceclaims]
     {{- /* Before repartitioning a GPU, the plugin looks for claims that are allocated to it. */}}
     verbs: [get{{ if eq .Values.mig.mode "apply" }}, list{{ end }}]
+  # To write each prepared device's UUID. Kubernetes 1.36 and later ask for the second rule too.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/status]
+    verbs: [patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/driver]
+    resourceNames: [gpu.nvidia.com]
+    verbs: ["associated-node:patch"]
   # For its own node's UID, annotations and clique label.
   - apiGroups: [""]
     resources: [nodes]

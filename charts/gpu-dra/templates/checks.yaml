@@ -1,0 +1,56 @@
+{{- /* Makes no object. It refuses, all at once, the values that the schema can't explain. */}}
+{{- $values := .Values | toYaml | fromYaml }}
+{{- $gates := $values.featureGates | default dict }}
+{{- $shares := and $values.consumableShares (ne (toString $values.consumableShares) "disabled") (dig "ConsumableShares" true $gates) }}
+{{- $mpsLabels := merge (include "gpu-dra.mpsSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) }}
+{{- $withPluginSelector := merge (include "gpu-dra.pluginSelector" . | fromYaml) $mpsLabels }}
+
+{{- /* Each is a condition and its message. The Go chart's values come first. */}}
+{{- $checks := list
+  (list (not (dig "resources" "gpus" "enabled" true $values))
+    "resources.gpus.enabled=false: this driver always offers GPUs. Keep it off a node with kubeletPlugin.nodeSelector")
+  (list (dig "resources" "computeDomains" "enabled" false $values)
+    "resources.computeDomains.enabled: there are no ComputeDomains. Set it to false; for multi-node NVLink, run nvidia-imex on the hosts and set imex.enabled")
+  (list (and (dig "kubeletPlugin" "containers" "computeDomains" "gpuCliqueLabelEnabled" false $values) (not $values.imex.enabled))
+    "kubeletPlugin.containers.computeDomains.gpuCliqueLabelEnabled: set imex.enabled, which labels the nodes")
+  (list (regexMatch "(dra-driver-nvidia-gpu|k8s-dra-driver-gpu)$" $values.image.repository)
+    "image.repository: that is the Go driver's image. Name this driver's, and its tag")
+  (list (dig "webhook" "enabled" false $values)
+    "webhook.enabled: there is no webhook. Check manifests with `gpu-dra validate`")
+  (list (dig "kubeletPlugin" "networkPolicy" "enabled" false $values)
+    "kubeletPlugin.networkPolicy.enabled: this chart makes no NetworkPolicy. Write one that allows the API server and the metrics port")
+  (list (dig "controller" "networkPolicy" "enabled" false $values)
+    "controller.networkPolicy.enabled: this chart makes no NetworkPolicy. Write one that allows the API server")
+  (list (and $values.imex.enabled (dig "controller" "containers" "computeDomain" "resources" "" $values))
+    "controller.containers.computeDomain.resources: use controller.resources")
+  (list $values.nvidiaCDIHookPath "nvidiaCDIHookPath: this driver brings its own hook. Remove the value")
+  (list $values.nvidiaCtkPath "nvidiaCtkPath: this driver needs no container toolkit. Remove the value")
+  (list $values.altProcDevices "altProcDevices: for a node without GPUs, set simulation.enabled")
+  (list $values.maskNvidiaDriverParams "maskNvidiaDriverParams: the plugin always sees the host's driver parameters. Remove the value")
+  (list $values.namespace "namespace: use Helm's --namespace, or namespaceOverride")
+  (list (not (has ($values.resourceApiVersion | default "v1") (list "v1" "resource.k8s.io/v1")))
+    "resourceApiVersion: this driver speaks only resource.k8s.io/v1")
+  (list $gates.PassthroughSupport "featureGates.PassthroughSupport: there is no VFIO passthrough. Leave those nodes to the Go driver")
+  (list $gates.DeviceMetadata "featureGates.DeviceMetadata: it describes VFIO devices, and there is no passthrough")
+  (list $gates.FabricManagerPartitioning "featureGates.FabricManagerPartitioning: this driver activates no Fabric Manager partitions")
+  (list $gates.HostManagedIMEXDaemon "featureGates.HostManagedIMEXDaemon: set imex.enabled instead, and claim from the class imex.nvidia.com")
+  (list $gates.DRAListTypeAttributes "featureGates.DRAListTypeAttributes: every attribute has one value here. Remove the gate")
+
+  (list (and $values.mps.enabled (not (dig "MPSSupport" true $gates)))
+    "mps.enabled: featureGates.MPSSupport=false says the opposite. Remove one")
+  (list (and (include "gpu-dra.mpsForShares" .) (not (and (include "gpu-dra.mps" .) $shares)))
+    "mps.forShares: it needs mps.enabled and consumableShares")
+  (list (and (include "gpu-dra.mps" .) (deepEqual $withPluginSelector $mpsLabels))
+    "selectorLabelsOverride: it selects the MPS pods too. Add a label that only the plugin's have")
+  (list (and (or $values.prometheus.podMonitor.enabled $values.prometheus.rules.enabled) (not $values.kubeletPlugin.metrics.enabled))
+    "prometheus: it needs kubeletPlugin.metrics.enabled") }}
+
+{{- $refusals := list }}
+{{- range $checks }}
+{{- if first . }}
+{{- $refusals = append $refusals (last .) }}
+{{- end }}
+{{- end }}
+{{- with $refusals }}
+{{- fail (printf "these values can't be honoured:\n- %s" (join "\n- " .)) }}
+{{- end }}

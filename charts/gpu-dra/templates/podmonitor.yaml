@@ -1,0 +1,19 @@
+{{- if .Values.prometheus.podMonitor.enabled -}}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "gpu-dra.fullname" . }}
+  namespace: {{ include "gpu-dra.namespace" . | quote }}
+  labels: {{- merge (include "gpu-dra.labels" . | fromYaml) .Values.prometheus.labels | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "gpu-dra.pluginSelector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      path: {{ quote .Values.kubeletPlugin.metrics.metricsPath }}
+      interval: {{ .Values.prometheus.podMonitor.interval }}
+      # A metric's namespace and pod are a device's holder's, and must not become the plugin's.
+      honorLabels: true
+      relabelings:
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- end }}
