@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde_json::{Value, json};
 use testkit::{stdout_of, wait_for};
 
-use crate::repository;
+use crate::{program, repository};
 
 /// Eight simulated H100s.
 pub const SIMULATED: &str = "--set simulation.enabled=true";
@@ -67,6 +67,7 @@ impl Cluster {
         self.run("helm uninstall gpu-dra -n gpu-dra --ignore-not-found");
         self.wait_for("kubectl -n gpu-dra get pods -o name", str::is_empty);
         self.run("kubectl annotate node node-1 gpu.nvidia.com/mig-layout-; kubectl uncordon node-1
+             findmnt -rno TARGET | grep /var/lib/gpu-dra/mps-daemons/ | xargs -r umount --lazy
              kubectl delete resourceslices --all; rm -rf /var/run/cdi/* /var/lib/gpu-dra/* /var/lib/gpu-sim/*");
     }
 
@@ -137,6 +138,27 @@ impl Cluster {
         self.run(&format!("kubectl get --raw /api/v1/namespaces/gpu-dra/pods/{name}:8080/proxy/metrics"))
     }
 
+    /// Runs a command of `gpu-sim` on the node's simulated hardware.
+    #[track_caller]
+    pub fn simulate(&self, command: &str, arguments: &str) -> String {
+        self.run(&format!("{} {command} /var/lib/gpu-sim {arguments}", program("gpu-sim").display()))
+    }
+
+    /// Waits until the claims with `name` in theirs have devices in their status, and returns the data of those.
+    #[track_caller]
+    pub fn reported(&self, name: &str) -> Vec<Value> {
+        let look = || {
+            let claims = self.get("resourceclaims -A")["items"].as_array().unwrap().clone();
+            let named =
+                claims.iter().filter(|claim| claim["metadata"]["name"].as_str().unwrap().contains(name));
+            let devices: Option<Vec<_>> =
+                named.map(|claim| claim["status"]["devices"].as_array().cloned()).collect();
+            devices.unwrap_or_default().concat()
+        };
+        let devices = wait_for("the claims' status", look, |devices| !devices.is_empty());
+        devices.iter().map(|device| device["data"].clone()).collect()
+    }
+
     /// Starts a pod with a claim of its own for one GPU. `change` may alter the pod's spec.
     pub fn start_pod(&self, name: &str, change: impl FnOnce(&mut Value)) {
         let request = json!({"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}});
@@ -183,7 +205,8 @@ impl Cluster {
         let state = "/var/lib/kubelet/plugins/gpu.nvidia.com";
         assert_eq!(
             self.run(&format!(
-                "find {state}/claims {state}/holders -type f; find /var/run/cdi -name '*claim*'"
+                "find {state}/claims {state}/holders {state}/settings -type f; find /var/run/cdi -name '*claim*'
+                 find /var/lib/gpu-dra -path '*/mps-daemons/*/*'; pgrep -a nvidia-cuda-mps || true"
             )),
             ""
         );

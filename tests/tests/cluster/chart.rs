@@ -1,6 +1,28 @@
 use e2e::{Cluster, SIMULATED, repository, test_root};
 use testkit::{assert_has, complaint_of};
 
+/// Values of the Go driver's chart.
+const NOT_HONOURED: [&str; 18] = [
+    "altProcDevices=/tmp/devices",
+    "controller.networkPolicy.enabled=true",
+    "featureGates.DRAListTypeAttributes=true",
+    "featureGates.DeviceMetadata=true",
+    "featureGates.FabricManagerPartitioning=true",
+    "featureGates.HostManagedIMEXDaemon=true",
+    "featureGates.PassthroughSupport=true",
+    "image.repository=registry.k8s.io/dra-driver-nvidia/dra-driver-nvidia-gpu",
+    "kubeletPlugin.containers.computeDomains.gpuCliqueLabelEnabled=true",
+    "kubeletPlugin.networkPolicy.enabled=true",
+    "maskNvidiaDriverParams=true",
+    "namespace=nvidia",
+    "nvidiaCDIHookPath=/usr/bin/nvidia-cdi-hook",
+    "nvidiaCtkPath=/usr/bin/nvidia-ctk",
+    "resourceApiVersion=resource.k8s.io/v1beta1",
+    "resources.computeDomains.enabled=true",
+    "resources.gpus.enabled=false",
+    "webhook.enabled=true",
+];
+
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
 fn the_default_values_give_a_ready_pod_with_least_rights_and_no_shell() {
@@ -23,6 +45,8 @@ fn the_default_values_give_a_ready_pod_with_least_rights_and_no_shell() {
             "events.events.k8s.io [] [] [create patch]",
             "nodes [] [] [get list watch]",
             "resourceclaims.resource.k8s.io [] [] [get]",
+            "resourceclaims.resource.k8s.io/driver [] [gpu.nvidia.com] [associated-node:patch]",
+            "resourceclaims.resource.k8s.io/status [] [] [patch]",
             slices
         ]
     );
@@ -62,14 +86,31 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         ("nvidiaDriverRoot=run", "nvidiaDriverRoot"),
         ("simulation.profile=h1", "h100"),
         ("enforcement.mode=true", "audit"),
+        ("consumableShares=half", "unlimited"),
+        ("extendedResources.migProfiles={10gb}", "migProfiles"),
+        ("mps.enabled=true,mps.forShares=multi-user", "needs mps.enabled and consumableShares"),
+        ("mps.enabled=true,featureGates.MPSSupport=false", "says the opposite"),
+        (
+            r"mps.enabled=true,selectorLabelsOverride.'app\.kubernetes\.io/name'=gpu-dra",
+            "selects the MPS pods",
+        ),
+        ("prometheus.rules.enabled=true,kubeletPlugin.metrics.enabled=false", "needs kubeletPlugin.metrics"),
     ] {
         assert_has(complaint_of(&mut cluster.command(&format!("{template} --set {value}"))), named);
     }
 
-    let bare_off = format!("echo 'enforcement: {{mode: off}}' | {template} -f -");
+    let refusals =
+        complaint_of(&mut cluster.command(&format!("{template} --set {}", NOT_HONOURED.join(","))));
+    for (name, _) in NOT_HONOURED.iter().filter_map(|value| value.split_once('=')) {
+        assert_has(&refusals, format!("\n- {name}"));
+    }
+
+    let bare_off =
+        format!("echo '{{enforcement: {{mode: off}}, mps: {{forShares: off}}}}' | {template} -f -");
     assert_eq!(cluster.run(&bare_off), cluster.run(template));
 
     let values = repository("tests/fixtures/go-chart-values.yaml");
+    assert_has(cluster.run(&format!("{template} -f {}", values.display())), "name: a-gpu-dra-mps");
     let applied = cluster.run(&format!(
         "{template} -f {} -s templates/daemonset.yaml | kubectl create --dry-run=server -o json -f -",
         values.display()
@@ -84,6 +125,7 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         "/data/kubelet/plugins_registry",
         "/data/kubelet/plugins/gpu.nvidia.com",
         "MPSSupport=true",
+        r#""name":"CONSUMABLE_SHARES","value":"4""#,
         "gpu-pool",
         "dedicated",
         "gpu.present",

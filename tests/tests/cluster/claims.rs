@@ -37,6 +37,16 @@ fn every_example_runs_and_sees_exactly_what_it_was_allocated() {
         "each needs a test in mig.rs"
     );
     assert_eq!(names_in(repository("deploy/imex")), ["multi-node-job.yaml"], "each needs a test in imex.rs");
+    for (directory, files) in [
+        ("extended-resources", &["gpu.yaml", "mig.yaml"][..]),
+        ("placement", &["nvlink-pair.yaml"]),
+        (
+            "sharing",
+            &["admin-access.yaml", "fractions.yaml", "mps-on-mig.yaml", "mps.yaml", "time-slicing.yaml"],
+        ),
+    ] {
+        assert_eq!(names_in(repository("deploy").join(directory)), files, "each needs a test");
+    }
     // Alone first, while a pair on one PCIe root is sure to be free. Together they fill the node.
     cluster.run("kubectl apply -f deploy/examples/several-gpus.yaml");
     cluster.uuids_in("several-gpus -c train");
@@ -120,6 +130,16 @@ fn an_unchanged_image_finds_the_driver_and_keeps_its_variables() {
     );
     assert_eq!(variables, "/app/bin:/usr/bin:/usr/sbin /app/lib void\n2");
     assert_eq!(cluster.exec("app -c sidecar", "ls /dev /usr/bin | grep -c nvidia || true"), "0");
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn helm_test_sees_a_gpu_and_leaves_nothing() {
+    let cluster = Cluster::with(SIMULATED);
+    assert_has(cluster.run("helm test gpu-dra -n gpu-dra --logs --timeout 2m"), "GPU 0: NVIDIA H100");
+    cluster.wait_for("kubectl -n gpu-dra get pods,resourceclaimtemplates,resourceclaims -o name", |left| {
+        !left.contains("gpu-dra-test")
+    });
 }
 
 #[test]

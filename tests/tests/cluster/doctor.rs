@@ -77,6 +77,8 @@ fn a_device_plugin_counts_while_it_lives_and_its_pod_while_that_runs() {
     let uuid = devices(&cluster)["gpus"][2]["uuid"].as_str().unwrap().to_owned();
     let plugin = DevicePlugin::start(&cluster, &[&format!("{uuid}::0"), &format!("{uuid}::1")]);
     assert_eq!(failures(&cluster), "device-plugin: gpu-2: the device plugin at nvidia-gpu.sock hands it out");
+    assert!(cluster.devices(7).iter().all(|device| device["name"] != "gpu-2"));
+    cluster.wait_for("kubectl describe node node-1", |node| node.contains("gpu-2 is not offered"));
 
     // The scheduler would wait for the kubelet's next report of its resources.
     let container = json!({"name": "main", "image": "debian:stable-slim", "resources": {"limits": {"nvidia.com/gpu": 1}}});
@@ -89,7 +91,9 @@ fn a_device_plugin_counts_while_it_lives_and_its_pod_while_that_runs() {
         failures(&cluster),
         format!("device-plugin: gpu-2: the pod with UID {uid} has it from a device plugin")
     );
+    assert_eq!(cluster.published().len(), 7);
 
     cluster.delete_workloads();
     assert_eq!(failures(&cluster), "");
+    cluster.devices(8);
 }

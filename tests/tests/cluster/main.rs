@@ -4,11 +4,15 @@
 
 mod chart;
 mod claims;
+mod compatibility;
 mod doctor;
 mod enforcement;
+mod extras;
 mod faults;
+mod fractions;
 mod imex;
 mod mig;
 mod nodes;
 mod restarts;
+mod sharing;
 mod status;

@@ -62,7 +62,7 @@ fn a_refused_claim_shows_its_cause_in_the_pods_event() {
         spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": "vfio"}])
     });
     cluster.wait_for("kubectl events --for pod/refused", |events| {
-        events.contains("unsupported config: kind \"VfioDeviceConfig\"")
+        events.contains("is \"VfioDeviceConfig\", which this driver does not support")
     });
     cluster.delete_workloads();
     cluster.assert_no_claim_is_left();

@@ -1,0 +1,86 @@
+//! The PodMonitor and the alert rules, against a real scrape.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use testkit::{assert_has, wait_for};
+
+fn is_of_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
+}
+
+/// Whether the scrape has a series for a selector such as `name{label="value"}`, with these labels too.
+fn has_series(scrape: &str, selector: &str, labels: &[&str]) -> bool {
+    let name = selector.split(|c| !is_of_name(c)).next().unwrap();
+    let matcher = selector[name.len()..].strip_prefix('{').map_or("", |rest| rest.split('}').next().unwrap());
+    let mut series = scrape
+        .lines()
+        .filter_map(|line| line.strip_prefix(name))
+        .filter(|rest| !rest.starts_with(is_of_name));
+    series.any(|rest| {
+        rest.contains(matcher) && labels.iter().all(|label| rest.contains(&format!("{label}=\"")))
+    })
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn each_metric_and_label_that_an_alert_uses_is_in_a_scrape() {
+    let cluster = super::cluster();
+    let render = |template: &str| -> Value {
+        serde_json::from_str(&cluster.run(&format!(
+            "helm template gpu-dra charts/gpu-dra -n gpu-dra --kube-version 1.34.0 {} -s templates/{template}.yaml \
+             --set prometheus.rules.enabled=true,prometheus.podMonitor.enabled=true | kubectl label --local -f - -o json a=b",
+            super::flags()
+        )))
+        .unwrap()
+    };
+    let monitor = &render("podmonitor")["spec"];
+    let (label, value) = monitor["selector"]["matchLabels"].as_object().unwrap().iter().next().unwrap();
+    let pods = cluster.get(&format!("-n gpu-dra pods -l {label}={}", value.as_str().unwrap()));
+    let [pod] = &pods["items"].as_array().unwrap()[..] else { panic!("it selects {pods}") };
+    let (endpoint, port) = (&monitor["podMetricsEndpoints"][0], &pod["spec"]["containers"][0]["ports"][0]);
+    assert_eq!(endpoint["port"], port["name"]);
+    let [name, path] = [&pod["metadata"]["name"], &endpoint["path"]].map(|text| text.as_str().unwrap());
+    let scrape = format!(
+        "kubectl get --raw /api/v1/namespaces/gpu-dra/pods/{name}:{}/proxy{path}",
+        port["containerPort"]
+    );
+
+    // Some series exist only while something is wrong: a pod opens another's GPU, and its own falls sick.
+    cluster.start_pod("a", |spec| spec["containers"][0]["securityContext"] = json!({"privileged": true}));
+    let uuid = cluster.exec("a", "env | sed -n 's/^GPU_DRA_UUID_GPU_//p'");
+    let own: u32 = uuid[..1].parse().unwrap();
+    cluster.exec("a", &format!("mknod /tmp/other c 195 {}; ! cat /tmp/other", (own + 1) % 4));
+    cluster.simulate("xid", &format!("--gpu {own} 79"));
+
+    let rules = render("alerts")["spec"]["groups"][0]["rules"].as_array().unwrap().clone();
+    let mut wanted = BTreeSet::new();
+    for rule in &rules {
+        let [expression, summary] =
+            [&rule["expr"], &rule["annotations"]["summary"]].map(|text| text.as_str().unwrap());
+        let labels =
+            summary.split("$labels.").skip(1).filter_map(|rest| rest.split(|c| !is_of_name(c)).next());
+        let labels: Vec<_> = labels.filter(|label| *label != "node").collect();
+        assert!(expression.contains("nvidia_dra_") || expression.starts_with("up{"), "{expression}");
+        wanted.extend(
+            expression.match_indices("nvidia_dra_").map(|(at, _)| (&expression[at..], labels.clone())),
+        );
+    }
+    assert!(wanted.len() >= 10, "{wanted:?}");
+    assert_has(endpoint["relabelings"].to_string(), r#""targetLabel":"node""#);
+    let missing = || {
+        let scrape = cluster.run(&scrape);
+        wanted.iter().filter(|(selector, labels)| !has_series(&scrape, selector, labels)).collect::<Vec<_>>()
+    };
+    wait_for("the alerts' series", missing, Vec::is_empty);
+
+    cluster.delete_workloads();
+    cluster.simulate("reboot", "");
+    cluster.wait_for(&scrape, |scrape| {
+        scrape
+            .lines()
+            .filter(|line| line.starts_with("nvidia_dra_gpu_healthy") && line.ends_with(" 1"))
+            .count()
+            == 4
+    });
+}
