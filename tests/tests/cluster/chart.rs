@@ -149,6 +149,7 @@ fn the_plain_manifests_are_the_charts_and_the_server_accepts_them() {
         rendered.lines().filter(is_content).eq(committed.lines().filter(is_content)),
         "run hack/render-manifests > deploy/gpu-dra.yaml"
     );
+    cluster.run("kubectl get namespace gpu-dra || kubectl create namespace gpu-dra");
     cluster.run("kubectl apply -f deploy/gpu-dra.yaml; kubectl -n gpu-dra rollout status daemonset/gpu-dra-kubelet-plugin --timeout=3m");
     cluster.run("kubectl delete -f deploy/gpu-dra.yaml");
 }
