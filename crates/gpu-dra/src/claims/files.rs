@@ -33,7 +33,7 @@ impl ClaimFiles {
             record.driver_load.clone_from(&node.driver_load);
         }
         self.set_up(&mut record, node)?;
-        self.base.sync(node)?;
+        self.base.sync_for(&record, node)?;
         // An unprepare may have tired of waiting for those steps.
         if self.ledger.is_ended(&record.uid) {
             return Err(StateError::Ended);

@@ -31,6 +31,8 @@ pub enum StateError {
     Setting(String, nvidia::SettingError),
     #[error(transparent)]
     Mps(#[from] super::sharing::MpsError),
+    #[error("the node no longer shows {0}; the plugin's log says why")]
+    Vanished(String),
     #[error("the claim was unprepared meanwhile")]
     Ended,
     #[error("cannot change the GPU for {0}: {1}")]

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use cdi::{Device, Spec, SpecDir};
 use driver_volume::Stamp;
 
 use super::{GrantHook, edits, grants};
-use crate::claims::{HeldDevice, Ledger, StateError};
+use crate::claims::{HeldDevice, Ledger, Record, StateError};
 use crate::devices::{Kind, Offer};
 use crate::node::Node;
 
@@ -59,11 +60,36 @@ impl BaseSpec {
     /// Makes the file right for `node`, or for a later look if there was one. If it is right already,
     /// that costs a lock and one `stat`.
     pub fn sync(&self, node: &Arc<Node>) -> Result<(), StateError> {
-        // A prepare writes its record and then comes here, so no writer can miss both.
+        self.follow(node).map(drop)
+    }
+
+    /// The same for a claim that was planned by `node`, and has its record. From now on every writer keeps
+    /// its devices, but a later look may have dropped one before there was a record.
+    pub fn sync_for(&self, record: &Record, node: &Arc<Node>) -> Result<(), StateError> {
+        if self.follow(node)? == node.seen_at {
+            return Ok(());
+        }
+        let devices = self.specs.read(&file_name())?.map(|spec| spec.devices).unwrap_or_default();
+        let is_gone = |held: &&HeldDevice| {
+            held.channel.is_none()
+                && held.adopted_ids.is_empty()
+                && devices.iter().all(|d| d.name != name_of(held))
+        };
+        record
+            .devices
+            .iter()
+            .find(is_gone)
+            .map_or(Ok(()), |gone| Err(StateError::Vanished(gone.name.clone())))
+    }
+
+    /// Returns the time of the look that the file is now for.
+    fn follow(&self, node: &Arc<Node>) -> Result<Instant, StateError> {
         let _lock = self.ledger.lock_base_spec()?;
         let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
         let node = &match &*written {
-            Some((last, file)) if last.seen_at >= node.seen_at && file.is_current() => return Ok(()),
+            Some((last, file)) if last.seen_at >= node.seen_at && file.is_current() => {
+                return Ok(last.seen_at);
+            }
             Some((last, _)) if last.seen_at >= node.seen_at => last.clone(),
             _ => node.clone(),
         };
@@ -78,7 +104,7 @@ impl BaseSpec {
             self.specs.write(&name, &self.hook.apply(Spec::new(KIND, edits::driver(node), devices)))?;
         }
         *written = Some((node.clone(), self.stamp()));
-        Ok(())
+        Ok(node.seen_at)
     }
 
     /// Adds or removes the file's grant hooks, and changes nothing else.

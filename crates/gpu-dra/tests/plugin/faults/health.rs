@@ -1,5 +1,6 @@
 //! XIDs, lost GPUs and hung calls.
 
+use std::fs::{self, File};
 use std::time::Duration;
 
 use gpu_sim::Effect;
@@ -326,4 +327,25 @@ fn a_failed_remap_is_not_taken_for_mended_because_partitions_hide_it() {
     host.annotate(json!({"gpu.nvidia.com/repaired": "gpu-0"}));
     host.wait_for_event("its row remaps can't be checked while it has partitions");
     assert_eq!(taints(&host.devices().unwrap()).len(), 1);
+}
+
+#[test]
+fn a_gpu_that_is_lost_while_a_prepare_waits_for_its_lock_fails_that_prepare() {
+    let host = host_with("h100", 2);
+    let (_plugin, kubelet) = host.start(&[]);
+    let (claim, lost) = (host.claim("a", &["gpu-0", "gpu-1"]), host.uuid(1));
+    // The second of its two locks is taken, so holding the first shows that the prepare has its plan.
+    let mut locks = [host.uuid(0), lost.clone()].map(|uuid| host.state("holders").join(uuid));
+    locks.sort();
+    let [first, second] =
+        locks.map(|lock| fs::create_dir_all(&lock).and_then(|()| File::open(lock)).unwrap());
+    second.lock().unwrap();
+    std::thread::scope(|scope| {
+        let prepare = scope.spawn(|| kubelet.prepare(&claim));
+        wait_until("the plan", || first.try_lock().is_err() || first.unlock().is_err());
+        host.sim().lose(1).unwrap();
+        wait_until("the new base spec", || !host.specs()[0].to_string().contains(&lost));
+        drop(second);
+        assert_has(prepare.join().unwrap().unwrap_err(), "the node no longer shows gpu-1");
+    });
 }
