@@ -21,6 +21,8 @@ CDI = Path("/var/run/cdi")
 REGISTRY = Path("/var/lib/kubelet/plugins_registry")
 PLUGIN_STATE = Path("/var/lib/kubelet/plugins") / DRIVER
 
+PROBE_PORT = 51516
+
 _compile: Any = grpc.protos_and_services
 _dra, _dra_services = _compile("dra.proto")
 _registration, _registration_services = _compile("registration.proto")
@@ -45,7 +47,7 @@ def _shared_flags(root: Path) -> list[str]:
         f"--cdi-root={CDI}",
         "--host-root=/",
     ]
-    return [f"--node-name={NODE}", "--http-endpoint=:8080", "--healthcheck-port=51516", *places]
+    return [f"--node-name={NODE}", "--http-endpoint=:8080", f"--healthcheck-port={PROBE_PORT}", *places]
 
 
 def our_command(root: Path) -> list[str]:
@@ -107,6 +109,13 @@ class Driver:
         request = _dra.NodeUnprepareResourcesRequest(claims=[claim])
         if error := self._service.NodeUnprepareResources(request, timeout=45).claims[claim["uid"]].error:
             raise RuntimeError(f"unprepare failed: {error}")
+
+    def probe(self) -> None:
+        """Over a new connection, as the kubelet does."""
+        liveness, serving = b"\x0a\x08liveness", b"\x08\x01"
+        with grpc.insecure_channel(f"127.0.0.1:{PROBE_PORT}", [("grpc.enable_http_proxy", 0)]) as channel:
+            if channel.unary_unary("/grpc.health.v1.Health/Check")(liveness, timeout=10) != serving:
+                raise RuntimeError("the driver has failed its probe")
 
     def mebibytes(self) -> float:
         """The proportional set size of all its processes."""

@@ -15,6 +15,8 @@ from .figures import milliseconds, print_table, progress
 CALLS = 60
 ROUNDS = 5
 REST_SECONDS = 60
+# As many as our chart asks of the kubelet in that time.
+PROBES = 18
 # For a driver's own work in the background, and the API server's, to end.
 SETTLE_SECONDS = 5
 NO_RATE_LIMIT = ["--kube-api-qps=10000", "--kube-api-burst=10000"]
@@ -60,7 +62,9 @@ def _at_rest(api: Api, driver: Driver) -> Figures:
     progress("at rest")
     time.sleep(SETTLE_SECONDS)
     writes, cpu = api.writes_so_far(), driver.cpu_seconds()
-    time.sleep(REST_SECONDS)
+    for _ in range(PROBES):
+        time.sleep(REST_SECONDS / PROBES)
+        driver.probe()
     return {
         "At rest: % of a core": 100 * (driver.cpu_seconds() - cpu) / REST_SECONDS,
         "At rest: memory, MiB": driver.mebibytes(),

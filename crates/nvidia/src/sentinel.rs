@@ -3,13 +3,16 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use crate::mig::Mig;
 use crate::nvml::protocol::{Request, XidFacts};
 use crate::nvml::{Access, Session};
-use crate::{Gpu, Nvml, NvmlError, Placement};
+use crate::{Fabric, Gpu, Inventory, Nvml, NvmlError, Placement};
 
 /// Together, these two bound the time in which a hang is noticed.
 const PULSE_INTERVAL: Duration = Duration::from_secs(3);
 const PULSE_LIMIT: Duration = Duration::from_secs(5);
+/// Two of these fit between two pulses.
+const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
 
 /// What a watch has found. A GPU is named by its UUID.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +85,23 @@ impl Sentinel {
         }
         self.next_pulse = Instant::now() + PULSE_INTERVAL;
         Ok(signs)
+    }
+
+    /// Whether what no file shows, the MIG modes and the fabric, is still as in this inventory of the same GPUs.
+    ///
+    /// That is far cheaper than another inventory, for which NVML starts again.
+    pub fn confirms(&mut self, inventory: &Inventory) -> bool {
+        let mut gpus = Vec::from_iter(&inventory.gpus);
+        gpus.sort_by_key(|gpu| gpu.index);
+        let indexes = Vec::from_iter(gpus.iter().map(|gpu| gpu.index));
+        let is_same = |(gpu, now): (&&Gpu, Result<Mig, _>)| {
+            now.is_ok_and(|now| (now.enabled, now.pending) == (gpu.mig.enabled, gpu.mig.pending))
+        };
+        let compare = |session: &mut Session| {
+            let modes = session.query_all(indexes.iter().map(|&index| Request::MigMode { index }).collect());
+            gpus.iter().zip(modes).all(is_same) && Fabric::ask(session, &indexes) == inventory.fabric
+        };
+        self.session.aside(CONFIRMATION_LIMIT, compare).unwrap_or(false)
     }
 
     fn xids(&mut self, wait: Duration) -> Result<Vec<Sign>, NvmlError> {

@@ -9,6 +9,8 @@
 use std::fs::{self, File};
 use std::time::SystemTime;
 
+use tokio::sync::watch;
+
 use super::ledger::{at, remove, sync_parent};
 use super::record::Stage;
 use super::{Ledger, StateError};
@@ -68,9 +70,15 @@ impl Ledger {
         (fs::read(&path).unwrap_or_default(), path.metadata().and_then(|file| file.modified()).ok())
     }
 
+    /// Tells at once of those that this process makes.
+    pub fn own_changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
     /// On a full disk the write fails, but still moves the file's time.
     pub fn note_change(&self) {
         let _ = fs::write(self.directory.join("mig/changes"), format!("{:?}", SystemTime::now()));
+        self.changed.send_replace(());
     }
 }
 

@@ -4,12 +4,14 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::partitions::Partitioner;
 use super::{Preparer, StateError};
 
 const RELEASE_RETRY: Duration = Duration::from_secs(2);
+/// For a release that the other pod of a rollout has left.
+const PEER_POLL: Duration = Duration::from_secs(10);
 /// A prepare does not wait for this: it looks at once at the claim that is in its way.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -17,9 +19,15 @@ impl Preparer {
     /// For the owner.
     pub async fn tidy_up(self: Arc<Self>) -> Infallible {
         let releases = async {
+            let mut changes = self.files.ledger.own_changes();
             loop {
+                let ended = self.files.ledger.ended().unwrap_or_default();
+                if ended.is_empty() {
+                    let _ = timeout(PEER_POLL, changes.changed()).await;
+                    continue;
+                }
                 // Each apart, so that a hung GPU delays no other. The claim's lock keeps them from piling up.
-                for uid in self.files.ledger.ended().unwrap_or_default() {
+                for uid in ended {
                     let preparer = self.clone();
                     tokio::spawn(async move { preparer.finish_release(&uid).await });
                 }

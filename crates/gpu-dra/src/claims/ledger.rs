@@ -14,6 +14,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use tokio::sync::watch;
+
 use super::locks::Lock;
 use super::record::{self, HeldDevice, Record, Unreadable};
 
@@ -48,6 +50,7 @@ pub(super) fn at(path: &Path) -> impl FnOnce(io::Error) -> StateError {
 #[derive(Clone)]
 pub struct Ledger {
     pub(super) directory: PathBuf,
+    pub(super) changed: watch::Sender<()>,
 }
 
 impl Ledger {
@@ -62,7 +65,7 @@ impl Ledger {
 
     /// Makes no directory, for those who only read.
     pub fn at(directory: &Path) -> Self {
-        Self { directory: directory.into() }
+        Self { directory: directory.into(), changed: watch::Sender::default() }
     }
 
     /// Orders everything that is done to one claim.

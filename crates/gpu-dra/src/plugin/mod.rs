@@ -11,6 +11,7 @@ mod monitor;
 mod news;
 mod offer;
 mod owner;
+mod pace;
 mod repartition;
 mod retention;
 mod takeover;
@@ -20,7 +21,7 @@ pub mod wishes;
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cdi::SpecDir;
 pub use health::Faults;
@@ -37,6 +38,7 @@ use self::layouts::{Layouts, Policy};
 use self::monitor::Monitor;
 use self::offer::Offering;
 use self::owner::Owner;
+use self::pace::Pace;
 use self::retention::Retention;
 use self::takeover::Takeover;
 use self::wishes::Wishes;
@@ -135,6 +137,7 @@ async fn assemble(
         kernel: options.node.kernel(),
         events: events.clone(),
     });
+    let confirmed_at = watch::Sender::new(Instant::now());
     let monitor = Monitor {
         scanner,
         files: files.clone(),
@@ -142,6 +145,7 @@ async fn assemble(
         takeover: takeover.clone(),
         wishes: wishes.clone(),
         faults: faults.clone(),
+        pace: Pace::new(confirmed_at.subscribe()),
     };
     let states = monitor.start()?;
     let health =
@@ -186,6 +190,7 @@ async fn assemble(
         xids: options.health.xids(),
         node_name: name.clone(),
         states: states.clone(),
+        confirmed_at,
         wishes,
         events,
         metrics: metrics.clone(),

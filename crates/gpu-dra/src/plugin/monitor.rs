@@ -1,11 +1,13 @@
 //! Follows the node on a thread of its own, so that a slow driver delays nothing else.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Instant;
 
 use nvidia::Fabric;
 use tokio::sync::watch;
 
+use super::pace::{Pace, SHORTEST_PAUSE};
 use super::retention::Retention;
 use super::takeover::Takeover;
 use super::wishes::{self, Wishes};
@@ -14,14 +16,6 @@ use crate::Fatal;
 use crate::claims::ClaimFiles;
 use crate::node::{Look, Node, Scanner};
 
-const POLL: Duration = Duration::from_secs(1);
-/// Not every fault ends with a change to a file. So a look that lacks devices, or has a sick GPU, is
-/// repeated by the clock.
-const LONGEST_RETRY: Duration = Duration::from_secs(10);
-/// No file shows the fabric either.
-const FABRIC_LOOK: Duration = Duration::from_secs(15);
-/// The same for what is less urgent: a missing attribute, and a MIG mode switch, which no file shows.
-const ROUTINE_LOOK: Duration = Duration::from_secs(60);
 /// A look during which a partition came or went is taken again, but steady churn must not hide the node.
 const MAX_DISCARDED_LOOKS: u32 = 2;
 
@@ -49,6 +43,7 @@ pub struct Monitor {
     pub takeover: Takeover,
     pub wishes: watch::Receiver<Option<Wishes>>,
     pub faults: watch::Receiver<Faults>,
+    pub pace: Pace,
 }
 
 /// What has been said already.
@@ -63,26 +58,45 @@ impl Monitor {
     /// The thread ends with the process.
     pub fn start(self) -> std::io::Result<watch::Receiver<NodeState>> {
         let (states, receiver) = watch::channel(NodeState::Unknown);
-        let runtime = tokio::runtime::Handle::current();
-        std::thread::Builder::new().name("monitor".into()).spawn(move || self.run(&states, &runtime))?;
+        let calls = self.calls();
+        std::thread::Builder::new().name("monitor".into()).spawn(move || self.run(&states, &calls))?;
         Ok(receiver)
     }
 
-    fn run(mut self, states: &watch::Sender<NodeState>, runtime: &tokio::runtime::Handle) {
-        let (mut reported, mut retry, mut discarded) = (Reported::default(), POLL, 0);
+    /// What this process knows at once to be worth another look.
+    fn calls(&self) -> mpsc::Receiver<()> {
+        let (mut wishes, mut faults, mut claims) =
+            (self.wishes.clone(), self.faults.clone(), self.files.ledger.own_changes());
+        let (call, calls) = mpsc::sync_channel(1);
+        tokio::spawn(async move {
+            loop {
+                tokio::select! {
+                    Ok(()) = wishes.changed() => {}
+                    Ok(()) = faults.changed() => {}
+                    Ok(()) = claims.changed() => {}
+                    else => return,
+                }
+                let _already_called = call.try_send(());
+            }
+        });
+        calls
+    }
+
+    fn run(mut self, states: &watch::Sender<NodeState>, calls: &mpsc::Receiver<()>) {
+        let (mut reported, mut discarded) = (Reported::default(), 0);
         loop {
-            let wishes = self.wishes.borrow_and_update().clone();
+            let _answered = calls.try_recv();
+            let wishes = self.wishes.borrow().clone();
             let Some(Wishes { maintenance: None, excluded, .. }) = wishes else {
                 if let Some(cause) = wishes.and_then(|wishes| wishes.maintenance) {
                     states.send_replace(NodeState::Maintenance(format!("it is in maintenance, by {cause}")));
                 }
-                match runtime.block_on(self.wishes.changed()) {
+                match calls.recv() {
                     Ok(()) => continue,
                     Err(_stopping) => return,
                 }
             };
             self.scanner.exclude(&excluded);
-            self.faults.mark_unchanged();
             let (begun, changes) = (Instant::now(), self.files.ledger.changes());
             let Look { node, warnings, freshness } = self.scanner.look();
             let earlier = states.borrow().clone();
@@ -98,18 +112,20 @@ impl Monitor {
             discarded = 0;
             let state = node.and_then(|node| self.adopt(node)).map_err(|cause| cause.to_string());
 
-            let wait = next_look(state.as_deref().ok(), &self.faults.borrow(), &mut retry);
+            self.pace.note_look(begun, state.as_deref().ok(), &self.faults.borrow());
             self.report(state.as_deref(), warnings, &mut reported);
             states.send_replace(state.map_or_else(NodeState::Unavailable, NodeState::Ready));
 
-            std::thread::sleep(POLL);
-            while self.scanner.is_fresh(&freshness)
+            std::thread::sleep(SHORTEST_PAUSE);
+            while let Some(pause) = self.pace.pause()
                 && self.files.ledger.changes() == changes
-                && !self.wishes.has_changed().unwrap_or(false)
-                && !self.faults.has_changed().unwrap_or(false)
-                && begun.elapsed() < wait
+                && self.scanner.is_fresh(&freshness)
             {
-                std::thread::sleep(POLL);
+                match calls.recv_timeout(pause) {
+                    Ok(()) => break,
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
             }
         }
     }
@@ -177,23 +193,4 @@ fn doubt_new_instances(node: &mut Node, earlier: &Node) {
     let doubtful =
         now.into_iter().filter(|site| !before.contains(site) || earlier.holdings.made.contains(site));
     node.holdings.made.extend(doubtful);
-}
-
-/// How long a look stands, from its beginning, if nothing is seen to change.
-fn next_look(node: Option<&Node>, faults: &Faults, retry: &mut Duration) -> Duration {
-    let complete = node.filter(|n| {
-        !n.inventory.lacks_devices && !n.inventory.gpus.is_empty() && n.holdings.renamed.is_empty()
-    });
-    let Some(Node { inventory, .. }) = complete else {
-        return std::mem::replace(retry, LONGEST_RETRY.min(*retry * 2));
-    };
-    *retry = POLL;
-    match inventory {
-        _ if faults.iter().any(|fault| inventory.gpu(&fault.site.gpu).is_some()) => LONGEST_RETRY,
-        _ if inventory.fabric != Fabric::Absent => FABRIC_LOOK,
-        _ if inventory.problems.is_empty() && !inventory.gpus.iter().any(|gpu| gpu.mig.supported) => {
-            Duration::MAX
-        }
-        _ => ROUTINE_LOOK,
-    }
 }

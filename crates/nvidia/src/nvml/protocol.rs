@@ -24,6 +24,8 @@ pub(crate) enum Request {
     Describe(Which),
     /// Answered by [`FabricFacts`], or by `None` for a card that has no fabric.
     Fabric { index: u32 },
+    /// Answered by a [`Mig`] with only its mode.
+    MigMode { index: u32 },
     /// Answered by [`LinkFacts`].
     Links { index: u32 },
     /// Whether two GPUs reach each other over NVLink. Answered by a `bool`.
@@ -55,6 +57,7 @@ impl Request {
             Self::Start { .. } | Self::Xids { .. } => None,
             Self::Describe(which) => Some(which.clone()),
             Self::Fabric { index }
+            | Self::MigMode { index }
             | Self::Links { index }
             | Self::AreLinked { index, .. }
             | Self::Usage { index }

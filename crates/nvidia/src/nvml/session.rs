@@ -1,7 +1,7 @@
 //! One worker, from its start to its death.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Stdio};
@@ -14,8 +14,8 @@ use super::protocol::{Numbered, Request, SystemFacts, Which};
 use super::{Access, Deadlines, Nvml, NvmlError};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
-/// How soon a watcher notices that it is in the way.
-const GLANCE: Duration = Duration::from_millis(200);
+/// How long half an answer can keep the deadline from being checked.
+const STALL: Duration = Duration::from_millis(200);
 
 type Answer = Option<Result<Value, NvmlError>>;
 
@@ -29,6 +29,8 @@ pub(crate) struct Session {
     next_id: u64,
     /// The GPUs that missed a deadline.
     silent: Vec<Which>,
+    /// Those that missed one [`aside`](Self::aside).
+    slow: Vec<Which>,
     /// Released only after the worker is dead.
     turn: super::turns::Turn,
 }
@@ -41,6 +43,8 @@ impl Session {
     ) -> Result<(Self, SystemFacts), NvmlError> {
         let mut turn = nvml.wait_for_turn(access)?;
         let (ours, theirs) = UnixStream::pair().map_err(worker_failed)?;
+        ours.set_read_timeout(Some(STALL)).map_err(worker_failed)?;
+        ours.set_write_timeout(Some(nvml.deadlines.query)).map_err(worker_failed)?;
         // Whatever the library prints must not get into this program's output.
         let output = turn.gpu.take().map_or(io::stderr().into(), Stdio::from);
         let worker = nvml.command(library)?.stdin(OwnedFd::from(theirs)).stdout(output).spawn();
@@ -53,6 +57,7 @@ impl Session {
             partial: Vec::new(),
             next_id: 0,
             silent: Vec::new(),
+            slow: Vec::new(),
             turn,
         };
         let only = nvml.only.as_ref().map(|only| only.iter().map(ToString::to_string).collect());
@@ -70,6 +75,17 @@ impl Session {
         requests: Vec<Request>,
     ) -> Vec<Result<T, NvmlError>> {
         self.ask_all(requests, self.nvml.deadlines.query)
+    }
+
+    /// Runs queries with their own limit, and does not hold a hang against the GPU. After one, it runs no more.
+    pub(crate) fn aside<T>(&mut self, limit: Duration, queries: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.slow.is_empty().then(|| {
+            let (usual, known) =
+                (std::mem::replace(&mut self.nvml.deadlines.query, limit), self.silent.len());
+            let answer = queries(self);
+            (self.nvml.deadlines.query, self.slow) = (usual, self.silent.split_off(known));
+            answer
+        })
     }
 
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T, NvmlError> {
@@ -118,22 +134,19 @@ impl Session {
         answers: &mut [Answer],
         deadline: Instant,
     ) -> io::Result<()> {
-        let remaining = || deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
         let first_id = self.next_id;
         self.next_id += requests.len() as u64;
-        self.socket.get_ref().set_write_timeout(remaining())?;
+        let mut lines = String::new();
         for ((id, body), _) in
             (first_id..).zip(requests).zip(&*answers).filter(|(_, answer)| answer.is_none())
         {
-            let line = serde_json::to_string(&Numbered { id, body })? + "\n";
-            self.socket.get_mut().write_all(line.as_bytes())?;
+            lines += &(serde_json::to_string(&Numbered { id, body })? + "\n");
         }
+        self.socket.get_mut().write_all(lines.as_bytes())?;
         while answers.iter().any(Option::is_none) {
-            if self.turn.must_make_way() {
-                return Err(ErrorKind::ResourceBusy.into());
+            if self.socket.buffer().is_empty() {
+                self.turn.await_answer(self.socket.get_ref().as_fd(), deadline)?;
             }
-            let left = remaining().ok_or(ErrorKind::TimedOut)?;
-            self.socket.get_ref().set_read_timeout(Some(left.min(GLANCE)))?;
             match (&mut self.socket).take(MAX_ANSWER_BYTES).read_until(b'\n', &mut self.partial) {
                 Err(error) if is_timeout(&error) => continue,
                 other => other?,
@@ -157,7 +170,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if let Some(worker) = self.worker.take() {
-            self.nvml.dismiss(worker, std::mem::take(&mut self.silent));
+            self.nvml.dismiss(worker, [&self.silent[..], &self.slow].concat());
         }
     }
 }

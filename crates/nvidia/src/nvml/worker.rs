@@ -62,6 +62,7 @@ fn answer(request: Request) -> Result<Value, String> {
         }
         Request::Describe(which) => encode(queries::gpu(&device(which)?)?),
         Request::Fabric { index } => encode(queries::fabric(&device(Which::Index(index))?)?),
+        Request::MigMode { index } => encode(mig::mode(&device(Which::Index(index))?, None)?),
         Request::Links { index } => encode(sharing::links(&device(Which::Index(index))?)?),
         Request::AreLinked { index, peer } => {
             encode(sharing::are_linked(&device(Which::Index(index))?, &device(Which::Index(peer))?)?)

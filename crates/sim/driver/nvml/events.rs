@@ -4,22 +4,20 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::abi::{Device, Error, Event, Out, Result};
+use crate::doorbell::Doorbell;
 use crate::model::state::Xid;
 
 const XID: u64 = 0x8;
 /// With the single-bit and double-bit ECC events, which never fire.
 const SUPPORTED: u64 = XID | 0x1 | 0x2;
 const WHOLE_GPU: u32 = u32::MAX;
-const POLL: Duration = Duration::from_millis(100);
 
 /// For each registered GPU: its index, and how far into the node's XIDs it has been told.
-#[derive(Default)]
-struct EventSet(Mutex<Vec<(usize, usize)>>);
+struct EventSet(Mutex<Vec<(usize, usize)>>, Doorbell);
 
 export! {
     fn nvmlEventSetCreate(call, set: Out<Box<EventSet>>) {
-        call.node()?;
-        set.set(Box::default())
+        set.set(Box::new(EventSet(Mutex::default(), Doorbell::of(call.node()?.root.as_deref()))))
     }
 
     fn nvmlEventSetFree(call, set: Option<Box<EventSet>>) {
@@ -49,10 +47,8 @@ export! {
                 let (gpu_instance, compute_instance) = instance.map_or((WHOLE_GPU, WHOLE_GPU), |id| (id, 0));
                 return event.set(Event { device: Device::of(gpu), kind: XID, data: code, gpu_instance, compute_instance });
             }
-            if Instant::now() >= deadline {
-                return Err(Error::Timeout);
-            }
-            std::thread::sleep(POLL);
+            let left = deadline.checked_duration_since(Instant::now()).ok_or(Error::Timeout)?;
+            set.ok_or(Error::InvalidArgument)?.1.wait(left);
         }
     }
 }

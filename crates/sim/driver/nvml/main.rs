@@ -7,6 +7,7 @@ mod call;
 mod abi;
 mod clients;
 mod device;
+mod doorbell;
 mod events;
 mod fabric;
 mod instances;

@@ -25,6 +25,8 @@ const START_RETRY: Duration = Duration::from_secs(2);
 /// A watch that may miss XIDs is replaced, less and less often: some cards never report any.
 const DEAF_RETRIES: RangeInclusive<Duration> = Duration::from_secs(5)..=Duration::from_secs(3600);
 const FIRST_START_LIMIT: Duration = Duration::from_secs(5);
+/// With the wait for the next pulse, less than the shortest time for which the monitor trusts a look.
+const CONFIRMATION_INTERVAL: Duration = Duration::from_secs(10);
 /// A workload that keeps crashing must not flood the API server.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
 
@@ -34,6 +36,8 @@ pub struct Watcher {
     pub xids: BTreeSet<u64>,
     pub node_name: String,
     pub states: watch::Receiver<NodeState>,
+    /// When the GPUs were last found to be as the monitor saw them.
+    pub confirmed_at: watch::Sender<Instant>,
     pub wishes: watch::Receiver<Option<Wishes>>,
     pub events: Events,
     pub metrics: Arc<Metrics>,
@@ -138,7 +142,7 @@ impl Run {
     /// One watch, for as long as it is the right one for the node. It is returned if it still works.
     fn watch(&mut self, mut sentinel: Sentinel, node: &Node) -> Option<Sentinel> {
         tracing::debug!(gpus = node.inventory.gpus.len(), "watching the GPUs");
-        let (begun, mut is_deaf) = (Instant::now(), false);
+        let (begun, mut compared_at, mut is_deaf) = (Instant::now(), Instant::now(), false);
         loop {
             let signs = match sentinel.signs() {
                 Ok(signs) => signs,
@@ -157,6 +161,12 @@ impl Run {
             // A handle that has failed may never work again, so a new look is worth a new worker.
             if !is_watched_alike(latest, node) || has_failure && latest.seen_at > node.seen_at {
                 return Some(sentinel);
+            }
+            if !has_failure && compared_at.elapsed() >= CONFIRMATION_INTERVAL {
+                compared_at = Instant::now();
+                if sentinel.confirms(&latest.inventory) {
+                    self.setup.confirmed_at.send_replace(compared_at);
+                }
             }
             if begun.elapsed() >= self.deaf_retry {
                 if is_deaf {

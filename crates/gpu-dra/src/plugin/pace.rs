@@ -1,0 +1,76 @@
+//! When the monitor looks at the node again, if nothing is seen to change.
+//!
+//! A look starts NVML, which wakes every GPU, so a node at rest goes without.
+
+use std::time::{Duration, Instant};
+
+use nvidia::Fabric;
+use tokio::sync::watch;
+
+use super::Faults;
+use crate::node::Node;
+
+/// Between two checks of the node's files. Changes come in runs, so the pause grows with the last look's age.
+pub const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Not every fault ends with a change to a file. So a look that lacks devices, or has a sick GPU, is
+/// repeated by the clock.
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// The same for a look that lacks only a detail.
+const DETAIL_RETRY: Duration = Duration::from_secs(60);
+/// No file shows the fabric, or a switch of MIG mode. The health watch confirms both, if it runs.
+const FABRIC_TRUST: Duration = Duration::from_secs(15);
+const MIG_MODE_TRUST: Duration = Duration::from_secs(60);
+/// For whatever else a GPU may come to say, such as that a link is down.
+const LONGEST_LIFE: Duration = Duration::from_secs(3600);
+
+pub struct Pace {
+    confirmed_at: watch::Receiver<Instant>,
+    looked_at: Instant,
+    /// How long the look stands at most.
+    life: Duration,
+    /// How long it stands without a confirmation.
+    trust: Duration,
+    retry: Duration,
+}
+
+impl Pace {
+    pub fn new(confirmed_at: watch::Receiver<Instant>) -> Self {
+        let (life, trust) = Default::default();
+        Self { confirmed_at, looked_at: Instant::now(), life, trust, retry: SHORTEST_PAUSE }
+    }
+
+    pub fn note_look(&mut self, begun: Instant, node: Option<&Node>, faults: &Faults) {
+        let complete = node.filter(|node| {
+            !node.inventory.lacks_devices
+                && !node.inventory.gpus.is_empty()
+                && node.holdings.renamed.is_empty()
+        });
+        self.looked_at = begun;
+        let Some(Node { inventory, .. }) = complete else {
+            (self.life, self.trust) = (self.retry, self.retry);
+            self.retry = LONGEST_RETRY.min(self.retry * 2);
+            return;
+        };
+        self.retry = SHORTEST_PAUSE;
+        self.life = match inventory {
+            _ if faults.iter().any(|fault| inventory.gpu(&fault.site.gpu).is_some()) => LONGEST_RETRY,
+            _ if !inventory.problems.is_empty() => DETAIL_RETRY,
+            _ => LONGEST_LIFE,
+        };
+        self.trust = match inventory {
+            _ if inventory.fabric != Fabric::Absent => FABRIC_TRUST,
+            _ if inventory.gpus.iter().any(|gpu| gpu.mig.supported) => MIG_MODE_TRUST,
+            _ => LONGEST_LIFE,
+        };
+    }
+
+    /// Until the next check of the files. `None` if a look is due.
+    pub fn pause(&self) -> Option<Duration> {
+        let trusted_from = self.looked_at.max(*self.confirmed_at.borrow());
+        let due = (trusted_from + self.trust).min(self.looked_at + self.life);
+        let pause = (self.looked_at.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        due.checked_duration_since(Instant::now()).map(|left| left.min(pause))
+    }
+}
