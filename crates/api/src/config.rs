@@ -1,8 +1,6 @@
-//! Configs once they are decoded. Their serde form is for records; users' text goes through [`Config::decode`].
+//! Configs once they are decoded. Users' text goes through [`Config::decode`].
 
 use std::fmt;
-
-use serde::{Deserialize, Serialize};
 
 use crate::MpsConfig;
 
@@ -10,8 +8,7 @@ use crate::MpsConfig;
 pub const API_VERSION: &str = "resource.nvidia.com/v1beta1";
 
 /// A valid config, with its defaults filled in.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Config {
     /// For whole GPUs.
     Gpu(GpuConfig),
@@ -22,22 +19,21 @@ pub enum Config {
 }
 
 /// What a claim asks of a whole GPU.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GpuConfig {
     /// `None` leaves the GPU's settings as they are.
     pub sharing: Option<GpuSharing>,
 }
 
 /// What a claim asks of a MIG partition.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MigDeviceConfig {
     /// `None` leaves the partition as it is.
     pub sharing: Option<MigSharing>,
 }
 
 /// How processes share a whole GPU.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GpuSharing {
     /// They take turns.
     TimeSlicing(Interval),
@@ -46,8 +42,7 @@ pub enum GpuSharing {
 }
 
 /// How processes share a MIG partition.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MigSharing {
     /// They take turns, as they do anyway. A partition has no interval of its own.
     TimeSlicing,
@@ -55,18 +50,18 @@ pub enum MigSharing {
     Mps(MpsConfig),
 }
 
-/// How long a process's turn lasts. The discriminants are those of `nvidia-smi compute-policy --set-timeslice`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// How long a process's turn lasts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Interval {
     /// The driver's own choice.
     #[default]
-    Default = 0,
+    Default,
     /// For latency.
-    Short = 1,
+    Short,
     /// In between.
-    Medium = 2,
+    Medium,
     /// For throughput.
-    Long = 3,
+    Long,
 }
 
 /// A config's `kind`.

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use serde_yaml::Value;
+use serde_json::Value;
 
 use crate::{Invalid, Spec};
 
@@ -69,7 +69,7 @@ impl Spec {
         }
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
         let spec: Self = serde_json::from_slice(text)
-            .or_else(|_| serde_yaml::from_slice(text))
+            .or_else(|_| serde_saphyr::from_slice(text))
             .map_err(|error| ParseError::Syntax(error.to_string()))?;
         spec.validate()?;
         Ok(spec)
@@ -81,7 +81,7 @@ impl Spec {
         let unwritable = |problem: String| Invalid { field: "spec".into(), problem };
         let text = match format {
             Format::Json => serde_json::to_string(self).map_err(|e| unwritable(e.to_string()))? + "\n",
-            Format::Yaml => yaml_lines(&serde_yaml::to_value(self).map_err(|e| unwritable(e.to_string()))?)
+            Format::Yaml => yaml_lines(&serde_json::to_value(self).map_err(|e| unwritable(e.to_string()))?)
                 .into_iter()
                 .map(|line| line + "\n")
                 .collect(),
@@ -91,13 +91,13 @@ impl Spec {
 }
 
 /// Block-style YAML with every string quoted. Runtimes read YAML 1.1, where a bare `on` or `no` is
-/// a boolean, and serde_yaml would leave those bare.
+/// a boolean, and YAML 1.2 writers leave those bare.
 fn yaml_lines(value: &Value) -> Vec<String> {
     match value {
-        Value::Mapping(map) if !map.is_empty() => {
+        Value::Object(map) if !map.is_empty() => {
             map.iter().flat_map(|(key, value)| yaml_entry(key, value)).collect()
         }
-        Value::Sequence(items) if !items.is_empty() => {
+        Value::Array(items) if !items.is_empty() => {
             items.iter().flat_map(|item| indent(yaml_lines(item), "- ")).collect()
         }
         // A scalar, `[]` or `{}` is the same in JSON.
@@ -105,14 +105,13 @@ fn yaml_lines(value: &Value) -> Vec<String> {
     }
 }
 
-fn yaml_entry(key: &Value, value: &Value) -> Vec<String> {
-    const KEYWORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
-    let is_plain = |key: &&str| {
-        key.bytes().all(|byte| byte.is_ascii_alphabetic()) && !KEYWORDS.contains(&key.to_lowercase().as_str())
-    };
-    let key = key.as_str().filter(is_plain).map_or_else(|| yaml_lines(key).concat(), str::to_owned);
+fn yaml_entry(key: &str, value: &Value) -> Vec<String> {
+    const KEYWORDS: [&str; 10] = ["", "y", "n", "yes", "no", "on", "off", "true", "false", "null"];
+    let is_plain = key.bytes().all(|byte| byte.is_ascii_alphabetic())
+        && !KEYWORDS.contains(&key.to_lowercase().as_str());
+    let key = if is_plain { key.into() } else { Value::from(key).to_string() };
     match value {
-        Value::Mapping(_) | Value::Sequence(_) => {
+        Value::Object(_) | Value::Array(_) => {
             std::iter::once(format!("{key}:")).chain(indent(yaml_lines(value), "  ")).collect()
         }
         _ => vec![format!("{key}: {}", yaml_lines(value).concat())],

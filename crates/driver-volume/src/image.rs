@@ -72,6 +72,8 @@ impl ImageConfig {
     }
 
     /// `PATH` and `LD_LIBRARY_PATH`, with the volume's directories after the image's own.
+    ///
+    /// The image's compat directory comes ahead of the volume's, so its `libcuda` wins even if it is older.
     pub fn environment(&self) -> [(&'static str, String); 2] {
         let in_volume = |directory| format!("{MOUNT_POINT}/{directory}");
         let libraries = [COMPAT_DIRECTORY.into(), in_volume("lib"), in_volume("lib64")];

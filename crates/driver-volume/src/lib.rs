@@ -34,7 +34,7 @@ pub use image::{ImageConfig, ImageError, MAX_IMAGE_CONFIG_BYTES};
 pub use manifest::{Item, Manifest};
 pub use root::{Entry, Root};
 pub use stamp::Stamp;
-pub use store::{Store, StoreError, Volume, allow_execution, install_program};
+pub use store::{Store, StoreError, Volume, allow_execution, install_program, share_with_containers};
 pub use version::DriverVersion;
 
 /// Where containers mount the volume. NVIDIA's CUDA images have long searched here.

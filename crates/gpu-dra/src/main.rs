@@ -5,13 +5,18 @@ mod cli;
 mod commands;
 mod controller;
 mod devices;
+mod faults;
+mod host;
 mod imex;
 mod layout;
+mod mirror;
+mod news;
 mod node;
 mod plugin;
 mod rivals;
 mod runtime;
 mod specs;
+mod wishes;
 
 use std::process::ExitCode;
 
@@ -19,6 +24,9 @@ use crate::cli::{CdiCommand, Command, VolumeCommand};
 
 /// The name in ResourceSlices and DeviceClasses, and in users' manifests.
 const DRIVER_NAME: &str = "gpu.nvidia.com";
+
+/// This binary, even after its file was replaced.
+const THIS_PROGRAM: &str = "/proc/self/exe";
 
 /// Ends a command. Every error's text already has its cause.
 type Fatal = Box<dyn std::error::Error + Send + Sync>;

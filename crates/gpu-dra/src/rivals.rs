@@ -19,8 +19,8 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use self::checkpoint::Checkpoint;
 use self::device_id::DeviceId;
-use crate::claims::containers::{pod_of, processes};
 use crate::cli::NodeOptions;
+use crate::host::{pod_of, processes};
 
 /// A kubelet with another root directory keeps its device plugins here all the same.
 const DEVICE_PLUGIN_ROOT: &str = "/var/lib/kubelet";

@@ -1,4 +1,4 @@
-//! The only way in which the hook writes: new names, in the image's own filesystem.
+//! The only way in which the hook writes to the image: new names, in its own filesystem.
 
 use std::ffi::{CString, OsStr};
 use std::fs::File;

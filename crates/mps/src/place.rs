@@ -6,8 +6,6 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::XattrFlags;
-use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
@@ -67,7 +65,7 @@ impl Place {
             if may_mount {
                 self.mount_tmpfs(&path, mode, mib).map_err(failed_to("mount a tmpfs at", &path))?;
             }
-            share_with_containers(&path).map_err(failed_to("label", &path))?;
+            driver_volume::share_with_containers(&path).map_err(failed_to("label", &path))?;
         }
         // The daemon is root, and would follow a link that a client has left in place of one of its files.
         [self.pipe(), self.log()].iter().try_for_each(|path| empty(path).map_err(failed_to("empty", path)))
@@ -140,22 +138,4 @@ fn empty(directory: &Path) -> io::Result<()> {
             fs::remove_file(entry.path())
         }
     })
-}
-
-/// Labels a directory if its parent has a label, which is how a host with SELinux looks.
-fn share_with_containers(path: &Path) -> io::Result<()> {
-    const ATTRIBUTE: &str = "security.selinux";
-    if path.parent().is_none_or(|parent| rustix::fs::getxattr(parent, ATTRIBUTE, &mut [0u8; 0]).is_err()) {
-        return Ok(());
-    }
-    match rustix::fs::lsetxattr(
-        path,
-        ATTRIBUTE,
-        b"system_u:object_r:container_file_t:s0\0",
-        XattrFlags::empty(),
-    ) {
-        // A policy without this type, a filesystem with one fixed label, or no root.
-        Err(Errno::INVAL | Errno::NOTSUP | Errno::PERM | Errno::ACCESS) => Ok(()),
-        other => Ok(other?),
-    }
 }

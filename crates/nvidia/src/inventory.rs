@@ -13,6 +13,7 @@ use crate::{Channels, DeviceNumber, Fabric, Kernel, Nvml, NvmlError, PciAddress}
 
 /// The minors above this belong to the control nodes.
 pub(crate) const MAX_MINOR: u32 = 253;
+const LEFT_OUT: &str = "is left out";
 
 /// The GPUs at one moment. It never changes: when the node does, take another.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -109,7 +110,7 @@ impl Inventory {
                 .map_err(|error| error.to_string())
                 .and_then(|facts| inventory.add(index, facts, kernel));
             inventory.lacks_devices |= added.is_err();
-            inventory.problems.extend(added.err().map(|cause| format!("GPU {index} is left out: {cause}")));
+            inventory.problems.extend(added.err().map(|cause| format!("GPU {index} {LEFT_OUT}: {cause}")));
         }
         inventory.fabric =
             Fabric::ask(&mut session, &inventory.gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>());
@@ -117,6 +118,11 @@ impl Inventory {
         inventory.problems.extend(crate::nvlink::assign_groups(&mut session, &mut inventory.gpus));
         inventory.gpus.sort_by_key(|gpu| gpu.minor);
         Ok(inventory)
+    }
+
+    /// Whether one of the [`problems`](Self::problems) has cost a GPU or a partition.
+    pub fn costs_a_device(problem: &str) -> bool {
+        problem.contains(LEFT_OUT)
     }
 
     /// The GPU with this UUID.
@@ -177,7 +183,7 @@ pub(crate) fn partitions(mig: &Mig, gpu_minor: u32, kernel: &Kernel) -> (Vec<Par
             };
             match files.remove(&(instance.id, compute.id)).unwrap_or_else(absent) {
                 Ok(_) if !is_uuid(&compute.uuid) => {
-                    problems.push(format!("{:?} is no usable UUID", compute.uuid))
+                    problems.push(format!("a partition {LEFT_OUT}: {:?} is no usable UUID", compute.uuid))
                 }
                 Ok(capabilities) => partitions.push(Partition {
                     profile: profile.clone(),
@@ -186,7 +192,7 @@ pub(crate) fn partitions(mig: &Mig, gpu_minor: u32, kernel: &Kernel) -> (Vec<Par
                     compute: compute.clone(),
                     capabilities,
                 }),
-                Err(cause) => problems.push(format!("partition {} is left out: {cause}", compute.uuid)),
+                Err(cause) => problems.push(format!("partition {} {LEFT_OUT}: {cause}", compute.uuid)),
             }
         }
     }

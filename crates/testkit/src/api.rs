@@ -42,6 +42,7 @@ struct State {
     history: Vec<(String, Value)>,
     watches: Vec<(String, mpsc::UnboundedSender<Chunk>)>,
     requests: Vec<String>,
+    watched: Vec<String>,
     availability: Availability,
     status_availability: Availability,
     admit: Option<fn(&mut Value)>,
@@ -99,6 +100,11 @@ impl ApiServer {
     /// Deletes the object at a path.
     pub fn delete(&self, path: &str) {
         self.state().remove(path);
+    }
+
+    /// The path and query of every watch so far.
+    pub fn watched(&self) -> Vec<String> {
+        self.state().watched.clone()
     }
 
     /// All ResourceSlices, by name.
@@ -170,6 +176,9 @@ impl ApiServer {
         let body = serde_json::from_slice(&body.collect().await.map_err(io::Error::other)?.to_bytes());
         let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
         self.state().requests.push(format!("{} {path}", head.method));
+        if query.contains("watch=true") {
+            self.state().watched.push(head.uri.to_string());
+        }
         while self.state().availability_of(path) == Availability::Stalled {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }

@@ -118,7 +118,7 @@ fn nothing_is_guarded_or_hooked(cluster: &Cluster) {
         assert_eq!(ask(cluster, container, &format!("permitted {GUARDED}")), devices(GUARDED), "{container}");
     }
     assert!(!cluster.run("cat /var/run/cdi/*").contains("createRuntime"));
-    assert_has(metrics(cluster), "nvidia_dra_enforcement_active{mode=\"enforce\"} 0");
+    assert_has(cluster.metrics(), "nvidia_dra_enforcement_active{mode=\"enforce\"} 0");
 }
 
 fn each_container_opens_its_requests_and_no_more(cluster: &Cluster) {
@@ -191,7 +191,7 @@ fn flags(mode: &str) -> String {
 fn switch_to(cluster: &mut Cluster, mode: &str) {
     cluster.install(&flags(mode));
     cluster.wait_for_log("enforcement is active");
-    assert_has(metrics(cluster), format!("nvidia_dra_enforcement_active{{mode=\"{mode}\"}} 1"));
+    assert_has(cluster.metrics(), format!("nvidia_dra_enforcement_active{{mode=\"{mode}\"}} 1"));
 }
 
 fn request(name: &str, class: &str) -> Value {
@@ -256,13 +256,6 @@ fn restart_and_check(cluster: &Cluster, container: &str) {
     assert_eq!(permitted_at_start(cluster, container), own, "{container}");
 }
 
-fn metrics(cluster: &Cluster) -> String {
-    cluster.run(
-        "kubectl get --raw /api/v1/namespaces/gpu-dra/pods/$(kubectl -n gpu-dra get pods -l gpu-dra-component=kubelet-plugin \
-         -o jsonpath='{.items[0].metadata.name}'):8080/proxy/metrics",
-    )
-}
-
 /// Waits until the stray pod's opens of the first GPU are in an Event and in the metrics, and returns those.
 fn wait_for_report(cluster: &Cluster, verdict: &str, verb: &str) -> String {
     let event = format!("pod default/stray {verb} /dev/nvidia0,");
@@ -270,5 +263,5 @@ fn wait_for_report(cluster: &Cluster, verdict: &str, verb: &str) -> String {
     let series = format!(
         r#"nvidia_dra_unclaimed_device_opens_total{{namespace="default",pod="stray",device="/dev/nvidia0",verdict="{verdict}"}}"#
     );
-    wait_for(&series, || metrics(cluster), |metrics| metrics.contains(&series))
+    wait_for(&series, || cluster.metrics(), |metrics| metrics.contains(&series))
 }

@@ -33,7 +33,7 @@ fn a_sick_gpu_shows_in_its_pod_an_event_and_a_metric_and_gets_no_other_pod() {
     let cluster = Cluster::with(SIMULATED);
     let has_taints = cluster.run("pgrep -a kube-apiserver").contains("DRADeviceTaints=true");
     cluster.devices(8);
-    // The kubelet of 1.34 shows health only for a claim that has the same name inside the pod (kubernetes#134875).
+    // The kubelet of 1.34 shows health only for a claim that has the same name inside the pod.
     let start_pod = |name: &str| {
         let requests = json!([{"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}]);
         cluster.apply(

@@ -38,22 +38,6 @@ fn only_an_imex_config_may_have_the_old_version() {
 }
 
 #[test]
-fn the_stored_form_is_stable_and_holds_nothing_invalid() {
-    let config = Config::decode(&with_mps(json!({
-        "defaultActiveThreadPercentage": 50, "defaultPinnedDeviceMemoryLimit": "1G",
-        "defaultPerDevicePinnedMemoryLimit": {"0": 2097152}, "multiUser": true,
-    })));
-    let stored = |mps| json!({"gpu": {"sharing": {"mps": mps}}});
-    let mps = json!({"threadPercentage": 50, "memoryLimit": 953, "deviceMemoryLimits": {"0": 2}, "multiUser": true});
-    assert_eq!(serde_json::to_value(config.unwrap()).unwrap(), stored(mps));
-    for mps in
-        [json!({"threadPercentage": 101}), json!({"memoryLimit": 0}), json!({"deviceMemoryLimits": {"x": 1}})]
-    {
-        assert!(serde_json::from_value::<Config>(stored(mps)).is_err());
-    }
-}
-
-#[test]
 fn a_mistake_names_the_field_the_value_and_what_is_allowed() {
     let cases = [
         (json!([1]), "the config is [1], but must be an object"),
@@ -141,10 +125,10 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn any_input_gives_a_config_that_can_be_stored_or_a_mistake(settings in any_value()) {
+    fn any_input_gives_a_config_of_its_kind_or_a_mistake(settings in any_value()) {
         for parameters in [with_mps(settings.clone()), parameters("MigDeviceConfig", settings.clone()), settings] {
             match Config::decode(&parameters) {
-                Ok(config) => prop_assert_eq!(serde_json::from_value::<Config>(json!(config)).unwrap(), config),
+                Ok(config) => prop_assert_eq!(config.kind().name(), &parameters["kind"]),
                 Err(mistakes) => prop_assert!(!mistakes.0.is_empty()),
             }
         }

@@ -29,7 +29,7 @@ fn every_field() -> Value {
 fn every_field_survives_both_formats() {
     let spec = Spec::parse(every_field().to_string().as_bytes()).unwrap();
     for format in [Format::Json, Format::Yaml] {
-        assert_eq!(serde_yaml::from_str::<Value>(&spec.render(format).unwrap()).unwrap(), every_field());
+        assert_eq!(serde_saphyr::from_str::<Value>(&spec.render(format).unwrap()).unwrap(), every_field());
     }
 }
 
@@ -79,7 +79,7 @@ proptest! {
         spec.annotations.insert(key, text);
         for format in [Format::Json, Format::Yaml] {
             // As a runtime does it: one YAML parser for both.
-            prop_assert_eq!(&serde_yaml::from_str::<Spec>(&spec.render(format).unwrap()).unwrap(), &spec);
+            prop_assert_eq!(&serde_saphyr::from_str::<Spec>(&spec.render(format).unwrap()).unwrap(), &spec);
         }
     }
 

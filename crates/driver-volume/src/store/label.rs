@@ -16,6 +16,11 @@ pub(super) enum Label {
     HostProgram,
 }
 
+/// Lets every container use `path` on a host with SELinux. Elsewhere it does nothing.
+pub fn share_with_containers(path: &Path) -> io::Result<()> {
+    apply(path, Label::SharedWithContainers)
+}
+
 /// Labels `path` if a directory above it has a label, which is how a host with SELinux looks.
 pub(super) fn apply(path: &Path, label: Label) -> io::Result<()> {
     let is_labelled = |directory: &Path| rustix::fs::getxattr(directory, ATTRIBUTE, &mut [0u8; 0]).is_ok();

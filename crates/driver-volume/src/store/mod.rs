@@ -9,6 +9,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 pub use executable::{allow_execution, install_program};
+pub use label::share_with_containers;
 
 use crate::find::Driver;
 use crate::{DriverVersion, Item, Manifest};

@@ -7,7 +7,7 @@ use nvidia::Fabric;
 
 use super::record::HeldChannel;
 use super::{Error, Preparer, Record};
-use crate::node::{DeviceNode, NVML_LIBRARY, Node};
+use crate::node::{DeviceNode, Node};
 use crate::{imex, specs};
 
 const LABELS_LIMIT: Duration = Duration::from_secs(5);
@@ -59,7 +59,7 @@ impl HeldChannel {
 /// Asks the GPUs now. A job that starts on a fabric that has just failed would hang, not fail.
 fn fabric_now(node: &Node) -> Fabric {
     let gpus: Vec<_> = node.inventory.gpus.iter().map(|gpu| gpu.index).collect();
-    Fabric::discover(&node.nvml, &node.volume.path().join(NVML_LIBRARY), &gpus)
+    Fabric::discover(&node.nvml, &node.library(), &gpus)
 }
 
 /// `declared` is the node's `imex-domain` label, which stands in for the clique, also where NVML shows none.

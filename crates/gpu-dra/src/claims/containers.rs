@@ -1,18 +1,18 @@
 //! Whether a claim's containers still run, as the node itself shows it. The API server may have forgotten them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use kubelet_plugin::ClaimRef;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::Record;
+use crate::host::{pod_of, processes};
 
 const MAX_STATE_BYTES: u64 = 64 << 20;
-const UID_LENGTH: usize = 36;
 
 /// Where to look.
 #[derive(Clone)]
@@ -27,7 +27,8 @@ pub struct Containers {
 pub struct Census {
     /// The UIDs of the pods that have a process.
     running: BTreeSet<String>,
-    kubelet: io::Result<Vec<KubeletClaim>>,
+    /// By UID.
+    kubelet: io::Result<BTreeMap<String, KubeletClaim>>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -54,7 +55,8 @@ struct KubeletClaim {
 impl Containers {
     pub fn census(&self) -> io::Result<Census> {
         // First, so that a pod which it lists has either started before the scan, or never will.
-        let kubelet = self.kubelet_claims();
+        let by_uid = |claim: KubeletClaim| (claim.uid.clone(), claim);
+        let kubelet = self.kubelet_claims().map(|claims| claims.into_iter().map(by_uid).collect());
         let running = processes(&self.proc)?.filter_map(|(_, process)| pod_of(&process)).collect();
         Ok(Census { running, kubelet })
     }
@@ -92,7 +94,7 @@ impl Census {
     }
 
     fn known(&self, record: &Record) -> Option<&KubeletClaim> {
-        self.kubelet.iter().flatten().find(|claim| claim.uid == record.uid)
+        self.kubelet.as_ref().ok()?.get(&record.uid)
     }
 
     pub fn usage(&self, record: &Record) -> Usage {
@@ -107,56 +109,6 @@ impl Census {
             Ok(claim) => Usage::Stopped(claim),
             Err(_) if self.kubelet.is_ok() => Usage::Forgotten,
             Err(_) => Usage::Possible,
-        }
-    }
-}
-
-/// Each process's ID and directory.
-pub fn processes(proc: &Path) -> io::Result<impl Iterator<Item = (u32, PathBuf)>> {
-    let numbered = |entry: fs::DirEntry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path()));
-    Ok(fs::read_dir(proc)?.flatten().filter_map(numbered))
-}
-
-/// The UID of a process's pod. Unlike its `environ`, this file is readable while it is stuck in the driver.
-pub fn pod_of(process: &Path) -> Option<String> {
-    pod_in(&fs::read_to_string(process.join("cgroup")).ok()?)
-}
-
-/// A pod's cgroup is `pod<UID>`, or under systemd `kubepods-<class>-pod<UID with underscores>.slice`.
-fn pod_in(cgroups: &str) -> Option<String> {
-    let uid = |name: &str| {
-        let uid = name.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-");
-        let is_uid = uid.len() == UID_LENGTH && uid.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-');
-        is_uid.then_some(uid)
-    };
-    cgroups.split(['/', '\n', ':']).find_map(uid)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
-        #[test]
-        fn a_pod_is_found_under_either_naming_and_from_any_cgroup_namespace(
-            uid in "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
-            below in "[a-z/.é-]{0,20}",
-        ) {
-            let slice = format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_"));
-            for cgroups in [
-                format!("0::/kubepods/burstable/pod{uid}/{below}\n"),
-                format!("4:cpu,cpuacct:/../../pod{uid}\n0::/\n"),
-                format!("0::/kubepods.slice/kubepods-burstable.slice/{slice}/{below}\n"),
-                format!("0::/system.slice/containerd.service/{slice}:cri-containerd:{below}\n"),
-            ] {
-                prop_assert_eq!(pod_in(&cgroups), Some(uid.clone()));
-            }
-            prop_assert_eq!(pod_in(&format!("0::/system.slice/podman{below}\n")), None);
         }
     }
 }

@@ -75,10 +75,13 @@ impl Preparer {
 
         let (files, state) = (self.files.clone(), self.node.borrow().clone());
         let restore = move || {
-            files.stop_stray_daemons()?;
-            let Some(node) = state.ready() else { return Ok(()) };
-            files.ledger.settle_all(node)?;
-            Partitioner::new(&files.ledger, &files.kernel, node).restore_idle_modes()
+            // One GPU's refusal must not keep the others from being restored.
+            let stopped = files.stop_stray_daemons();
+            let Some(node) = state.ready() else { return stopped };
+            let settled = files.ledger.settle_all(node);
+            stopped
+                .and(settled)
+                .and(Partitioner::new(&files.ledger, &files.kernel, node).restore_idle_modes())
         };
         Ok(tokio::task::spawn_blocking(restore).await??)
     }

@@ -104,7 +104,7 @@ impl Ledger {
         self.record_path(uid).try_exists().unwrap_or(true)
     }
 
-    /// Every claim that has a record. Prepare never needs this.
+    /// Every claim that has a record. A prepare needs this only when a GPU has just vanished.
     pub fn uids(&self) -> Result<Vec<String>, StateError> {
         let names = list(&self.directory.join("claims"))?;
         Ok(names.iter().filter_map(|name| name.strip_suffix(".json")).map(String::from).collect())

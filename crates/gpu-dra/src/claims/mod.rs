@@ -3,6 +3,7 @@
 //! Each call first waits: for the claim's lock, the API server and the node. The kubelet may cancel it
 //! there, and nothing has changed. The changes then run on a thread that owns the lock and always finishes.
 
+mod adopted;
 mod channels;
 pub mod containers;
 mod files;
@@ -26,7 +27,7 @@ use std::time::Duration;
 
 use containers::Containers;
 pub use files::ClaimFiles;
-use kubelet_plugin::{ClaimError, ClaimRef, Claims, DeviceHealth, OwnNode, PreparedDevice};
+use kubelet_plugin::{ClaimError, Claims, OwnNode};
 pub use ledger::{Ledger, StateError, replace};
 use locks::Lock;
 pub use partitions::MODE_PATIENCE;
@@ -37,8 +38,9 @@ pub use sharing::{GpuSettings, HeldMps, MPS_DIRECTORY, SharingPolicy};
 use status::StatusQueue;
 use tokio::sync::watch;
 
+use crate::faults::Faults;
 use crate::node::Node;
-use crate::plugin::{Faults, Metrics, NodeState};
+use crate::node::NodeState;
 
 /// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
 const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);
@@ -76,25 +78,7 @@ pub struct Preparer {
     pub own_node: OwnNode,
     pub node: watch::Receiver<NodeState>,
     pub faults: watch::Receiver<Faults>,
-    pub health: watch::Receiver<Vec<DeviceHealth>>,
     pub files: Arc<ClaimFiles>,
-    pub metrics: Arc<Metrics>,
-}
-
-impl kubelet_plugin::Driver for Preparer {
-    type Error = Error;
-
-    async fn prepare(&self, claim: &ClaimRef) -> Result<Vec<PreparedDevice>, Error> {
-        self.metrics.prepare.measure(self.prepare_claim(claim)).await
-    }
-
-    async fn unprepare(&self, claim: &ClaimRef) -> Result<(), Error> {
-        self.metrics.unprepare.measure(self.unprepare_claim(claim)).await
-    }
-
-    fn health(&self) -> watch::Receiver<Vec<DeviceHealth>> {
-        self.health.clone()
-    }
 }
 
 impl Preparer {

@@ -11,7 +11,7 @@ use nvidia::{GpuInstance, Kernel, Mig, MigEditor, MigError, NvmlError};
 
 use super::record::{HeldPartition, OnDemand, Stage};
 use super::{Ledger, Record, StateError};
-use crate::node::{NVML_LIBRARY, Node};
+use crate::node::Node;
 use crate::specs::edits;
 
 /// How long a mode change waits for the node's other NVML work. The kubelet gives a call 45 s.
@@ -28,7 +28,7 @@ pub struct Partitioner<'a> {
 
 impl<'a> Partitioner<'a> {
     pub fn new(ledger: &'a Ledger, kernel: &'a Kernel, node: &'a Node) -> Self {
-        Self { ledger, kernel, node, library: node.volume.path().join(NVML_LIBRARY) }
+        Self { ledger, kernel, node, library: node.library() }
     }
 
     /// Gives the hardware the shape that the record needs. For a plain claim that starts no NVML.

@@ -6,7 +6,7 @@ use kubelet_plugin::{Allocation, ClaimRef};
 use super::record::{HeldChannel, HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
 use super::sharing::{SharingPolicy, SharingRefusal};
 use crate::devices::{Catalogue, Kind, Use};
-use crate::plugin::Faults;
+use crate::faults::Faults;
 use crate::{DRIVER_NAME, imex};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -17,7 +17,7 @@ const RETRY: Duration = Duration::from_millis(50);
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Preparer {
-    pub(super) async fn prepare_claim(&self, claim: &ClaimRef) -> Result<Vec<PreparedDevice>, Error> {
+    pub async fn prepare(&self, claim: &ClaimRef) -> Result<Vec<PreparedDevice>, Error> {
         let deadline = Instant::now() + self.patience;
         // Before the API read, so that an unprepare can't slip in and be undone.
         let lock = Arc::new(self.files.ledger.lock_claim(&claim.uid).await?);

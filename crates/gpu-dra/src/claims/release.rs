@@ -18,7 +18,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 impl Preparer {
     /// A sick driver never keeps a pod terminating: what can't be undone now waits on disk.
-    pub(super) async fn unprepare_claim(&self, claim: &ClaimRef) -> Result<(), Error> {
+    pub async fn unprepare(&self, claim: &ClaimRef) -> Result<(), Error> {
         // Kept until the release is deferred, or a prepare could slip in and be undone.
         let mut lock = None;
         let release = async {

@@ -107,7 +107,8 @@ mod tests {
     fn every_flag_is_in_the_manual() {
         fn check(command: &clap::Command, manual: &str) {
             for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
-                assert!(manual.contains(&format!("--{flag}")), "the manual lacks --{flag}");
+                let mut words = manual.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
+                assert!(words.any(|word| word.strip_prefix("--") == Some(flag)), "the manual lacks --{flag}");
             }
             command.get_subcommands().for_each(|command| check(command, manual));
         }

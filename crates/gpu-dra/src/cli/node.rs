@@ -105,7 +105,7 @@ impl NodeOptions {
 
     pub fn nvml(&self) -> Nvml {
         let query = Duration::from_secs(self.nvml_timeout);
-        Nvml::new(crate::node::THIS_PROGRAM, vec!["nvml-worker".into()], Deadlines { slow: 6 * query, query })
+        Nvml::new(crate::THIS_PROGRAM, vec!["nvml-worker".into()], Deadlines { slow: 6 * query, query })
     }
 }
 

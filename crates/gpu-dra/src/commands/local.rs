@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 
 use crate::claims::Ledger;
 use crate::cli::{NodeOptions, PlaceOptions};
+use crate::faults::Faults;
 use crate::node::{Exclusions, NVML_LIBRARY, Unavailable};
-use crate::plugin::Faults;
-use crate::plugin::wishes::Wishes;
+use crate::wishes::Wishes;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 

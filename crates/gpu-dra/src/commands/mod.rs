@@ -1,4 +1,4 @@
-//! The commands that run once and print.
+//! The commands besides the plugin and the controller.
 
 pub mod cdi;
 pub mod completions;

@@ -1,6 +1,5 @@
 //! `gpu-dra controller`: publishes a pool of IMEX channels for each NVLink clique.
 
-mod mirror;
 mod pools;
 mod reconciler;
 mod slices;

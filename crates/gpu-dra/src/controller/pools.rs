@@ -62,11 +62,18 @@ pub fn domain_of(pool: &str) -> &str {
 }
 
 /// `held` are the pools that must stay, each with its range. Where two disagree, the earlier wins.
-pub fn plan<'a>(members: impl Iterator<Item = &'a Member> + Clone, held: &[(String, u32)]) -> Plan {
+pub fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)]) -> Plan {
     let mut cliques = BTreeMap::<&str, Vec<&Member>>::new();
-    members
-        .clone()
-        .for_each(|member| cliques.entry(member.pool().unwrap_or_default()).or_default().push(member));
+    // For each clique, the other pools that some of its nodes are declared to be in.
+    let mut moved_out = BTreeMap::<&str, BTreeSet<String>>::new();
+    for member in members {
+        cliques.entry(member.pool().unwrap_or_default()).or_default().push(member);
+        if let Some((clique, pool)) =
+            member.clique.as_ref().zip(member.declared.as_ref()).filter(|(a, b)| a != b)
+        {
+            moved_out.entry(clique).or_default().insert(pool.clone());
+        }
+    }
 
     let domains = |name| domains_of(name, cliques.get(name).map_or(&[], Vec::as_slice));
     let (mut plan, mut taken) = (Plan::default(), BTreeSet::new());
@@ -110,7 +117,7 @@ pub fn plan<'a>(members: impl Iterator<Item = &'a Member> + Clone, held: &[(Stri
             continue;
         };
         taken.extend(domains(name).map(|domain| (domain, range)));
-        let nodes = selector(name, nodes, members.clone());
+        let nodes = selector(name, nodes, moved_out.remove(name));
         plan.pools.insert(name.into(), Pool { range, offer: Some(Offer { channels, nodes }) });
     }
     plan
@@ -130,14 +137,11 @@ fn channels_of(range: u32, nodes: &[&Member]) -> Option<std::ops::Range<u32>> {
 }
 
 /// A slice's selector has only one term, so it can't say "either label".
-fn selector<'a>(name: &str, nodes: &[&Member], all: impl Iterator<Item = &'a Member>) -> Vec<Requirement> {
+fn selector(name: &str, nodes: &[&Member], moved_to: Option<BTreeSet<String>>) -> Vec<Requirement> {
     if nodes.iter().all(|node| node.declared.is_some()) {
         return vec![(DOMAIN_LABEL, "In", vec![name.into()])];
     }
-    let moved_out =
-        all.filter(|node| node.clique.as_deref() == Some(name)).filter_map(|node| node.declared.clone());
-    let others: BTreeSet<_> = moved_out.filter(|pool| pool != name).collect();
-    let not_theirs = (!others.is_empty()).then(|| (DOMAIN_LABEL, "NotIn", others.into_iter().collect()));
+    let not_theirs = moved_to.map(|others| (DOMAIN_LABEL, "NotIn", others.into_iter().collect()));
     [(CLIQUE_LABEL, "In", vec![name.into()])].into_iter().chain(not_theirs).collect()
 }
 

@@ -9,9 +9,10 @@ use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceSlice};
 use kube::api::{DeleteParams, ListParams, PartialObjectMeta, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
-use super::mirror::mirror;
 use super::pools::{self, Member, Plan, RANGE_SIZE};
 use super::slices;
+use crate::mirror::mirror;
+use crate::news::News;
 use crate::{DRIVER_NAME, Fatal, imex};
 
 const PASS_LIMIT: Duration = Duration::from_secs(120);
@@ -25,7 +26,7 @@ struct Reconciler {
     ranges: Vec<(String, u32)>,
     /// Since when each pool has had neither a node nor a claim. An allocation may still be on its way.
     unused_since: BTreeMap<String, Instant>,
-    reported: Vec<String>,
+    reported: News,
 }
 
 /// The plugins' slices have a node's name, and these have none.
@@ -45,7 +46,7 @@ pub async fn run(client: Client, linger: Duration) -> Result<Infallible, Fatal> 
         linger,
         ranges: Vec::new(),
         unused_since: BTreeMap::new(),
-        reported: Vec::new(),
+        reported: News::default(),
     };
     loop {
         stored.mark_unchanged();
@@ -97,11 +98,9 @@ impl Reconciler {
         let mut plan = pools::plan(members.values(), &held);
         self.drop_unused(&mut plan, &claimed);
         self.ranges = plan.pools.iter().map(|(name, pool)| (name.clone(), pool.range)).collect();
-        plan.problems
-            .iter()
-            .filter(|problem| !self.reported.contains(problem))
+        self.reported
+            .among(std::mem::take(&mut plan.problems))
             .for_each(|problem| tracing::warn!("{problem}"));
-        self.reported = std::mem::take(&mut plan.problems);
 
         let mut current = BTreeMap::new();
         for slice in stored {

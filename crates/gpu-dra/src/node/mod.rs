@@ -5,23 +5,22 @@
 mod device_nodes;
 mod exclusions;
 mod host_dev;
+mod scanner;
 mod uvm;
 mod volume;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use device_nodes::{DeviceNode, DeviceNodes, number_of};
-use driver_volume::{Root, Stamp, Store, StoreError, Volume};
+use driver_volume::{StoreError, Volume};
 use nvidia::{Gpu, Inventory, Nvml, NvmlError};
 pub use uvm::exec_in_root;
 
 pub use self::exclusions::Exclusions;
-use crate::cli::{HostSocket, NodeOptions};
+pub use self::scanner::{Look, Scanner, hook_source};
 use crate::devices::{Catalogue, Holdings};
-
-/// This binary, even after its file was replaced.
-pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
 /// NVML's path in a volume.
 pub const NVML_LIBRARY: &str = "lib64/libnvidia-ml.so.1";
@@ -76,6 +75,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// The NVML of its volume.
+    pub fn library(&self) -> PathBuf {
+        self.volume.path().join(NVML_LIBRARY)
+    }
+
     pub fn catalogue(&self) -> Catalogue<'_> {
         Catalogue { inventory: &self.inventory, holdings: &self.holdings }
     }
@@ -113,151 +117,19 @@ impl Node {
     }
 }
 
-/// The outcome of one look.
-pub struct Look {
-    pub node: Result<Node, Unavailable>,
-    /// What is amiss without costing the whole node.
-    pub warnings: Vec<String>,
-    pub freshness: Freshness,
+#[derive(Clone)]
+pub enum NodeState {
+    /// The first look is under way.
+    Unknown,
+    Unavailable(String),
+    /// The plugin keeps its hands off the driver, for this reason.
+    Maintenance(String),
+    /// The base spec has every device of this node.
+    Ready(Arc<Node>),
 }
 
-/// Tells, for a few dozen system calls, whether a look is out of date.
-pub struct Freshness {
-    files: Stamp,
-    kernel: String,
-    /// Only its absence counts, or two releases would overwrite each other's for a whole rollout.
-    hook: Option<PathBuf>,
-}
-
-/// The hook that came with this binary.
-pub fn hook_source() -> Result<PathBuf, String> {
-    let program =
-        std::env::current_exe().map_err(|cause| format!("cannot find this program's file: {cause}"))?;
-    let hook = program.with_file_name(hook::PROGRAM);
-    if hook.is_file() {
-        Ok(hook)
-    } else {
-        Err(format!("{} is missing; install it beside gpu-dra", hook.display()))
-    }
-}
-
-pub struct Scanner {
-    options: NodeOptions,
-    volume_root: PathBuf,
-    hook_source: PathBuf,
-    nvml: Nvml,
-    exclusions: Exclusions,
-}
-
-impl Scanner {
-    /// The volumes and the hook go into `volume_root`, which must have the same path on the host.
-    pub fn new(options: &NodeOptions, volume_root: &Path, nvml: Nvml) -> Result<Self, String> {
-        Ok(Self {
-            options: options.clone(),
-            volume_root: volume_root.into(),
-            hook_source: hook_source()?,
-            nvml,
-            exclusions: Exclusions::default(),
-        })
-    }
-
-    pub fn store_directory(&self) -> PathBuf {
-        self.volume_root.join("volumes")
-    }
-
-    pub fn is_fresh(&self, look: &Freshness) -> bool {
-        look.files.is_current()
-            && look.hook.as_deref().is_none_or(Path::exists)
-            && look.kernel == self.options.kernel().fingerprint()
-    }
-
-    /// Has later looks leave these GPUs out and unopened. Each is a UUID or a PCI address.
-    pub fn exclude(&mut self, gpus: &[String]) {
-        self.exclusions.entries = gpus.into();
-    }
-
-    /// The exclusions that match no GPU that this node is known to have.
-    pub fn stray_exclusions(&self) -> Vec<&str> {
-        self.exclusions.strays()
-    }
-
-    /// Looks at the node, and makes what containers need of it. This can take a minute.
-    pub fn look(&mut self) -> Look {
-        // Taken first, so that a change during the look makes it stale.
-        let kernel = self.options.kernel().fingerprint();
-        let (mut files, mut warnings) = (Stamp::default(), Vec::new());
-        let node = self.assemble(&mut files, &mut warnings);
-        let hook = node.as_ref().ok().map(|node| node.hook.clone());
-        Look { node, warnings, freshness: Freshness { files, kernel, hook } }
-    }
-
-    fn assemble(&mut self, files: &mut Stamp, warnings: &mut Vec<String>) -> Result<Node, Unavailable> {
-        let (seen_at, kernel) = (Instant::now(), self.options.kernel());
-        let driver_load = kernel.driver_load();
-        let found = self.options.search().find();
-        files.clone_from(found.as_ref().map_or_else(|not_found| &not_found.stamp, |driver| driver.stamp()));
-        let modprobe = found.as_ref().ok().and_then(|driver| driver.host_program("nvidia-modprobe"));
-
-        driver_volume::allow_execution(
-            &self.volume_root,
-            Some(&self.options.through_host_root(&self.volume_root)),
-        )?;
-        let volume = volume::choose(found, &Store::open(self.store_directory())?, warnings)?;
-        ["", "bin", "lib", "lib64"].iter().for_each(|directory| files.add(volume.path().join(directory)));
-        let hook = self.volume_root.join(hook::PROGRAM);
-        driver_volume::install_program(&self.hook_source, &hook)?;
-
-        warnings.extend(host_dev::complete_own().err());
-        let library = volume.path().join(NVML_LIBRARY);
-        let (nvml, inventory) = self
-            .exclusions
-            .discover(&self.nvml, &library, &kernel)
-            .map_err(|e| Unavailable::Nvml(library, e))?;
-        warnings.extend(inventory.problems.iter().cloned());
-        warnings.extend(inventory.gpus.is_empty().then(|| "NVML shows no usable GPU".into()));
-
-        let (dev, to_host) = self.options.dev_directory();
-        let device_nodes = match DeviceNodes::find(&kernel.majors(), &dev) {
-            Err(Unavailable::NoUvm(_)) => {
-                uvm::load(&self.options.driver_root(), modprobe.as_deref()).map_err(Unavailable::NoUvm)?;
-                DeviceNodes::find(&kernel.majors(), &dev)?
-            }
-            other => other?,
-        };
-        let sockets =
-            self.options.host_sockets.iter().filter_map(|daemon| self.socket(*daemon, files)).collect();
-        let node = Node {
-            seen_at,
-            driver_load,
-            unresponsive: Vec::new(),
-            boot_id: kernel.boot_id().unwrap_or_default(),
-            inventory,
-            holdings: Holdings::default(),
-            nvml,
-            volume,
-            hook,
-            device_nodes,
-            sockets,
-            to_host,
-            host_dev: self.options.through_host_root("/dev".as_ref()),
-        };
-        warnings.extend(node.complete_host_dev(&node.all_device_nodes()));
-        Ok(node)
-    }
-
-    /// A mount with no source would stop every container, so a socket counts only while it exists.
-    fn socket(&self, daemon: HostSocket, files: &mut Stamp) -> Option<(PathBuf, PathBuf)> {
-        let name = match daemon {
-            HostSocket::Persistenced => "nvidia-persistenced/socket",
-            HostSocket::Fabricmanager => "nvidia-fabricmanager/socket",
-        };
-        let (root, in_container) = (self.options.driver_root(), Path::new("/var/run").join(name));
-        files.add(root.join("run").join(name));
-        let inside = Root::open(&root).ok()?;
-        let found =
-            inside.resolve(Path::new("/run").join(name)).or_else(|_| inside.resolve(&in_container)).ok()?;
-        let seen_at = root.join(found.path().strip_prefix("/").ok()?);
-        files.add(&seen_at);
-        Some((seen_at, in_container))
+impl NodeState {
+    pub fn ready(&self) -> Option<&Node> {
+        if let Self::Ready(node) = self { Some(node) } else { None }
     }
 }

@@ -17,7 +17,7 @@ pub fn load(driver_root: &Path, modprobe: Option<&Path>) -> Result<(), String> {
         // Unlike a pipe, this is readable without waiting for whatever the program leaves running.
         let mut messages =
             std::fs::File::from(rustix::fs::memfd_create("messages", rustix::fs::MemfdFlags::CLOEXEC)?);
-        let mut command = Command::new(super::THIS_PROGRAM);
+        let mut command = Command::new(crate::THIS_PROGRAM);
         command.arg("in-root").args([driver_root, modprobe]).args(["-u", "-c=0"]).env_clear();
         let mut child =
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(messages.try_clone()?).spawn()?;

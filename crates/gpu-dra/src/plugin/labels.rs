@@ -8,9 +8,9 @@ use kubelet_plugin::OwnNode;
 use nvidia::Fabric;
 use tokio::sync::watch;
 
-use super::NodeState;
 use crate::Fatal;
 use crate::imex::{CHANNELS_LABEL, CLIQUE_LABEL};
+use crate::node::NodeState;
 
 /// After each write or failure. It also bounds the writes if another labeller disagrees.
 const PAUSE: Duration = Duration::from_secs(2);

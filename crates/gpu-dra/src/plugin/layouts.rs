@@ -9,12 +9,15 @@ use kubelet_plugin::{Claims, Events, OwnNode, Pool};
 use nvidia::Gpu;
 use tokio::sync::watch;
 
-use super::{News, NodeState, repartition};
+use super::repartition;
 use crate::claims::Ledger;
-use crate::cli::{LayoutMode, MigOptions};
+use crate::cli::{LayoutMode, MigOptions, NodeOptions};
 use crate::devices::{Use, gpu_name, is_on};
 use crate::layout::{self, Layout, Target, Verdict};
+use crate::news::News;
 use crate::node::Node;
+use crate::node::NodeState;
+use crate::rivals::DevicePlugins;
 use crate::{DRIVER_NAME, Fatal};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -57,6 +60,8 @@ pub struct Layouts {
     pub ledger: Ledger,
     pub events: Events,
     pub published: watch::Receiver<Option<Pool>>,
+    /// Where to look for device plugins, unless they are to be ignored.
+    pub rivals_on: Option<NodeOptions>,
 }
 
 /// A GPU that has been withdrawn.
@@ -64,6 +69,12 @@ struct Waiting {
     next_try: Instant,
     tries: u32,
     obstacle: Option<String>,
+}
+
+/// One round over the withdrawn GPUs. Those that were due at its beginning share one list of the cluster's claims.
+struct Pass {
+    begun: Instant,
+    allocated: Option<Result<Vec<(String, String)>, String>>,
 }
 
 impl Layouts {
@@ -79,6 +90,7 @@ impl Layouts {
                     targets.iter().any(|(gpu, _)| gpu.uuid == *uuid && self.is_withdrawn(gpu))
                 });
                 has_work = !targets.is_empty();
+                let mut pass = Pass { begun: Instant::now(), allocated: None };
                 for (gpu, target) in targets.into_iter().filter(|(gpu, _)| self.is_withdrawn(gpu)) {
                     let first_try = || Waiting {
                         next_try: Instant::now() + self.policy.options.settle(),
@@ -86,7 +98,7 @@ impl Layouts {
                         obstacle: None,
                     };
                     let waiting = waiting.entry(gpu.uuid.clone()).or_insert_with(first_try);
-                    self.try_when_due(&node, gpu, target, waiting).await;
+                    self.try_when_due(&node, gpu, target, waiting, &mut pass).await;
                     reports.extend(waiting.obstacle.clone());
                 }
                 reported.among(reports).for_each(|report| self.events.warn("MigLayout", report));
@@ -144,11 +156,18 @@ impl Layouts {
             .is_some_and(|pool| !pool.all_devices().any(|device| is_on(&device.name, gpu)))
     }
 
-    async fn try_when_due(&self, node: &Arc<Node>, gpu: &Gpu, target: Target, waiting: &mut Waiting) {
-        if Instant::now() < waiting.next_try {
+    async fn try_when_due(
+        &self,
+        node: &Arc<Node>,
+        gpu: &Gpu,
+        target: Target,
+        waiting: &mut Waiting,
+        pass: &mut Pass,
+    ) {
+        if pass.begun < waiting.next_try {
             return;
         }
-        let outcome = self.apply(node.clone(), gpu.clone(), target).await;
+        let outcome = self.apply(node.clone(), gpu.clone(), target, pass).await;
         waiting.obstacle = outcome
             .err()
             .map(|cause| format!("{} is withdrawn, but not yet repartitioned: {cause}", gpu_name(gpu)));
@@ -157,11 +176,21 @@ impl Layouts {
             Instant::now() + self.policy.options.settle() * waiting.tries.min(LONGEST_BACK_OFF);
     }
 
-    async fn apply(&self, node: Arc<Node>, gpu: Gpu, target: Target) -> Result<(), Fatal> {
-        let allocated = self.claims.allocated_in(DRIVER_NAME, &self.node_name).await;
-        let allocated = allocated.map_err(|cause| format!("cannot list the claims: {cause}"))?;
-        let ledger = self.ledger.clone();
-        tokio::task::spawn_blocking(move || repartition::apply(&node, &ledger, &gpu, &target, allocated))
-            .await?
+    async fn apply(&self, node: Arc<Node>, gpu: Gpu, target: Target, pass: &mut Pass) -> Result<(), Fatal> {
+        let allocated = match &pass.allocated {
+            Some(listed) => listed,
+            None => pass.allocated.insert(self.claims.allocated_in(DRIVER_NAME, &self.node_name).await),
+        };
+        let allocated = allocated.clone().map_err(|cause| format!("cannot list the claims: {cause}"))?;
+        let (ledger, rivals_on) = (self.ledger.clone(), self.rivals_on.clone());
+        let apply = move || {
+            let rivals = rivals_on.as_ref().map(DevicePlugins::on).transpose();
+            let rivals = rivals.map_err(|cause| format!("cannot look for device plugins: {cause}"))?;
+            match rivals.and_then(|rivals| rivals.rivalry(&gpu)) {
+                Some(rivalry) => Err(rivalry.into()),
+                None => repartition::apply(&node, &ledger, &gpu, &target, allocated),
+            }
+        };
+        tokio::task::spawn_blocking(apply).await?
     }
 }

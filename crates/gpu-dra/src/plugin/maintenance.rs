@@ -1,5 +1,6 @@
 //! During maintenance, says what still keeps the kernel module from being unloaded.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,13 +9,16 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::{News, NodeState};
 use crate::Fatal;
 use crate::claims::ClaimFiles;
-use crate::claims::containers::{pod_of, processes};
+use crate::host::{pod_of, processes};
+use crate::news::News;
+use crate::node::NodeState;
 
 /// The plugin's own watch on the GPUs ends within this time.
 const INTERVAL: Duration = Duration::from_secs(5);
+/// Of each kind of holder, since each is an Event.
+const MAX_NAMED: usize = 20;
 
 pub async fn run(
     mut states: watch::Receiver<NodeState>,
@@ -43,7 +47,8 @@ pub async fn run(
 }
 
 fn holders(files: &ClaimFiles, proc: &Path) -> Vec<String> {
-    let uids = files.ledger.uids().unwrap_or_default().into_iter().filter(|uid| !files.ledger.is_ended(uid));
+    let uids = BTreeSet::from_iter(files.ledger.uids().unwrap_or_default());
+    let uids = uids.into_iter().filter(|uid| !files.ledger.is_ended(uid));
     let claims = uids.filter_map(|uid| files.ledger.read(&uid).ok()?);
     let claims = claims.map(|record| format!("claim {} is still prepared", record.title()));
     let has_the_driver_open = |(_, process): &(u32, PathBuf)| {
@@ -56,5 +61,15 @@ fn holders(files: &ClaimFiles, proc: &Path) -> Vec<String> {
         let place = pod_of(&process).map_or("on the host".into(), |pod| format!("in the pod with UID {pod}"));
         format!("process {id} ({:?}) {place} has the driver open", name.trim_end())
     };
-    claims.chain(processes(proc).into_iter().flatten().filter(has_the_driver_open).map(described)).collect()
+    let processes = processes(proc).into_iter().flatten().filter(has_the_driver_open).map(described);
+    [first_few(processes, "processes have the driver open"), first_few(claims, "claims are still prepared")]
+        .concat()
+}
+
+fn first_few(mut messages: impl Iterator<Item = String>, about_the_rest: &str) -> Vec<String> {
+    let mut told = Vec::from_iter(messages.by_ref().take(MAX_NAMED));
+    told.extend(
+        Some(messages.count()).filter(|rest| *rest > 0).map(|rest| format!("{rest} more {about_the_rest}")),
+    );
+    told
 }

@@ -1,22 +1,21 @@
 //! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
 
-pub mod containerd;
+mod cdi_check;
 mod enforcement;
-pub mod health;
+mod health;
 mod labels;
 mod layouts;
 mod maintenance;
 mod metrics;
 mod monitor;
-mod news;
 mod offer;
 mod owner;
 mod pace;
 mod repartition;
 mod retention;
+mod service;
 mod takeover;
 mod upkeep;
-pub mod wishes;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -24,30 +23,29 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cdi::SpecDir;
-pub use health::Faults;
 use kubelet_plugin::{Claims, Events, OwnNode, Publisher, Server, ServerConfig, Status};
-pub use metrics::Metrics;
-pub use monitor::NodeState;
-use news::News;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use self::enforcement::Enforcement;
 use self::health::{Register, Watcher};
 use self::layouts::{Layouts, Policy};
+use self::metrics::Metrics;
 use self::monitor::Monitor;
 use self::offer::Offering;
 use self::owner::Owner;
 use self::pace::Pace;
 use self::retention::Retention;
+use self::service::Service;
 use self::takeover::Takeover;
-use self::wishes::Wishes;
 use crate::claims::containers::Containers;
 use crate::claims::{ClaimFiles, Ledger, MPS_DIRECTORY, Preparer, SharingPolicy};
 use crate::cli::{MpsForShares, PluginOptions};
+use crate::faults::Faults;
 use crate::node::Scanner;
 use crate::runtime::{self, Stop};
 use crate::specs::BaseSpec;
+use crate::wishes::Wishes;
 use crate::{DRIVER_NAME, Fatal};
 
 pub fn run(options: PluginOptions) -> Result<(), Fatal> {
@@ -82,13 +80,13 @@ async fn serve(options: &PluginOptions, stop: Stop) -> Result<(), Fatal> {
     let (mut server, mut _go_driver_lock) = (None, None);
     let work = async {
         _go_driver_lock = Some(takeover.wait_for_turn().await?);
-        let owner = assemble(options, &client, takeover).await?;
+        let (service, owner) = assemble(options, &client, takeover).await?;
         let config = ServerConfig {
             driver_name: DRIVER_NAME.into(),
             registry_directory: options.kubelet_registrar_directory_path.clone(),
             plugin_directory: options.plugin_directory(),
         };
-        let started = server.insert(Server::start(&config, owner.preparer.clone())?).status();
+        let started = server.insert(Server::start(&config, Arc::new(service))?).status();
         status.send_replace(Some(started.clone()));
         owner.run(started).await as Result<Infallible, Fatal>
     };
@@ -109,12 +107,12 @@ async fn serve(options: &PluginOptions, stop: Stop) -> Result<(), Fatal> {
     outcome
 }
 
-/// Starts what every instance runs, and returns what only the owner does.
+/// Starts what every instance runs, and returns what the kubelet calls and what only the owner does.
 async fn assemble(
     options: &PluginOptions,
     client: &kube::Client,
     takeover: Takeover,
-) -> Result<Owner, Fatal> {
+) -> Result<(Service, Owner), Fatal> {
     let (name, directory, gates) = (&options.node_name, options.plugin_directory(), &options.feature_gates);
     let (ledger, events) = (takeover.ledger.clone(), takeover.events.clone());
     let (own_node, metrics) = (OwnNode::watch(client, DRIVER_NAME, name), Arc::new(Metrics::new()));
@@ -122,7 +120,7 @@ async fn assemble(
     let register = gates.health_check().then(|| Register::open(directory.join("faults.json")));
     let faults = register.as_ref().map_or_else(|| watch::channel(Faults::default()).1, Register::faults);
 
-    let enforcement = Enforcement::new(options, client);
+    let enforcement = Enforcement::new(options, client, metrics.clone());
     let nvml = options.node.nvml().taking_turns_in(ledger.lock_directory());
     let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
     let retention =
@@ -172,10 +170,11 @@ async fn assemble(
             sources,
         ));
     }
-    tokio::spawn(containerd::warn_if_cdi_is_off(client.clone(), name.clone(), containers.proc.clone()));
+    tokio::spawn(cdi_check::warn_if_cdi_is_off(client.clone(), name.clone(), containers.proc.clone()));
 
     let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
     let publisher = Publisher::new(client, DRIVER_NAME, name);
+    let rivals_on = (!options.ignore_device_plugins).then(|| options.node.clone());
     let layouts = Layouts {
         policy: Policy { on_demand: gates.dynamic_mig(), options: options.mig.clone() },
         node_name: name.clone(),
@@ -184,6 +183,7 @@ async fn assemble(
         ledger,
         events: events.clone(),
         published: publisher.published(),
+        rivals_on: rivals_on.clone(),
     };
     let watcher = register.map(|register| Watcher {
         register,
@@ -213,18 +213,13 @@ async fn assemble(
         own_node,
         node: states,
         faults,
-        health,
         files,
-        metrics,
     });
     tokio::spawn(preparer.clone().write_statuses());
-    let offering = Offering {
-        policy: layouts.policy.clone(),
-        shares: options.shares(),
-        rivals_on: (!options.ignore_device_plugins).then(|| options.node.clone()),
-    };
+    let offering = Offering { policy: layouts.policy.clone(), shares: options.shares(), rivals_on };
     let labels_clique = options.gpu_clique_label_enabled;
-    Ok(Owner {
+    let service = Service { preparer: preparer.clone(), metrics, health };
+    let owner = Owner {
         preparer,
         publisher,
         offering,
@@ -234,7 +229,8 @@ async fn assemble(
         takeover,
         watcher,
         enforcement,
-    })
+    };
+    Ok((service, owner))
 }
 
 /// Without an address, on both families, or on IPv4 where the kernel has no IPv6.

@@ -4,37 +4,21 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
 
-use nvidia::Fabric;
+use nvidia::{Fabric, Inventory};
 use tokio::sync::watch;
 
 use super::pace::{Pace, SHORTEST_PAUSE};
 use super::retention::Retention;
 use super::takeover::Takeover;
-use super::wishes::{self, Wishes};
-use super::{Faults, News};
 use crate::Fatal;
 use crate::claims::ClaimFiles;
-use crate::node::{Look, Node, Scanner};
+use crate::faults::Faults;
+use crate::news::News;
+use crate::node::{Look, Node, NodeState, Scanner};
+use crate::wishes::{self, Wishes};
 
 /// A look during which a partition came or went is taken again, but steady churn must not hide the node.
 const MAX_DISCARDED_LOOKS: u32 = 2;
-
-#[derive(Clone)]
-pub enum NodeState {
-    /// The first look is under way.
-    Unknown,
-    Unavailable(String),
-    /// The plugin keeps its hands off the driver, for this reason.
-    Maintenance(String),
-    /// The base spec has every device of this node.
-    Ready(Arc<Node>),
-}
-
-impl NodeState {
-    pub fn ready(&self) -> Option<&Node> {
-        if let Self::Ready(node) = self { Some(node) } else { None }
-    }
-}
 
 pub struct Monitor {
     pub scanner: Scanner,
@@ -161,7 +145,7 @@ impl Monitor {
             Ok(Node { inventory, holdings, .. }) => {
                 reported.had_gpus = true;
                 (events, warnings) =
-                    warnings.into_iter().partition(|warning| warning.contains(" is left out: "));
+                    warnings.into_iter().partition(|warning| Inventory::costs_a_device(warning));
                 if matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
                     warnings.push(inventory.fabric.to_string());
                 }

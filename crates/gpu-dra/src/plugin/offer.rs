@@ -9,13 +9,15 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::layouts::Policy;
-use super::{Faults, News, NodeState};
 use crate::Fatal;
 use crate::claims::Preparer;
 use crate::cli::{NodeOptions, Shares};
 use crate::devices::{Site, Use, gpu_name, make_shareable, sort_for_packing};
+use crate::faults::Faults;
 use crate::layout::Layout;
+use crate::news::News;
 use crate::node::Node;
+use crate::node::NodeState;
 use crate::rivals::DevicePlugins;
 
 /// For what no channel announces: device plugins, and which NVLink groups are in use.
@@ -32,6 +34,8 @@ pub struct Offering {
 #[derive(Default, PartialEq)]
 struct Others {
     device_plugins: DevicePlugins,
+    /// Why they can't be looked for.
+    failure: Option<String>,
     /// The GPUs that have a holder. It is left empty where that can't change their order.
     held: BTreeSet<String>,
 }
@@ -65,8 +69,9 @@ impl Offering {
                 let rivalry = others.device_plugins.rivalry(gpu)?;
                 Some(format!("{} is not offered: {rivalry}. Keep the device plugin off this node, and let its pods end", gpu_name(gpu)))
             });
+            let unknown = others.failure.iter().map(|cause| format!("a device plugin would go unnoticed, since the kubelet's device-plugins directory can't be listed: {cause}"));
             rivalries
-                .among(contested.collect())
+                .among(contested.chain(unknown).collect())
                 .for_each(|message| preparer.files.events.warn("DevicePluginRunning", message));
             drop(state);
 
@@ -100,8 +105,11 @@ impl Offering {
             let is_held = |uuid: &String| {
                 has_order && groups.len() > 1 && ledger.holders(uuid).is_ok_and(|all| !all.is_empty())
             };
+            let found =
+                rivals_on.map_or_else(|| Ok(DevicePlugins::default()), |host| DevicePlugins::on(&host));
             Others {
-                device_plugins: rivals_on.and_then(|host| DevicePlugins::on(&host).ok()).unwrap_or_default(),
+                failure: found.as_ref().err().map(ToString::to_string),
+                device_plugins: found.unwrap_or_default(),
                 held: gpus.map(|gpu| gpu.uuid.clone()).filter(is_held).collect(),
             }
         };

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nvidia::Fabric;
 use tokio::sync::watch;
 
-use super::Faults;
+use crate::faults::Faults;
 use crate::node::Node;
 
 /// Between two checks of the node's files. Changes come in runs, so the pause grows with the last look's age.

@@ -6,7 +6,7 @@ use crate::Fatal;
 use crate::claims::{Ledger, MODE_PATIENCE};
 use crate::devices::{gpu_name, is_on};
 use crate::layout::Target;
-use crate::node::{NVML_LIBRARY, Node};
+use crate::node::Node;
 
 /// `allocated` has the node's allocated devices, each with its claim. A kill at any step leaves a GPU
 /// that still differs, and the next try goes on from there.
@@ -33,7 +33,7 @@ pub fn apply(
         );
     }
 
-    let library = node.volume.path().join(NVML_LIBRARY);
+    let library = node.library();
     let mut editor = MigEditor::new(&node.nvml, &library, &gpu.uuid);
     let mig = editor.look()?;
     // A reboot takes the partitions and leaves their claims, which wait for exactly this. So a claim

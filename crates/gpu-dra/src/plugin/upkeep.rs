@@ -8,9 +8,10 @@ use driver_volume::Stamp;
 use tokio::sync::watch;
 
 use super::retention::Retention;
-use super::{News, NodeState};
 use crate::Fatal;
 use crate::claims::{ClaimFiles, StateError};
+use crate::news::News;
+use crate::node::NodeState;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
@@ -22,12 +23,21 @@ pub struct Upkeep {
     restored_at: Option<Stamp>,
     /// The load of the driver at that time.
     restored_for: Option<String>,
+    /// The claims that are yet to be checked, or to be tried again.
+    due: Vec<String>,
     reported: News,
 }
 
 impl Upkeep {
     pub fn new(files: Arc<ClaimFiles>, retention: Arc<Retention>) -> Self {
-        Self { files, retention, restored_at: None, restored_for: None, reported: News::default() }
+        Self {
+            files,
+            retention,
+            restored_at: None,
+            restored_for: None,
+            due: Vec::new(),
+            reported: News::default(),
+        }
     }
 
     pub async fn run(mut self, node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
@@ -45,25 +55,32 @@ impl Upkeep {
             let synced = self.files.base.sync(node).map_err(Fatal::from);
             failures.extend(synced.and_then(|()| self.retention.collect(node.volume.name())).err());
         }
-        let driver_load = state.ready().map(|node| node.driver_load.clone());
-        if !self.restored_at.as_ref().is_some_and(Stamp::is_current) || self.restored_for != driver_load {
-            let stamp = self.files.base.stamp();
-            let errors = match self.files.ledger.uids() {
-                Ok(uids) => {
-                    Vec::from_iter(uids.iter().filter_map(|uid| self.files.restore(uid, state.ready()).err()))
-                }
-                Err(error) => vec![error],
-            };
-            // What a GPU refuses is left to the janitor's slower pace: each try may interrupt the watch on all.
-            let is_the_gpus =
-                |error: &StateError| matches!(error, StateError::Mig(..) | StateError::Setting(..));
-            // An adopted claim's spec can't be written before the first look.
-            let is_done = errors.iter().all(is_the_gpus) && !matches!(state, NodeState::Unknown);
-            failures.extend(errors.into_iter().map(Fatal::from));
-            (self.restored_at, self.restored_for) = (is_done.then_some(stamp), driver_load);
-        }
+        failures.extend(self.restore_claims(state).into_iter().map(Fatal::from));
         let failures = failures.iter().map(ToString::to_string).collect();
         self.reported.among(failures).for_each(|failure| tracing::warn!("{failure}"));
         self
+    }
+
+    fn restore_claims(&mut self, state: &NodeState) -> Vec<StateError> {
+        let driver_load = state.ready().map(|node| node.driver_load.clone());
+        if !self.restored_at.as_ref().is_some_and(Stamp::is_current) || self.restored_for != driver_load {
+            let stamp = self.files.base.stamp();
+            self.due = match self.files.ledger.uids() {
+                Ok(uids) => uids,
+                Err(error) => return vec![error],
+            };
+            // An adopted claim's spec can't be written before the first look.
+            let has_looked = !matches!(state, NodeState::Unknown);
+            (self.restored_at, self.restored_for) = (has_looked.then_some(stamp), driver_load);
+        }
+        let mut errors = Vec::new();
+        self.due.retain(|uid| {
+            let Err(error) = self.files.restore(uid, state.ready()) else { return false };
+            // What a GPU refuses is left to the janitor's slower pace: each try may interrupt the watch on all.
+            let is_the_gpus = matches!(error, StateError::Mig(..) | StateError::Setting(..));
+            errors.push(error);
+            !is_the_gpus
+        });
+        errors
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixListener;
 use serde_json::json;
 use testkit::{Host, write};
 
-use crate::host_with;
+use crate::{NOTHING, host_with};
 
 /// One that offers the first GPU, until it is dropped. `pod` has that GPU.
 fn device_plugin(host: &Host, pod: &str) -> UnixListener {
@@ -44,4 +44,15 @@ fn one_that_runs_from_the_start_is_heeded_in_the_first_slice_unless_it_is_ignore
             (offered, &json!(1))
         );
     }
+}
+
+#[test]
+fn its_gpus_are_not_repartitioned_under_it() {
+    let host = host_with("h100", 1);
+    let rival = device_plugin(&host, "ended");
+    let _running = host.start(&["--mig-layout-mode=apply", "--mig-settle-time=1", "--mig-layout=7g.80gb"]);
+    host.wait_for_event("not yet repartitioned: the device plugin at nvidia-gpu.sock hands it out");
+    assert_eq!(host.sim().partitions(0).unwrap(), NOTHING);
+    drop(rival);
+    host.wait_for_devices(&["gpu-0-mig-7g80gb-0-0"]);
 }

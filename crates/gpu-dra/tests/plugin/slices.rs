@@ -79,3 +79,15 @@ fn publishing_outlasts_an_api_server_outage() {
     host.api.set(Availability::Up);
     host.wait_for_devices(&["gpu-0-mig-7g80gb-0-0"]);
 }
+
+#[test]
+fn every_watch_is_on_this_node_alone() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[]);
+    host.wait_for_devices(&["gpu-0"]);
+    kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
+    for watch in wait_for("the Node's and the slices'", || host.api.watched(), |all| all.len() >= 2) {
+        let selects = |field| watch.contains(&format!("{field}%3D{NODE}"));
+        assert!(selects("metadata.name") || selects("spec.nodeName"), "{watch}");
+    }
+}

@@ -45,7 +45,11 @@ fn the_hook_has_a_timeout_and_its_own_environment_and_old_runtimes_can_read_the_
     let host = host_with("h100", 1);
     let hook = &edits_with(&host, &["--nvidia-driver-root=/run/nvidia/driver"])["hooks"][0];
     assert!(hook["timeout"].is_u64() && hook["env"][0].is_string());
-    assert!(host.specs().iter().all(|spec| spec["cdiVersion"].as_str() <= Some("0.5.0")));
+    assert!(
+        host.specs()
+            .iter()
+            .all(|spec| matches!(spec["cdiVersion"].as_str(), Some("0.3.0" | "0.4.0" | "0.5.0")))
+    );
 }
 
 #[test]

@@ -9,7 +9,8 @@ const MAX_NAME_BYTES: usize = 253;
 
 /// All that a driver offers on one node. Devices are in the order in which the scheduler should try them.
 ///
-/// Where the API server drops taints, a tainted device is left out.
+/// Where the API server drops taints, a tainted device is left out. On Kubernetes 1.34, a slice with shared devices
+/// may begin with [placeholders](crate::is_placeholder), so each of the driver's classes must test the attribute `type`.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Pool {

@@ -9,10 +9,10 @@ use super::layout::{Layout, Pool};
 const PLACEHOLDER: &str = "placeholder";
 
 /// Before this minor version, a scheduler forgets the counters that a shared device consumes, and gives
-/// out the devices that overlap it (kubernetes#139034).
+/// out the devices that overlap it.
 const COUNTS_COUNTERS: u32 = 37;
 /// Before this one, it gives a request its nth device only if the nth of that slice has room too. So one
-/// full device blocks all behind it, and a slice for each device crashes it (kubernetes#133705).
+/// full device blocks all behind it, and a slice for each device crashes it.
 const CHECKS_THE_RIGHT_DEVICE: u32 = 35;
 /// With these, eight GPUs of seven partitions still fit one slice.
 const MAX_PLACEHOLDERS: usize = 8;

@@ -4,26 +4,13 @@ use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::nvmlComputeInstanceProfileInfo_t;
 
+use super::errors::{if_offered, is_unsupported, named};
 use super::protocol::MigChange;
-use super::queries::is_unsupported;
 use super::raw_mig::{self, Instance};
 use crate::mig::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
 
 /// More than NVML has of either kind of profile. An index that it doesn't know is an invalid argument.
 const PROFILE_INDEXES: std::ops::Range<u32> = 0..32;
-
-/// Names the call that failed.
-pub(super) fn from<T>(call: &str, answer: Result<T, NvmlError>) -> Result<T, String> {
-    answer.map_err(|error| format!("{call}: {error}"))
-}
-
-/// `None` for a profile, a link or a feature that this card lacks.
-pub(super) fn if_offered<T>(call: &str, answer: Result<T, NvmlError>) -> Result<Option<T>, String> {
-    match answer {
-        Err(error) if is_unsupported(&error) || matches!(error, NvmlError::InvalidArg) => Ok(None),
-        other => from(call, other).map(Some),
-    }
-}
 
 /// Only the mode. That is not optional: a partitioned GPU must never be offered whole.
 pub(super) fn mode(gpu: &Device<'_>, compute_capability: Option<(i32, i32)>) -> Result<Mig, String> {
@@ -36,7 +23,7 @@ pub(super) fn mode(gpu: &Device<'_>, compute_capability: Option<(i32, i32)>) -> 
             ..Mig::default()
         }),
         Err(error) if is_unsupported(&error) => Ok(Mig::default()),
-        Err(error) => from("nvmlDeviceGetMigMode", Err(error)),
+        Err(error) => named("nvmlDeviceGetMigMode", Err(error)),
     }
 }
 
@@ -91,23 +78,23 @@ pub(super) fn instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec
 fn list_instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
     let mut instances = Vec::new();
     for profile in profiles {
-        for instance in from("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile.id))? {
-            let (id, placement) = from("nvmlGpuInstanceGetInfo", instance.id_and_placement())?;
+        for instance in named("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile.id))? {
+            let (id, placement) = named("nvmlGpuInstanceGetInfo", instance.id_and_placement())?;
             instances.push(GpuInstance { id, profile_id: profile.id, placement, computes: Vec::new() });
         }
     }
     instances.sort_by_key(|instance| instance.placement);
 
-    for slot in 0..from("nvmlDeviceGetMaxMigDeviceCount", gpu.mig_device_count())? {
+    for slot in 0..named("nvmlDeviceGetMaxMigDeviceCount", gpu.mig_device_count())? {
         let device = match gpu.mig_device_by_index(slot) {
             Err(NvmlError::NotFound) => continue,
-            other => from("nvmlDeviceGetMigDeviceHandleByIndex", other)?,
+            other => named("nvmlDeviceGetMigDeviceHandleByIndex", other)?,
         };
-        let (instance_id, id) = from("nvmlDeviceGetGpuInstanceId", raw_mig::ids(&device))?;
-        let attributes = from("nvmlDeviceGetAttributes_v2", device.attributes())?;
+        let (instance_id, id) = named("nvmlDeviceGetGpuInstanceId", raw_mig::ids(&device))?;
+        let attributes = named("nvmlDeviceGetAttributes_v2", device.attributes())?;
         let compute = ComputeInstance {
             id,
-            uuid: from("nvmlDeviceGetUUID", device.uuid())?,
+            uuid: named("nvmlDeviceGetUUID", device.uuid())?,
             slices: attributes.compute_instance_slice_count,
             multiprocessors: attributes.multiprocessor_count,
         };
@@ -120,12 +107,12 @@ fn list_instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuIn
 }
 
 pub(super) fn locate(gpu: &Device<'_>, instance_id: u32) -> Result<Placement, String> {
-    let instance = from("nvmlDeviceGetGpuInstanceById", Instance::by_id(gpu, instance_id))?;
-    Ok(from("nvmlGpuInstanceGetInfo", instance.id_and_placement())?.1)
+    let instance = named("nvmlDeviceGetGpuInstanceById", Instance::by_id(gpu, instance_id))?;
+    Ok(named("nvmlGpuInstanceGetInfo", instance.id_and_placement())?.1)
 }
 
 pub(super) fn is_busy(gpu: &Device<'_>) -> Result<bool, String> {
-    let compute = from("nvmlDeviceGetComputeRunningProcesses_v3", gpu.running_compute_processes_count())?;
+    let compute = named("nvmlDeviceGetComputeRunningProcesses_v3", gpu.running_compute_processes_count())?;
     let graphics =
         if_offered("nvmlDeviceGetGraphicsRunningProcesses_v3", gpu.running_graphics_processes_count())?;
     Ok(compute > 0 || graphics.is_some_and(|count| count > 0))
@@ -134,7 +121,7 @@ pub(super) fn is_busy(gpu: &Device<'_>) -> Result<bool, String> {
 pub(super) fn change(gpu: &Device<'_>, change: MigChange) -> Result<(), String> {
     match change {
         MigChange::Create { profile_id, placement } => {
-            from("nvmlDeviceCreateGpuInstanceWithPlacement", Instance::create(gpu, profile_id, placement))
+            named("nvmlDeviceCreateGpuInstanceWithPlacement", Instance::create(gpu, profile_id, placement))
                 .map(drop)
         }
         MigChange::Fill { profile_id, placement } => fill(gpu, placement, profile_id),
@@ -158,12 +145,12 @@ pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<bool, String> 
         Err(error @ NvmlError::InUse) => Err(format!(
             "nvmlDeviceSetMigMode: {error}. Stop whatever has the GPU open, such as DCGM or a monitoring agent"
         )),
-        Err(error) => from("nvmlDeviceSetMigMode", Err(error)),
+        Err(error) => named("nvmlDeviceSetMigMode", Err(error)),
     }
 }
 
 fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), String> {
-    let instances = from("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile_id))?;
+    let instances = named("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile_id))?;
     let is_it = |instance: &Instance| instance.id_and_placement().is_ok_and(|(_, at)| at == placement);
     let instance =
         instances.into_iter().find(is_it).ok_or("nvmlGpuInstanceGetInfo: the new instance does not show")?;
@@ -171,15 +158,15 @@ fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), S
         .into_iter()
         .max_by_key(|info| (info.sliceCount, info.multiprocessorCount));
     let largest = largest.ok_or("the GPU instance has no compute instance profile")?;
-    from("nvmlGpuInstanceCreateComputeInstance", instance.create_compute(largest.id))
+    named("nvmlGpuInstanceCreateComputeInstance", instance.create_compute(largest.id))
 }
 
 fn destroy(gpu: &Device<'_>, instance_id: u32) -> Result<(), String> {
-    let instance = from("nvmlDeviceGetGpuInstanceById", Instance::by_id(gpu, instance_id))?;
+    let instance = named("nvmlDeviceGetGpuInstanceById", Instance::by_id(gpu, instance_id))?;
     for profile in compute_profiles(&instance)? {
-        from("nvmlComputeInstanceDestroy", instance.destroy_computes(profile.id))?;
+        named("nvmlComputeInstanceDestroy", instance.destroy_computes(profile.id))?;
     }
-    from("nvmlGpuInstanceDestroy", instance.destroy())
+    named("nvmlGpuInstanceDestroy", instance.destroy())
 }
 
 fn compute_profiles(instance: &Instance<'_>) -> Result<Vec<nvmlComputeInstanceProfileInfo_t>, String> {

@@ -1,14 +1,17 @@
 //! NVML in a child process, with a deadline on each call.
 
+mod compute_mode;
+mod errors;
+mod links;
 mod mig;
 pub(crate) mod protocol;
 mod queries;
 mod raw;
 mod raw_mig;
 mod session;
-mod sharing;
 mod smi;
 mod turns;
+mod usage;
 mod worker;
 mod xids;
 
@@ -86,6 +89,8 @@ struct Killed {
     at: Instant,
     /// The GPUs that had not answered it. They are not asked again while it lives.
     stuck_on: Vec<Which>,
+    /// What its indexes were places in.
+    only: Option<Vec<PciAddress>>,
 }
 
 impl Nvml {
@@ -119,7 +124,8 @@ impl Nvml {
     }
 
     fn is_stuck_on(&self, gpu: &Which) -> bool {
-        self.reap().iter().any(|killed| killed.stuck_on.contains(gpu))
+        let means_the_same = |killed: &Killed| matches!(gpu, Which::Uuid(_)) || killed.only == self.only;
+        self.reap().iter().any(|killed| killed.stuck_on.contains(gpu) && means_the_same(killed))
     }
 
     fn wait_for_turn(&self, access: Access<'_>) -> Result<turns::Turn, NvmlError> {
@@ -152,7 +158,7 @@ impl Nvml {
             }
             std::thread::sleep(pause);
         }
-        self.reap().push(Killed { worker, at: Instant::now(), stuck_on });
+        self.reap().push(Killed { worker, at: Instant::now(), stuck_on, only: self.only.clone() });
     }
 
     fn reap(&self) -> MutexGuard<'_, Vec<Killed>> {
@@ -178,6 +184,7 @@ mod tests {
             worker,
             at: Instant::now(),
             stuck_on: gpus.into(),
+            only: None,
         }));
         check(&nvml);
         let stuck: Vec<_> = nvml.reap().drain(..).collect();
@@ -200,6 +207,8 @@ mod tests {
         let freed = with_two_stuck_on(std::slice::from_ref(&sick), Duration::ZERO, |nvml| {
             assert!(nvml.command(Path::new("/library")).is_ok());
             assert_eq!((nvml.is_stuck_on(&sick), nvml.is_stuck_on(&other)), (true, false));
+            let without_it = nvml.only_for(vec!["0000:02:00.0".parse().unwrap()]);
+            assert!(!without_it.is_stuck_on(&sick), "its index is now the other's");
         });
         assert!(!freed.is_stuck_on(&sick));
     }

@@ -6,6 +6,7 @@ use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
+use super::errors::is_unsupported;
 use super::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
 use super::{mig, raw};
 use crate::Remap;
@@ -115,10 +116,6 @@ pub(super) fn fabric(gpu: &Device<'_>) -> Result<Option<FabricFacts>, String> {
         Err(error) if is_unsupported(&error) => Ok(None),
         other => other.map(Some).map_err(|error| format!("nvmlDeviceGetGpuFabricInfo: {error}")),
     }
-}
-
-pub(super) fn is_unsupported(error: &NvmlError) -> bool {
-    matches!(error, NvmlError::NotSupported | NvmlError::FunctionNotFound | NvmlError::FailedToLoadSymbol(_))
 }
 
 /// Queries that a GPU can do without.

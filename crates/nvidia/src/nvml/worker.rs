@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::protocol::{Numbered, Request, Which};
 use super::queries::{self, Library};
 use super::xids::Listener;
-use super::{mig, sharing};
+use super::{compute_mode, links, mig, usage};
 
 static LIBRARY: OnceLock<Library> = OnceLock::new();
 static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();
@@ -63,13 +63,13 @@ fn answer(request: Request) -> Result<Value, String> {
         Request::Describe(which) => encode(queries::gpu(&device(which)?)?),
         Request::Fabric { index } => encode(queries::fabric(&device(Which::Index(index))?)?),
         Request::MigMode { index } => encode(mig::mode(&device(Which::Index(index))?, None)?),
-        Request::Links { index } => encode(sharing::links(&device(Which::Index(index))?)?),
+        Request::Links { index } => encode(links::links(&device(Which::Index(index))?)?),
         Request::AreLinked { index, peer } => {
-            encode(sharing::are_linked(&device(Which::Index(index))?, &device(Which::Index(peer))?)?)
+            encode(links::are_linked(&device(Which::Index(index))?, &device(Which::Index(peer))?)?)
         }
-        Request::Usage { index } => encode(sharing::usage(&device(Which::Index(index))?)?),
+        Request::Usage { index } => encode(usage::usage(&device(Which::Index(index))?)?),
         Request::ComputeMode { gpu, set } => {
-            encode(sharing::compute_mode(&mut device(Which::Uuid(gpu))?, set)?)
+            encode(compute_mode::compute_mode(&mut device(Which::Uuid(gpu))?, set)?)
         }
         Request::IsBusy { gpu } => encode(mig::is_busy(&device(Which::Uuid(gpu))?)?),
         Request::SetMode { gpu, enabled } => encode(mig::set_mode(&device(Which::Uuid(gpu))?, enabled)?),

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::claims::{HeldDevice, Record, Stage};
 use crate::commands::local::Local;
 use crate::devices::{self, Catalogue, Holdings, Kind, Offer, gpu_name};
-use crate::plugin::Faults;
+use crate::faults::Faults;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -87,7 +87,7 @@ impl NodeView {
             channel_holders: Vec::new(),
         };
         match &local.faults {
-            Ok(faults) => view.add_faults(faults),
+            Ok(faults) => view.add_faults(faults, inventory),
             Err(cause) => view.problems.push(cause.clone()),
         }
         let Some(ledger) = &local.ledger else { return view };
@@ -103,8 +103,9 @@ impl NodeView {
         view
     }
 
-    fn add_faults(&mut self, faults: &Faults) {
-        for fault in faults.iter() {
+    fn add_faults(&mut self, faults: &Faults, inventory: &Inventory) {
+        // In maintenance the inventory is empty.
+        for fault in faults.iter().filter(|fault| inventory.gpus.is_empty() || fault.concerns(inventory)) {
             let gpu = self.gpu(&fault.site.gpu, &fault.name);
             let cause = fault.cause.to_string();
             let is_hit = |part: &&mut Part| {

@@ -6,9 +6,9 @@ use super::finding::{Finding, failed, not_installed, note, ok, or_ok, unchecked}
 use crate::commands::local::{Gpus, Local};
 use crate::commands::text::counted;
 use crate::devices::gpu_name;
+use crate::faults::{Cause, Fault};
 use crate::node::Unavailable;
-use crate::plugin::health::{Cause, Fault};
-use crate::plugin::wishes::{EXCLUDE, REPAIRED};
+use crate::wishes::{EXCLUDE, REPAIRED};
 
 const RESET: &str = "drain the node and reset the GPU, or reboot; `dmesg` has the driver's account";
 
@@ -36,8 +36,8 @@ fn answers(Gpus { inventory, strays }: &Gpus, excluded: &[String]) -> Vec<Findin
         let fix = "see in `lspci -k -d 10de:` that the GPUs are bound to nvidia, and in `dmesg` why not";
         findings.push(failed("NVML shows no GPU", fix));
     }
-    // The inventory does not say which of its problems cost a device.
-    let problem = |problem| if inventory.lacks_devices { failed(problem, RESET) } else { note(problem) };
+    let problem =
+        |text: &String| if Inventory::costs_a_device(text) { failed(text, RESET) } else { note(text) };
     findings.extend(inventory.problems.iter().map(problem));
     findings.extend(excluded.iter().map(|entry| match strays.contains(entry) {
         true => note(format!("{entry} in the annotation {EXCLUDE} matches no GPU")),
@@ -64,7 +64,10 @@ pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str)
         _ if !local.checks_health => {
             vec![unchecked("the gate NVMLDeviceHealthCheck is off, so no fault is recorded")]
         }
-        Ok(faults) => faults.iter().map(|fault| recorded(fault, node_name)).collect(),
+        Ok(faults) => {
+            let is_here = |fault: &&Fault| inventory.is_none_or(|inventory| fault.concerns(inventory));
+            faults.iter().filter(is_here).map(|fault| recorded(fault, node_name)).collect()
+        }
         Err(cause) => {
             vec![failed(cause, "remove the file, and look in `dmesg` for XIDs that it may have had")]
         }

@@ -9,7 +9,7 @@ use super::finding::{Finding, failed, not_installed, ok, unchecked};
 use crate::DRIVER_NAME;
 use crate::commands::local::Local;
 use crate::commands::text::counted;
-use crate::plugin::containerd::{flag_value, host_processes};
+use crate::host::{flag_value, host_processes};
 use crate::rivals::live_sockets;
 
 const DEFAULT_ROOT: &str = "/var/lib/kubelet";

@@ -23,7 +23,7 @@ use super::local::Local;
 use super::{Output, print, text};
 use crate::Fatal;
 use crate::cli::{NodeOptions, PlaceOptions, absolute};
-use crate::plugin::wishes::Wishes;
+use crate::wishes::Wishes;
 
 #[derive(clap::Args)]
 pub struct Options {

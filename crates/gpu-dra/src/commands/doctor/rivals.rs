@@ -10,7 +10,7 @@ use super::finding::{Finding, failed, note, ok, or_ok, unchecked};
 use super::runtime::Runtimes;
 use crate::commands::local::Local;
 use crate::devices::gpu_name;
-use crate::plugin::containerd::Runtime;
+use crate::host::Runtime;
 use crate::rivals::{self, DevicePlugins};
 
 const HOOK_DIRECTORIES: [&str; 3] =

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::NodeSystemInfo;
 
 use super::finding::{Finding, failed, ok, unchecked};
 use super::specs::USUAL_DIRECTORIES;
-use crate::plugin::containerd::Runtime;
+use crate::host::Runtime;
 
 pub struct Runtimes {
     pub running: io::Result<Vec<Runtime>>,

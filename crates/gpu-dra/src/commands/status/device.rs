@@ -9,8 +9,7 @@ use k8s_openapi::api::resource::v1::{self, DeviceCapacity, DeviceTaint};
 
 use super::counters::{Amounts, Counters, amount, slot};
 use crate::commands::selector::Subject;
-
-const HEALTH_TAINTS: [&str; 3] = ["gpu.nvidia.com/xid", "gpu.nvidia.com/gpu-lost", "gpu.nvidia.com/hung"];
+use crate::faults::is_about_health;
 
 pub struct Device {
     pub name: Rc<str>,
@@ -134,10 +133,6 @@ impl Device {
     pub fn is_unhealthy(&self) -> bool {
         self.barriers().any(is_about_health)
     }
-}
-
-pub fn is_about_health(taint: &DeviceTaint) -> bool {
-    HEALTH_TAINTS.contains(&taint.key.as_str())
 }
 
 /// As kubectl writes one: `gpu.nvidia.com/xid=79:NoSchedule`.

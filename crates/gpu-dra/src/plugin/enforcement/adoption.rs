@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use device_cgroup::Device;
+use futures::{StreamExt, stream};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::{Api, Client, ResourceExt};
 
@@ -12,6 +13,7 @@ use super::pods::{Container, Pod, Pods};
 use crate::claims::ClaimFiles;
 
 const READ_LIMIT: Duration = Duration::from_secs(3);
+const READS_AT_ONCE: usize = 16;
 
 /// A pod names its claims, but records go by UID: a name can be used again, and an adopted record may lack it.
 ///
@@ -34,7 +36,9 @@ impl ClaimUids {
             let answer = read_uid(Api::namespaced(client.clone(), &namespace), &key.1).await;
             (key, answer)
         };
-        self.0.extend(futures::future::join_all(unknown.into_iter().map(read)).await);
+        self.0.extend(
+            stream::iter(unknown).map(read).buffer_unordered(READS_AT_ONCE).collect::<Vec<_>>().await,
+        );
     }
 
     /// What the container's hooks would grant it.

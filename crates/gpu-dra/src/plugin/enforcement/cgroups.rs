@@ -83,10 +83,8 @@ fn is_kubepods(cgroup: &Path) -> bool {
     name(cgroup) == "kubepods" || name(cgroup).ends_with("kubepods.slice")
 }
 
-/// From `pod<UID>` or `kubepods-<class>-pod<UID with underscores>.slice`. A static pod's UID is a bare hash.
 fn pod_uid(cgroup: &Path) -> Option<String> {
-    let uid = name(cgroup).trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-");
-    (uid.len() >= 32 && uid.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-')).then_some(uid)
+    crate::host::pod_of_cgroup(name(cgroup))
 }
 
 /// `<ID>`, or `<runtime>-<ID>` with or without `.scope`. CRI-O's monitor has the ID in its name too.

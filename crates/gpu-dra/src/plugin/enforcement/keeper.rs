@@ -14,7 +14,8 @@ use super::guards::Guarded;
 use super::pods::{Pod, Pods};
 use super::report::Report;
 use crate::claims::Preparer;
-use crate::plugin::{News, NodeState};
+use crate::news::News;
+use crate::node::NodeState;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// While an exempt pod is about to get its cgroup, which no watch shows.
@@ -58,6 +59,7 @@ impl Keeper {
         exempt_namespaces: Vec<String>,
         place: Place,
         preparer: Arc<Preparer>,
+        report: Report,
         ownership: Arc<dyn Send + Sync>,
     ) -> Self {
         Self {
@@ -70,7 +72,7 @@ impl Keeper {
             guarded: Guarded::default(),
             installed: None,
             adopted: BTreeSet::new(),
-            report: Report::default(),
+            report,
             failures: News::default(),
         }
     }
@@ -216,7 +218,7 @@ impl Keeper {
         // Earlier, a container that is not yet adopted would be blamed.
         if matches!(self.stage, Stage::Settled) {
             for violation in rules.drain_violations()? {
-                self.report.violation(&violation, &self.guarded, &self.preparer);
+                self.report.violation(&violation, &self.guarded);
             }
             if has_leftovers {
                 rules.prune()?;

@@ -20,6 +20,8 @@ use tokio::task::spawn_blocking;
 use self::adoption::ClaimUids;
 use self::cgroups::Place;
 use self::keeper::Keeper;
+use self::report::Report;
+use super::Metrics;
 use crate::Fatal;
 use crate::claims::{Preparer, StateError};
 use crate::cli::PluginOptions;
@@ -60,11 +62,12 @@ pub struct Enforcement {
     place: Result<Place, Error>,
     hook_program: PathBuf,
     client: kube::Client,
+    metrics: Arc<Metrics>,
 }
 
 impl Enforcement {
     /// Exempts this pod from any rules that are there, so it must come before the first use of NVML.
-    pub fn new(options: &PluginOptions, client: &kube::Client) -> Self {
+    pub fn new(options: &PluginOptions, client: &kube::Client, metrics: Arc<Metrics>) -> Self {
         let place = Place::find(&options.node.through_host_root("/".as_ref()));
         if let Ok(Place { root, own_pod, .. }) = &place
             && let Ok(Some(rules)) = Rules::find(root)
@@ -78,6 +81,7 @@ impl Enforcement {
             place,
             hook_program: options.volume_root().join(HOOK_FILE),
             client: client.clone(),
+            metrics,
         }
     }
 
@@ -100,7 +104,9 @@ impl Enforcement {
             (None, Ok(place)) => spawn_blocking(move || switch_off(&place, &preparer, ownership)).await?,
             (Some(_), Err(cause)) => inactive(cause),
             (Some(mode), Ok(place)) => {
-                let keeper = Keeper::new(mode, self.exempt_namespaces, place, preparer.clone(), ownership);
+                let report = Report::new(self.metrics, events.clone());
+                let keeper =
+                    Keeper::new(mode, self.exempt_namespaces, place, preparer.clone(), report, ownership);
                 inactive(keep(keeper, &self.client, &preparer.node_name).await?);
             }
         }

@@ -1,15 +1,12 @@
 //! This node's pods, reduced to what enforcement needs.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
-use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, ResourceExt};
-use tokio::sync::watch;
 
-const RETRY: Duration = Duration::from_secs(3);
+use crate::mirror::{Mirror, mirror_by};
+
 const RELEASE_LABELS: [&str; 2] = ["app.kubernetes.io/name", "app.kubernetes.io/instance"];
 /// On the API server's copy of a static pod: the UID that the kubelet uses.
 const STATIC_UID: &str = "kubernetes.io/config.mirror";
@@ -104,48 +101,8 @@ fn uses(container: &core::Container, spec: &core::PodSpec, status: &core::PodSta
     listed.chain(extended).collect()
 }
 
-/// `None` while the copy may be stale. The watch ends with its receiver.
-pub fn watch(client: &Client, node_name: &str) -> watch::Receiver<Option<Pods>> {
-    let (copy, receiver) = watch::channel(None);
-    let (api, fields) = (Api::all(client.clone()), format!("spec.nodeName={node_name}"));
-    tokio::spawn(async move {
-        let keep_up = async {
-            loop {
-                if let Err(error) = follow(api.clone(), &fields, &copy).await {
-                    tracing::warn!("cannot watch this node's pods, so no new pod is exempted: {error}");
-                }
-                copy.send_replace(None);
-                tokio::time::sleep(RETRY).await;
-            }
-        };
-        tokio::select! { () = keep_up => {}, () = copy.closed() => {} }
-    });
-    receiver
-}
-
-async fn follow(
-    api: Api<core::Pod>,
-    fields: &str,
-    copy: &watch::Sender<Option<Pods>>,
-) -> watcher::Result<()> {
-    let set = |uid: String, pod: Option<Pod>| {
-        copy.send_if_modified(|all| match (all, pod) {
-            (Some(all), Some(pod)) => all.insert(uid, pod.clone()) != Some(pod),
-            (Some(all), None) => all.remove(&uid).is_some(),
-            (None, _) => false,
-        });
-    };
-    let (mut events, mut listed) = (kubelet_plugin::watch(api, fields).boxed(), Pods::new());
-    while let Some(event) = events.next().await {
-        match event? {
-            Event::Init => {}
-            Event::InitApply(pod) => listed.extend(Pod::of(&pod).map(|found| (uid(&pod), found))),
-            Event::InitDone => drop(copy.send_replace(Some(std::mem::take(&mut listed)))),
-            Event::Apply(pod) => set(uid(&pod), Pod::of(&pod)),
-            Event::Delete(pod) => set(uid(&pod), None),
-        }
-    }
-    Ok(())
+pub fn watch(client: &Client, node_name: &str) -> Mirror<Pod> {
+    mirror_by(Api::all(client.clone()), &format!("spec.nodeName={node_name}"), uid, |pod| Pod::of(&pod))
 }
 
 /// Any pod could bear the annotation, and so pass for another. Only a static pod's UID has no dashes.

@@ -1,26 +1,33 @@
 //! Tells the operator who was granted what, and who opened something else.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use device_cgroup::{CgroupId, Level, Violation};
+use kubelet_plugin::Events;
 
 use super::cgroups;
 use super::guards::Guarded;
 use super::pods::Pod;
-use crate::claims::Preparer;
+use crate::plugin::Metrics;
 
 /// A pod that is denied tends to end before its violation is read.
 const NAME_LIFE: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
 pub struct Report {
+    metrics: Arc<Metrics>,
+    events: Events,
     /// Each pod's namespace and name by its cgroup, and when it was last seen.
     names: BTreeMap<CgroupId, (String, String, Instant)>,
     levels: BTreeMap<CgroupId, Level>,
 }
 
 impl Report {
+    pub fn new(metrics: Arc<Metrics>, events: Events) -> Self {
+        Self { metrics, events, names: BTreeMap::new(), levels: BTreeMap::new() }
+    }
+
     pub fn note_pods<'a>(&mut self, pods: impl Iterator<Item = (CgroupId, &'a Pod)>) {
         self.names
             .extend(pods.map(|(id, pod)| (id, (pod.namespace.clone(), pod.name.clone(), Instant::now()))));
@@ -45,7 +52,7 @@ impl Report {
     }
 
     /// Counts it, and raises an Event for the first of its kind.
-    pub fn violation(&self, violation: &Violation, guarded: &Guarded, preparer: &Preparer) {
+    pub fn violation(&self, violation: &Violation, guarded: &Guarded) {
         let Violation { lineage, device, denied, .. } = violation;
         // It came only moments before its exemption or adoption, and the pod has done nothing wrong.
         let allows = |level: &Level| level.exempt || level.devices.contains(device);
@@ -55,7 +62,7 @@ impl Report {
         let known = lineage.iter().find_map(|id| self.names.get(id));
         let (namespace, pod) = known.map_or(("", ""), |(namespace, name, _)| (namespace, name));
         let device = guarded.name_of(*device);
-        if !preparer.metrics.unclaimed_opens.count(namespace, pod, &device, *denied, Instant::now()) {
+        if !self.metrics.unclaimed_opens.count(namespace, pod, &device, *denied, Instant::now()) {
             return;
         }
         let who = known.map_or("a pod that is gone".into(), |_| format!("pod {namespace}/{pod}"));
@@ -68,6 +75,6 @@ impl Report {
             "{who} {verb} {device}, which its container has not claimed; if it needs that, give it a claim or \
              exempt its namespace"
         );
-        preparer.files.events.warn(reason, &message);
+        self.events.warn(reason, &message);
     }
 }

@@ -1,6 +1,5 @@
 //! Which GPUs are sick. One instance watches them and keeps the list; every instance reads it.
 
-mod faults;
 mod report;
 mod watcher;
 
@@ -8,10 +7,11 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use faults::{Cause, Fault, Faults};
 pub use report::report;
 use tokio::sync::watch;
 pub use watcher::Watcher;
+
+use crate::faults::Faults;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 

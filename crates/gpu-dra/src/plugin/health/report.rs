@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use kubelet_plugin::{DeviceHealth, Health};
 use tokio::sync::watch;
 
-use super::Faults;
 use crate::claims::Ledger;
 use crate::devices::{Site, Use};
-use crate::plugin::NodeState;
+use crate::faults::Faults;
+use crate::node::NodeState;
 
 /// Follows the node and its faults, on the current runtime.
 pub fn report(

@@ -12,12 +12,16 @@ use nvidia::{Gpu, NvmlError, Remap, Sentinel, Sign};
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
-use super::faults::REMAP_FAILED;
-use super::{Cause, Fault, Faults, Register};
+use super::Register;
 use crate::devices::{Site, gpu_name};
-use crate::node::{NVML_LIBRARY, Node};
-use crate::plugin::wishes::{REPAIRED, Wishes};
-use crate::plugin::{Metrics, NodeState};
+use crate::faults::Cause;
+use crate::faults::Fault;
+use crate::faults::Faults;
+use crate::faults::REMAP_FAILED;
+use crate::node::Node;
+use crate::node::NodeState;
+use crate::plugin::Metrics;
+use crate::wishes::{REPAIRED, Wishes};
 
 /// Between two rounds, so that a storm of XIDs or a worker that keeps crashing can't take a core.
 const BREATH: Duration = Duration::from_millis(100);
@@ -117,7 +121,7 @@ impl Run {
     }
 
     fn start_watch(&mut self, node: &Node, outdated: Option<(Sentinel, Arc<Node>)>) -> Option<Sentinel> {
-        let (library, gpus) = (node.volume.path().join(NVML_LIBRARY), &node.inventory.gpus);
+        let (library, gpus) = (node.library(), &node.inventory.gpus);
         let sentinel = match outdated {
             Some((earlier, watched)) => {
                 let (last_signs, sentinel) = earlier.hand_over(&node.nvml, &library, gpus);

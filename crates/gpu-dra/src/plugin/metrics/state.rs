@@ -12,8 +12,9 @@ use super::{Labels, Metrics, enforcement, labels};
 use crate::DRIVER_NAME;
 use crate::claims::{HeldDevice, Ledger};
 use crate::devices::gpu_name;
-use crate::plugin::health::Fault;
-use crate::plugin::{Faults, NodeState};
+use crate::faults::Fault;
+use crate::faults::Faults;
+use crate::node::NodeState;
 
 #[derive(Clone)]
 pub struct Sources {
@@ -67,12 +68,7 @@ impl Sources {
             let xid = cause.xid().map(|code| code.to_string()).unwrap_or_default();
             (labels([("gpu", name), ("uuid", &site.gpu), ("cause", cause.kind()), ("xid", &xid)]), 1)
         };
-        // A complete look that lacks the GPU means that it was replaced.
-        let is_here = |fault: &&Fault| {
-            state.ready().is_none_or(|node| {
-                node.inventory.lacks_devices || node.inventory.gpu(&fault.site.gpu).is_some()
-            })
-        };
+        let is_here = |fault: &&Fault| state.ready().is_none_or(|node| fault.concerns(&node.inventory));
         gauge(
             registry,
             "gpu_faults",

@@ -13,8 +13,9 @@ use prometheus_client::registry::Registry;
 
 use super::{Labels, labels};
 use crate::claims::Record;
-use crate::claims::containers::{Containers, pod_of};
-use crate::node::{NVML_LIBRARY, Node};
+use crate::claims::containers::Containers;
+use crate::host::pod_of;
+use crate::node::Node;
 
 /// So that no scraper can keep NVML busy.
 const FRESH_FOR: Duration = Duration::from_secs(5);
@@ -57,7 +58,7 @@ impl Meter {
         if !reading.is_under_way && reading.at.is_none_or(|at| at.elapsed() > FRESH_FOR) {
             let (meter, node) = (self.clone(), node.clone());
             let measure = move || {
-                let gpus = GpuUsage::measure(&node.nvml, &node.volume.path().join(NVML_LIBRARY));
+                let gpus = GpuUsage::measure(&node.nvml, &node.library());
                 let gpus = gpus.into_iter().flatten().flatten().collect();
                 *meter.reading.lock().unwrap_or_else(PoisonError::into_inner) =
                     Reading { is_under_way: false, at: Some(Instant::now()), gpus };

@@ -117,10 +117,11 @@ impl Takeover {
     /// A GPU that was silent or excluded at the takeover may answer now.
     fn reconsider_withheld(&self, node: &Node) -> Result<(), Fatal> {
         let withheld = |uid: &str| self.ledger.read(uid).ok()?.filter(|record| record.withheld);
-        for uid in self.ledger.adopted().into_iter().filter(|uid| withheld(uid).is_some()) {
-            let Some(Ok(checkpoint)) = self.read_checkpoint()?.as_deref().map(Checkpoint::parse) else {
-                break;
-            };
+        let mut uids = self.ledger.adopted();
+        uids.retain(|uid| withheld(uid).is_some());
+        let bytes = if uids.is_empty() { None } else { self.read_checkpoint()? };
+        let Some(Ok(checkpoint)) = bytes.as_deref().map(Checkpoint::parse) else { return Ok(()) };
+        for uid in uids {
             let Some(Ok(claim)) = checkpoint.claims.get(&uid) else { continue };
             let Some(_lock) = self.ledger.try_lock_claim(&uid)? else { continue };
             let Some(earlier) = withheld(&uid) else { continue };

@@ -125,3 +125,11 @@ fn it_makes_way_for_the_plugin_s_mode_change() {
     turn.lock().unwrap();
     Report::from(doctor(&host).arg("--nvml-timeout=1")).says("nvml", "unchecked", "other NVML work");
 }
+
+#[test]
+fn the_fault_of_a_card_that_was_replaced_is_no_failure() {
+    let (host, _plugin, _) = serving_node();
+    wait_until("the fault", || host.sim().xid(1, 48).is_ok() && host.state("faults.json").exists());
+    host.sim().update(|state| state.gpus[1].uuid = "GPU-new".into()).unwrap();
+    Report::of(&host).says("health", "ok", "no fault");
+}

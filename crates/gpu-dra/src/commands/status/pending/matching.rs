@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use api::Quantity;
-use k8s_openapi::api::resource::v1::{DeviceCapacity, DeviceTaint, DeviceToleration};
+use k8s_openapi::api::resource::v1::{DeviceCapacity, DeviceTaint};
 
 use crate::commands::selector::{Property, Section, Subject, qualified};
 use crate::commands::status::claims::Claims;
@@ -12,6 +12,7 @@ use crate::commands::status::cluster::{Cluster, Pool};
 use crate::commands::status::counters::{Amounts, amount};
 use crate::commands::status::device::Device;
 use crate::commands::status::wish::Alternative;
+use crate::faults::tolerates;
 
 /// One alternative of a request, with the devices that match it.
 pub struct Matches<'a> {
@@ -108,15 +109,4 @@ fn consumption(capacity: &DeviceCapacity, wanted: Option<Quantity>) -> Option<Qu
     let excess = range.step.as_ref().map_or(Some(excess), |step| excess.next_multiple_of(amount(&step.0)))?;
     Some(min.saturating_add(excess))
         .filter(|rounded| range.max.as_ref().is_none_or(|max| *rounded <= amount(&max.0)))
-}
-
-fn tolerates(toleration: &DeviceToleration, taint: &DeviceTaint) -> bool {
-    let allows = |wanted: &Option<String>, actual: &str| {
-        wanted.as_ref().is_none_or(|it| it.is_empty() || it == actual)
-    };
-    let has_value =
-        toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
-    allows(&toleration.key, &taint.key)
-        && allows(&toleration.effect, &taint.effect)
-        && (has_value || toleration.operator.as_deref() == Some("Exists"))
 }

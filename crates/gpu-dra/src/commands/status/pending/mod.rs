@@ -13,10 +13,11 @@ use self::rules::{Pick, Rules};
 use self::search::{TooHard, allocate};
 use super::claims::Claims;
 use super::cluster::Cluster;
-use super::device::{describe, is_about_health};
+use super::device::describe;
 use super::wish::{Alternative, Constraint, Wish};
 use crate::DRIVER_NAME;
 use crate::commands::text::counted;
+use crate::faults::is_about_health;
 
 #[derive(Serialize)]
 pub struct Pending<'a> {

@@ -1,4 +1,4 @@
-//! Settings, NVLink groups and usage, through real workers on a simulated node.
+//! Settings, NVLink groups, usage and the watch, through real workers on a simulated node.
 
 #![allow(clippy::unwrap_used)]
 
@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use driver_volume::{Search, Store, Volume};
-use gpu_sim::model::state::OPENED;
+use gpu_sim::model::fabric::Fabric;
+use gpu_sim::model::state::{OPENED, State};
 use gpu_sim::{Effect, Hardware, Node, Nvlink, Process};
 use nvidia::{
-    ComputeMode, Deadlines, GpuUsage, Inventory, Kernel, Nvml, NvmlError, SettingError, Settings, TimeSlice,
+    ComputeMode, Deadlines, GpuUsage, Inventory, Kernel, Nvml, NvmlError, Sentinel, SettingError, Settings,
+    Sign, TimeSlice,
 };
 
 const LIMIT: Duration = Duration::from_secs(4);
@@ -52,9 +54,19 @@ impl Host {
         Settings::new(&self.nvml, self.volume.path(), &self.uuids[gpu])
     }
 
-    fn groups(&self, nvml: &Nvml) -> Vec<String> {
+    fn inventory(&self, nvml: &Nvml) -> Inventory {
         let kernel = Kernel::new(self.node.root().join("proc"), self.node.root().join("sys"));
-        let inventory = Inventory::discover(nvml, &self.library(), &kernel).unwrap();
+        Inventory::discover(nvml, &self.library(), &kernel).unwrap()
+    }
+
+    /// A watch that has confirmed this inventory. One that a busy machine has made too slow never does.
+    fn confirming_watch(&self, inventory: &Inventory) -> Sentinel {
+        let watches = (0..20).map(|_| Sentinel::start(&self.nvml, &self.library(), &inventory.gpus).unwrap());
+        watches.filter_map(|mut watch| watch.confirms(inventory).then_some(watch)).next().unwrap()
+    }
+
+    fn groups(&self, nvml: &Nvml) -> Vec<String> {
+        let inventory = self.inventory(nvml);
         inventory.gpus.into_iter().map(|gpu| gpu.nvlink_group.unwrap_or_default()).collect()
     }
 }
@@ -146,4 +158,31 @@ fn usage_shows_each_process_on_its_device() {
     assert_eq!((processes(split), split.utilization), (vec![(9, 900, instance)], None));
     let memory = split.partitions[0].memory.unwrap();
     assert_eq!((memory.used_bytes >> 20, memory.total_bytes >> 30), (900, 9));
+}
+
+#[test]
+fn a_watch_stops_confirming_an_inventory_when_a_mig_mode_or_the_fabric_changes() {
+    let changes: [fn(&mut State); 3] = [
+        |state| state.gpus[1].mig.pending = true,
+        |state| state.gpus[1].mig.enabled = true,
+        |state| state.fabric = Fabric::usual_for("gb200"),
+    ];
+    for change in changes {
+        let host = Host::new(2, Nvlink::usual_for("h100"));
+        let inventory = host.inventory(&host.nvml);
+        let mut watch = host.confirming_watch(&inventory);
+        host.node.update(change).unwrap();
+        assert!(!watch.confirms(&inventory));
+    }
+}
+
+#[test]
+fn a_confirmation_that_hangs_costs_no_gpu_its_pulse() {
+    let host = Host::new(2, Nvlink::usual_for("h100"));
+    let inventory = host.inventory(&host.nvml);
+    let mut watch = host.confirming_watch(&inventory);
+    host.node.fail("nvmlDeviceGetMigMode", Effect::Hang, Some(0)).unwrap();
+    assert!(!watch.confirms(&inventory));
+    let pulses = Vec::from_iter(inventory.gpus.iter().map(|gpu| Sign::Pulse(gpu.uuid.clone(), Ok(()))));
+    assert_eq!(watch.signs().unwrap(), pulses);
 }

@@ -1,4 +1,4 @@
-//! A live copy of the little that the controller needs from one kind of object.
+//! A live copy of the little that is needed of one kind of object.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -12,13 +12,27 @@ use tokio::sync::watch;
 
 const RETRY: Duration = Duration::from_secs(3);
 
-/// By UID. `None` while it may be stale: before the first full list, and from a failure to the next.
+/// `None` while it may be stale: before the first full list, and from a failure to the next.
 pub type Mirror<T> = watch::Receiver<Option<BTreeMap<String, T>>>;
 
-/// Keeps what `extract` gives. It wakes its readers only when that changes, not for each node heartbeat.
+/// Keeps what `extract` gives, by UID, until its readers are gone. It wakes them only when that changes.
 pub fn mirror<K, T>(api: Api<K>, fields: &str, extract: fn(K) -> Option<T>) -> Mirror<T>
 where
-    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: PartialEq + Send + Sync + 'static,
+{
+    mirror_by(api, fields, |object| object.uid().unwrap_or_default(), extract)
+}
+
+/// The same by another key.
+pub fn mirror_by<K, T>(
+    api: Api<K>,
+    fields: &str,
+    key: fn(&K) -> String,
+    extract: fn(K) -> Option<T>,
+) -> Mirror<T>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     T: PartialEq + Send + Sync + 'static,
 {
     let (copy, mirror) = watch::channel(None);
@@ -27,8 +41,8 @@ where
         let keep_up = async {
             loop {
                 // A new watch each time: the old one might resume with no list, and never show that it has caught up.
-                if let Err(error) = follow(api.clone(), &fields, extract, &copy).await {
-                    tracing::warn!("a watch starts again: {error}");
+                if let Err(error) = follow(api.clone(), &fields, key, extract, &copy).await {
+                    tracing::warn!("the watch on {} starts again: {error}", K::plural(&()));
                 }
                 copy.send_replace(None);
                 tokio::time::sleep(RETRY).await;
@@ -43,6 +57,7 @@ where
 async fn follow<K, T>(
     api: Api<K>,
     fields: &str,
+    key: fn(&K) -> String,
     extract: fn(K) -> Option<T>,
     copy: &watch::Sender<Option<BTreeMap<String, T>>>,
 ) -> watcher::Result<()>
@@ -65,10 +80,10 @@ where
         match event? {
             // `kubelet_plugin::watch` sends none.
             Event::Init => {}
-            Event::InitApply(object) => listed.extend(object.uid().zip(extract(object))),
+            Event::InitApply(object) => listed.extend(Some(key(&object)).zip(extract(object))),
             Event::InitDone => drop(copy.send_replace(Some(std::mem::take(&mut listed)))),
-            Event::Apply(object) => set(object.uid().unwrap_or_default(), extract(object)),
-            Event::Delete(object) => set(object.uid().unwrap_or_default(), None),
+            Event::Apply(object) => set(key(&object), extract(object)),
+            Event::Delete(object) => set(key(&object), None),
         }
     }
     Ok(())

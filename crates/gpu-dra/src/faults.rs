@@ -1,17 +1,18 @@
-//! Faults as plain values: what each is, when it may be lifted, and its taint.
+//! Faults as plain values: what each is, and its taint.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use k8s_openapi::api::resource::v1::{DeviceTaint, DeviceToleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use nvidia::NvmlError;
+use nvidia::{Inventory, NvmlError};
 use serde::{Deserialize, Serialize};
 
 use crate::devices::Site;
 
-pub(super) const REMAP_FAILED: u64 = 64;
+pub const REMAP_FAILED: u64 = 64;
 const FELL_OFF_THE_BUS: u64 = 79;
+const KINDS: [&str; 3] = ["xid", "gpu-lost", "hung"];
 const EFFECT: &str = "NoSchedule";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,10 +45,11 @@ pub enum Cause {
 impl Cause {
     /// The last part of its taint's key.
     pub fn kind(&self) -> &'static str {
+        let [xid, lost, hung] = KINDS;
         match self {
-            Self::Xid { .. } => "xid",
-            Self::Lost(_) => "gpu-lost",
-            Self::Hung => "hung",
+            Self::Xid { .. } => xid,
+            Self::Lost(_) => lost,
+            Self::Hung => hung,
         }
     }
 
@@ -93,17 +95,32 @@ impl Fault {
     }
 
     pub fn is_tolerated_by(&self, tolerations: &[DeviceToleration]) -> bool {
-        let taint = self.taint();
-        let allows =
-            |wanted: &Option<String>, text: &str| wanted.as_deref().is_none_or(|w| w.is_empty() || w == text);
-        tolerations.iter().any(|toleration| {
-            let any_value = toleration.operator.as_deref() == Some("Exists");
-            allows(&toleration.key, &taint.key)
-                && allows(&toleration.effect, EFFECT)
-                && (any_value
-                    || toleration.value.as_deref().unwrap_or("") == taint.value.as_deref().unwrap_or(""))
-        })
+        tolerations.iter().any(|toleration| tolerates(toleration, &self.taint()))
     }
+
+    /// A complete look that lacks its GPU means that the card was taken out. The fault is kept, since it may come back.
+    pub fn concerns(&self, inventory: &Inventory) -> bool {
+        inventory.lacks_devices || inventory.gpu(&self.site.gpu).is_some()
+    }
+}
+
+/// Whether a taint is a fault's.
+pub fn is_about_health(taint: &DeviceTaint) -> bool {
+    taint
+        .key
+        .split_once('/')
+        .is_some_and(|(driver, kind)| driver == crate::DRIVER_NAME && KINDS.contains(&kind))
+}
+
+pub fn tolerates(toleration: &DeviceToleration, taint: &DeviceTaint) -> bool {
+    let allows = |wanted: &Option<String>, actual: &str| {
+        wanted.as_ref().is_none_or(|it| it.is_empty() || it == actual)
+    };
+    let has_value =
+        toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+    allows(&toleration.key, &taint.key)
+        && allows(&toleration.effect, &taint.effect)
+        && (has_value || toleration.operator.as_deref() == Some("Exists"))
 }
 
 /// Oldest first.
@@ -136,7 +153,7 @@ impl Faults {
     /// Returns whether it is news.
     ///
     /// A GPU that is seen to be lost can only answer again after a reset, so its XID 79 becomes part of that fault.
-    pub(super) fn raise(&mut self, new: Fault) -> bool {
+    pub fn raise(&mut self, new: Fault) -> bool {
         let is_same = |old: &&mut Fault| {
             old.site == new.site && old.cause.kind() == new.cause.kind() && old.cause.xid() == new.cause.xid()
         };
@@ -156,7 +173,7 @@ impl Faults {
     }
 
     /// Removes and returns those for which `is_over` is true. It may change the others.
-    pub(super) fn lift(&mut self, is_over: impl FnMut(&mut Fault) -> bool) -> Vec<Fault> {
+    pub fn lift(&mut self, is_over: impl FnMut(&mut Fault) -> bool) -> Vec<Fault> {
         self.faults.extract_if(.., is_over).collect()
     }
 }

@@ -1,35 +1,17 @@
-//! The container runtime's configuration, and a warning if it ignores CDI. Nothing here edits or restarts it.
+//! The container runtime's configuration. Nothing here edits or restarts it.
 
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use driver_volume::Root;
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, Client};
 
-use crate::claims::containers::{pod_of, processes};
+use super::{flag_value, host_processes};
 
 const CONTAINERD: &str = "containerd";
 const CRI_O: &str = "crio";
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 const MAX_INCLUDED_FILES: usize = 64;
-
-/// With CDI off, containerd starts pods without their GPUs and without an error.
-pub async fn warn_if_cdi_is_off(client: Client, node_name: String, host_proc: PathBuf) {
-    let Ok(node) = Api::<Node>::all(client).get(&node_name).await else { return };
-    let version =
-        node.status.and_then(|status| status.node_info).unwrap_or_default().container_runtime_version;
-    if let Ok(Ok(running)) = tokio::task::spawn_blocking(move || Runtime::running(&host_proc)).await
-        && running.iter().all(|runtime| runtime.has_cdi_on(Some(&version)) == Some(false))
-        && let Some(Runtime { config, .. }) = running.last()
-    {
-        tracing::error!(
-            "CDI seems to be off in {version}, so pods would start without their GPUs. Set `enable_cdi = true` \
-             in the CRI plugin's section of {config}, and restart containerd"
-        );
-    }
-}
 
 /// A containerd or CRI-O that runs on the host.
 pub struct Runtime {
@@ -94,20 +76,6 @@ impl Runtime {
     pub fn sees(&self, path: &Path) -> bool {
         self.root.resolve(path).is_ok()
     }
-}
-
-/// The processes of these names that are in no pod, each with its name and directory.
-pub fn host_processes(host_proc: &Path, names: &[&'static str]) -> io::Result<Vec<(&'static str, PathBuf)>> {
-    let named = |(_, process): (u32, PathBuf)| {
-        let own = fs::read_to_string(process.join("comm")).ok()?;
-        Some((*names.iter().find(|name| **name == own.trim_end())?, process))
-    };
-    Ok(processes(host_proc)?.filter_map(named).filter(|(_, process)| pod_of(process).is_none()).collect())
-}
-
-/// What follows one of these flags in a process's `cmdline`.
-pub fn flag_value<'a>(command_line: &'a str, flags: &[&str]) -> Option<&'a str> {
-    command_line.split(['\0', '=']).skip_while(|word| !flags.contains(word)).nth(1)
 }
 
 /// The files of a path whose last part may have one `*`.

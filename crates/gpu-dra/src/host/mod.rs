@@ -1,0 +1,7 @@
+//! What else runs on the node, as its `/proc` shows it.
+
+mod container_runtime;
+mod processes;
+
+pub use container_runtime::Runtime;
+pub use processes::{flag_value, host_processes, pod_of, pod_of_cgroup, processes};
