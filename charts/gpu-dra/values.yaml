@@ -120,7 +120,7 @@ kubeletPlugin:
   # These two default to plugins_registry and plugins in the kubelet's root.
   kubeletRegistrarDirectoryPath: ""
   kubeletPluginsDirectoryPath: ""
-  # For the library volumes, about 500 MB each, and the hook. Pods in user namespaces must be able
+  # For the library volumes and the hook. Pods in user namespaces must be able
   # to reach it, which they can't inside the kubelet's directory.
   volumeDirectoryPath: /var/lib/gpu-dra
   cdiDirectoryPath: /var/run/cdi

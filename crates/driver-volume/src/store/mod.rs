@@ -81,7 +81,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens `directory`, creating it if need be. It belongs on disk: a volume is about 500 MB.
+    /// Opens `directory`, creating it if need be. It belongs on disk: a volume is hundreds of megabytes.
     pub fn open(directory: impl AsRef<Path>) -> Result<Self, StoreError> {
         let directory = directory.as_ref();
         let absolute = write::create_directories(directory).and_then(|()| std::path::absolute(directory));
