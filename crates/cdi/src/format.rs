@@ -90,12 +90,17 @@ impl Spec {
     }
 }
 
+/// These say what a mapping is, so they come first.
+const LEADING_KEYS: [&str; 5] = ["cdiVersion", "hookName", "kind", "name", "path"];
+
 /// Block-style YAML with every string quoted. Runtimes read YAML 1.1, where a bare `on` or `no` is
 /// a boolean, and YAML 1.2 writers leave those bare.
 fn yaml_lines(value: &Value) -> Vec<String> {
     match value {
         Value::Object(map) if !map.is_empty() => {
-            map.iter().flat_map(|(key, value)| yaml_entry(key, value)).collect()
+            let mut entries = Vec::from_iter(map);
+            entries.sort_by_key(|(key, _)| !LEADING_KEYS.contains(&key.as_str()));
+            entries.into_iter().flat_map(|(key, value)| yaml_entry(key, value)).collect()
         }
         Value::Array(items) if !items.is_empty() => {
             items.iter().flat_map(|item| indent(yaml_lines(item), "- ")).collect()

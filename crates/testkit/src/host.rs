@@ -131,9 +131,12 @@ impl Host {
         (plugin, kubelet)
     }
 
-    /// The published devices. `None` while there is no slice.
+    /// The published devices. `None` while there is no slice, or a scheduler would find the pool incomplete.
     pub fn devices(&self) -> Option<Vec<Value>> {
-        let slices = Some(self.api.slices()).filter(|slices| !slices.is_empty())?;
+        let slices = self.api.slices();
+        let pool = &slices.first()?["spec"]["pool"];
+        let is_complete = slices.iter().all(|slice| slice["spec"]["pool"] == *pool);
+        (is_complete && pool["resourceSliceCount"] == slices.len()).then_some(())?;
         Some(
             slices
                 .iter()

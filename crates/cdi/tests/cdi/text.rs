@@ -57,7 +57,8 @@ fn a_byte_order_mark_crlf_and_a_v_prefix_are_accepted() {
 fn unusable_text_is_refused_with_its_cause() {
     let json = plain_spec().render(Format::Json).unwrap();
     for (text, cause) in [
-        (String::new(), "cdiVersion"),
+        (String::new(), "end of input"),
+        ("{}".into(), "cdiVersion"),
         (json.replace("env", "environment"), "unknown field `environment`"),
         (json.replace("1.1.0", "2.0.0"), "unknown cdiVersion"),
         (json.replace("A=1", "A"), "is not KEY=VALUE"),
