@@ -28,7 +28,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         rustc.args([
             "--edition=2024",
             "--cap-lints=allow",
-            "-Copt-level=1",
+            "-Copt-level=2",
             "-Cpanic=abort",
             "-Cstrip=symbols",
         ]);

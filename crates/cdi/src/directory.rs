@@ -1,7 +1,7 @@
 //! A directory of spec files that a runtime watches.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -97,10 +97,12 @@ impl SpecDir {
     /// Runtimes notice a rename within the directory, and ignore the staging file's extension. Its name is
     /// fixed, so what a kill leaves goes with the next write or removal.
     fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o755).create(&self.directory)?;
         let staging = path.with_extension(STAGING);
-        fs::write(&staging, text)
-            .and_then(|()| fs::set_permissions(&staging, Permissions::from_mode(0o644)))
+        let make_directory = || DirBuilder::new().recursive(true).mode(0o755).create(&self.directory);
+        let mut file =
+            File::create(&staging).or_else(|_| make_directory().and_then(|()| File::create(&staging)))?;
+        file.write_all(text.as_bytes())
+            .and_then(|()| file.set_permissions(Permissions::from_mode(0o644)))
             .and_then(|()| fs::rename(&staging, path))
             .inspect_err(|_| drop(fs::remove_file(&staging)))
     }

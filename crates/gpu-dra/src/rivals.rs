@@ -13,6 +13,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use driver_volume::Stamp;
 use nvidia::{Gpu, Kernel};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -24,6 +25,7 @@ use crate::host::{pod_of, processes};
 
 /// A kubelet with another root directory keeps its device plugins here all the same.
 const DEVICE_PLUGIN_ROOT: &str = "/var/lib/kubelet";
+const DIRECTORY: &str = "device-plugins";
 const KUBELET_SOCKET: &str = "kubelet.sock";
 
 /// What device plugins have of the node's GPUs at one moment.
@@ -53,10 +55,17 @@ impl DevicePlugins {
         Self::find(&kubelet_root, &node.through_host_root("/proc".as_ref()), &node.kernel())
     }
 
+    /// Goes stale when a device plugin starts: that makes a socket, and then the kubelet writes its checkpoint.
+    pub fn stamp(node: &NodeOptions) -> Stamp {
+        let mut stamp = Stamp::default();
+        stamp.add(node.resolve_on_host(DEVICE_PLUGIN_ROOT.as_ref()).join(DIRECTORY));
+        stamp
+    }
+
     /// Both paths are as this process sees them. It never waits for a plugin or touches a GPU, and reads
     /// `host_proc` only if the checkpoint lists a pod with a GPU. Fails if the sockets can't be listed.
     pub fn find(kubelet_root: &Path, host_proc: &Path, kernel: &Kernel) -> io::Result<Self> {
-        let directory = kubelet_root.join("device-plugins");
+        let directory = kubelet_root.join(DIRECTORY);
         let sockets = live_sockets(&directory)?;
         let (checkpoint, checkpoint_error) = match Checkpoint::read(&directory) {
             Ok(checkpoint) => (checkpoint, None),

@@ -1,13 +1,13 @@
 //! The plugin's two gRPC servers.
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::UnixStream;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::{AbortHandle, JoinHandle};
 use tonic::body::Body;
 use tonic::codegen::{Service, http};
 
@@ -39,7 +39,7 @@ pub struct ServerConfig {
 pub struct Server {
     registration_socket: SocketFile,
     dra_socket: SocketFile,
-    registration: watch::Receiver<Registration>,
+    status: Status,
     stop: watch::Sender<()>,
     dra: JoinHandle<Result<(), tonic::transport::Error>>,
 }
@@ -72,17 +72,21 @@ impl Server {
         let (state, registration) = watch::channel(Registration::Waiting);
         let endpoint = dra_socket.0.to_string_lossy().into_owned();
         let service = RegistrationService { driver_name: config.driver_name.clone(), endpoint, state };
-        tokio::spawn(
+        let registrar = tokio::spawn(
             tonic::transport::Server::builder().serve_with_incoming(RegistrationServer::new(service), calls),
         );
 
-        Ok(Self { registration_socket, dra_socket, registration, stop, dra })
+        let sockets = [(&registration_socket, &registrar), (&dra_socket, &dra)].map(|(file, task)| Socket {
+            path: file.0.clone(),
+            inode: inode_of(&file.0),
+            task: task.abort_handle(),
+        });
+        Ok(Self { registration_socket, dra_socket, status: Status { registration, sockets }, stop, dra })
     }
 
     /// A view of the server for other tasks.
     pub fn status(&self) -> Status {
-        let sockets = [self.registration_socket.0.clone(), self.dra_socket.0.clone()];
-        Status { registration: self.registration.clone(), sockets }
+        self.status.clone()
     }
 
     /// Whether another instance is serving on this node, as in a rollout.
@@ -104,7 +108,19 @@ impl Server {
 #[derive(Clone, Debug)]
 pub struct Status {
     registration: watch::Receiver<Registration>,
-    sockets: [PathBuf; 2],
+    sockets: [Socket; 2],
+}
+
+#[derive(Clone, Debug)]
+struct Socket {
+    path: PathBuf,
+    /// No other file gets this number while the socket is bound.
+    inode: Option<u64>,
+    task: AbortHandle,
+}
+
+fn inode_of(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|file| file.ino())
 }
 
 impl Status {
@@ -124,7 +140,7 @@ impl Status {
                 Err(_) => tracing::warn!(
                     "the kubelet has not registered {}, so no device is offered. If the kubelet has another root \
                      directory (k0s, MicroK8s, --root-dir), point the plugin's kubelet directories there",
-                    self.sockets[0].display()
+                    self.sockets[0].path.display()
                 ),
             }
         }
@@ -132,6 +148,9 @@ impl Status {
 
     /// Whether the kubelet could still connect. If not, only a restart makes the sockets anew.
     pub async fn is_reachable(&self) -> bool {
-        futures::future::try_join_all(self.sockets.iter().map(UnixStream::connect)).await.is_ok()
+        let is_served = |Socket { path, inode, task }: &Socket| {
+            !task.is_finished() && inode_of(path).is_some_and(|now| Some(now) == *inode)
+        };
+        self.sockets.iter().all(is_served)
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::nvml::protocol::{FabricFacts, Request};
 use crate::nvml::{Access, Session};
-use crate::{Kernel, Nvml};
+use crate::{Kernel, Nvml, NvmlError};
 
 const NOT_SUPPORTED: u8 = 0;
 const COMPLETED: u8 = 3;
@@ -49,7 +49,13 @@ impl Fabric {
 
     /// Apart from a GPU's other queries, so that not even a hang here costs the GPU.
     pub(crate) fn ask(session: &mut Session, gpus: &[u32]) -> Self {
-        let answers = session.query_all(gpus.iter().map(|index| Request::Fabric { index: *index }).collect());
+        Self::of(
+            gpus,
+            session.query_all(gpus.iter().map(|index| Request::Fabric { index: *index }).collect()),
+        )
+    }
+
+    pub(crate) fn of(gpus: &[u32], answers: Vec<Result<Option<FabricFacts>, NvmlError>>) -> Self {
         let of_gpu = |(index, answer): (&u32, Result<Option<FabricFacts>, _>)| match answer {
             Err(error) => Self::Broken(format!("GPU {index}: {error}")),
             Ok(None | Some(FabricFacts { state: NOT_SUPPORTED, .. })) => Self::Absent,

@@ -8,9 +8,11 @@ use crate::nvml::protocol::{Request, XidFacts};
 use crate::nvml::{Access, Session};
 use crate::{Fabric, Gpu, Inventory, Nvml, NvmlError, Placement};
 
-/// Together, these two bound the time in which a hang is noticed.
+/// Together, these three bound the time in which a hang is noticed.
 const PULSE_INTERVAL: Duration = Duration::from_secs(3);
 const PULSE_LIMIT: Duration = Duration::from_secs(5);
+/// For all GPUs in turn. After that, each is asked on a thread of its own.
+const IN_TURN_LIMIT: Duration = Duration::from_millis(500);
 /// Two of these fit between two pulses.
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
 
@@ -39,6 +41,9 @@ pub struct Sentinel {
     /// Signs that the start found.
     early: Vec<Sign>,
     next_pulse: Instant,
+    all_have_answered: bool,
+    /// Another would only pile up behind it.
+    has_hung_confirmation: bool,
 }
 
 impl Sentinel {
@@ -61,7 +66,14 @@ impl Sentinel {
 
     fn begin(nvml: &Nvml, library: &Path, gpus: &[Gpu], access: Access<'_>) -> Result<Self, NvmlError> {
         let (session, _) = Session::start(nvml, library, access)?;
-        let mut sentinel = Self { session, gpus: gpus.into(), early: Vec::new(), next_pulse: Instant::now() };
+        let mut sentinel = Self {
+            session,
+            gpus: gpus.into(),
+            early: Vec::new(),
+            next_pulse: Instant::now(),
+            all_have_answered: false,
+            has_hung_confirmation: false,
+        };
         for (gpu, answer) in sentinel.ask_each(|index| Request::Subscribe { index })? {
             sentinel.early.extend(answer.err().map(|cause| Sign::Deaf(format!("{gpu}: {cause}"))));
         }
@@ -77,7 +89,7 @@ impl Sentinel {
             Err(error) => return Err(error),
         }
         // Also after an XID, which may be a GPU's last word.
-        match self.ask_each(|index| Request::Pulse { index }) {
+        match self.pulses() {
             Ok(pulses) => signs.extend(pulses.into_iter().map(|(gpu, answer)| Sign::Pulse(gpu, answer))),
             Err(error) if signs.is_empty() => return Err(error),
             // The next call fails in the same way, and these signs are not lost.
@@ -94,14 +106,32 @@ impl Sentinel {
         let mut gpus = Vec::from_iter(&inventory.gpus);
         gpus.sort_by_key(|gpu| gpu.index);
         let indexes = Vec::from_iter(gpus.iter().map(|gpu| gpu.index));
+        let of_each = |request: fn(u32) -> Request| indexes.iter().copied().map(request).collect();
         let is_same = |(gpu, now): (&&Gpu, Result<Mig, _>)| {
             now.is_ok_and(|now| (now.enabled, now.pending) == (gpu.mig.enabled, gpu.mig.pending))
         };
-        let compare = |session: &mut Session| {
-            let modes = session.query_all(indexes.iter().map(|&index| Request::MigMode { index }).collect());
-            gpus.iter().zip(modes).all(is_same) && Fabric::ask(session, &indexes) == inventory.fabric
+        let mut compare = || {
+            let modes =
+                self.session.ask_in_turn(of_each(|index| Request::MigMode { index }), CONFIRMATION_LIMIT)?;
+            let fabric =
+                self.session.ask_in_turn(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
+            Some(gpus.iter().zip(modes).all(is_same) && Fabric::of(&indexes, fabric) == inventory.fabric)
         };
-        self.session.aside(CONFIRMATION_LIMIT, compare).unwrap_or(false)
+        let verdict = if self.has_hung_confirmation { None } else { compare() };
+        self.has_hung_confirmation = verdict.is_none();
+        verdict.unwrap_or(false)
+    }
+
+    fn pulses(&mut self) -> Result<Vec<GpuAnswer>, NvmlError> {
+        let pulse = |index| Request::Pulse { index };
+        let requests = self.gpus.iter().map(|gpu| pulse(gpu.index)).collect();
+        let in_turn = self.all_have_answered.then(|| self.session.ask_in_turn(requests, IN_TURN_LIMIT));
+        let pulses = match in_turn.flatten() {
+            Some(answers) => self.gpus.iter().map(|gpu| gpu.uuid.clone()).zip(answers).collect(),
+            None => self.ask_each(pulse)?,
+        };
+        self.all_have_answered = pulses.iter().all(|(_, answer)| answer.is_ok());
+        Ok(pulses)
     }
 
     fn xids(&mut self, wait: Duration) -> Result<Vec<Sign>, NvmlError> {

@@ -154,6 +154,9 @@ impl Candidates {
         let mut next = 0;
         while let Some(candidate) = self.list.get(next) {
             next += 1;
+            if tree.final_name(&candidate.path).is_some_and(|name| !looks_like_the_drivers(&name)) {
+                continue;
+            }
             let alias = candidate.name.clone();
             let Ok(entry) = tree.root.resolve(&candidate.path) else { continue };
             if let Some(known) = libraries.iter_mut().find(|library| library.origin == entry.path()) {

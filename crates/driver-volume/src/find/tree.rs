@@ -3,19 +3,26 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
+
 use super::{Rejection, Source};
 use crate::{Entry, Root, Stamp};
+
+/// As in `libz.so`, `libz.so.1`, `libz.so.1.3`, and one to spare.
+const MAX_LOCAL_LINKS: usize = 4;
 
 pub(super) struct Tree {
     pub(super) root: Root,
     location: PathBuf,
+    /// The directory that [`final_name`](Self::final_name) was last asked about.
+    last_directory: Option<(PathBuf, Entry)>,
     pub(super) stamp: Stamp,
     pub(super) rejections: Vec<Rejection>,
 }
 
 impl Tree {
     pub(super) fn new(root: Root, location: &Path, stamp: Stamp) -> Self {
-        Self { root, location: location.to_owned(), stamp, rejections: Vec::new() }
+        Self { root, location: location.to_owned(), last_directory: None, stamp, rejections: Vec::new() }
     }
 
     /// Resolves a path and stamps what it led to, or the first name on the way that is absent.
@@ -31,6 +38,23 @@ impl Tree {
             self.stamp.add(self.location.join(stamped.strip_prefix("/").unwrap_or(&stamped)));
         }
         found
+    }
+
+    /// The name of what `path` leads to, if that is in the same directory. It costs a tenth of resolving the
+    /// path, and a host has thousands of libraries.
+    pub(super) fn final_name(&mut self, path: &Path) -> Option<String> {
+        let (parent, mut name) = (path.parent()?, path.file_name()?.to_str()?.to_owned());
+        if self.last_directory.as_ref().is_none_or(|(last, _)| last != parent) {
+            self.last_directory = Some((parent.into(), self.root.resolve(parent).ok()?));
+        }
+        let (_, directory) = self.last_directory.as_ref()?;
+        for _ in 0..MAX_LOCAL_LINKS {
+            match rustix::fs::readlinkat(directory, &name, Vec::new()) {
+                Err(Errno::INVAL) => return Some(name),
+                target => name = target.ok()?.into_string().ok().filter(|name| !name.contains('/'))?,
+            }
+        }
+        None
     }
 
     /// A directory's path without links, and its names.

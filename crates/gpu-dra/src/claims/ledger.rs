@@ -20,6 +20,7 @@ use super::locks::Lock;
 use super::record::{self, HeldDevice, Record, Unreadable};
 
 const STAGING: &str = "new";
+const USUAL_RECORD_BYTES: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StateError {
@@ -124,7 +125,7 @@ impl Ledger {
 
     pub fn lock_gpu(&self, gpu: &str) -> Result<Lock, StateError> {
         let directory = self.holders_of(gpu);
-        fs::create_dir_all(&directory).and_then(|()| Lock::wait(&directory)).map_err(at(&directory))
+        Lock::wait_on_directory(&directory).map_err(at(&directory))
     }
 
     pub fn lock_gpus(&self, record: &Record) -> Result<Vec<Lock>, StateError> {
@@ -154,8 +155,10 @@ impl Ledger {
 
     /// The claims that own any part of a GPU.
     pub fn holders(&self, gpu: &str) -> Result<Vec<String>, StateError> {
-        let directory = self.holders_of(gpu);
-        if directory.exists() { list(&directory) } else { Ok(Vec::new()) }
+        match list(&self.holders_of(gpu)) {
+            Err(StateError::Io(_, cause)) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            other => other,
+        }
     }
 
     /// Forgets a claim. Without its record, every GPU's index is cleared of it.
@@ -205,10 +208,16 @@ impl Ledger {
     /// The record, and then its index entries. The caller holds its GPUs' locks.
     pub(super) fn write(&self, record: &Record) -> Result<(), StateError> {
         self.write_record(record)?;
-        for entry in record.owned_gpus().into_iter().map(|gpu| self.holders_of(gpu).join(&record.uid)) {
-            File::options().create(true).append(true).open(&entry).map_err(at(&entry))?;
+        for (place, gpu) in record.owned_gpus().into_iter().enumerate() {
+            let entry = self.holders_of(gpu).join(&record.uid);
+            match File::create_new(&entry) {
+                Ok(mut first) if place == 0 => drop(record.to_bytes().map(|copy| first.write_all(&copy))),
+                Ok(_) => {}
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(at(&entry)(error)),
+                Err(_) if place == 0 => self.refresh_copy(record),
+                Err(_) => {}
+            }
         }
-        self.refresh_copy(record);
         Ok(())
     }
 
@@ -257,7 +266,7 @@ impl Ledger {
 }
 
 pub(super) fn read_record(path: &Path, uid: &str) -> Result<Option<Record>, StateError> {
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(USUAL_RECORD_BYTES);
     match File::open(path).and_then(|file| file.take(record::MAX_BYTES).read_to_end(&mut bytes)) {
         Ok(_) => Record::parse(&bytes, uid).map(Some).map_err(|cause| StateError::Record(path.into(), cause)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

@@ -21,9 +21,17 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// Blocks until it has the lock of a file or directory that stays.
+    /// Blocks until it has the lock of a file that stays.
     pub fn wait(path: &Path) -> io::Result<Self> {
-        let file = if path.is_dir() { File::open(path)? } else { open(path)? };
+        Self::wait_on(open(path)?)
+    }
+
+    /// The same for a directory.
+    pub fn wait_on_directory(path: &Path) -> io::Result<Self> {
+        Self::wait_on(File::open(path).or_else(|_| fs::create_dir_all(path).and_then(|()| File::open(path)))?)
+    }
+
+    fn wait_on(file: File) -> io::Result<Self> {
         file.lock()?;
         Ok(Self { _file: file, remove: None })
     }

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use driver_volume::Stamp;
 use kubelet_plugin::Pool;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::layouts::Policy;
 use crate::Fatal;
@@ -22,6 +23,8 @@ use crate::rivals::DevicePlugins;
 
 /// For what no channel announces: device plugins, and which NVLink groups are in use.
 const POLL: Duration = Duration::from_secs(3);
+/// For a device plugin that began to listen long after it made its socket.
+const QUIET_POLL: Duration = Duration::from_secs(60);
 
 pub struct Offering {
     pub policy: Policy,
@@ -38,6 +41,8 @@ struct Others {
     failure: Option<String>,
     /// The GPUs that have a holder. It is left empty where that can't change their order.
     held: BTreeSet<String>,
+    /// Where there is nothing else to follow, this tells when to look again.
+    quiet: Option<Stamp>,
 }
 
 impl Offering {
@@ -85,8 +90,13 @@ impl Offering {
     }
 
     async fn change_from(&self, known: &Others, preparer: &Preparer) -> Result<(), Fatal> {
+        let mut since = Instant::now();
         loop {
-            sleep_until(Instant::now() + POLL).await;
+            sleep(POLL).await;
+            if known.quiet.as_ref().is_some_and(Stamp::is_current) && since.elapsed() < QUIET_POLL {
+                continue;
+            }
+            since = Instant::now();
             let state = preparer.node.borrow().clone();
             if self.others(&state, preparer).await? != *known {
                 return Ok(());
@@ -102,12 +112,16 @@ impl Offering {
         let look = move || {
             let gpus = node.inventory.gpus.iter();
             let groups: BTreeSet<_> = gpus.clone().filter_map(|gpu| gpu.nvlink_group.as_ref()).collect();
-            let is_held = |uuid: &String| {
-                has_order && groups.len() > 1 && ledger.holders(uuid).is_ok_and(|all| !all.is_empty())
-            };
+            let follows_holders = has_order && groups.len() > 1;
+            let is_held =
+                |uuid: &String| follows_holders && ledger.holders(uuid).is_ok_and(|all| !all.is_empty());
+            let stamp = rivals_on.as_ref().map(DevicePlugins::stamp).unwrap_or_default();
             let found =
                 rivals_on.map_or_else(|| Ok(DevicePlugins::default()), |host| DevicePlugins::on(&host));
+            let is_quiet =
+                !follows_holders && found.as_ref().is_ok_and(|found| *found == DevicePlugins::default());
             Others {
+                quiet: is_quiet.then_some(stamp),
                 failure: found.as_ref().err().map(ToString::to_string),
                 device_plugins: found.unwrap_or_default(),
                 held: gpus.map(|gpu| gpu.uuid.clone()).filter(is_held).collect(),

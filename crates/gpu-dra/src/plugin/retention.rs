@@ -35,6 +35,11 @@ impl Retention {
         let _ = fs::remove_file(self.lists.join(volume));
     }
 
+    /// Whether the store has any volume besides the current one. If in doubt, it has.
+    pub fn has_old_volumes(&self) -> bool {
+        Store::open(&self.store).and_then(|store| store.names()).map_or(true, |names| names.len() > 1)
+    }
+
     /// Removes the old volumes that no claim can be using.
     pub fn collect(&self, current: &str) -> Result<(), Fatal> {
         let mut noticed = self.noticed.lock().unwrap_or_else(PoisonError::into_inner);

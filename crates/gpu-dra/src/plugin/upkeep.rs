@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use driver_volume::Stamp;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
 
 use super::retention::Retention;
 use crate::Fatal;
@@ -14,6 +15,8 @@ use crate::news::News;
 use crate::node::NodeState;
 
 const INTERVAL: Duration = Duration::from_secs(2);
+/// While the node and the base spec stay as they are.
+const SETTLED_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Upkeep {
     files: Arc<ClaimFiles>,
@@ -40,30 +43,42 @@ impl Upkeep {
         }
     }
 
-    pub async fn run(mut self, node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
+    pub async fn run(mut self, mut node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
         loop {
-            let state = node.borrow().clone();
-            self = tokio::task::spawn_blocking(move || self.round(&state)).await?;
-            tokio::time::sleep(INTERVAL).await;
+            let state = node.borrow_and_update().clone();
+            let is_settled;
+            (is_settled, self) = tokio::task::spawn_blocking(move || (self.round(&state), self)).await?;
+            let due = Instant::now() + if is_settled { SETTLED_INTERVAL } else { Duration::ZERO };
+            sleep(INTERVAL).await;
+            while Instant::now() < due && !node.has_changed()? && self.has_same_base_spec() {
+                sleep(INTERVAL).await;
+            }
         }
     }
 
-    fn round(mut self, state: &NodeState) -> Self {
-        let mut failures = Vec::new();
+    fn has_same_base_spec(&self) -> bool {
+        self.restored_at.as_ref().is_some_and(Stamp::is_current)
+    }
+
+    /// Returns whether nothing is left to do.
+    fn round(&mut self, state: &NodeState) -> bool {
+        let (mut failures, mut has_old_volumes) = (Vec::new(), false);
         if let NodeState::Ready(node) = state {
             // An old volume may go only when no new container can get it.
             let synced = self.files.base.sync(node).map_err(Fatal::from);
             failures.extend(synced.and_then(|()| self.retention.collect(node.volume.name())).err());
+            has_old_volumes = self.retention.has_old_volumes();
         }
         failures.extend(self.restore_claims(state).into_iter().map(Fatal::from));
+        let is_settled = failures.is_empty() && !has_old_volumes;
         let failures = failures.iter().map(ToString::to_string).collect();
         self.reported.among(failures).for_each(|failure| tracing::warn!("{failure}"));
-        self
+        is_settled
     }
 
     fn restore_claims(&mut self, state: &NodeState) -> Vec<StateError> {
         let driver_load = state.ready().map(|node| node.driver_load.clone());
-        if !self.restored_at.as_ref().is_some_and(Stamp::is_current) || self.restored_for != driver_load {
+        if !self.has_same_base_spec() || self.restored_for != driver_load {
             let stamp = self.files.base.stamp();
             self.due = match self.files.ledger.uids() {
                 Ok(uids) => uids,

@@ -20,6 +20,8 @@ pub(crate) enum Request {
     /// Loads and initialises the library. Answered by [`SystemFacts`].
     /// With `only`, it opens no GPU but those at these addresses, and an index is a place in that list.
     Start { library: PathBuf, only: Option<Vec<String>> },
+    /// Runs these one after the other, on one thread. Answered by a list of their results.
+    InTurn(Vec<Request>),
     /// Answered by [`GpuFacts`].
     Describe(Which),
     /// Answered by [`FabricFacts`], or by `None` for a card that has no fabric.
@@ -54,7 +56,7 @@ impl Request {
     /// The GPU that it is about.
     pub(crate) fn subject(&self) -> Option<Which> {
         match self {
-            Self::Start { .. } | Self::Xids { .. } => None,
+            Self::Start { .. } | Self::InTurn(_) | Self::Xids { .. } => None,
             Self::Describe(which) => Some(which.clone()),
             Self::Fabric { index }
             | Self::MigMode { index }

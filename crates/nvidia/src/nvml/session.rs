@@ -29,8 +29,6 @@ pub(crate) struct Session {
     next_id: u64,
     /// The GPUs that missed a deadline.
     silent: Vec<Which>,
-    /// Those that missed one [`aside`](Self::aside).
-    slow: Vec<Which>,
     /// Released only after the worker is dead.
     turn: super::turns::Turn,
 }
@@ -57,7 +55,6 @@ impl Session {
             partial: Vec::new(),
             next_id: 0,
             silent: Vec::new(),
-            slow: Vec::new(),
             turn,
         };
         let only = nvml.only.as_ref().map(|only| only.iter().map(ToString::to_string).collect());
@@ -77,15 +74,22 @@ impl Session {
         self.ask_all(requests, self.nvml.deadlines.query)
     }
 
-    /// Runs queries with their own limit, and does not hold a hang against the GPU. After one, it runs no more.
-    pub(crate) fn aside<T>(&mut self, limit: Duration, queries: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        self.slow.is_empty().then(|| {
-            let (usual, known) =
-                (std::mem::replace(&mut self.nvml.deadlines.query, limit), self.silent.len());
-            let answer = queries(self);
-            (self.nvml.deadlines.query, self.slow) = (usual, self.silent.split_off(known));
-            answer
-        })
+    /// Runs queries one after the other, which costs far less. But a hang is then nobody's, and leaves no answer.
+    pub(crate) fn ask_in_turn<T: DeserializeOwned>(
+        &mut self,
+        requests: Vec<Request>,
+        limit: Duration,
+    ) -> Option<Vec<Result<T, NvmlError>>> {
+        if requests.iter().filter_map(Request::subject).any(|gpu| self.is_stuck_on(&gpu)) {
+            return None;
+        }
+        let answers: Vec<Result<T, String>> =
+            self.ask_all(vec![Request::InTurn(requests)], limit).remove(0).ok()?;
+        Some(answers.into_iter().map(|answer| answer.map_err(NvmlError::Refused)).collect())
+    }
+
+    fn is_stuck_on(&self, gpu: &Which) -> bool {
+        self.silent.contains(gpu) || self.nvml.is_stuck_on(gpu)
     }
 
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T, NvmlError> {
@@ -108,10 +112,9 @@ impl Session {
         limit: Duration,
     ) -> Vec<Result<T, NvmlError>> {
         let subjects: Vec<_> = requests.iter().map(Request::subject).collect();
-        let is_stuck = |gpu: &&Which| self.silent.contains(gpu) || self.nvml.is_stuck_on(gpu);
         let mut answers: Vec<Answer> = subjects
             .iter()
-            .map(|gpu| gpu.as_ref().filter(is_stuck).map(|_| Err(NvmlError::Hung(limit))))
+            .map(|gpu| gpu.as_ref().filter(|gpu| self.is_stuck_on(gpu)).map(|_| Err(NvmlError::Hung(limit))))
             .collect();
         let unanswered = match self.exchange(requests, &mut answers, Instant::now() + limit) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => NvmlError::MadeWay,
@@ -170,7 +173,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if let Some(worker) = self.worker.take() {
-            self.nvml.dismiss(worker, [&self.silent[..], &self.slow].concat());
+            self.nvml.dismiss(worker, std::mem::take(&mut self.silent));
         }
     }
 }

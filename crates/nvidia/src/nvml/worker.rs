@@ -45,6 +45,7 @@ fn answer(request: Request) -> Result<Value, String> {
             let library = Library::start(&library, only)?;
             encode(LIBRARY.get_or_init(|| library).system()?)
         }
+        Request::InTurn(requests) => encode(Vec::from_iter(requests.into_iter().map(answer))),
         Request::Pulse { index } => queries::pulse(&device(Which::Index(index))?).and_then(encode),
         Request::Subscribe { index } => {
             let listener = LISTENER.get_or_init(|| Listener::start(&library()?.nvml)).as_ref()?;

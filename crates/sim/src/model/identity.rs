@@ -4,6 +4,7 @@
 //! blank that `gpu-sim` fills in, its version, its node's path, and the node as it was at that time.
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use super::mig::{Instance, Mig, capability_minor};
 use super::state::State;
@@ -40,19 +41,23 @@ pub struct View {
 impl View {
     /// Reads this library's blank. `None` if no driver is loaded, as far as this process can tell.
     pub fn now() -> Option<Self> {
-        // The compiler must not assume that the blank is still blank.
-        let mut parts = std::str::from_utf8(std::hint::black_box(&BLANK)).ok()?.split('\0');
-        let (created_at, then) = (parts.next()?, State::parse(parts.next()?)?);
+        static FILLED: LazyLock<Option<(&str, State)>> = LazyLock::new(|| {
+            // The compiler must not assume that the blank is still blank.
+            let mut parts = std::str::from_utf8(std::hint::black_box(&BLANK)).ok()?.split('\0');
+            Some((parts.next()?, State::parse(parts.next()?)?))
+        });
+        let (created_at, then) = FILLED.as_ref()?;
         let version = then.installed.clone();
         // The chart's host has the node at the second place, and its plugin at one of the last two.
-        for root in [created_at, "/var/lib/gpu-sim", "/driver-root", &format!("/host-root{created_at}")]
+        for root in [*created_at, "/var/lib/gpu-sim", "/driver-root", &format!("/host-root{created_at}")]
             .map(PathBuf::from)
         {
             if let Some(state) = State::load(&root).ok().filter(|state| state.id == then.id) {
                 return state.loaded.is_some().then_some(Self { version, root: Some(root), state });
             }
         }
-        let mut state = State { loaded: Some(version.clone()), faults: Vec::new(), xids: Vec::new(), ..then };
+        let mut state =
+            State { loaded: Some(version.clone()), faults: Vec::new(), xids: Vec::new(), ..then.clone() };
         state.gpus.iter_mut().for_each(|gpu| gpu.mig = partitions_in_container(gpu.minor));
         Path::new("/dev/nvidiactl").exists().then_some(Self { version, root: None, state })
     }

@@ -23,7 +23,7 @@ use crate::node::NodeState;
 use crate::plugin::Metrics;
 use crate::wishes::{REPAIRED, Wishes};
 
-/// Between two rounds, so that a storm of XIDs or a worker that keeps crashing can't take a core.
+/// The least that a round takes, so that a storm of XIDs or a worker that keeps crashing can't take a core.
 const BREATH: Duration = Duration::from_millis(100);
 const START_RETRY: Duration = Duration::from_secs(2);
 /// A watch that may miss XIDs is replaced, less and less often: some cards never report any.
@@ -148,6 +148,7 @@ impl Run {
         tracing::debug!(gpus = node.inventory.gpus.len(), "watching the GPUs");
         let (begun, mut compared_at, mut is_deaf) = (Instant::now(), Instant::now(), false);
         loop {
+            let asked_at = Instant::now();
             let signs = match sentinel.signs() {
                 Ok(signs) => signs,
                 Err(NvmlError::MadeWay) => return None,
@@ -179,7 +180,7 @@ impl Run {
                 }
                 self.deaf_retry = *DEAF_RETRIES.start();
             }
-            std::thread::sleep(BREATH);
+            std::thread::sleep(BREATH.saturating_sub(asked_at.elapsed()));
         }
     }
 
