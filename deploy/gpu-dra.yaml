@@ -139,6 +139,10 @@ spec:
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
+          resources:
+            requests:
+              cpu: 50m
+              memory: 128Mi
           terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - {name: metrics, containerPort: 8080}

@@ -33,6 +33,7 @@ mps:
   # Runs each claim that has part of a device under MPS, with limits from its share:
   # "off", single-user (clients with another user ID wait) or multi-user (driver 570 or later).
   forShares: "off"
+  # If empty, it requests 10m of CPU and 128Mi. NVIDIA's daemons and servers count towards this pod.
   resources: {}
 
 # For pods that ask for nvidia.com/gpu or nvidia.com/mig-<profile>, as they did with the device plugin.
@@ -155,6 +156,7 @@ kubeletPlugin:
   containers:
     gpus:
       env: []
+      # If empty, it requests 50m of CPU and 128Mi. docs/performance.md has the reasons.
       resources: {}
       securityContext:
         privileged: true
@@ -177,4 +179,5 @@ controller:
   priorityClassName: ""
   podAnnotations: {}
   podSecurityContext: {}
+  # If empty, it requests 10m of CPU and 32Mi.
   resources: {}

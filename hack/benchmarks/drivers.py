@@ -105,6 +105,9 @@ class Driver:
             raise RuntimeError(f"prepare failed: {answer.error}")
         return [name for device in answer.devices for name in device.cdi_device_ids]
 
+    def prepare_nothing(self) -> None:
+        self._service.NodePrepareResources(_dra.NodePrepareResourcesRequest(), timeout=45)
+
     def unprepare(self, claim: Object) -> None:
         request = _dra.NodeUnprepareResourcesRequest(claims=[claim])
         if error := self._service.NodeUnprepareResources(request, timeout=45).claims[claim["uid"]].error:
@@ -126,12 +129,13 @@ class Driver:
         )
         return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
 
-    def cpu_seconds(self) -> float:
-        """Of all its processes, and of those that have ended."""
+    def cpu_seconds(self) -> tuple[float, float]:
+        """Of its first process, and of the others, those that have ended included."""
         after_name = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
         ended = (int(after_name[13]) + int(after_name[14])) / os.sysconf("SC_CLK_TCK")
         # The ID that clock_getcpuclockid would give.
-        return ended + sum(time.clock_gettime(~pid << 3 | 2) for pid in _family(self._process.pid))
+        first, *others = (time.clock_gettime(~pid << 3 | 2) for pid in _family(self._process.pid))
+        return first, ended + sum(others)
 
 
 @contextmanager

@@ -65,8 +65,12 @@ def _at_rest(api: Api, driver: Driver) -> Figures:
     for _ in range(PROBES):
         time.sleep(REST_SECONDS / PROBES)
         driver.probe()
+    first, others = (
+        100 * (now - then) / REST_SECONDS for now, then in zip(driver.cpu_seconds(), cpu, strict=True)
+    )
     return {
-        "At rest: % of a core": 100 * (driver.cpu_seconds() - cpu) / REST_SECONDS,
+        "At rest: % of a core": first + others,
+        "Of that, in NVML's own processes": others,
         "At rest: memory, MiB": driver.mebibytes(),
         f"At rest: API writes in {REST_SECONDS} s": api.writes_so_far() - writes,
     }
@@ -89,6 +93,7 @@ def _calls(api: Api, driver: Driver) -> Figures:
     figures = dict(
         zip(["One API read, ms", "Prepare, ms", "Unprepare, ms"], _back_to_back(api, driver), strict=True)
     )
+    figures["A prepare of no claim, ms"] = median(milliseconds(driver.prepare_nothing) for _ in range(CALLS))
     gpus = api.whole_gpus()
     with ThreadPoolExecutor(len(gpus)) as threads:
 

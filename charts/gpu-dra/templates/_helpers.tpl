@@ -93,3 +93,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* Takes the user's resources, and our CPU and memory requests. Helm would merge ours with a lower limit of theirs. */}}
+{{- define "gpu-dra.resources" -}}
+{{ dict "resources" (first . | default (dict "requests" (dict "cpu" (index . 1) "memory" (index . 2)))) | toYaml }}
+{{- end }}

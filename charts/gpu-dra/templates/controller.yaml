@@ -48,9 +48,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
-          {{- with $controller.resources }}
-          resources: {{- toYaml . | nindent 12 }}
-          {{- end }}
+          {{- include "gpu-dra.resources" (list $controller.resources "10m" "32Mi") | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
 ---
 apiVersion: v1

@@ -113,9 +113,7 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
           securityContext: {{- toYaml $container.securityContext | nindent 12 }}
-          {{- with $container.resources }}
-          resources: {{- toYaml . | nindent 12 }}
-          {{- end }}
+          {{- include "gpu-dra.resources" (list $container.resources "50m" "128Mi") | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
           {{- if $plugin.metrics.enabled }}
           ports:

@@ -38,9 +38,7 @@ spec:
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
-          {{- with .Values.mps.resources }}
-          resources: {{- toYaml . | nindent 12 }}
-          {{- end }}
+          {{- include "gpu-dra.resources" (list .Values.mps.resources "10m" "128Mi") | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             # Bidirectional, so that clients get the pipe and shared memory that it mounts.

@@ -15,6 +15,7 @@ mod own_node;
 mod probes;
 mod quantity;
 mod registration;
+mod self_signed;
 mod server;
 mod slices;
 mod sockets;

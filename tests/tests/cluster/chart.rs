@@ -109,6 +109,10 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         format!("echo '{{enforcement: {{mode: off}}, mps: {{forShares: off}}}}' | {template} -f -");
     assert_eq!(cluster.run(&bare_off), cluster.run(template));
 
+    // A default request above the user's limit would make the pod invalid.
+    let limited = format!("{template} --set kubeletPlugin.containers.gpus.resources.limits.memory=64Mi");
+    assert_eq!([template, &limited].map(|line| cluster.run(line).contains("memory: 128Mi")), [true, false]);
+
     let values = repository("tests/fixtures/go-chart-values.yaml");
     assert_has(cluster.run(&format!("{template} -f {}", values.display())), "name: a-gpu-dra-mps");
     let applied = cluster.run(&format!(

@@ -3,11 +3,13 @@
 //! A real one asks the kernel, wherever its file was copied to. So a simulated one carries, in a
 //! blank that `gpu-sim` fills in, its version, its node's path, and the node as it was at that time.
 
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use super::mig::{Instance, Mig, capability_minor};
-use super::state::State;
+use super::state::{DIRECTORY, State};
 
 const MARK: &[u8] = b"<gpu-sim identity>";
 const BYTES: usize = 32 << 10;
@@ -52,7 +54,7 @@ impl View {
         for root in [*created_at, "/var/lib/gpu-sim", "/driver-root", &format!("/host-root{created_at}")]
             .map(PathBuf::from)
         {
-            if let Some(state) = State::load(&root).ok().filter(|state| state.id == then.id) {
+            if let Some(state) = current_state(&root).filter(|state| state.id == then.id) {
                 return state.loaded.is_some().then_some(Self { version, root: Some(root), state });
             }
         }
@@ -72,6 +74,20 @@ impl View {
         let has_node = |minor: u32| self.root.is_some() || Path::new(&format!("/dev/nvidia{minor}")).exists();
         (0..self.state.gpus.len()).filter(|index| has_node(self.state.gpus[*index].minor)).collect()
     }
+}
+
+/// Every call comes here, and benchmarks count that time as the plugin's. So a state is parsed only once: each change
+/// replaces its file, which leaves the one that is open here without a name.
+fn current_state(root: &Path) -> Option<State> {
+    static LAST: Mutex<Option<(PathBuf, File, State)>> = Mutex::new(None);
+    let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+    let has_a_name = |file: &File| file.metadata().is_ok_and(|file| file.nlink() > 0);
+    if !last.as_ref().is_some_and(|(at, file, _)| at == root && has_a_name(file)) {
+        let file = File::open(root.join(DIRECTORY).join("state")).ok()?;
+        let state = State::parse(&std::io::read_to_string(&file).ok()?)?;
+        *last = Some((root.into(), file, state));
+    }
+    last.as_ref().map(|(.., state)| state.clone())
 }
 
 /// The compute instances of which this container has both capability nodes.

@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 use std::str::FromStr;
-use std::sync::{Mutex, PoisonError};
 
 use super::fabric::Fabric;
 use super::mig::{Instance, Mig};
@@ -138,15 +137,7 @@ impl FromStr for Effect {
 impl State {
     /// Reads the state of the node at `root`.
     pub fn load(root: &Path) -> io::Result<Self> {
-        // Each NVML call comes here, and the benchmarks count its time as the plugin's.
-        static LAST: Mutex<Option<(String, State)>> = Mutex::new(None);
-        let text = fs::read_to_string(root.join(DIRECTORY).join("state"))?;
-        let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
-        if last.as_ref().is_none_or(|(known, _)| *known != text) {
-            *last = Self::parse(&text).map(|state| (text, state));
-        }
-        last.as_ref()
-            .map(|(_, state)| state.clone())
+        Self::parse(&fs::read_to_string(root.join(DIRECTORY).join("state"))?)
             .ok_or_else(|| io::Error::other("its state file is damaged"))
     }
 
