@@ -13,12 +13,14 @@ from .drivers import Driver
 from .figures import milliseconds, print_table, progress
 
 CALLS = 60
-ROUNDS = 5
+ROUNDS = 9
+BURSTS = 15
 REST_SECONDS = 60
 # As many as our chart asks of the kubelet in that time.
 PROBES = 18
 # For a driver's own work in the background, and the API server's, to end.
 SETTLE_SECONDS = 5
+SECONDS_BEFORE_REST = 30
 NO_RATE_LIMIT = ["--kube-api-qps=10000", "--kube-api-burst=10000"]
 
 Figures = dict[str, float]
@@ -31,16 +33,16 @@ def run(root: Path | None, go: tuple[Path, Path] | None) -> None:
 
     with drivers.running(api, drivers.our_command(root)) as driver:
         ours = _measure(api, driver, drivers.PROGRAMS / "gpu-dra", drivers.PROGRAMS / "gpu-dra-hook")
-        ours |= _with_held_claims(api, driver, [200, 2000])
+        ours |= _with_held_claims(api, driver, [200, 2000], ROUNDS)
     if not go:
         return print_table(["Median", "gpu-dra"], ours.items())
 
     with drivers.running(api, drivers.go_command(root, *go) + NO_RATE_LIMIT) as driver:
         # Its time grows with each claim that it holds, so that 2,000 would take hours.
-        lifted = _measure(api, driver, *go) | _with_held_claims(api, driver, [200])
+        lifted = _measure(api, driver, *go) | _with_held_claims(api, driver, [200], rounds=1)
     with drivers.running(api, drivers.go_command(root, *go)) as driver:
-        shipped = _calls(api, driver)
-    ratios = {name: lifted[name] / ours[name] for name in lifted if ours[name] > 0}
+        shipped = _calls(api, driver, rounds=1)
+    ratios = {name: lifted[name] / ours[name] for name in lifted if ours[name] > 0 and lifted[name] > 0}
     print_table(
         ["Median", "gpu-dra", "Go, no rate limit", "Ratio", "Go, as shipped"],
         ([name, *(column.get(name) for column in (ours, lifted, ratios, shipped))] for name in ours),
@@ -60,7 +62,7 @@ def _measure(api: Api, driver: Driver, *programs: Path) -> Figures:
 
 def _at_rest(api: Api, driver: Driver) -> Figures:
     progress("at rest")
-    time.sleep(SETTLE_SECONDS)
+    time.sleep(SECONDS_BEFORE_REST)
     writes, cpu = api.writes_so_far(), driver.cpu_seconds()
     for _ in range(PROBES):
         time.sleep(REST_SECONDS / PROBES)
@@ -76,23 +78,26 @@ def _at_rest(api: Api, driver: Driver) -> Figures:
     }
 
 
-def _back_to_back(api: Api, driver: Driver) -> tuple[float, float, float]:
-    """Reading a claim, preparing it and unpreparing it."""
-    claims = [api.allocate(gpu) for gpu in islice(cycle(api.whole_gpus()), CALLS)]
-    time.sleep(1)
-    read = median(milliseconds(partial(api.raw, "GET", f"{CLAIMS}/{claim['name']}")) for claim in claims)
-    calls = [
-        [milliseconds(partial(call, claim)) for call in (driver.prepare, driver.unprepare)]
-        for claim in claims
-    ]
-    return read, median(pair[0] for pair in calls), median(pair[1] for pair in calls)
+def _back_to_back(api: Api, driver: Driver, rounds: int) -> list[float]:
+    """Reading a claim, preparing it and unpreparing it. Shared cores have slow spells, so each is a median of medians."""
+
+    def one_round() -> list[float]:
+        claims = [api.allocate(gpu) for gpu in islice(cycle(api.whole_gpus()), CALLS)]
+        time.sleep(1)
+        reads = [milliseconds(partial(api.raw, "GET", f"{CLAIMS}/{claim['name']}")) for claim in claims]
+        calls = [
+            [milliseconds(partial(call, claim)) for call in (driver.prepare, driver.unprepare)]
+            for claim in claims
+        ]
+        return [median(times) for times in (reads, *zip(*calls, strict=True))]
+
+    return [median(figures) for figures in zip(*(one_round() for _ in range(rounds)), strict=True)]
 
 
-def _calls(api: Api, driver: Driver) -> Figures:
+def _calls(api: Api, driver: Driver, rounds: int = ROUNDS) -> Figures:
     progress("prepare and unprepare")
-    figures = dict(
-        zip(["One API read, ms", "Prepare, ms", "Unprepare, ms"], _back_to_back(api, driver), strict=True)
-    )
+    names = ["One API read, ms", "Prepare, ms", "Unprepare, ms"]
+    figures = dict(zip(names, _back_to_back(api, driver, rounds), strict=True))
     figures["A prepare of no claim, ms"] = median(milliseconds(driver.prepare_nothing) for _ in range(CALLS))
     gpus = api.whole_gpus()
     with ThreadPoolExecutor(len(gpus)) as threads:
@@ -105,7 +110,7 @@ def _calls(api: Api, driver: Driver) -> Figures:
                 driver.unprepare(claim)
             return took
 
-        return figures | {f"{len(gpus)} prepares at once, ms": median(burst() for _ in range(ROUNDS))}
+        return figures | {f"{len(gpus)} prepares at once, ms": median(burst() for _ in range(BURSTS))}
 
 
 def _container_start(api: Api, driver: Driver) -> Figures:
@@ -138,7 +143,7 @@ def _restart(api: Api, driver: Driver) -> Figures:
     return {"Restart to serving, ms": median(until_the_first_prepare() for _ in range(ROUNDS))}
 
 
-def _with_held_claims(api: Api, driver: Driver, counts: list[int]) -> Figures:
+def _with_held_claims(api: Api, driver: Driver, counts: list[int], rounds: int) -> Figures:
     """Admin access lets any number of claims have one GPU. They are never unprepared, so this comes last."""
     figures, gpu = {}, api.whole_gpus()[0]
     for held, count in zip([0, *counts], counts, strict=False):
@@ -146,5 +151,5 @@ def _with_held_claims(api: Api, driver: Driver, counts: list[int]) -> Figures:
         for _ in range(held, count):
             driver.prepare(api.allocate(gpu, admin_access=True))
         time.sleep(SETTLE_SECONDS)
-        figures[f"Prepare with {count:,} claims held, ms"] = _back_to_back(api, driver)[1]
+        figures[f"Prepare with {count:,} claims held, ms"] = _back_to_back(api, driver, rounds)[1]
     return figures

@@ -42,7 +42,8 @@ pub async fn connect_in_context(
         (None, Some(_)) => Config::from_kubeconfig(&choice).await?,
         (None, None) => Config::infer().await?,
     };
-    if config.proxy_url.is_some() {
+    // kube's own connector knows proxies, but would refuse a self-signed server.
+    if config.proxy_url.is_some() && SelfSignedServer::of(&config).is_none() {
         (config.default_retry, config.read_timeout) = (false, Some(READ_TIMEOUT));
         return Ok(Client::try_from(config)?);
     }

@@ -15,6 +15,7 @@ const PULSE_LIMIT: Duration = Duration::from_secs(5);
 const IN_TURN_LIMIT: Duration = Duration::from_millis(500);
 /// Two of these fit between two pulses.
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
+const FIRST_CONFIRMATION_PAUSE: Duration = Duration::from_secs(30);
 
 /// What a watch has found. A GPU is named by its UUID.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,8 +43,8 @@ pub struct Sentinel {
     early: Vec<Sign>,
     next_pulse: Instant,
     all_have_answered: bool,
-    /// Another would only pile up behind it.
-    has_hung_confirmation: bool,
+    /// When a confirmation last went unanswered, and for how long none follows. That doubles, so that none pile up.
+    unanswered: Option<(Instant, Duration)>,
 }
 
 impl Sentinel {
@@ -72,7 +73,7 @@ impl Sentinel {
             early: Vec::new(),
             next_pulse: Instant::now(),
             all_have_answered: false,
-            has_hung_confirmation: false,
+            unanswered: None,
         };
         for (gpu, answer) in sentinel.ask_each(|index| Request::Subscribe { index })? {
             sentinel.early.extend(answer.err().map(|cause| Sign::Deaf(format!("{gpu}: {cause}"))));
@@ -103,6 +104,9 @@ impl Sentinel {
     ///
     /// That is far cheaper than another inventory, for which NVML starts again.
     pub fn confirms(&mut self, inventory: &Inventory) -> bool {
+        if self.unanswered.is_some_and(|(at, pause)| at.elapsed() < pause) {
+            return false;
+        }
         let mut gpus = Vec::from_iter(&inventory.gpus);
         gpus.sort_by_key(|gpu| gpu.index);
         let indexes = Vec::from_iter(gpus.iter().map(|gpu| gpu.index));
@@ -117,9 +121,12 @@ impl Sentinel {
                 self.session.ask_in_turn(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
             Some(gpus.iter().zip(modes).all(is_same) && Fabric::of(&indexes, fabric) == inventory.fabric)
         };
-        let verdict = if self.has_hung_confirmation { None } else { compare() };
-        self.has_hung_confirmation = verdict.is_none();
-        verdict.unwrap_or(false)
+        compare().unwrap_or_else(|| {
+            let pause =
+                self.unanswered.map_or(FIRST_CONFIRMATION_PAUSE, |(_, pause)| pause.saturating_mul(2));
+            self.unanswered = Some((Instant::now(), pause));
+            false
+        })
     }
 
     fn pulses(&mut self) -> Result<Vec<GpuAnswer>, NvmlError> {

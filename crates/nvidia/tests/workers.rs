@@ -59,7 +59,7 @@ impl Host {
         Inventory::discover(nvml, &self.library(), &kernel).unwrap()
     }
 
-    /// A watch that has confirmed this inventory. One that a busy machine has made too slow never does.
+    /// A watch that has confirmed this inventory. One that a busy machine has made too slow pauses.
     fn confirming_watch(&self, inventory: &Inventory) -> Sentinel {
         let watches = (0..20).map(|_| Sentinel::start(&self.nvml, &self.library(), &inventory.gpus).unwrap());
         watches.filter_map(|mut watch| watch.confirms(inventory).then_some(watch)).next().unwrap()

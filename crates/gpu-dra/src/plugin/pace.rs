@@ -17,8 +17,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// Not every fault ends with a change to a file. So a look that lacks devices, or has a sick GPU, is
 /// repeated by the clock.
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
-/// The same for a look that lacks only a detail.
-const DETAIL_RETRY: Duration = Duration::from_secs(60);
+/// The same for a look that lacks only a detail, and for partitions, which can be cut anew under the same IDs.
+const ROUTINE_LOOK: Duration = Duration::from_secs(60);
 /// No file shows the fabric, or a switch of MIG mode. The health watch confirms both, if it runs.
 const FABRIC_TRUST: Duration = Duration::from_secs(15);
 const MIG_MODE_TRUST: Duration = Duration::from_secs(60);
@@ -56,7 +56,8 @@ impl Pace {
         self.retry = SHORTEST_PAUSE;
         self.life = match inventory {
             _ if faults.iter().any(|fault| inventory.gpu(&fault.site.gpu).is_some()) => LONGEST_RETRY,
-            _ if !inventory.problems.is_empty() => DETAIL_RETRY,
+            _ if !inventory.problems.is_empty() => ROUTINE_LOOK,
+            _ if inventory.gpus.iter().any(|gpu| !gpu.mig.instances.is_empty()) => ROUTINE_LOOK,
             _ => LONGEST_LIFE,
         };
         self.trust = match inventory {

@@ -69,8 +69,10 @@ impl Upkeep {
             failures.extend(synced.and_then(|()| self.retention.collect(node.volume.name())).err());
             has_old_volumes = self.retention.has_old_volumes();
         }
+        // A new stamp may be of a file that has gone since the sync.
+        let is_undisturbed = self.has_same_base_spec();
         failures.extend(self.restore_claims(state).into_iter().map(Fatal::from));
-        let is_settled = failures.is_empty() && !has_old_volumes;
+        let is_settled = is_undisturbed && failures.is_empty() && !has_old_volumes;
         let failures = failures.iter().map(ToString::to_string).collect();
         self.reported.among(failures).for_each(|failure| tracing::warn!("{failure}"));
         is_settled
