@@ -117,7 +117,8 @@ class Driver:
         """Over a new connection, as the kubelet does."""
         liveness, serving = b"\x0a\x08liveness", b"\x08\x01"
         with grpc.insecure_channel(f"127.0.0.1:{PROBE_PORT}", [("grpc.enable_http_proxy", 0)]) as channel:
-            if channel.unary_unary("/grpc.health.v1.Health/Check")(liveness, timeout=10) != serving:
+            check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+            if check(liveness, timeout=10) != serving:
                 raise RuntimeError("the driver has failed its probe")
 
     def mebibytes(self) -> float:
