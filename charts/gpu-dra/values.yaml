@@ -179,5 +179,5 @@ controller:
   priorityClassName: ""
   podAnnotations: {}
   podSecurityContext: {}
-  # If empty, it requests 10m of CPU and 32Mi.
+  # If empty, it requests 10m of CPU and 64Mi.
   resources: {}

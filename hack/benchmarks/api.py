@@ -15,6 +15,7 @@ NODE = "node-1"
 GROUP = "/apis/resource.k8s.io/v1"
 SLICES = f"{GROUP}/resourceslices"
 CLAIMS = f"{GROUP}/namespaces/default/resourceclaims"
+PODS = "/api/v1/namespaces/default/pods"
 
 Object = dict[str, Any]
 

@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import median
 
 from . import drivers
-from .api import CLAIMS, DRIVER, NODE, SLICES, Api, Object
+from .api import CLAIMS, DRIVER, NODE, PODS, SLICES, Api, Object
 from .figures import milliseconds, print_table, progress, wait_for
 
-PODS = "/api/v1/namespaces/default/pods"
 ROUNDS = 9
 COPY = {"bench": "copy"}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import median
 
 from . import containers, drivers
-from .api import CLAIMS, Api
+from .api import CLAIMS, PODS, Api
 from .drivers import Driver
-from .figures import milliseconds, print_table, progress
+from .figures import milliseconds, print_table, progress, wait_for
 
 CALLS = 60
 ROUNDS = 9
@@ -34,6 +34,7 @@ def run(root: Path | None, go: tuple[Path, Path] | None) -> None:
     with drivers.running(api, drivers.our_command(root)) as driver:
         ours = _measure(api, driver, drivers.PROGRAMS / "gpu-dra", drivers.PROGRAMS / "gpu-dra-hook")
         ours |= _with_held_claims(api, driver, [200, 2000], ROUNDS)
+    ours |= _pod_start(api)
     if not go:
         return print_table(["Median", "gpu-dra"], ours.items())
 
@@ -126,6 +127,25 @@ def _container_start(api: Api, driver: Driver) -> Figures:
     }
     driver.unprepare(claim)
     return figures
+
+
+def _pod_start(api: Api) -> Figures:
+    """For scale: a pod with no claim and no image to pull, from its creation until it is reported as running."""
+    progress("pod starts")
+    spec = {"containers": [{"name": "main", "image": "debian:stable-slim"}]}
+
+    def create_and_wait() -> None:
+        name = api.send("POST", PODS, {"metadata": {"generateName": "bench-"}, "spec": spec})["metadata"][
+            "name"
+        ]
+        wait_for(
+            "a pod", lambda: api.send("GET", f"{PODS}/{name}")["status"]["phase"] == "Running", pause=0.02
+        )
+
+    took = median(milliseconds(create_and_wait) for _ in range(ROUNDS))
+    api.raw("DELETE", PODS)
+    wait_for("the pods' end", lambda: not api.send("GET", PODS)["items"], pause=0.5)
+    return {"A whole pod's start without a claim, ms": took}
 
 
 def _restart(api: Api, driver: Driver) -> Figures:

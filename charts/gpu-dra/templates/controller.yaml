@@ -48,7 +48,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
-          {{- include "gpu-dra.resources" (list $controller.resources "10m" "32Mi") | nindent 10 }}
+          {{- include "gpu-dra.resources" (list $controller.resources "10m" "64Mi") | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
 ---
 apiVersion: v1
