@@ -1,4 +1,4 @@
-"""One driver after the other on one node, with the same NVML and the same driver files."""
+"""The drivers in turns on one node, with the same NVML and the same driver files."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ from .figures import milliseconds, print_table, progress, wait_for
 
 CALLS = 60
 ROUNDS = 9
-BURSTS = 15
+BURSTS = 5
 REST_SECONDS = 60
 # As many as our chart asks of the kubelet in that time.
 PROBES = 18
@@ -31,18 +31,21 @@ def run(root: Path | None, go: tuple[Path, Path] | None) -> None:
     labels = {"resource.kubernetes.io/admin-access": "true"}
     api.send("PATCH", "/api/v1/namespaces/default", {"metadata": {"labels": labels}})
 
-    with drivers.running(api, drivers.our_command(root)) as driver:
+    commands = [drivers.our_command(root), *([drivers.go_command(root, *go) + NO_RATE_LIMIT] if go else [])]
+    with drivers.running(api, commands[0]) as driver:
         ours = _measure(api, driver, drivers.PROGRAMS / "gpu-dra", drivers.PROGRAMS / "gpu-dra-hook")
-        ours |= _with_held_claims(api, driver, [200, 2000], ROUNDS)
+        ours |= _with_held_claims(api, driver, [0, 200, 2000], ROUNDS)
     ours |= _pod_start(api)
+    calls = _calls_in_turns(api, commands)
+    ours = calls[0] | ours
     if not go:
         return print_table(["Median", "gpu-dra"], ours.items())
 
-    with drivers.running(api, drivers.go_command(root, *go) + NO_RATE_LIMIT) as driver:
+    with drivers.running(api, commands[1]) as driver:
         # Its time grows with each claim that it holds, so that 2,000 would take hours.
-        lifted = _measure(api, driver, *go) | _with_held_claims(api, driver, [200], rounds=1)
+        lifted = calls[1] | _measure(api, driver, *go) | _with_held_claims(api, driver, [200], rounds=1)
     with drivers.running(api, drivers.go_command(root, *go)) as driver:
-        shipped = _calls(api, driver, rounds=1)
+        shipped = _calls(api, driver)
     ratios = {name: lifted[name] / ours[name] for name in lifted if ours[name] > 0 and lifted[name] > 0}
     print_table(
         ["Median", "gpu-dra", "Go, no rate limit", "Ratio", "Go, as shipped"],
@@ -52,13 +55,7 @@ def run(root: Path | None, go: tuple[Path, Path] | None) -> None:
 
 def _measure(api: Api, driver: Driver, *programs: Path) -> Figures:
     size = {"Plugin and hook, MB": sum(program.stat().st_size for program in programs) / 1e6}
-    return (
-        _at_rest(api, driver)
-        | _calls(api, driver)
-        | _container_start(api, driver)
-        | _restart(api, driver)
-        | size
-    )
+    return _at_rest(api, driver) | _container_start(api, driver) | size
 
 
 def _at_rest(api: Api, driver: Driver) -> Figures:
@@ -79,26 +76,33 @@ def _at_rest(api: Api, driver: Driver) -> Figures:
     }
 
 
-def _back_to_back(api: Api, driver: Driver, rounds: int) -> list[float]:
-    """Reading a claim, preparing it and unpreparing it. Shared cores have slow spells, so each is a median of medians."""
+def _calls_in_turns(api: Api, commands: list[list[str]]) -> list[Figures]:
+    """Shared cores have slow spells. So the drivers alternate, and each figure is the median of its turns."""
+    progress("prepares, unprepares and restarts")
 
-    def one_round() -> list[float]:
-        claims = [api.allocate(gpu) for gpu in islice(cycle(api.whole_gpus()), CALLS)]
-        time.sleep(1)
-        reads = [milliseconds(partial(api.raw, "GET", f"{CLAIMS}/{claim['name']}")) for claim in claims]
-        calls = [
-            [milliseconds(partial(call, claim)) for call in (driver.prepare, driver.unprepare)]
-            for claim in claims
-        ]
-        return [median(times) for times in (reads, *zip(*calls, strict=True))]
+    def turn(command: list[str]) -> Figures:
+        with drivers.running(api, command) as driver:
+            return _calls(api, driver) | _restart(api, driver)
 
-    return [median(figures) for figures in zip(*(one_round() for _ in range(rounds)), strict=True)]
+    turns = zip(*([turn(command) for command in commands] for _ in range(ROUNDS)), strict=True)
+    return [{name: median(figures[name] for figures in own) for name in own[0]} for own in turns]
 
 
-def _calls(api: Api, driver: Driver, rounds: int = ROUNDS) -> Figures:
-    progress("prepare and unprepare")
+def _back_to_back(api: Api, driver: Driver) -> list[float]:
+    """Reading a claim, preparing it and unpreparing it."""
+    claims = [api.allocate(gpu) for gpu in islice(cycle(api.whole_gpus()), CALLS)]
+    time.sleep(1)
+    reads = [milliseconds(partial(api.raw, "GET", f"{CLAIMS}/{claim['name']}")) for claim in claims]
+    calls = [
+        [milliseconds(partial(call, claim)) for call in (driver.prepare, driver.unprepare)]
+        for claim in claims
+    ]
+    return [median(times) for times in (reads, *zip(*calls, strict=True))]
+
+
+def _calls(api: Api, driver: Driver) -> Figures:
     names = ["One API read, ms", "Prepare, ms", "Unprepare, ms"]
-    figures = dict(zip(names, _back_to_back(api, driver, rounds), strict=True))
+    figures = dict(zip(names, _back_to_back(api, driver), strict=True))
     figures["A prepare of no claim, ms"] = median(milliseconds(driver.prepare_nothing) for _ in range(CALLS))
     gpus = api.whole_gpus()
     with ThreadPoolExecutor(len(gpus)) as threads:
@@ -149,18 +153,11 @@ def _pod_start(api: Api) -> Figures:
 
 
 def _restart(api: Api, driver: Driver) -> Figures:
-    progress("restarts")
-    gpu = api.whole_gpus()[0]
-
-    def until_the_first_prepare() -> float:
-        claim = api.allocate(gpu)
-        driver.stop()
-        took = milliseconds(driver.start) + milliseconds(partial(driver.prepare, claim))
-        driver.unprepare(claim)
-        time.sleep(1)
-        return took
-
-    return {"Restart to serving, ms": median(until_the_first_prepare() for _ in range(ROUNDS))}
+    claim = api.allocate(api.whole_gpus()[0])
+    driver.stop()
+    took = milliseconds(driver.start) + milliseconds(partial(driver.prepare, claim))
+    driver.unprepare(claim)
+    return {"Restart to serving, ms": took}
 
 
 def _with_held_claims(api: Api, driver: Driver, counts: list[int], rounds: int) -> Figures:
@@ -171,5 +168,7 @@ def _with_held_claims(api: Api, driver: Driver, counts: list[int], rounds: int) 
         for _ in range(held, count):
             driver.prepare(api.allocate(gpu, admin_access=True))
         time.sleep(SETTLE_SECONDS)
-        figures[f"Prepare with {count:,} claims held, ms"] = _back_to_back(api, driver, rounds)[1]
+        figures[f"Prepare with {count:,} claims held, ms"] = median(
+            _back_to_back(api, driver)[1] for _ in range(rounds)
+        )
     return figures

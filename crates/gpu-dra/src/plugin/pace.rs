@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use nvidia::Fabric;
+use nvidia::{Fabric, Inventory};
 use tokio::sync::watch;
 
 use crate::faults::Faults;
@@ -60,11 +60,7 @@ impl Pace {
             _ if inventory.gpus.iter().any(|gpu| !gpu.mig.instances.is_empty()) => ROUTINE_LOOK,
             _ => LONGEST_LIFE,
         };
-        self.trust = match inventory {
-            _ if inventory.fabric != Fabric::Absent => FABRIC_TRUST,
-            _ if inventory.gpus.iter().any(|gpu| gpu.mig.supported) => MIG_MODE_TRUST,
-            _ => LONGEST_LIFE,
-        };
+        self.trust = trust_in(inventory);
     }
 
     /// Until the next check of the files. `None` if a look is due.
@@ -74,4 +70,17 @@ impl Pace {
         let pause = (self.looked_at.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         due.checked_duration_since(Instant::now()).map(|left| left.min(pause))
     }
+}
+
+fn trust_in(inventory: &Inventory) -> Duration {
+    match inventory {
+        _ if inventory.fabric != Fabric::Absent => FABRIC_TRUST,
+        _ if inventory.gpus.iter().any(|gpu| gpu.mig.supported) => MIG_MODE_TRUST,
+        _ => LONGEST_LIFE,
+    }
+}
+
+/// How often the health watch should confirm a look. It gets to that only after a pulse.
+pub fn confirmation_interval(inventory: &Inventory) -> Duration {
+    trust_in(inventory) * 2 / 3
 }

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, TrySendError};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use serde::Serialize;
@@ -18,18 +19,25 @@ static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();
 
 /// Answers an [`Nvml`](crate::Nvml) on the socket that is standard input, until that closes.
 ///
-/// Each request has its own thread, so one stuck GPU delays no other. The caller should exit as soon
+/// No request waits for another, so one stuck GPU delays no other. The caller should exit as soon
 /// as this returns: threads may still be stuck, and the kernel releases what NVML holds.
 pub fn serve_worker() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let answers = Arc::new(Mutex::new(socket.try_clone()?));
+    // One thread waits for the next request, so that a watch at rest starts none.
+    let (to_the_idle, idle) = mpsc::sync_channel(0);
+    let idle = Arc::new(Mutex::new(idle));
     for line in BufReader::new(socket).lines() {
-        let Numbered { id, body } = serde_json::from_str(&line?)?;
-        let answers = answers.clone();
-        std::thread::Builder::new().spawn(move || -> io::Result<()> {
+        let Err(TrySendError::Full(first)) = to_the_idle.try_send(serde_json::from_str(&line?)?) else {
+            continue;
+        };
+        let (answers, idle) = (answers.clone(), idle.clone());
+        let later = std::iter::from_fn(move || idle.try_lock().ok()?.recv().ok());
+        let reply = move |Numbered { id, body }| -> io::Result<()> {
             let line = serde_json::to_string(&Numbered { id, body: answer(body) })? + "\n";
             answers.lock().unwrap_or_else(PoisonError::into_inner).write_all(line.as_bytes())
-        })?;
+        };
+        std::thread::Builder::new().spawn(move || std::iter::once(first).chain(later).try_for_each(reply))?;
     }
     Ok(())
 }

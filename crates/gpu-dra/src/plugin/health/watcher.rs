@@ -20,7 +20,7 @@ use crate::faults::Faults;
 use crate::faults::REMAP_FAILED;
 use crate::node::Node;
 use crate::node::NodeState;
-use crate::plugin::Metrics;
+use crate::plugin::{Metrics, pace};
 use crate::wishes::{REPAIRED, Wishes};
 
 /// The least that a round takes, so that a storm of XIDs or a worker that keeps crashing can't take a core.
@@ -29,8 +29,6 @@ const START_RETRY: Duration = Duration::from_secs(2);
 /// A watch that may miss XIDs is replaced, less and less often: some cards never report any.
 const DEAF_RETRIES: RangeInclusive<Duration> = Duration::from_secs(5)..=Duration::from_secs(3600);
 const FIRST_START_LIMIT: Duration = Duration::from_secs(5);
-/// With the wait for the next pulse, less than the shortest time for which the monitor trusts a look.
-const CONFIRMATION_INTERVAL: Duration = Duration::from_secs(10);
 /// A workload that keeps crashing must not flood the API server.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
 
@@ -167,7 +165,7 @@ impl Run {
             if !is_watched_alike(latest, node) || has_failure && latest.seen_at > node.seen_at {
                 return Some(sentinel);
             }
-            if !has_failure && compared_at.elapsed() >= CONFIRMATION_INTERVAL {
+            if !has_failure && compared_at.elapsed() >= pace::confirmation_interval(&latest.inventory) {
                 compared_at = Instant::now();
                 if sentinel.confirms(&latest.inventory) {
                     self.setup.confirmed_at.send_replace(compared_at);
