@@ -44,7 +44,16 @@ def run(node_counts: list[int]) -> None:
             api.raw("DELETE", SLICES)
             api.raw("DELETE", "/api/v1/nodes?labelSelector=bench=copy")
     print_table(
-        ["Offer", "Nodes", "Stored KiB for each", "Scheduling a claim, ms", "`status`, s", "`status`, MiB"],
+        [
+            "Offer",
+            "Nodes",
+            "Stored KiB for each",
+            "Scheduling a claim, ms",
+            "`status`, s",
+            "`status`, MiB",
+            "Scheduler, MiB",
+            "API server, MiB",
+        ],
         rows,
     )
 
@@ -61,24 +70,33 @@ def _add_node(api: Api, name: str, slices: list[Object]) -> None:
 def _measure(api: Api, device_class: str) -> Row:
     time.sleep(10)
     scheduling = median(_schedule(api, device_class) for _ in range(ROUNDS))
+    memory = [
+        _mebibytes(int((drivers.SCRATCH / "pids" / name).read_text()))
+        for name in ("kube-scheduler", "kube-apiserver")
+    ]
     status = _run_status()
     api.raw("DELETE", f"{PODS}?gracePeriodSeconds=0")
     api.raw("DELETE", CLAIMS)
     wait_for("the claims' end", lambda: not api.send("GET", CLAIMS)["items"], pause=0.5)
-    return [scheduling, *status]
+    return [scheduling, *status, *memory]
+
+
+def _mebibytes(pid: int) -> float:
+    """A process's peak so far. One that has ended has none."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
 
 
 def _run_status() -> tuple[float, float]:
     """Its seconds and its peak in MiB. What wait4 reports would include this process's memory."""
-    begun, peak = time.perf_counter(), 0
+    begun, peak = time.perf_counter(), 0.0
     with subprocess.Popen([drivers.PROGRAMS / "gpu-dra", "status"], stdout=subprocess.DEVNULL) as status:
         while status.poll() is None:
-            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{status.pid}/status").read_text()):
-                peak = int(found[1])
+            peak = max(peak, _mebibytes(status.pid))
             time.sleep(0.005)
     if status.returncode:
         raise RuntimeError("gpu-dra status has failed")
-    return time.perf_counter() - begun, peak / 1024
+    return time.perf_counter() - begun, peak
 
 
 def _schedule(api: Api, device_class: str) -> float:
