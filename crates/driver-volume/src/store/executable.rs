@@ -1,7 +1,8 @@
 //! Programs that the host's runtime must be able to run.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::StatVfsMountFlags;
@@ -12,8 +13,8 @@ use super::{StoreError, failed_to, write};
 
 /// Copies the program `source` to `target` atomically, unless that is the same already.
 pub fn install_program(source: &Path, target: &Path) -> Result<(), StoreError> {
-    let program = fs::read(source).map_err(failed_to("read", source))?;
-    if fs::read(target).is_ok_and(|installed| installed == program) {
+    let program = File::open(source).map_err(failed_to("read", source))?;
+    if File::open(target).and_then(|installed| have_same_content(&program, &installed)).unwrap_or(false) {
         return Ok(());
     }
     let (directory, staged) = (target.parent().unwrap_or(target), target.with_extension("new"));
@@ -22,12 +23,30 @@ pub fn install_program(source: &Path, target: &Path) -> Result<(), StoreError> {
         let lock = File::open(directory)?;
         lock.lock()?;
         let _ = fs::remove_file(&staged);
-        write::file(&staged, 0o755, |file| file.write_all(&program))?;
+        write::file(&staged, 0o755, |file| io::copy(&mut &program, file).map(drop))?;
         label::apply(&staged, Label::HostProgram)?;
         fs::rename(&staged, target)?;
         lock.sync_all()
     };
     install().map_err(failed_to("install", target))
+}
+
+/// In pieces: the allocator would keep the room for two whole programs for good.
+fn have_same_content(one: &File, other: &File) -> io::Result<bool> {
+    const PIECE_BYTES: usize = 32 << 10;
+    let (size, mut ours, mut theirs) = (one.metadata()?.len(), [0; PIECE_BYTES], [0; PIECE_BYTES]);
+    if size != other.metadata()?.len() {
+        return Ok(false);
+    }
+    for start in (0..size).step_by(PIECE_BYTES) {
+        let length = usize::try_from(size - start).map_or(PIECE_BYTES, |left| left.min(PIECE_BYTES));
+        one.read_exact_at(&mut ours[..length], start)?;
+        other.read_exact_at(&mut theirs[..length], start)?;
+        if ours[..length] != theirs[..length] {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// Makes `directory` executable where its filesystem is mounted `noexec`, as `/var` is on some hosts.

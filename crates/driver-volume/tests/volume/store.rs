@@ -123,3 +123,18 @@ fn the_first_manifest_format_opens_also_with_later_fields() {
         ["nvidia-smi", "libcuda.so"]
     );
 }
+
+#[test]
+fn a_program_is_installed_again_if_even_its_last_byte_differs_and_not_otherwise() {
+    let directory = tempfile::tempdir().unwrap();
+    let [source, target] = ["source", "bin/target"].map(|name| directory.path().join(name));
+    let install = |last: u8| {
+        let program = [vec![7; 100_000], vec![last]].concat();
+        fs::write(&source, &program).unwrap();
+        driver_volume::install_program(&source, &target).unwrap();
+        assert!(fs::read(&target).unwrap() == program);
+        target.metadata().unwrap().ino()
+    };
+    let [first, same, changed] = [1, 1, 2].map(install);
+    assert!(first == same && same != changed);
+}
