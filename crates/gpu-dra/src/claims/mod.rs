@@ -39,8 +39,7 @@ use status::StatusQueue;
 use tokio::sync::watch;
 
 use crate::faults::Faults;
-use crate::node::Node;
-use crate::node::NodeState;
+use crate::node::{Node, NodeState};
 
 /// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
 const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);

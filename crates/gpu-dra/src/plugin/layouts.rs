@@ -15,8 +15,7 @@ use crate::cli::{LayoutMode, MigOptions, NodeOptions};
 use crate::devices::{Use, gpu_name, is_on};
 use crate::layout::{self, Layout, Target, Verdict};
 use crate::news::News;
-use crate::node::Node;
-use crate::node::NodeState;
+use crate::node::{Node, NodeState};
 use crate::rivals::DevicePlugins;
 use crate::{DRIVER_NAME, Fatal};
 

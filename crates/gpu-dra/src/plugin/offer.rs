@@ -17,8 +17,7 @@ use crate::devices::{Site, Use, gpu_name, make_shareable, sort_for_packing};
 use crate::faults::Faults;
 use crate::layout::Layout;
 use crate::news::News;
-use crate::node::Node;
-use crate::node::NodeState;
+use crate::node::{Node, NodeState};
 use crate::rivals::DevicePlugins;
 
 /// For what no channel announces: device plugins, and which NVLink groups are in use.

@@ -35,15 +35,11 @@ impl Retention {
         let _ = fs::remove_file(self.lists.join(volume));
     }
 
-    /// Whether the store has any volume besides the current one. If in doubt, it has.
-    pub fn has_old_volumes(&self) -> bool {
-        Store::open(&self.store).and_then(|store| store.names()).map_or(true, |names| names.len() > 1)
-    }
-
-    /// Removes the old volumes that no claim can be using.
-    pub fn collect(&self, current: &str) -> Result<(), Fatal> {
+    /// Removes the old volumes that no claim can be using. Returns whether any is left.
+    pub fn collect(&self, current: &str) -> Result<bool, Fatal> {
         let mut noticed = self.noticed.lock().unwrap_or_else(PoisonError::into_inner);
         let store = Store::open(&self.store)?;
+        let mut any_is_left = false;
         for volume in store.names()?.into_iter().filter(|volume| volume != current) {
             // The other pod of a rollout may be serving a volume that this one would not choose.
             if store.is_in_use(&volume) {
@@ -56,9 +52,11 @@ impl Retention {
                 tracing::info!(volume, "removed an old library volume");
                 noticed.remove(&volume);
                 fs::remove_file(self.lists.join(volume))?;
+                continue;
             }
+            any_is_left = true;
         }
-        Ok(())
+        Ok(any_is_left)
     }
 
     /// A list that is missing or damaged is made anew, which can only keep the volume longer.

@@ -66,8 +66,10 @@ impl Upkeep {
         if let NodeState::Ready(node) = state {
             // An old volume may go only when no new container can get it.
             let synced = self.files.base.sync(node).map_err(Fatal::from);
-            failures.extend(synced.and_then(|()| self.retention.collect(node.volume.name())).err());
-            has_old_volumes = self.retention.has_old_volumes();
+            match synced.and_then(|()| self.retention.collect(node.volume.name())) {
+                Ok(any_is_left) => has_old_volumes = any_is_left,
+                Err(failure) => failures.push(failure),
+            }
         }
         // A new stamp may be of a file that has gone since the sync.
         let is_undisturbed = self.has_same_base_spec();

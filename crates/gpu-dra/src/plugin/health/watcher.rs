@@ -14,12 +14,8 @@ use tokio::sync::{oneshot, watch};
 
 use super::Register;
 use crate::devices::{Site, gpu_name};
-use crate::faults::Cause;
-use crate::faults::Fault;
-use crate::faults::Faults;
-use crate::faults::REMAP_FAILED;
-use crate::node::Node;
-use crate::node::NodeState;
+use crate::faults::{Cause, Fault, Faults, REMAP_FAILED};
+use crate::node::{Node, NodeState};
 use crate::plugin::{Metrics, pace};
 use crate::wishes::{REPAIRED, Wishes};
 

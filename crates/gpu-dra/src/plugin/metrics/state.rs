@@ -12,8 +12,7 @@ use super::{Labels, Metrics, enforcement, labels};
 use crate::DRIVER_NAME;
 use crate::claims::{HeldDevice, Ledger};
 use crate::devices::gpu_name;
-use crate::faults::Fault;
-use crate::faults::Faults;
+use crate::faults::{Fault, Faults};
 use crate::node::NodeState;
 
 #[derive(Clone)]
