@@ -45,6 +45,7 @@ struct State {
     watched: Vec<String>,
     availability: Availability,
     status_availability: Availability,
+    broken_path: String,
     admit: Option<fn(&mut Value)>,
     minor: u32,
 }
@@ -144,6 +145,11 @@ impl ApiServer {
         self.state().status_availability = availability;
     }
 
+    /// Says 500 to every request for this path, as for an object whose admission webhook is down.
+    pub fn break_path(&self, path: &str) {
+        self.state().broken_path = path.into();
+    }
+
     /// Forgets the requests and changes so far, which a long run would otherwise pile up.
     pub fn forget_history(&self) {
         let mut state = self.state();
@@ -226,6 +232,7 @@ impl State {
         let version = |object: &Value| object["metadata"]["resourceVersion"].clone();
         match *method {
             _ if self.availability_of(path) == Availability::Starting => Err(StatusCode::NOT_FOUND),
+            _ if path == self.broken_path => Err(StatusCode::INTERNAL_SERVER_ERROR),
             Method::GET if path == "/version" => {
                 Ok(json!({"major": "1", "minor": format!("{}+", self.minor)}))
             }

@@ -1,6 +1,6 @@
 //! Writes each prepared device's real identity into its claim's status, off the prepare path.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -32,6 +32,13 @@ impl StatusQueue {
         self.grown.notify_one();
     }
 
+    /// A round ends at the first failure. The next starts behind it, so that one claim can't hold up the rest.
+    fn take_from_after(&self, last_failed: &str) -> VecDeque<String> {
+        let mut due = VecDeque::from_iter(std::mem::take(&mut *self.due()));
+        due.rotate_left(due.partition_point(|uid| uid.as_str() <= last_failed));
+        due
+    }
+
     fn due(&self) -> MutexGuard<'_, BTreeSet<String>> {
         self.due.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -40,14 +47,15 @@ impl StatusQueue {
 impl Preparer {
     /// Every instance runs this for its own prepares. The owner adds what an earlier one may have left.
     pub async fn write_statuses(self: Arc<Self>) -> Infallible {
-        let mut has_warned = false;
+        let (mut has_warned, mut last_failed) = (false, String::new());
         loop {
             self.statuses.grown.notified().await;
             sleep(DELAY).await;
-            let mut due = std::mem::take(&mut *self.statuses.due());
-            while let Some(uid) = due.pop_first() {
+            let mut due = self.statuses.take_from_after(&last_failed);
+            while let Some(uid) = due.pop_front() {
                 match self.write_status(&uid).await {
                     Err(ClaimError::Unreachable(_)) => {
+                        last_failed.clone_from(&uid);
                         self.statuses.add(due.into_iter().chain([uid]));
                         break;
                     }

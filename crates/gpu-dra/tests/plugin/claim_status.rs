@@ -6,8 +6,10 @@ use testkit::{Availability, Host, NODE, result, wait_for, wait_until};
 use crate::host_with;
 use crate::mig::{ON_DEMAND, first_uuid, small};
 
+const CLAIMS: &str = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims";
+
 fn wait_for_status(host: &Host, claim: &str) -> Value {
-    let path = format!("/apis/resource.k8s.io/v1/namespaces/default/resourceclaims/{claim}");
+    let path = format!("{CLAIMS}/{claim}");
     wait_for("the status", || host.api.get(&path).unwrap()["status"]["devices"].take(), Value::is_array)
 }
 
@@ -50,4 +52,17 @@ fn no_prepare_waits_for_a_write_and_a_failed_one_is_made_up_for() {
     for (gpu, claim) in ["a", "b"].into_iter().enumerate() {
         assert_eq!(wait_for_status(&host, claim)[0]["data"]["uuid"], host.uuid(gpu));
     }
+}
+
+#[test]
+fn a_claim_whose_write_always_fails_holds_up_no_other() {
+    let host = host_with("l4", 2);
+    let (_plugin, kubelet) = host.start(&[]);
+    host.api.break_path(&format!("{CLAIMS}/a/status"));
+    kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
+    kubelet.prepare(&host.claim("b", &["gpu-1"])).unwrap();
+    assert_eq!(wait_for_status(&host, "b")[0]["data"]["uuid"], host.uuid(1));
+
+    host.api.break_path("");
+    assert_eq!(wait_for_status(&host, "a")[0]["data"]["uuid"], host.uuid(0));
 }
