@@ -1,5 +1,6 @@
 //! The hooks that let a container open its devices under enforcement.
 
+use std::cell::LazyCell;
 use std::path::PathBuf;
 
 use cdi::{ContainerEdits, HookName, Spec, SpecDir};
@@ -19,11 +20,11 @@ pub struct GrantHook {
 impl GrantHook {
     /// Gives each device that has nodes its hook, or takes that away.
     pub fn apply(&self, mut spec: Spec) -> Spec {
-        let is_needed = self.is_needed();
+        let is_needed = LazyCell::new(|| self.is_needed());
         for edits in spec.devices.iter_mut().map(|device| &mut device.container_edits) {
             edits.hooks.retain(|hook| hook.hook_name != HookName::CreateRuntime);
             let grant = hook::Grant { devices: numbers(edits).collect() };
-            if is_needed && !grant.devices.is_empty() {
+            if !grant.devices.is_empty() && *is_needed {
                 edits.hooks.push(edits::hook(HookName::CreateRuntime, &self.program, grant.to_arguments()));
             }
         }
