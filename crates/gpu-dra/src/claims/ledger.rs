@@ -16,10 +16,11 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::locks::Lock;
+use super::locks::{self, Lock, open_directory, open_file};
 use super::record::{self, HeldDevice, Record, Unreadable};
 
 const STAGING: &str = "new";
+const CLAIM_LOCKS: &str = "claims";
 const USUAL_RECORD_BYTES: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
@@ -61,7 +62,10 @@ impl Ledger {
         {
             fs::create_dir_all(&path).map_err(at(&path))?;
         }
-        Ok(Self::at(directory))
+        let ledger = Self::at(directory);
+        // Now, since an unprepare has to work on a disk that has filled up by then.
+        let _ = ledger.lock_file(CLAIM_LOCKS, Ok);
+        Ok(ledger)
     }
 
     /// Makes no directory, for those who only read.
@@ -71,19 +75,16 @@ impl Ledger {
 
     /// Orders everything that is done to one claim.
     pub async fn lock_claim(&self, uid: &str) -> Result<Lock, StateError> {
-        let path = self.claim_lock_path(uid);
-        Lock::transient(&path, Duration::from_millis(20)).await.map_err(at(&path))
+        locks::poll(Duration::from_millis(20), || self.try_lock_claim(uid)).await
     }
 
     pub fn try_lock_claim(&self, uid: &str) -> Result<Option<Lock>, StateError> {
-        let path = self.claim_lock_path(uid);
-        Lock::try_transient(&path).map_err(at(&path))
+        self.lock_file(CLAIM_LOCKS, |file| Lock::name_if_free(file, uid))
     }
 
     /// Waits to become the one instance that publishes and cleans up.
     pub async fn lock_ownership(&self) -> Result<Lock, StateError> {
-        let path = self.directory.join("locks/owner");
-        Lock::transient(&path, Duration::from_millis(250)).await.map(Lock::lasting).map_err(at(&path))
+        locks::poll(Duration::from_millis(250), || self.lock_file("owner", Lock::if_free)).await
     }
 
     /// For [`nvidia::Nvml::taking_turns_in`].
@@ -92,13 +93,11 @@ impl Ledger {
     }
 
     pub fn lock_takeover(&self) -> Result<Lock, StateError> {
-        let path = self.directory.join("locks/takeover");
-        Lock::wait(&path).map_err(at(&path))
+        self.lock_file("takeover", Lock::wait)
     }
 
     pub fn lock_base_spec(&self) -> Result<Lock, StateError> {
-        let path = self.directory.join("locks/base-spec");
-        Lock::wait(&path).map_err(at(&path))
+        self.lock_file("base-spec", Lock::wait)
     }
 
     pub fn has(&self, uid: &str) -> bool {
@@ -125,7 +124,7 @@ impl Ledger {
 
     pub fn lock_gpu(&self, gpu: &str) -> Result<Lock, StateError> {
         let directory = self.holders_of(gpu);
-        Lock::wait_on_directory(&directory).map_err(at(&directory))
+        open_directory(&directory).and_then(Lock::wait).map_err(at(&directory))
     }
 
     pub fn lock_gpus(&self, record: &Record) -> Result<Vec<Lock>, StateError> {
@@ -171,11 +170,9 @@ impl Ledger {
         entries.chain([self.staging_path(uid), self.record_path(uid)]).try_for_each(|path| remove(&path))
     }
 
-    /// Removes the lock files and half-written records that kills have left.
+    /// Removes the half-written records that kills have left.
     pub(super) fn remove_leftovers(&self) -> Result<(), StateError> {
-        let (locks, claims) = (list(&self.directory.join("locks"))?, list(&self.directory.join("claims"))?);
-        let locked = locks.iter().filter_map(|name| name.strip_prefix("claim-"));
-        for uid in locked.chain(claims.iter().filter_map(|name| name.strip_suffix(".new"))) {
+        for uid in list(&self.directory.join("claims"))?.iter().filter_map(|name| name.strip_suffix(".new")) {
             if let Some(_lock) = self.try_lock_claim(uid)? {
                 remove(&self.staging_path(uid))?;
             }
@@ -256,8 +253,9 @@ impl Ledger {
         self.record_path(uid).with_extension(STAGING)
     }
 
-    fn claim_lock_path(&self, uid: &str) -> PathBuf {
-        self.directory.join(format!("locks/claim-{uid}"))
+    fn lock_file<T>(&self, name: &str, take: impl FnOnce(File) -> io::Result<T>) -> Result<T, StateError> {
+        let path = self.lock_directory().join(name);
+        open_file(&path).and_then(take).map_err(at(&path))
     }
 
     pub(super) fn holders_of(&self, gpu: &str) -> PathBuf {

@@ -3,91 +3,90 @@
 //! They are taken in this order: a claim's, its GPUs' by UUID, then NVML's or the base spec's.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::{CWD, RenameFlags, renameat_with};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 
-/// A lock file that is kept for when no new one can be made.
-const SPARE: &str = "spare";
+use super::seal::fnv1a;
 
 /// Held until dropped, or until the process dies.
 pub struct Lock {
-    _file: File,
-    /// Claims come and go, so their lock files must too.
-    remove: Option<PathBuf>,
+    file: File,
+    /// The one byte that is locked, if it is not the whole file.
+    byte: Option<i64>,
 }
 
 impl Lock {
-    /// Blocks until it has the lock of a file that stays.
-    pub fn wait(path: &Path) -> io::Result<Self> {
-        Self::wait_on(open(path)?)
-    }
-
-    /// The same for a directory.
-    pub fn wait_on_directory(path: &Path) -> io::Result<Self> {
-        Self::wait_on(File::open(path).or_else(|_| fs::create_dir_all(path).and_then(|()| File::open(path)))?)
-    }
-
-    fn wait_on(file: File) -> io::Result<Self> {
+    pub fn wait(file: File) -> io::Result<Self> {
         file.lock()?;
-        Ok(Self { _file: file, remove: None })
+        Ok(Self { file, byte: None })
     }
 
-    /// Takes a lock whose file exists only while it is held. Dropping the future gives up the wait.
-    pub async fn transient(path: &Path, longest_pause: Duration) -> io::Result<Self> {
-        let mut pause = Duration::from_millis(1);
-        loop {
-            if let Some(lock) = Self::try_transient(path)? {
-                return Ok(lock);
-            }
-            tokio::time::sleep(pause).await;
-            pause = longest_pause.min(pause * 2);
-        }
-    }
-
-    pub fn try_transient(path: &Path) -> io::Result<Option<Self>> {
-        let file = open(path).or_else(|error| match error.kind() {
-            // An unprepare has to work on a disk without a free inode, since it frees some.
-            ErrorKind::StorageFull => {
-                move_to_free_name(&path.with_file_name(SPARE), path).or(Err(error)).and_then(|()| open(path))
-            }
-            _ => Err(error),
-        })?;
-        // The holder before may have taken the file away since it was opened.
-        let is_in_place = || {
-            Ok::<_, io::Error>(Some(file.metadata()?.ino()) == path.metadata().ok().map(|named| named.ino()))
-        };
+    pub fn if_free(file: File) -> io::Result<Option<Self>> {
         match file.try_lock() {
-            Ok(()) if is_in_place()? => Ok(Some(Self { _file: file, remove: Some(path.into()) })),
-            Ok(()) | Err(TryLockError::WouldBlock) => Ok(None),
+            Ok(()) => Ok(Some(Self { file, byte: None })),
+            Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error),
         }
     }
 
-    /// Has the file stay, so that the next holder needs no room on the disk.
-    pub fn lasting(mut self) -> Self {
-        self.remove = None;
-        self
+    /// Locks the byte that `name` hashes to. So one empty file serves any number of names, even on a full disk.
+    pub fn name_if_free(file: File, name: &str) -> io::Result<Option<Self>> {
+        let byte = byte_of(name);
+        match set_byte_lock(&file, byte, libc::F_WRLCK) {
+            Ok(()) => Ok(Some(Self { file, byte: Some(byte) })),
+            Err(Errno::EAGAIN | Errno::EACCES) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        if let Some(path) = &self.remove {
-            let _ = move_to_free_name(path, &path.with_file_name(SPARE)).or_else(|_| fs::remove_file(path));
+        // Closing would not do: a child that is being started has a copy of the descriptor.
+        match self.byte {
+            Some(byte) => drop(set_byte_lock(&self.file, byte, libc::F_UNLCK)),
+            None => drop(self.file.unlock()),
         }
     }
 }
 
-fn open(path: &Path) -> io::Result<File> {
+/// Tries until it has the lock. Dropping the future gives up the wait.
+pub async fn poll<E>(
+    longest_pause: Duration,
+    attempt: impl Fn() -> Result<Option<Lock>, E>,
+) -> Result<Lock, E> {
+    let mut pause = Duration::from_millis(1);
+    loop {
+        if let Some(lock) = attempt()? {
+            return Ok(lock);
+        }
+        tokio::time::sleep(pause).await;
+        pause = longest_pause.min(pause * 2);
+    }
+}
+
+pub fn open_file(path: &Path) -> io::Result<File> {
     File::options().create(true).append(true).open(path)
 }
 
-fn move_to_free_name(from: &Path, to: &Path) -> io::Result<()> {
-    Ok(renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
+pub fn open_directory(path: &Path) -> io::Result<File> {
+    File::open(path).or_else(|_| fs::create_dir_all(path).and_then(|()| File::open(path)))
+}
+
+fn byte_of(name: &str) -> i64 {
+    (fnv1a(name.as_bytes()) >> 1).cast_signed()
+}
+
+/// Such a lock belongs to the open file and not to the process, so it holds between threads too.
+fn set_byte_lock(file: &File, byte: i64, kind: libc::c_int) -> nix::Result<()> {
+    let l_type = kind.try_into().map_err(|_| Errno::EINVAL)?;
+    let range = libc::flock { l_type, l_whence: 0, l_start: byte, l_len: 1, l_pid: 0 };
+    fcntl(file, FcntlArg::F_OFD_SETLK(&range)).map(drop)
 }
 
 #[cfg(test)]
@@ -96,18 +95,39 @@ mod tests {
 
     use super::*;
 
+    fn try_name(directory: &Path, name: &str) -> Option<Lock> {
+        Lock::name_if_free(open_file(&directory.join("names")).unwrap(), name).unwrap()
+    }
+
     #[test]
-    fn a_transient_lock_has_one_holder_and_leaves_no_file() {
-        let directory = tempfile::tempdir().unwrap();
-        let (path, is_held) = (directory.path().join("lock"), AtomicBool::new(false));
+    fn a_name_has_one_holder_at_a_time_and_holds_up_no_other() {
+        let (directory, is_held) = (tempfile::tempdir().unwrap(), AtomicBool::new(false));
+        let _other = try_name(directory.path(), "b").unwrap();
         let contend = || {
-            for _lock in std::iter::repeat_with(|| Lock::try_transient(&path).unwrap()).flatten().take(300) {
+            for _lock in std::iter::repeat_with(|| try_name(directory.path(), "a")).flatten().take(300) {
                 assert!(!is_held.swap(true, Ordering::SeqCst));
                 std::thread::yield_now();
                 is_held.store(false, Ordering::SeqCst);
             }
         };
+        assert!(try_name(directory.path(), "a").is_some());
         std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(contend))));
-        assert!(!path.exists());
+        assert!(try_name(directory.path(), "b").is_none());
+    }
+
+    #[test]
+    fn a_lock_ends_when_dropped_although_a_child_has_its_descriptor() {
+        let directory = tempfile::tempdir().unwrap();
+        let try_whole = || Lock::if_free(open_directory(directory.path()).unwrap()).unwrap();
+        let locks = [try_name(directory.path(), "a").unwrap(), try_whole().unwrap()];
+        let _copies = locks.each_ref().map(|lock| lock.file.try_clone().unwrap());
+        assert!(try_name(directory.path(), "a").is_none() && try_whole().is_none());
+        drop(locks);
+        assert!(try_name(directory.path(), "a").is_some() && try_whole().is_some());
+    }
+
+    #[test]
+    fn every_release_locks_the_same_byte_for_a_name() {
+        assert_eq!(byte_of("a"), 0x57b1_ee26_4300_f646);
     }
 }

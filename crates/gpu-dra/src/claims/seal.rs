@@ -7,10 +7,14 @@ pub const FIELD: &str = "checksum";
 const OPENING: &[u8] = b"{\"checksum\":\"";
 const DIGITS: usize = 16;
 
-/// 64-bit FNV-1a, in hexadecimal. It is a guard against accidents only.
-pub fn checksum(bytes: &[u8]) -> String {
+/// A hash that is the same in every release. It is a guard against accidents only.
+pub fn fnv1a(bytes: &[u8]) -> u64 {
     let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
-    format!("{:016x}", bytes.iter().fold(0xcbf2_9ce4_8422_2325, step))
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step)
+}
+
+pub fn checksum(bytes: &[u8]) -> String {
+    format!("{:016x}", fnv1a(bytes))
 }
 
 /// `object` is a JSON object with at least one field.

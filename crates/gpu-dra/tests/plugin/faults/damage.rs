@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use testkit::{assert_has, names_in, wait_until};
+use testkit::{assert_has, wait_until};
 
 use crate::mig::{ON_DEMAND, mig_mode, partitions, small};
 use crate::{NOTHING, host_with};
@@ -81,14 +81,10 @@ fn a_damaged_list_of_faults_stops_nothing() {
 #[test]
 fn what_kills_have_left_is_swept_and_a_mig_mode_of_ours_is_switched_back() {
     let host = host_with("h100", 1);
-    for leftover in ["claims/uid-a.new", "locks/claim-uid-b", "ended/uid-c", &format!("mig/{}", host.uuid(0))]
-    {
+    for leftover in ["claims/uid-a.new", "ended/uid-c", &format!("mig/{}", host.uuid(0))] {
         testkit::write(host.state(leftover), "");
     }
     host.sim().partition(0, "").unwrap();
     let _running = host.start(&[ON_DEMAND]);
-    wait_until("the sweep", || {
-        let has_claim_lock = names_in(host.state("locks")).iter().any(|name| name.starts_with("claim-"));
-        host.claim_files().is_empty() && !has_claim_lock && mig_mode(&host, 0) == (false, false)
-    });
+    wait_until("the sweep", || host.claim_files().is_empty() && mig_mode(&host, 0) == (false, false));
 }
