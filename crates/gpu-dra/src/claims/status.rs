@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use k8s_openapi::api::resource::v1::AllocatedDeviceStatus;
@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::runtime::RawExtension;
 use kubelet_plugin::{ClaimError, ClaimRef};
 use serde_json::json;
 use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{HeldDevice, Preparer};
 use crate::DRIVER_NAME;
@@ -18,6 +18,7 @@ use crate::DRIVER_NAME;
 /// So that the write does not compete with the pod's start, and a claim that ends at once costs none.
 const DELAY: Duration = Duration::from_secs(1);
 const BETWEEN_WRITES: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// The UIDs of the claims whose status may be behind.
 #[derive(Default)]
@@ -32,7 +33,7 @@ impl StatusQueue {
         self.grown.notify_one();
     }
 
-    /// A round ends at the first failure. The next starts behind it, so that one claim can't hold up the rest.
+    /// Starting behind the last failure keeps one claim from holding up the rest.
     fn take_from_after(&self, last_failed: &str) -> VecDeque<String> {
         let mut due = VecDeque::from_iter(std::mem::take(&mut *self.due()));
         due.rotate_left(due.partition_point(|uid| uid.as_str() <= last_failed));
@@ -47,25 +48,38 @@ impl StatusQueue {
 impl Preparer {
     /// Every instance runs this for its own prepares. The owner adds what an earlier one may have left.
     pub async fn write_statuses(self: Arc<Self>) -> Infallible {
-        let (mut has_warned, mut last_failed) = (false, String::new());
+        let warning = Once::new();
         loop {
             self.statuses.grown.notified().await;
-            sleep(DELAY).await;
-            let mut due = self.statuses.take_from_after(&last_failed);
-            while let Some(uid) = due.pop_front() {
-                match self.write_status(&uid).await {
-                    Err(ClaimError::Unreachable(_)) => {
-                        last_failed.clone_from(&uid);
-                        self.statuses.add(due.into_iter().chain([uid]));
-                        break;
-                    }
-                    Err(ClaimError::Refused(cause)) if !std::mem::replace(&mut has_warned, true) => {
-                        tracing::warn!("cannot write the devices' UUIDs into claims' status: {cause}");
-                    }
-                    _ => {}
-                }
+            let (mut pause, mut last_failed) = (DELAY, String::new());
+            while let Err(uid) = self.write_due_statuses(&last_failed, &warning).await {
+                // A new claim cuts the pause short.
+                let _ = timeout(pause, self.statuses.grown.notified()).await;
+                (pause, last_failed) = (LONGEST_PAUSE.min(pause * 2), uid);
             }
         }
+    }
+
+    /// Stops at the first claim that is worth another try, and returns its UID.
+    async fn write_due_statuses(&self, last_failed: &str, warning: &Once) -> Result<(), String> {
+        sleep(DELAY).await;
+        let warn = |cause| {
+            warning
+                .call_once(|| tracing::warn!("cannot write the devices' UUIDs into claims' status: {cause}"))
+        };
+        let mut due = self.statuses.take_from_after(last_failed);
+        while let Some(uid) = due.pop_front() {
+            match self.write_status(&uid).await {
+                Err(ClaimError::Unreachable(cause)) => {
+                    warn(cause);
+                    self.statuses.due().extend(due.into_iter().chain([uid.clone()]));
+                    return Err(uid);
+                }
+                Err(ClaimError::Refused(cause)) => warn(cause),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     async fn write_status(&self, uid: &str) -> Result<(), ClaimError> {

@@ -57,11 +57,12 @@ fn no_prepare_waits_for_a_write_and_a_failed_one_is_made_up_for() {
 #[test]
 fn a_claim_whose_write_always_fails_holds_up_no_other() {
     let host = host_with("l4", 2);
-    let (_plugin, kubelet) = host.start(&[]);
+    let (plugin, kubelet) = host.start(&[]);
     host.api.break_path(&format!("{CLAIMS}/a/status"));
     kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
     kubelet.prepare(&host.claim("b", &["gpu-1"])).unwrap();
     assert_eq!(wait_for_status(&host, "b")[0]["data"]["uuid"], host.uuid(1));
+    plugin.wait_for_log("cannot write the devices' UUIDs into claims' status");
 
     host.api.break_path("");
     assert_eq!(wait_for_status(&host, "a")[0]["data"]["uuid"], host.uuid(0));

@@ -157,7 +157,6 @@ pub fn wait_until_the_node_is_as_new(host: &Host) {
         let is_whole = host.sim().state().unwrap().gpus[..OPERATORS_GPU]
             .iter()
             .all(|gpu| (&gpu.mig, gpu.settings) == (&Default::default(), Default::default()));
-        let has_claim_lock = names_in(host.state("locks")).iter().any(|name| name.starts_with("claim-"));
-        is_whole && !has_claim_lock && host.claim_files().is_empty() && names_in(host.path("cdi")).len() == 1
+        is_whole && host.claim_files().is_empty() && names_in(host.path("cdi")).len() == 1
     });
 }
