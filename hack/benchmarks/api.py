@@ -58,13 +58,13 @@ class Api:
         devices = (device for item in self.slices() for device in item["spec"].get("devices", []))
         return sorted(device["name"] for device in devices if device["attributes"]["type"]["string"] == "gpu")
 
-    def allocate(self, gpu: str, admin_access: bool = False) -> Object:
+    def allocate(self, gpu: str, admin_access: bool = False, node: str = NODE) -> Object:
         """Does the scheduler's part for a new claim, and returns what the kubelet would tell a plugin of it."""
         access = {"adminAccess": True} if admin_access else {}
         requests = [{"name": "gpu", "exactly": {"deviceClassName": DRIVER} | access}]
         wish = {"metadata": {"generateName": "bench-"}, "spec": {"devices": {"requests": requests}}}
         metadata = self.send("POST", CLAIMS, wish)["metadata"]
-        results = [{"request": "gpu", "driver": DRIVER, "pool": NODE, "device": gpu} | access]
+        results = [{"request": "gpu", "driver": DRIVER, "pool": node, "device": gpu} | access]
         # A claim that is reserved for nothing would be deallocated.
         user = {"apiGroup": "example.com", "resource": "benchmarks", "name": "bench", "uid": "bench"}
         status = {"allocation": {"devices": {"results": results}}, "reservedFor": [user]}

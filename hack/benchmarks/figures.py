@@ -3,15 +3,21 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from statistics import median
 from typing import TypeVar
 
 T = TypeVar("T")
+Figures = dict[str, float]
 
 
 def milliseconds(work: Callable[[], object]) -> float:
     begun = time.perf_counter()
     work()
     return 1000 * (time.perf_counter() - begun)
+
+
+def medians(turns: Sequence[Figures]) -> Figures:
+    return {name: median(figures[name] for figures in turns) for name in turns[0]}
 
 
 def wait_for(what: str, look: Callable[[], T | None], pause: float = 0.002, limit: float = 300) -> T:

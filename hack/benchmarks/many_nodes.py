@@ -14,6 +14,7 @@ from .figures import milliseconds, print_table, progress, wait_for
 
 ROUNDS = 9
 COPY = {"bench": "copy"}
+TIMED = {"bench": "timed"}
 
 Row = list[str | float]
 
@@ -27,7 +28,7 @@ def run(node_counts: list[int]) -> None:
     for title, on_demand in [("Whole GPUs", False), ("MIG on demand", True)]:
         with drivers.running(api, [*command, f"--feature-gates=DynamicMIG={on_demand}"]):
             time.sleep(2)
-            slices = api.slices()
+            slices, gpus = api.slices(), api.whole_gpus()
             # The API server stores them as protobuf.
             paths = (f"{SLICES}/{item['metadata']['name']}" for item in slices)
             stored = sum(
@@ -36,11 +37,12 @@ def run(node_counts: list[int]) -> None:
         for present, count in zip([0, *node_counts], node_counts, strict=False):
             progress(f"{title}, {count} nodes")
             for number in range(present, count):
-                _add_node(api, f"copy-{number}", slices)
+                _add_node(api, f"copy-{number}", slices, in_use=gpus[::2])
             rows.append(
                 [title, count, stored / 1024, *_measure(api, "mig.nvidia.com" if on_demand else DRIVER)]
             )
         if not on_demand:
+            api.raw("DELETE", CLAIMS)
             api.raw("DELETE", SLICES)
             api.raw("DELETE", "/api/v1/nodes?labelSelector=bench=copy")
     print_table(
@@ -58,13 +60,15 @@ def run(node_counts: list[int]) -> None:
     )
 
 
-def _add_node(api: Api, name: str, slices: list[Object]) -> None:
+def _add_node(api: Api, name: str, slices: list[Object], in_use: list[str]) -> None:
     room = {"pods": "110", "cpu": "96", "memory": "1Ti"}
     node = {"metadata": {"name": name, "labels": COPY}, "status": {"capacity": room, "allocatable": room}}
     api.raw("POST", "/api/v1/nodes", node)
     for at, item in enumerate(slices):
         spec = json.loads(json.dumps(item["spec"]).replace(f'"{NODE}"', f'"{name}"'))
         api.raw("POST", SLICES, {"metadata": {"name": f"{name}-{at}"}, "spec": spec})
+    for gpu in in_use:
+        api.allocate(gpu, node=name)
 
 
 def _measure(api: Api, device_class: str) -> Row:
@@ -76,8 +80,9 @@ def _measure(api: Api, device_class: str) -> Row:
     ]
     status = _run_status()
     api.raw("DELETE", f"{PODS}?gracePeriodSeconds=0")
-    api.raw("DELETE", CLAIMS)
-    wait_for("the claims' end", lambda: not api.send("GET", CLAIMS)["items"], pause=0.5)
+    timed = f"{CLAIMS}?labelSelector=bench=timed"
+    api.raw("DELETE", timed)
+    wait_for("the claims' end", lambda: not api.send("GET", timed)["items"], pause=0.5)
     return [scheduling, *status, *memory]
 
 
@@ -102,7 +107,8 @@ def _run_status() -> tuple[float, float]:
 def _schedule(api: Api, device_class: str) -> float:
     """From a pod's creation until it has a node, for a claim of one device."""
     devices = {"requests": [{"name": "gpu", "exactly": {"deviceClassName": device_class}}]}
-    claim = api.send("POST", CLAIMS, {"metadata": {"generateName": "bench-"}, "spec": {"devices": devices}})
+    metadata = {"generateName": "bench-", "labels": TIMED}
+    claim = api.send("POST", CLAIMS, {"metadata": metadata, "spec": {"devices": devices}})
     name = claim["metadata"]["name"]
     spec = {
         "containers": [{"name": "main", "image": "unused"}],

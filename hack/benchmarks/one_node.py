@@ -1,5 +1,6 @@
 """The drivers in turns on one node, with the same NVML and the same driver files."""
 
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -7,23 +8,17 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
-from . import containers, drivers
+from . import containers, drivers, rest
 from .api import CLAIMS, PODS, Api
 from .drivers import Driver
-from .figures import milliseconds, print_table, progress, wait_for
+from .figures import Figures, medians, milliseconds, print_table, progress, wait_for
 
 CALLS = 60
 ROUNDS = 9
 BURSTS = 5
-REST_SECONDS = 60
-# As many as our chart asks of the kubelet in that time.
-PROBES = 18
 # For a driver's own work in the background, and the API server's, to end.
 SETTLE_SECONDS = 5
-SECONDS_BEFORE_REST = 30
 NO_RATE_LIMIT = ["--kube-api-qps=10000", "--kube-api-burst=10000"]
-
-Figures = dict[str, float]
 
 
 def run(root: Path | None, go: tuple[Path, Path] | None) -> None:
@@ -54,26 +49,14 @@ def run(root: Path | None, go: tuple[Path, Path] | None) -> None:
 
 
 def _measure(api: Api, driver: Driver, *programs: Path) -> Figures:
-    size = {"Plugin and hook, MB": sum(program.stat().st_size for program in programs) / 1e6}
-    return _at_rest(api, driver) | _container_start(api, driver) | size
+    size = {"Plugin and hook, MB": sum(map(_stripped_bytes, programs)) / 1e6}
+    return rest.figures(api, driver) | _container_start(api, driver) | size
 
 
-def _at_rest(api: Api, driver: Driver) -> Figures:
-    progress("at rest")
-    time.sleep(SECONDS_BEFORE_REST)
-    writes, cpu = api.writes_so_far(), driver.cpu_seconds()
-    for _ in range(PROBES):
-        time.sleep(REST_SECONDS / PROBES)
-        driver.probe()
-    first, others = (
-        100 * (now - then) / REST_SECONDS for now, then in zip(driver.cpu_seconds(), cpu, strict=True)
-    )
-    return {
-        "At rest: % of a core": first + others,
-        "Of that, in NVML's own processes": others,
-        "At rest: memory, MiB": driver.mebibytes(),
-        f"At rest: API writes in {REST_SECONDS} s": api.writes_so_far() - writes,
-    }
+def _stripped_bytes(program: Path) -> int:
+    copy = drivers.SCRATCH / "stripped"
+    subprocess.run(["strip", "-o", copy, program], check=True)
+    return copy.stat().st_size
 
 
 def _calls_in_turns(api: Api, commands: list[list[str]]) -> list[Figures]:
@@ -85,14 +68,13 @@ def _calls_in_turns(api: Api, commands: list[list[str]]) -> list[Figures]:
             return _calls(api, driver) | _restart(api, driver)
 
     turns = zip(*([turn(command) for command in commands] for _ in range(ROUNDS)), strict=True)
-    return [{name: median(figures[name] for figures in own) for name in own[0]} for own in turns]
+    return [medians(own) for own in turns]
 
 
 def _back_to_back(api: Api, driver: Driver) -> list[float]:
     """Reading a claim, preparing it and unpreparing it."""
     claims = [api.allocate(gpu) for gpu in islice(cycle(api.whole_gpus()), CALLS)]
-    time.sleep(1)
-    reads = [milliseconds(partial(api.raw, "GET", f"{CLAIMS}/{claim['name']}")) for claim in claims]
+    reads = [milliseconds(partial(api.send, "GET", f"{CLAIMS}/{claim['name']}")) for claim in claims]
     calls = [
         [milliseconds(partial(call, claim)) for call in (driver.prepare, driver.unprepare)]
         for claim in claims
@@ -109,7 +91,6 @@ def _calls(api: Api, driver: Driver) -> Figures:
 
         def burst() -> float:
             claims = [api.allocate(gpu) for gpu in gpus]
-            time.sleep(0.2)
             took = milliseconds(lambda: list(threads.map(driver.prepare, claims)))
             for claim in claims:
                 driver.unprepare(claim)
@@ -162,13 +143,15 @@ def _restart(api: Api, driver: Driver) -> Figures:
 
 def _with_held_claims(api: Api, driver: Driver, counts: list[int], rounds: int) -> Figures:
     """Admin access lets any number of claims have one GPU. They are never unprepared, so this comes last."""
-    figures, gpu = {}, api.whole_gpus()[0]
+    figures: Figures = {}
+    gpu = api.whole_gpus()[0]
     for held, count in zip([0, *counts], counts, strict=False):
         progress(f"{count} claims held")
         for _ in range(held, count):
             driver.prepare(api.allocate(gpu, admin_access=True))
         time.sleep(SETTLE_SECONDS)
-        figures[f"Prepare with {count:,} claims held, ms"] = median(
-            _back_to_back(api, driver)[1] for _ in range(rounds)
-        )
+        reads, prepares, _ = zip(*(_back_to_back(api, driver) for _ in range(rounds)), strict=True)
+        figures[f"Prepare with {count:,} claims held, ms"] = median(prepares)
+        # It shows whether the cores were slower then.
+        figures[f"One API read with {count:,} held, ms"] = median(reads)
     return figures
