@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from . import containers, drivers, rest
-from .api import CLAIMS, PODS, Api
+from .api import CLAIMS, PODS, Api, Object
 from .drivers import Driver
 from .figures import Figures, medians, milliseconds, print_table, progress, wait_for
 
@@ -142,16 +142,26 @@ def _restart(api: Api, driver: Driver) -> Figures:
 
 
 def _with_held_claims(api: Api, driver: Driver, counts: list[int], rounds: int) -> Figures:
-    """Admin access lets any number of claims have one GPU. They are never unprepared, so this comes last."""
-    figures: Figures = {}
+    """The counts alternate, as the drivers do. The last claims stay prepared, so this comes last."""
+    progress("claims held")
     gpu = api.whole_gpus()[0]
-    for held, count in zip([0, *counts], counts, strict=False):
-        progress(f"{count} claims held")
-        for _ in range(held, count):
-            driver.prepare(api.allocate(gpu, admin_access=True))
+    # Admin access lets any number of claims have one GPU.
+    claims = [api.allocate(gpu, admin_access=True) for _ in range(max(counts))]
+    held: list[Object] = []
+
+    def turn(count: int) -> Figures:
+        while len(held) > count:
+            driver.unprepare(held.pop())
+        for claim in claims[len(held) : count]:
+            driver.prepare(claim)
+            held.append(claim)
         time.sleep(SETTLE_SECONDS)
-        reads, prepares, _ = zip(*(_back_to_back(api, driver) for _ in range(rounds)), strict=True)
-        figures[f"Prepare with {count:,} claims held, ms"] = median(prepares)
-        # It shows whether the cores were slower then.
-        figures[f"One API read with {count:,} held, ms"] = median(reads)
-    return figures
+        read, prepare, _ = _back_to_back(api, driver)
+        return {
+            f"Prepare with {count:,} claims held, ms": prepare,
+            # It shows whether the cores were slower then.
+            f"One API read with {count:,} held, ms": read,
+        }
+
+    turns = zip(*([turn(count) for count in counts] for _ in range(rounds)), strict=True)
+    return {name: figure for own in turns for name, figure in medians(own).items()}
