@@ -45,7 +45,7 @@ struct State {
     watched: Vec<String>,
     availability: Availability,
     status_availability: Availability,
-    broken_path: String,
+    broken_path: (String, StatusCode),
     admit: Option<fn(&mut Value)>,
     minor: u32,
 }
@@ -145,9 +145,9 @@ impl ApiServer {
         self.state().status_availability = availability;
     }
 
-    /// Says 500 to every request for this path, as for an object whose admission webhook is down.
-    pub fn break_path(&self, path: &str) {
-        self.state().broken_path = path.into();
+    /// Fails every request for this path, as an admission webhook can for one object.
+    pub fn break_path(&self, path: &str, code: u16) {
+        self.state().broken_path = (path.into(), StatusCode::from_u16(code).unwrap());
     }
 
     /// Forgets the requests and changes so far, which a long run would otherwise pile up.
@@ -232,7 +232,7 @@ impl State {
         let version = |object: &Value| object["metadata"]["resourceVersion"].clone();
         match *method {
             _ if self.availability_of(path) == Availability::Starting => Err(StatusCode::NOT_FOUND),
-            _ if path == self.broken_path => Err(StatusCode::INTERNAL_SERVER_ERROR),
+            _ if path == self.broken_path.0 => Err(self.broken_path.1),
             Method::GET if path == "/version" => {
                 Ok(json!({"major": "1", "minor": format!("{}+", self.minor)}))
             }

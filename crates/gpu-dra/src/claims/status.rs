@@ -45,14 +45,20 @@ impl StatusQueue {
     }
 }
 
+/// One of each, so that an outage does not hide a later refusal.
+struct Warnings {
+    outage: Once,
+    refusal: Once,
+}
+
 impl Preparer {
     /// Every instance runs this for its own prepares. The owner adds what an earlier one may have left.
     pub async fn write_statuses(self: Arc<Self>) -> Infallible {
-        let warning = Once::new();
+        let warnings = Warnings { outage: Once::new(), refusal: Once::new() };
         loop {
             self.statuses.grown.notified().await;
             let (mut pause, mut last_failed) = (DELAY, String::new());
-            while let Err(uid) = self.write_due_statuses(&last_failed, &warning).await {
+            while let Err(uid) = self.write_due_statuses(&last_failed, &warnings).await {
                 // A new claim cuts the pause short.
                 let _ = timeout(pause, self.statuses.grown.notified()).await;
                 (pause, last_failed) = (LONGEST_PAUSE.min(pause * 2), uid);
@@ -61,21 +67,20 @@ impl Preparer {
     }
 
     /// Stops at the first claim that is worth another try, and returns its UID.
-    async fn write_due_statuses(&self, last_failed: &str, warning: &Once) -> Result<(), String> {
+    async fn write_due_statuses(&self, last_failed: &str, warnings: &Warnings) -> Result<(), String> {
         sleep(DELAY).await;
-        let warn = |cause| {
-            warning
-                .call_once(|| tracing::warn!("cannot write the devices' UUIDs into claims' status: {cause}"))
+        let warn = |once: &Once, cause| {
+            once.call_once(|| tracing::warn!("cannot write the devices' UUIDs into claims' status: {cause}"))
         };
         let mut due = self.statuses.take_from_after(last_failed);
         while let Some(uid) = due.pop_front() {
             match self.write_status(&uid).await {
                 Err(ClaimError::Unreachable(cause)) => {
-                    warn(cause);
+                    warn(&warnings.outage, cause);
                     self.statuses.due().extend(due.into_iter().chain([uid.clone()]));
                     return Err(uid);
                 }
-                Err(ClaimError::Refused(cause)) => warn(cause),
+                Err(ClaimError::Refused(cause)) => warn(&warnings.refusal, cause),
                 _ => {}
             }
         }

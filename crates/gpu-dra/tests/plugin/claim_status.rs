@@ -58,12 +58,25 @@ fn no_prepare_waits_for_a_write_and_a_failed_one_is_made_up_for() {
 fn a_claim_whose_write_always_fails_holds_up_no_other() {
     let host = host_with("l4", 2);
     let (plugin, kubelet) = host.start(&[]);
-    host.api.break_path(&format!("{CLAIMS}/a/status"));
+    host.api.break_path(&format!("{CLAIMS}/a/status"), 500);
     kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
     kubelet.prepare(&host.claim("b", &["gpu-1"])).unwrap();
     assert_eq!(wait_for_status(&host, "b")[0]["data"]["uuid"], host.uuid(1));
     plugin.wait_for_log("cannot write the devices' UUIDs into claims' status");
 
-    host.api.break_path("");
+    host.api.break_path("", 500);
     assert_eq!(wait_for_status(&host, "a")[0]["data"]["uuid"], host.uuid(0));
+}
+
+#[test]
+fn a_refusal_is_reported_although_an_outage_came_first() {
+    let host = host_with("l4", 1);
+    let (plugin, kubelet) = host.start(&[]);
+    let status = format!("{CLAIMS}/a/status");
+    host.api.break_path(&status, 500);
+    kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
+    plugin.wait_for_log("cannot write the devices' UUIDs");
+
+    host.api.break_path(&status, 403);
+    wait_until("a second warning", || plugin.log().matches("cannot write the devices' UUIDs").count() == 2);
 }
