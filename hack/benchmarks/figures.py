@@ -20,6 +20,12 @@ def medians(turns: Sequence[Figures]) -> Figures:
     return {name: median(figures[name] for figures in turns) for name in turns[0]}
 
 
+def in_turns(measure: Callable[[T], Figures], cases: Sequence[T], rounds: int) -> list[Figures]:
+    """Shared cores have slow spells. So the cases alternate, and each figure is the median of its turns."""
+    turns = zip(*([measure(case) for case in cases] for _ in range(rounds)), strict=True)
+    return [medians(own) for own in turns]
+
+
 def wait_for(what: str, look: Callable[[], T | None], pause: float = 0.002, limit: float = 300) -> T:
     deadline = time.monotonic() + limit
     while not (found := look()):

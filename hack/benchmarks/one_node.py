@@ -11,7 +11,7 @@ from statistics import median
 from . import containers, drivers, rest
 from .api import CLAIMS, PODS, Api, Object
 from .drivers import Driver
-from .figures import Figures, medians, milliseconds, print_table, progress, wait_for
+from .figures import Figures, in_turns, milliseconds, print_table, progress, wait_for
 
 CALLS = 60
 ROUNDS = 9
@@ -60,15 +60,13 @@ def _stripped_bytes(program: Path) -> int:
 
 
 def _calls_in_turns(api: Api, commands: list[list[str]]) -> list[Figures]:
-    """Shared cores have slow spells. So the drivers alternate, and each figure is the median of its turns."""
     progress("prepares, unprepares and restarts")
 
     def turn(command: list[str]) -> Figures:
         with drivers.running(api, command) as driver:
             return _calls(api, driver) | _restart(api, driver)
 
-    turns = zip(*([turn(command) for command in commands] for _ in range(ROUNDS)), strict=True)
-    return [medians(own) for own in turns]
+    return in_turns(turn, commands, ROUNDS)
 
 
 def _back_to_back(api: Api, driver: Driver) -> list[float]:
@@ -142,7 +140,7 @@ def _restart(api: Api, driver: Driver) -> Figures:
 
 
 def _with_held_claims(api: Api, driver: Driver, counts: list[int], rounds: int) -> Figures:
-    """The counts alternate, as the drivers do. The last claims stay prepared, so this comes last."""
+    """The last claims stay prepared, so this comes last."""
     progress("claims held")
     gpu = api.whole_gpus()[0]
     # Admin access lets any number of claims have one GPU.
@@ -163,5 +161,4 @@ def _with_held_claims(api: Api, driver: Driver, counts: list[int], rounds: int) 
             f"One API read with {count:,} held, ms": read,
         }
 
-    turns = zip(*([turn(count) for count in counts] for _ in range(rounds)), strict=True)
-    return {name: figure for own in turns for name, figure in medians(own).items()}
+    return {name: figure for own in in_turns(turn, counts, rounds) for name, figure in own.items()}
