@@ -34,6 +34,7 @@ contexts: [{name: local, context: {cluster: local, user: local}}]
 YAML
 }
 
+# write_node_configuration OCI-RUNTIME
 write_node_configuration() {
   cat >"$STATE/cni/10-pods.conflist" <<JSON
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
@@ -49,6 +50,9 @@ enable_cdi = true
 restrict_oom_score_adj = true # lowering the score needs CAP_SYS_RESOURCE
 disable_hugetlb_controller = true
 cni = { bin_dir = "$TOOLS/debian/usr/lib/cni", conf_dir = "$STATE/cni" }
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = { BinaryName = "$1" }
 TOML
   cat >"$STATE/kubelet.yaml" <<YAML
 apiVersion: kubelet.config.k8s.io/v1beta1
@@ -58,6 +62,7 @@ authorization: {mode: AlwaysAllow}
 address: $NODE_IP
 cgroupDriver: cgroupfs
 failSwapOn: false
+failCgroupV1: false
 makeIPTablesUtilChains: false
 oomScoreAdj: 0
 imageGCHighThresholdPercent: 100

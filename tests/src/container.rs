@@ -1,19 +1,30 @@
-//! A container under the real runc, with the hook.
+//! A container under the real runc or crun, with the hook.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use hook::Setup;
 use serde_json::{Value, json};
 use testkit::stdout_of;
 
 use crate::{copy, program, test_root, with_own_mounts};
 
+/// An OCI runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs)]
+pub enum Runtime {
+    Runc,
+    Crun,
+}
+
 /// An OCI bundle.
 pub struct Container {
     /// Its `config.json`, for a test to alter.
     pub config: Value,
+    /// What runs it.
+    pub runtime: Runtime,
     /// Shell commands that change the runtime's own cgroup or mounts before it starts.
     pub before_runtime: String,
     /// An image that is too large to copy, and so lies under the root filesystem as an overlay.
@@ -24,7 +35,12 @@ pub struct Container {
 impl Container {
     /// A container of a copy of `image`.
     pub fn new(image: &Path, volume: &Path) -> Self {
-        let container = Self::prepare(None).with_library_volume(volume);
+        Self::of(image).with_library_volume(volume)
+    }
+
+    /// The same, with no library volume and no hooks.
+    pub fn of(image: &Path) -> Self {
+        let container = Self::prepare(None);
         copy(image, &container.rootfs());
         container
     }
@@ -55,29 +71,51 @@ impl Container {
                 {"destination": "/proc", "type": "proc", "source": "proc"},
                 {"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["mode=755"]},
             ],
-            "hooks": {"createRuntime": [], "createContainer": []},
-            "linux": {"namespaces": namespaces},
+            "hooks": {"createRuntime": []},
+            "linux": {"namespaces": namespaces, "devices": []},
         });
         // A user namespace's root may be unable to reach the build directory.
         copy(&program("gpu-dra-hook"), &bundle.path().join("gpu-dra-hook"));
-        Self { config, before_runtime: String::new(), lower, bundle }
+        Self { config, runtime: Runtime::Runc, before_runtime: String::new(), lower, bundle }
     }
 
     fn with_library_volume(mut self, volume: &Path) -> Self {
-        let options = ["ro", "nosuid", "nodev", "bind"];
-        self.push(
-            "/mounts",
-            json!({"destination": "/usr/local/nvidia", "source": volume, "options": options}),
-        );
-        self.add_hook("createContainer", json!(["gpu-dra-hook", "setup", "--volume", volume]));
+        self.mount(volume, &Setup::staged_volume(), "ro");
+        let setup = Setup { volume: volume.into(), is_staged: true, binds: Vec::new(), allow_compat: true };
+        self.add_hook(setup.to_arguments());
         self
     }
 
-    /// Runs `gpu-dra-hook` at this stage, with these arguments from `argv[0]` on.
-    pub fn add_hook(&mut self, stage: &str, arguments: Value) {
+    /// Runs `gpu-dra-hook` with these arguments from `argv[0]` on.
+    pub fn add_hook(&mut self, arguments: Vec<String>) {
         let path = self.bundle.path().join("gpu-dra-hook");
         let hook = json!({"path": path, "args": arguments, "env": ["LC_ALL=C"], "timeout": 30});
-        self.push(&format!("/hooks/{stage}"), hook);
+        self.push("/hooks/createRuntime", hook);
+    }
+
+    /// Makes a CDI spec's container edits, as an engine does.
+    pub fn apply(&mut self, edits: &Value) {
+        let list = |name: &str| edits[name].as_array().cloned().unwrap_or_default();
+        for mount in list("mounts") {
+            let (destination, source) = (&mount["containerPath"], &mount["hostPath"]);
+            self.push(
+                "/mounts",
+                json!({"destination": destination, "source": source, "options": mount["options"]}),
+            );
+        }
+        list("deviceNodes").into_iter().for_each(|node| self.push("/linux/devices", node));
+        list("hooks")
+            .into_iter()
+            .for_each(|hook| self.push(&format!("/hooks/{}", hook["hookName"].as_str().unwrap()), hook));
+    }
+
+    /// Gives it a user namespace, whose root owns the image.
+    pub fn add_user_namespace(&mut self) {
+        stdout_of(Command::new("chown").args(["-R", "100000:100000"]).arg(self.rootfs()));
+        self.push("/linux/namespaces", json!({"type": "user"}));
+        for mappings in ["uidMappings", "gidMappings"] {
+            self.config["linux"][mappings] = json!([{"containerID": 0, "hostID": 100_000, "size": 65536}]);
+        }
     }
 
     /// The root filesystem, on the host.
@@ -89,8 +127,16 @@ impl Container {
     pub fn add_volume(&mut self, destination: &str) -> PathBuf {
         let source = self.bundle.path().join(destination.replace('/', "-"));
         fs::create_dir(&source).unwrap();
-        self.push("/mounts", json!({"destination": destination, "source": source, "options": ["bind"]}));
+        self.mount(&source, destination, "rw");
         source
+    }
+
+    /// Mounts a file or directory of the host. `access` is `ro` or `rw`.
+    pub fn mount(&mut self, source: &Path, destination: &str, access: &str) {
+        self.push(
+            "/mounts",
+            json!({"destination": destination, "source": source, "options": ["bind", access]}),
+        );
     }
 
     /// Appends to a list of the configuration.
@@ -108,10 +154,14 @@ impl Container {
                  mount -t overlay -o "lowerdir=$2,upperdir=layers/upper,workdir=layers/work" overlay rootfs
                fi
                eval "$3"
-               exec "$1" --root "$PWD/runc" run "gpu-dra-test-$$""#,
+               exec "$1" $4 --root "$PWD/runc" run "gpu-dra-test-$$""#,
         );
-        command.arg(test_root("kubernetes").join("bin/runc")).arg(self.lower.clone().unwrap_or_default());
-        command.arg(&self.before_runtime).current_dir(self.bundle.path());
+        let (runtime, flags) = match self.runtime {
+            Runtime::Runc => (test_root("kubernetes").join("bin/runc"), ""),
+            Runtime::Crun => (test_root("crun").join("bin/crun"), "--cgroup-manager=disabled"),
+        };
+        command.arg(runtime).arg(self.lower.clone().unwrap_or_default());
+        command.args([&self.before_runtime, flags]).current_dir(self.bundle.path());
         command
     }
 

@@ -11,7 +11,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 pub use cluster::{Cluster, SIMULATED};
-pub use container::Container;
+pub use container::{Container, Runtime};
 pub use device_plugin::DevicePlugin;
 use testkit::stdout_of;
 

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Seek, SeekFrom};
 
 use goblin::container::{Container, Ctx};
-use goblin::elf::dynamic::{DT_NEEDED, DT_SONAME, Dynamic};
+use goblin::elf::dynamic::{DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_SONAME, Dynamic};
 use goblin::elf::header::{self, Header};
 use goblin::elf::program_header::{PT_DYNAMIC, PT_INTERP, PT_LOAD, PT_NOTE};
 use goblin::elf::section_header::SHT_NOTE;
@@ -12,6 +12,7 @@ use goblin::elf::{ProgramHeader, SectionHeader};
 /// The most that is read of any one table or note section.
 const MAX_TABLE_BYTES: u64 = 256 << 10;
 const MAX_NAME_BYTES: u64 = 512;
+const MAX_RUN_PATH_BYTES: u64 = 32 << 10;
 const MAX_NAMES: usize = 256;
 const MAX_NOTE_REGIONS: usize = 32;
 
@@ -68,6 +69,15 @@ impl Machine {
         }
     }
 
+    /// The path at which its programs expect glibc's loader.
+    pub fn loader(self) -> &'static str {
+        match self {
+            Self::X86_64 => "/lib64/ld-linux-x86-64.so.2",
+            Self::I386 => "/lib/ld-linux.so.2",
+            Self::Aarch64 => "/lib/ld-linux-aarch64.so.1",
+        }
+    }
+
     /// The volume's directory for its libraries.
     pub fn volume_directory(self) -> &'static str {
         if self == Self::I386 { "lib" } else { "lib64" }
@@ -85,17 +95,28 @@ pub struct Note {
     pub data: Vec<u8>,
 }
 
+/// The dynamic loader that a program names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interpreter {
+    /// Its path.
+    pub path: String,
+    /// Where that text starts in the file.
+    pub offset: u64,
+}
+
 /// The facts of one ELF file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Elf {
     /// `None` for any other architecture, class or byte order.
     pub machine: Option<Machine>,
-    /// Whether it names a dynamic loader.
-    pub has_interpreter: bool,
+    /// `None` for a library or a static program.
+    pub interpreter: Option<Interpreter>,
     /// The name by which programs ask for it.
     pub soname: Option<String>,
     /// The libraries that it is linked to.
     pub needed: Vec<String>,
+    /// Its RUNPATH, or else its RPATH, with colons between the directories.
+    pub run_path: String,
     /// Its notes.
     pub notes: Vec<Note>,
 }
@@ -120,9 +141,13 @@ impl Elf {
             file.check(segment.p_offset, segment.p_filesz)?;
         }
 
+        let interpreter = segments.iter().find(|segment| segment.p_type == PT_INTERP).map(|segment| {
+            let offset = segment.p_offset;
+            file.text(offset, MAX_NAME_BYTES).map(|path| Interpreter { path, offset })
+        });
         let mut elf = Self {
             machine: Some(machine),
-            has_interpreter: segments.iter().any(|segment| segment.p_type == PT_INTERP),
+            interpreter: interpreter.transpose()?,
             notes: read_notes(&mut file, &header, &segments, ctx),
             ..Self::default()
         };
@@ -151,18 +176,15 @@ impl Elf {
         segment.p_offset = 0;
         let Some(dynamic) = Dynamic::parse(&table, &segments, ctx)? else { return Ok(()) };
 
-        let names = dynamic.dyns.iter().filter(|entry| matches!(entry.d_tag, DT_SONAME | DT_NEEDED));
-        for entry in names.take(MAX_NAMES) {
+        let is_text = |tag| matches!(tag, DT_SONAME | DT_NEEDED | DT_RPATH | DT_RUNPATH);
+        for entry in dynamic.dyns.iter().filter(|entry| is_text(entry.d_tag)).take(MAX_NAMES) {
             let offset = (dynamic.info.strtab as u64).saturating_add(entry.d_val);
-            let bytes = file.read(offset, MAX_NAME_BYTES.min(file.size.saturating_sub(offset)))?;
-            let name = std::ffi::CStr::from_bytes_until_nul(&bytes)
-                .map_err(|_| ElfError::Malformed("a library name has no end".into()))?
-                .to_string_lossy()
-                .into_owned();
-            if entry.d_tag == DT_SONAME {
-                self.soname = Some(name);
-            } else {
-                self.needed.push(name);
+            match entry.d_tag {
+                DT_SONAME => self.soname = Some(file.text(offset, MAX_NAME_BYTES)?),
+                DT_NEEDED => self.needed.push(file.text(offset, MAX_NAME_BYTES)?),
+                // A loader ignores RPATH where there is a RUNPATH.
+                DT_RPATH if !self.run_path.is_empty() => {}
+                _ => self.run_path = file.text(offset, MAX_RUN_PATH_BYTES)?,
             }
         }
         Ok(())
@@ -226,6 +248,12 @@ struct Ranges<F> {
 impl<F: Read + Seek> Ranges<F> {
     fn check(&self, offset: u64, length: u64) -> Result<(), ElfError> {
         offset.checked_add(length).filter(|end| *end <= self.size).map(drop).ok_or(ElfError::Truncated)
+    }
+
+    fn text(&mut self, offset: u64, limit: u64) -> Result<String, ElfError> {
+        let bytes = self.read(offset, limit.min(self.size.saturating_sub(offset)))?;
+        let text = std::ffi::CStr::from_bytes_until_nul(&bytes);
+        Ok(text.map_err(|_| ElfError::Malformed("a name has no end".into()))?.to_string_lossy().into_owned())
     }
 
     fn read(&mut self, offset: u64, length: u64) -> Result<Vec<u8>, ElfError> {

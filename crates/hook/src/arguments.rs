@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use device_cgroup::Device;
 
-use crate::{Error, PROGRAM, Warnings};
+use crate::{Error, PROGRAM, STAGING, Warnings};
 
 /// What the hook is asked to do to a container.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     Setup(Setup),
+    Mps(Mps),
     Grant(Grant),
 }
 
@@ -24,6 +25,10 @@ impl Action {
         let command = arguments.next().ok_or(Error::Usage("a container runtime runs this program"))?;
         Ok(match command.to_str() {
             Some("setup") => Some(Self::Setup(Setup::parse(arguments, warnings)?)),
+            Some("mps") => {
+                arguments.for_each(|argument| warnings.ignore("argument", &argument));
+                Some(Self::Mps(Mps))
+            }
             Some("grant") => Some(Self::Grant(Grant::parse(arguments, warnings)?)),
             _ => {
                 warnings.ignore("command", &command);
@@ -33,27 +38,51 @@ impl Action {
     }
 }
 
-/// Makes the image find the library volume. For a `createContainer` hook.
+/// Makes the image find the library volume.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Setup {
     /// The library volume's path on the host.
     pub volume: PathBuf,
+    /// If true, this is a `createRuntime` hook, and the runtime mounts the volume at [`Setup::staged_volume`].
+    /// Otherwise it is a `createContainer` hook, and the volume is at [`driver_volume::MOUNT_POINT`].
+    pub is_staged: bool,
+    /// Where the container gets further files of the host. The runtime mounts each at [`Setup::staged_file`].
+    pub binds: Vec<String>,
     /// Whether the GPUs can run CUDA's forward-compatibility libraries.
     pub allow_compat: bool,
 }
 
 impl Setup {
+    /// Where the runtime mounts the volume.
+    pub fn staged_volume() -> String {
+        format!("{STAGING}/driver")
+    }
+
+    /// Where the runtime mounts the file that belongs at this absolute path.
+    pub fn staged_file(place: &str) -> String {
+        format!("{STAGING}/host{place}")
+    }
+
     /// The arguments for a CDI spec, from `argv[0]` on.
     pub fn to_arguments(&self) -> Vec<String> {
-        let fixed = [PROGRAM, "setup", "--volume", &self.volume.to_string_lossy()].map(String::from);
-        fixed.into_iter().chain((!self.allow_compat).then(|| "--no-compat".into())).collect()
+        let volume = self.volume.to_string_lossy();
+        let mut arguments = vec![PROGRAM, "setup", "--volume", &volume];
+        arguments.extend(self.is_staged.then_some("--staged"));
+        arguments.extend(self.binds.iter().flat_map(|place| ["--bind", place]));
+        arguments.extend((!self.allow_compat).then_some("--no-compat"));
+        arguments.into_iter().map(String::from).collect()
     }
 
     fn parse(mut arguments: impl Iterator<Item = OsString>, warnings: &mut Warnings) -> Result<Self, Error> {
-        let (mut volume, mut allow_compat) = (None, true);
+        let (mut volume, mut is_staged, mut binds, mut allow_compat) = (None, false, Vec::new(), true);
         while let Some(argument) = arguments.next() {
             match argument.to_str() {
                 Some("--volume") => volume = arguments.next().map(PathBuf::from),
+                Some("--staged") => is_staged = true,
+                Some("--bind") => {
+                    let place = arguments.next().and_then(|place| place.into_string().ok());
+                    binds.push(place.ok_or(Error::Usage("--bind needs a path"))?);
+                }
                 Some("--no-compat") => allow_compat = false,
                 _ => warnings.ignore("argument", &argument),
             }
@@ -61,7 +90,27 @@ impl Setup {
         let volume = volume
             .filter(|path| path.is_absolute())
             .ok_or(Error::Usage("--volume needs an absolute path"))?;
-        Ok(Self { volume, allow_compat })
+        Ok(Self { volume, is_staged, binds, allow_compat })
+    }
+}
+
+/// Puts an MPS daemon's pipes and shared memory where CUDA looks for them. For a `createRuntime` hook.
+/// It does nothing in a container that has neither staged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mps;
+
+impl Mps {
+    /// Where the container gets the pipes.
+    pub const PIPE_DIRECTORY: &str = "/tmp/nvidia-mps";
+
+    /// Where the runtime mounts a daemon's pipes, and its shared memory.
+    pub fn staged(daemon: &str) -> [String; 2] {
+        ["pipe", "shm"].map(|name| format!("{STAGING}/mps/{daemon}/{name}"))
+    }
+
+    /// The arguments for a CDI spec, from `argv[0]` on.
+    pub fn to_arguments(self) -> Vec<String> {
+        [PROGRAM, "mps"].map(String::from).into()
     }
 }
 
@@ -106,7 +155,12 @@ mod tests {
     #[test]
     fn the_arguments_in_existing_specs_keep_their_meaning() {
         let released = ["gpu-dra-hook", "setup", "--volume", "/a b", "--no-compat"];
-        let setup = Setup { volume: "/a b".into(), allow_compat: false };
+        let setup = Setup { volume: "/a b".into(), is_staged: false, binds: vec![], allow_compat: false };
+        assert_eq!(setup.to_arguments(), released);
+        assert_eq!(parse(&released[1..]).0.unwrap(), Some(Action::Setup(setup.clone())));
+
+        let released = ["gpu-dra-hook", "setup", "--volume", "/a b", "--staged", "--bind", "/a/socket"];
+        let setup = Setup { is_staged: true, binds: vec!["/a/socket".into()], allow_compat: true, ..setup };
         assert_eq!(setup.to_arguments(), released);
         assert_eq!(parse(&released[1..]).0.unwrap(), Some(Action::Setup(setup)));
 

@@ -4,35 +4,52 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use driver_volume::elf::Elf;
-use driver_volume::{COMPAT_DIRECTORY, DriverVersion, Manifest};
+use driver_volume::{COMPAT_DIRECTORY, DriverVersion, Entry};
 use serde::Deserialize;
 
 use crate::rootfs::Rootfs;
+use crate::search_path::{COMPAT_DIRECTORIES, SearchPath};
+use crate::volume::Volume;
 
 /// NVIDIA's package has about a dozen.
 const MAX_LIBRARIES: usize = 64;
 
 /// Which `libcuda` a container gets, and why.
 pub(crate) struct Choice {
-    /// Library names and their files in the compat directory. Empty if the host's are used.
+    /// The compat directory. `None` if the host's libraries are used.
+    pub(crate) compat_directory: Option<String>,
+    /// Library names, and the paths of their files in that directory.
     pub(crate) compat_libraries: BTreeMap<String, String>,
     explanation: String,
 }
 
 impl Choice {
-    pub(crate) fn make(rootfs: &Rootfs, volume: &Manifest, allow_compat: bool) -> Self {
-        let host = &volume.driver_version;
-        match find_compat(rootfs, volume, allow_compat) {
-            Ok((version, compat_libraries)) => Self {
-                compat_libraries,
-                explanation: format!(
-                    "the image's {version}, which is newer than the host's {host} and runs on it"
-                ),
-            },
-            Err(reason) => Self {
-                compat_libraries: BTreeMap::new(),
-                explanation: format!("the host's {host}; {reason}"),
-            },
+    pub(crate) fn make(rootfs: &Rootfs, volume: &Volume, search: &SearchPath, allow_compat: bool) -> Self {
+        let host = &volume.manifest.driver_version;
+        // An image that names another directory, as conda's cuda-compat does, means that one first.
+        let named =
+            search.before_cache().filter_map(|path| path.to_str()).filter(|path| path.contains("compat"));
+        let mut refusal = None;
+        for directory in named.chain(COMPAT_DIRECTORIES) {
+            let found = find_compat(rootfs, volume, directory, allow_compat);
+            match found.map(|found| {
+                found.and_then(|found| check_mounts(rootfs, volume, search, directory).map(|()| found))
+            }) {
+                None => {}
+                Some(Err(reason)) => drop(refusal.get_or_insert(reason)),
+                Some(Ok((version, compat_libraries))) => {
+                    let explanation = format!(
+                        "the image's {version}, which is newer than the host's {host} and runs on it"
+                    );
+                    return Self { compat_directory: Some(directory.into()), compat_libraries, explanation };
+                }
+            }
+        }
+        let reason = refusal.unwrap_or(format!("the image does not have exactly one in {COMPAT_DIRECTORY}"));
+        Self {
+            compat_directory: None,
+            compat_libraries: BTreeMap::new(),
+            explanation: format!("the host's {host}; {reason}"),
         }
     }
 }
@@ -43,41 +60,66 @@ impl fmt::Display for Choice {
     }
 }
 
+type Compat = (DriverVersion, BTreeMap<String, String>);
+
+/// `None` unless the directory has exactly one `libcuda`. The error says why that one can't be used.
 fn find_compat(
     rootfs: &Rootfs,
-    volume: &Manifest,
+    volume: &Volume,
+    directory: &str,
     allow_compat: bool,
-) -> Result<(DriverVersion, BTreeMap<String, String>), String> {
-    let mut names =
-        rootfs.root.resolve(COMPAT_DIRECTORY).and_then(|directory| directory.list()).unwrap_or_default();
+) -> Option<Result<Compat, String>> {
+    let path = |name: &str| format!("{}/{name}", directory.trim_end_matches('/'));
+    let mut names = rootfs.root.resolve(directory).and_then(|directory| directory.list()).ok()?;
     names.retain(|name| name.starts_with("lib") && name.contains(".so"));
+    names.truncate(4 * MAX_LIBRARIES);
+    // Docker and Podman keep a root across restarts, with the links to the volume that an earlier run made.
+    names.retain(|name| rootfs.root.resolve(path(name)).is_ok_and(|file| !volume.holds(rootfs, &file)));
     let is_versioned_cuda =
         |name: &&String| name.strip_prefix("libcuda.so.").is_some_and(|rest| rest.contains('.'));
-    let [cuda] = names.iter().filter(is_versioned_cuda).collect::<Vec<_>>()[..] else {
-        return Err(format!("the image does not have exactly one in {COMPAT_DIRECTORY}"));
-    };
-    if !allow_compat {
-        return Err("only data-centre GPUs can run the image's".into());
-    }
-    let read = |name: &str| {
-        let file =
-            rootfs.root.resolve(format!("{COMPAT_DIRECTORY}/{name}")).and_then(|entry| entry.open()).ok()?;
-        Elf::read(file).ok().filter(|elf| elf.machine == Some(volume.machine))
-    };
-    let version = DriverVersion::of_library(cuda).ok_or("the image's has no driver version in its name")?;
-    let elf = read(cuda).ok_or("the image's is not a library for this machine")?;
-    check_versions(&volume.driver_version, &version, supported_branches(&elf).as_deref())?;
+    let [cuda] = names.iter().filter(is_versioned_cuda).collect::<Vec<_>>()[..] else { return None };
 
-    let mut libraries: BTreeMap<_, _> =
-        ["libcuda.so", "libcuda.so.1"].map(|name| (name.into(), cuda.clone())).into();
-    for (file, elf) in names.iter().take(MAX_LIBRARIES).filter_map(|file| Some((file, read(file)?))) {
-        // A SONAME is the image's text, and becomes a file name.
-        let soname = elf.soname.filter(|soname| soname.starts_with("lib") && !soname.contains('/'));
-        for name in soname.into_iter().chain([file.clone()]) {
-            libraries.entry(name).or_insert_with(|| file.clone());
+    let read = |name: &str| {
+        let file = rootfs.root.resolve(path(name)).and_then(|entry| entry.open()).ok()?;
+        Elf::read(file).ok().filter(|elf| elf.machine == Some(volume.manifest.machine))
+    };
+    let judge = || {
+        if !allow_compat {
+            return Err("only data-centre GPUs and some professional RTX cards can run the image's".into());
         }
+        let version =
+            DriverVersion::of_library(cuda).ok_or("the image's has no driver version in its name")?;
+        let elf = read(cuda).ok_or("the image's is not a library for this machine")?;
+        check_versions(&volume.manifest.driver_version, &version, supported_branches(&elf).as_deref())?;
+
+        let mut libraries: BTreeMap<_, _> =
+            ["libcuda.so", "libcuda.so.1"].map(|name| (name.into(), path(cuda))).into();
+        for (file, elf) in names.iter().take(MAX_LIBRARIES).filter_map(|file| Some((file, read(file)?))) {
+            // A SONAME is the image's text, and becomes a file name.
+            let soname = elf.soname.filter(|soname| soname.starts_with("lib") && !soname.contains('/'));
+            for name in soname.into_iter().chain([file.clone()]) {
+                libraries.entry(name).or_insert_with(|| path(file));
+            }
+        }
+        Ok((version, libraries))
+    };
+    Some(judge())
+}
+
+/// A pod may mount the host's own libraries ahead of the cache, as on GKE, and the hook changes no mount.
+fn check_mounts(rootfs: &Rootfs, volume: &Volume, search: &SearchPath, compat: &str) -> Result<(), String> {
+    let compat = rootfs.root.resolve(compat).map_err(|error| error.to_string())?;
+    let is_mounted_by_pod = |file: &Entry| {
+        !rootfs.is_image(file) && !file.path().starts_with(compat.path()) && !volume.holds(rootfs, file)
+    };
+    let mut files =
+        search.before_cache().filter_map(|path| rootfs.root.resolve(path.join("libcuda.so.1")).ok());
+    match files.find(is_mounted_by_pod) {
+        Some(file) => {
+            Err(format!("the pod mounts {}, which would load in place of the image's", file.path().display()))
+        }
+        None => Ok(()),
     }
-    Ok((version, libraries))
 }
 
 /// The driver branches that the library's `.note.cuda.fwd_compatibility` lists.

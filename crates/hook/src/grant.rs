@@ -4,11 +4,18 @@ use std::io;
 
 use device_cgroup::{Cgroup, Hierarchy, Mode, Rules};
 
-use crate::{Error, Grant, Warnings, oci};
+use crate::oci::State;
+use crate::report::Reporter;
+use crate::{Error, Grant, Warnings};
 
 /// Fails where the container would start and find its devices denied, so that it is tried again.
-pub(crate) fn run(grant: &Grant, warnings: &mut Warnings) -> Result<(), Error> {
-    let pid = oci::pid_from_state(io::stdin().lock())?;
+pub(crate) fn run(grant: &Grant, reporter: &mut Reporter, warnings: &mut Warnings) -> Result<(), Error> {
+    let state = State::read(io::stdin().lock())?;
+    let granted = grant_to(state.pid()?, grant, warnings);
+    granted.inspect_err(|_| reporter.add_termination_log(&state.config().unwrap_or_default().mounts))
+}
+
+fn grant_to(pid: u32, grant: &Grant, warnings: &mut Warnings) -> Result<(), Error> {
     let harmless = match find_rules(pid) {
         Ok(None) => return Ok(()),
         Ok(Some((rules, cgroup))) => match rules.grant(&cgroup, &grant.devices) {

@@ -3,11 +3,11 @@
 use std::io;
 use std::path::Path;
 
-use driver_volume::{MOUNT_POINT, Manifest};
-
 use crate::Warnings;
 use crate::loader::Library;
-use crate::rootfs::Rootfs;
+use crate::rootfs::{Directory, Rootfs, is_same};
+use crate::search_path::NIX_DRIVER_DIRECTORY;
+use crate::volume::Volume;
 
 /// A linker reads no cache, and run-time compilers link these.
 const FOR_THE_LINKER: [&str; 4] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1"];
@@ -15,36 +15,70 @@ const FOR_THE_LINKER: [&str; 4] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.s
 /// GBM and VDPAU look for their back ends beside the image's own libraries.
 const BACK_ENDS: [&str; 2] = ["gbm", "vdpau"];
 
-/// Without a cache every library is linked, since the loader then searches this directory.
-pub(crate) fn libraries(
-    rootfs: &Rootfs,
-    volume: &Manifest,
-    all: &[Library],
-    is_cached: bool,
-    warnings: &mut Warnings,
-) {
+/// Links what is looked for only in the image's own library directory.
+pub(crate) fn system_libraries(rootfs: &Rootfs, volume: &Volume, all: &[Library], warnings: &mut Warnings) {
     let system = system_library_directory(rootfs, volume);
-    let wanted = all.iter().filter(|library| {
-        library.machine == volume.machine && (!is_cached || FOR_THE_LINKER.contains(&library.name.as_str()))
-    });
-    let links = wanted.map(|library| (library.name.as_str(), library.path.clone()));
+    let links = native(volume, all).filter(|(name, _)| FOR_THE_LINKER.contains(name));
     warnings.note(format_args!("link libraries into {system}"), link_all(rootfs, &system, links));
 
     for back_end in BACK_ENDS {
         let (from, to) = (format!("lib64/{back_end}"), format!("{system}/{back_end}"));
-        let links = volume.names_in(&from).map(|name| (name, format!("{MOUNT_POINT}/{from}/{name}")));
+        let links =
+            volume.manifest.names_in(&from).map(|name| (name, format!("{}/{from}/{name}", volume.path)));
         warnings.note(format_args!("link a back end into {to}"), link_all(rootfs, &to, links));
     }
 }
 
+/// For a loader that searches this directory, and reads no cache.
+pub(crate) fn every_library(
+    rootfs: &Rootfs,
+    volume: &Volume,
+    all: &[Library],
+    directory: &Path,
+) -> io::Result<()> {
+    link_libraries(rootfs, &rootfs.directory(directory)?, native(volume, all))
+}
+
+/// One link is enough, unless the image has libraries of its own there.
+pub(crate) fn nix_driver_directory(rootfs: &Rootfs, volume: &Volume, all: &[Library]) -> io::Result<()> {
+    let path = Path::new(NIX_DRIVER_DIRECTORY);
+    match rootfs.root.resolve(path) {
+        Ok(directory) if volume.holds(rootfs, &directory) => Ok(()),
+        Ok(_) => link_libraries(rootfs, &rootfs.directory_or_tmpfs(path)?, native(volume, all)),
+        Err(_) => {
+            let parent = rootfs.directory_or_tmpfs(path.parent().unwrap_or(path))?;
+            parent.link(path.file_name().unwrap_or_default(), &format!("{}/lib64", volume.path))
+        }
+    }
+}
+
+/// The directory may be the compat one, where a link must not take the place of its own target.
+fn link_libraries<'a>(
+    rootfs: &Rootfs,
+    directory: &Directory,
+    links: impl Iterator<Item = (&'a str, String)>,
+) -> io::Result<()> {
+    let file = |path: &Path| rootfs.root.resolve(path).ok();
+    let is_in_place = |(name, target): &(&str, String)| {
+        let present = file(&directory.entry().path().join(name));
+        present.is_some_and(|present| file(target.as_ref()).is_some_and(|target| is_same(&present, &target)))
+    };
+    link_into(directory, links.filter(|link| !is_in_place(link)))
+}
+
+fn native<'a>(volume: &'a Volume, all: &'a [Library]) -> impl Iterator<Item = (&'a str, String)> {
+    let native = all.iter().filter(|library| library.machine == volume.manifest.machine);
+    native.map(|library| (library.name.as_str(), library.path.clone()))
+}
+
 /// Links the programs into one directory that is on the container's `PATH`, which stays as it is.
-pub(crate) fn programs(rootfs: &Rootfs, volume: &Manifest, search_path: &str, warnings: &mut Warnings) {
+pub(crate) fn programs(rootfs: &Rootfs, volume: &Volume, search_path: &str, warnings: &mut Warnings) {
     let on_path = || search_path.split(':').filter(|directory| directory.starts_with('/')).take(16);
     let usual =
         ["/usr/bin", "/bin", "/usr/local/bin"].into_iter().filter(|usual| on_path().any(|d| d == *usual));
     let mut result = Ok(());
     for directory in usual.chain(on_path()).chain(["/usr/bin"]) {
-        let links = volume.names_in("bin").map(|name| (name, format!("{MOUNT_POINT}/bin/{name}")));
+        let links = volume.manifest.names_in("bin").map(|name| (name, format!("{}/bin/{name}", volume.path)));
         result = link_all(rootfs, directory, links);
         if result.is_ok() {
             break;
@@ -54,10 +88,10 @@ pub(crate) fn programs(rootfs: &Rootfs, volume: &Manifest, search_path: &str, wa
 }
 
 /// Loader files and firmware, which are looked for at fixed paths.
-pub(crate) fn fixed_paths(rootfs: &Rootfs, volume: &Manifest, warnings: &mut Warnings) {
-    for (place, path_in_volume) in volume.fixed_paths() {
+pub(crate) fn fixed_paths(rootfs: &Rootfs, volume: &Volume, warnings: &mut Warnings) {
+    for (place, path_in_volume) in volume.manifest.fixed_paths() {
         let Some((directory, name)) = place.rsplit_once('/') else { continue };
-        let link = [(name, format!("{MOUNT_POINT}/{path_in_volume}"))];
+        let link = [(name, format!("{}/{path_in_volume}", volume.path))];
         warnings.note(format_args!("link {place}"), link_all(rootfs, directory, link));
     }
 }
@@ -72,12 +106,15 @@ fn link_all<'a>(
     if links.peek().is_none() {
         return Ok(());
     }
-    let directory = rootfs.directory(directory)?;
+    link_into(&rootfs.directory(directory)?, links)
+}
+
+fn link_into<'a>(directory: &Directory, links: impl Iterator<Item = (&'a str, String)>) -> io::Result<()> {
     links.map(|(name, target)| directory.link(name, &target)).fold(Ok(()), Result::and)
 }
 
-fn system_library_directory(rootfs: &Rootfs, volume: &Manifest) -> String {
-    let triplet = volume.machine.triplet();
+pub(crate) fn system_library_directory(rootfs: &Rootfs, volume: &Volume) -> String {
+    let triplet = volume.manifest.machine.triplet();
     let has_either = |name: &str| ["/usr", "/"].iter().any(|prefix| rootfs.has(Path::new(prefix).join(name)));
     if has_either("lib64/libc.so.6") {
         "/usr/lib64".into()

@@ -1,15 +1,20 @@
 //! Tells the image's dynamic loader where the driver is.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 
+use driver_volume::MOUNT_POINT;
 use driver_volume::elf::Machine;
 use driver_volume::ld_cache::{self, Cache};
-use driver_volume::{COMPAT_DIRECTORY, MOUNT_POINT, Manifest};
 
+use crate::STAGING;
 use crate::compat::Choice;
 use crate::rootfs::Rootfs;
+use crate::volume::Volume;
 
 const MAX_CONFIG_BYTES: u64 = 64 << 10;
+const MAX_OTHER_ENTRIES: usize = 1024;
 /// Sorts first, so that its directories win when the image runs `ldconfig`.
 const CONFIG_NAME: &str = "00-gpu-dra.conf";
 
@@ -21,40 +26,41 @@ pub(crate) struct Library {
 }
 
 /// The volume's libraries, with the image's compat ones in their place where those were chosen.
-pub(crate) fn libraries(volume: &Manifest, choice: &Choice) -> Vec<Library> {
+pub(crate) fn libraries(volume: &Volume, choice: &Choice) -> Vec<Library> {
+    let native = volume.manifest.machine;
     let mut all: Vec<Library> = (choice.compat_libraries.iter())
-        .map(|(name, file)| Library {
-            name: name.clone(),
-            path: format!("{COMPAT_DIRECTORY}/{file}"),
-            machine: volume.machine,
-        })
+        .map(|(name, path)| Library { name: name.clone(), path: path.clone(), machine: native })
         .collect();
-    for machine in [Some(volume.machine), volume.machine.companion()].into_iter().flatten() {
+    for machine in [Some(native), native.companion()].into_iter().flatten() {
         let directory = machine.volume_directory();
-        let is_replaced =
-            |name: &str| machine == volume.machine && choice.compat_libraries.contains_key(name);
-        all.extend(volume.names_in(directory).filter(|name| !is_replaced(name)).map(|name| Library {
-            name: name.into(),
-            path: format!("{MOUNT_POINT}/{directory}/{name}"),
-            machine,
+        let is_replaced = |name: &str| machine == native && choice.compat_libraries.contains_key(name);
+        all.extend(volume.manifest.names_in(directory).filter(|name| !is_replaced(name)).map(|name| {
+            Library { name: name.into(), path: format!("{}/{directory}/{name}", volume.path), machine }
         }));
     }
     all
 }
 
-/// Puts the libraries ahead of the image's own entries, which stay as they are.
-pub(crate) fn update_cache(rootfs: &Rootfs, libraries: &[Library]) -> io::Result<()> {
+/// Puts the libraries ahead of the image's own entries, which stay as they are. `others` gets the directories
+/// in which those entries have a library of the same name.
+pub(crate) fn update_cache(
+    rootfs: &Rootfs,
+    libraries: &[Library],
+    others: &mut Vec<PathBuf>,
+) -> io::Result<()> {
     // A cache that is absent, damaged or no file is no use to the loader either. A huge one may be.
     let bytes = match rootfs.root.read("/etc/ld.so.cache", ld_cache::MAX_BYTES) {
         Err(error) if error.kind() == ErrorKind::FileTooLarge => return Err(error),
         other => other.unwrap_or_default(),
     };
     let mut cache = Cache::parse(&bytes).unwrap_or_default();
-    // Docker and Podman keep a root across restarts, with the entries of an earlier driver.
-    let volume = format!("{MOUNT_POINT}/");
+    let names = BTreeSet::from_iter(libraries.iter().map(|library| library.name.as_bytes()));
     cache.retain(|entry| {
-        let in_volume = std::str::from_utf8(entry.path).ok().filter(|path| path.starts_with(&volume));
-        in_volume.is_none_or(|path| libraries.iter().any(|library| library.path == path))
+        let path = std::str::from_utf8(entry.path).unwrap_or_default();
+        let directory = Path::new(path).parent().filter(|_| names.contains(entry.name));
+        others.extend(directory.filter(|_| others.len() < MAX_OTHER_ENTRIES).map(PathBuf::from));
+        // Docker and Podman keep a root across restarts, with the entries of an earlier driver.
+        !(path.starts_with(MOUNT_POINT) || path.starts_with(STAGING)) || rootfs.has(path)
     });
     // In reverse, so that 64-bit entries come first, as tools that read `ldconfig -p` expect.
     for library in libraries.iter().rev() {
@@ -65,11 +71,16 @@ pub(crate) fn update_cache(rootfs: &Rootfs, libraries: &[Library]) -> io::Result
 
 /// Keeps the driver in the cache when the image runs `ldconfig`. A runtime shows nothing that a
 /// successful hook prints, so the file's comments are also where a user reads what the hook did.
-pub(crate) fn configure_ldconfig(rootfs: &Rootfs, choice: &Choice, warnings: &[String]) -> io::Result<()> {
+pub(crate) fn configure_ldconfig(
+    rootfs: &Rootfs,
+    volume: &Volume,
+    choice: &Choice,
+    warnings: &[String],
+) -> io::Result<()> {
     let mut lines = vec![format!("# libcuda: {choice}")];
     lines.extend(warnings.iter().map(|warning| format!("# warning: {}", warning.replace('\n', " "))));
-    lines.extend((!choice.compat_libraries.is_empty()).then(|| COMPAT_DIRECTORY.into()));
-    lines.extend([format!("{MOUNT_POINT}/lib64"), format!("{MOUNT_POINT}/lib\n")]);
+    lines.extend(choice.compat_directory.clone());
+    lines.extend([format!("{}/lib64", volume.path), format!("{}/lib\n", volume.path)]);
     rootfs.directory("/etc/ld.so.conf.d")?.write(CONFIG_NAME, lines.join("\n").as_bytes())?;
 
     let main = read_config(rootfs, "/etc/ld.so.conf")?;
@@ -86,12 +97,12 @@ pub(crate) fn configure_ldconfig(rootfs: &Rootfs, choice: &Choice, warnings: &[S
 }
 
 /// musl has no cache. Its one file replaces the default directories, so those are written too.
-pub(crate) fn update_musl_path(rootfs: &Rootfs, machine: Machine) -> io::Result<()> {
-    let loader = format!("ld-musl-{}", machine.triplet().trim_end_matches("-linux-gnu"));
+pub(crate) fn update_musl_path(rootfs: &Rootfs, volume: &Volume) -> io::Result<()> {
+    let loader = format!("ld-musl-{}", volume.manifest.machine.triplet().trim_end_matches("-linux-gnu"));
     if !rootfs.has(format!("/lib/{loader}.so.1")) {
         return Ok(());
     }
-    let (name, ours) = (format!("{loader}.path"), format!("{MOUNT_POINT}/lib64"));
+    let (name, ours) = (format!("{loader}.path"), format!("{}/lib64", volume.path));
     let own =
         read_config(rootfs, &format!("/etc/{name}"))?.unwrap_or("/lib\n/usr/local/lib\n/usr/lib".into());
     if own.split([':', '\n']).any(|directory| directory == ours) {

@@ -1,35 +1,32 @@
-//! The little that the hook needs from the runtime's state and the container's configuration.
+//! What the hook needs from the runtime's state and the container's configuration.
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::Error;
+use crate::{Error, Warnings};
 
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Deserialize)]
-struct State {
+pub(crate) struct State {
+    #[serde(default)]
     bundle: PathBuf,
     /// Only crun gives this.
     root: Option<PathBuf>,
+    pid: Option<u32>,
 }
 
-#[derive(Deserialize)]
-struct Started {
-    pid: u32,
-}
-
-#[derive(Deserialize)]
-struct Config {
-    root: Root,
-    #[serde(default)]
-    process: Process,
-    #[serde(default)]
-    linux: Linux,
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Config {
+    root: Option<Root>,
+    pub(crate) process: Process,
+    pub(crate) mounts: Vec<Mount>,
+    pub(crate) linux: Linux,
 }
 
 #[derive(Deserialize)]
@@ -38,56 +35,98 @@ struct Root {
 }
 
 #[derive(Default, Deserialize)]
-struct Process {
+#[serde(default)]
+pub(crate) struct Process {
     env: Option<Vec<String>>,
+    args: Option<Vec<String>>,
+    pub(crate) cwd: PathBuf,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Mount {
+    pub(crate) destination: PathBuf,
+    pub(crate) source: PathBuf,
+    #[serde(rename = "type")]
+    kind: String,
+    options: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Linux {
-    mount_label: String,
-}
-
-pub(crate) struct Container {
-    /// The root filesystem's path on the host.
-    pub(crate) root: PathBuf,
-    /// The `PATH` that its process will have.
-    pub(crate) search_path: String,
-    /// The SELinux label of its mounts, or empty.
+pub(crate) struct Linux {
+    /// The SELinux label of the container's mounts, or empty.
     pub(crate) mount_label: String,
 }
 
-impl Container {
-    pub(crate) fn from_state(state: impl Read) -> Result<Self, Error> {
-        let state: State = read_state(state)?;
-        if !state.bundle.is_absolute() {
+impl State {
+    pub(crate) fn read(input: impl Read) -> Result<Self, Error> {
+        read_json(input).map_err(bad_state)
+    }
+
+    /// The container's first process, in the runtime's PID namespace.
+    pub(crate) fn pid(&self) -> Result<u32, Error> {
+        self.pid.filter(|pid| *pid > 0).ok_or_else(|| bad_state(io::Error::other("it has no pid")))
+    }
+
+    pub(crate) fn config(&self) -> Result<Config, Error> {
+        if !self.bundle.is_absolute() {
             return Err(Error::Usage("the OCI state's bundle must be an absolute path"));
         }
-        let path = state.bundle.join("config.json");
-        let config: Config = File::open(&path)
-            .and_then(read_json)
-            .map_err(|cause| Error::Input { what: path.display().to_string(), cause })?;
-        let env = config.process.env.unwrap_or_default();
-        Ok(Self {
-            mount_label: config.linux.mount_label,
-            root: state.bundle.join(state.root.unwrap_or(config.root.path)),
-            search_path: env
-                .iter()
-                .rev()
-                .find_map(|setting| setting.strip_prefix("PATH="))
-                .unwrap_or_default()
-                .into(),
-        })
+        let path = self.bundle.join("config.json");
+        let config = File::open(&path).and_then(read_json);
+        config.map_err(|cause| Error::Input { what: path.display().to_string(), cause })
+    }
+
+    /// The root filesystem's path on the host, and the configuration.
+    ///
+    /// An SELinux policy or a user namespace can close the bundle to a hook. The state's own root is enough then.
+    pub(crate) fn container(&self, warnings: &mut Warnings) -> Result<(PathBuf, Config), Error> {
+        let config = match self.config() {
+            Err(error @ Error::Input { .. }) if self.root.is_some() => {
+                warnings.0.push(error.to_string());
+                Config::default()
+            }
+            other => other?,
+        };
+        let root = self.root.as_ref().or(config.root.as_ref().map(|root| &root.path));
+        let root =
+            root.ok_or_else(|| bad_state(io::Error::other("neither it nor the bundle names a root")))?;
+        Ok((self.bundle.join(root), config))
     }
 }
 
-/// The container's first process, in the runtime's PID namespace.
-pub(crate) fn pid_from_state(state: impl Read) -> Result<u32, Error> {
-    read_state(state).map(|Started { pid }| pid)
+impl Process {
+    pub(crate) fn variable(&self, name: &str) -> &str {
+        let mut settings = self.env.iter().flatten().rev();
+        settings.find_map(|setting| setting.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default()
+    }
+
+    /// The paths at which the runtime will look for the container's first program.
+    pub(crate) fn program_paths(&self) -> Vec<PathBuf> {
+        match self.args.iter().flatten().next() {
+            None => Vec::new(),
+            Some(path) if path.contains('/') => vec![self.cwd.join(path)],
+            Some(name) => {
+                self.variable("PATH").split(':').map(|directory| Path::new(directory).join(name)).collect()
+            }
+        }
+    }
 }
 
-fn read_state<T: DeserializeOwned>(state: impl Read) -> Result<T, Error> {
-    read_json(state).map_err(|cause| Error::Input { what: "the OCI state on standard input".into(), cause })
+impl Mount {
+    pub(crate) fn has_option(&self, option: &str) -> bool {
+        self.options.iter().flatten().any(|own| own == option)
+    }
+
+    /// Whether it is a filesystem that starts empty and ends with the container.
+    pub(crate) fn is_new_tmpfs(&self) -> bool {
+        self.kind == "tmpfs" && !self.has_option("bind") && !self.has_option("rbind")
+    }
+}
+
+fn bad_state(cause: io::Error) -> Error {
+    Error::Input { what: "the OCI state on standard input".into(), cause }
 }
 
 fn read_json<T: DeserializeOwned>(source: impl Read) -> io::Result<T> {

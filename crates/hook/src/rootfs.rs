@@ -1,5 +1,6 @@
 //! The only way in which the hook writes to the image: new names, in its own filesystem.
 
+use std::cell::OnceCell;
 use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::{self, Write};
@@ -12,23 +13,64 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
+use crate::Error;
+use crate::oci::{Config, Mount};
+
 pub(crate) const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 pub(crate) struct Rootfs {
     pub(crate) root: Root,
     mount: u64,
     label: String,
+    configured: Vec<Mount>,
+    mounted: OnceCell<Vec<Mounted>>,
+}
+
+/// One of the container's mounts, as the runtime has made it.
+pub(crate) struct Mounted {
+    pub(crate) config: Mount,
+    pub(crate) top: Entry,
+    pub(crate) id: u64,
 }
 
 impl Rootfs {
-    pub(crate) fn open(path: &Path, mount_label: &str) -> io::Result<Self> {
-        let root = Root::open(path)?;
-        let top = root.resolve("/")?;
-        let identity = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino()));
-        if identity(&top.descriptor_path())? == identity(Path::new("/"))? {
-            return Err(io::Error::other("it is the host's root"));
-        }
-        Ok(Self { mount: mount_of(top.as_fd())?, root, label: mount_label.into() })
+    pub(crate) fn open(path: &Path, config: &Config) -> Result<Self, Error> {
+        let open = || {
+            let root = Root::open(path)?;
+            let top = root.resolve("/")?;
+            if identity(&top.descriptor_path())? == identity(Path::new("/"))? {
+                return Err(io::Error::other("it is the host's root"));
+            }
+            Ok(Self {
+                mount: mount_of(top.as_fd())?,
+                root,
+                label: config.linux.mount_label.clone(),
+                configured: config.mounts.clone(),
+                mounted: OnceCell::new(),
+            })
+        };
+        rustix::process::umask(Mode::from_raw_mode(0o022));
+        open().map_err(|cause| Error::Rootfs(path.into(), cause))
+    }
+
+    /// Most containers never need this, so it is found out on first use.
+    pub(crate) fn mounts(&self) -> &[Mounted] {
+        let find = |config: &Mount| {
+            let top = self.root.resolve(&config.destination).ok()?;
+            Some(Mounted { id: mount_of(top.as_fd()).ok()?, top, config: config.clone() })
+        };
+        self.mounted.get_or_init(|| self.configured.iter().filter_map(find).collect())
+    }
+
+    /// The last of the configured mounts that leads to the one which `entry` is on.
+    pub(crate) fn mount_with(&self, entry: impl AsFd) -> Option<&Mount> {
+        let id = mount_of(entry.as_fd()).ok()?;
+        self.mounts().iter().rfind(|mounted| mounted.id == id).map(|mounted| &mounted.config)
+    }
+
+    /// Whether it is on the image's own filesystem, and not on a mount.
+    pub(crate) fn is_image(&self, entry: impl AsFd) -> bool {
+        mount_of(entry.as_fd()).is_ok_and(|id| id == self.mount)
     }
 
     pub(crate) fn has(&self, path: impl AsRef<Path>) -> bool {
@@ -43,32 +85,49 @@ impl Rootfs {
         Ok(rustix::mount::mount("tmpfs", directory.descriptor_path(), "tmpfs", INERT, options.as_c_str())?)
     }
 
-    /// A directory that may be written, made if need be.
+    /// A directory of the image, made if need be. The pod's volumes are mounted already, and are never written.
     pub(crate) fn directory(&self, path: impl AsRef<Path>) -> io::Result<Directory> {
+        self.directory_where(path.as_ref(), |directory| self.is_image(directory))
+    }
+
+    /// The same, or one on a tmpfs that ends with the container, such as Podman's `/run`.
+    pub(crate) fn directory_or_tmpfs(&self, path: impl AsRef<Path>) -> io::Result<Directory> {
+        self.directory_where(path.as_ref(), |directory| {
+            self.is_image(directory) || self.mount_with(directory).is_some_and(Mount::is_new_tmpfs)
+        })
+    }
+
+    fn directory_where(
+        &self,
+        path: &Path,
+        may_write: impl Fn(BorrowedFd<'_>) -> bool,
+    ) -> io::Result<Directory> {
+        let check = |directory: BorrowedFd<'_>| {
+            may_write(directory).then_some(()).ok_or_else(|| io::Error::other("it is in a mounted volume"))
+        };
         let entry = self.root.resolve_or(path, |parent, name| {
-            self.check_is_image(parent)?;
+            check(parent)?;
             Ok(rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755))?)
         })?;
         if !entry.is_directory() {
             return Err(Errno::NOTDIR.into());
         }
-        self.check_is_image(entry.as_fd())?;
+        check(entry.as_fd())?;
         Ok(Directory(entry))
-    }
-
-    /// The pod's volumes are mounted already, and they outlive the container.
-    fn check_is_image(&self, directory: BorrowedFd<'_>) -> io::Result<()> {
-        if mount_of(directory)? == self.mount {
-            Ok(())
-        } else {
-            Err(io::Error::other("it is in a mounted volume"))
-        }
     }
 }
 
 pub(crate) struct Directory(Entry);
 
 impl Directory {
+    pub(crate) fn entry(&self) -> &Entry {
+        &self.0
+    }
+
+    pub(crate) fn remove(&self, name: &str) -> io::Result<()> {
+        Ok(rustix::fs::unlinkat(&self.0, name, AtFlags::empty())?)
+    }
+
     /// Makes `name` a new file. What had the name before is never opened.
     pub(crate) fn write(&self, name: &str, content: &[u8]) -> io::Result<()> {
         self.replace(name.as_ref(), |temporary| {
@@ -102,8 +161,17 @@ impl Directory {
     }
 }
 
+/// Equal for two paths that lead to the same file.
+pub(crate) fn identity(path: &Path) -> io::Result<(u64, u64)> {
+    path.metadata().map(|found| (found.dev(), found.ino()))
+}
+
+pub(crate) fn is_same(one: &Entry, other: &Entry) -> bool {
+    identity(&one.descriptor_path()).is_ok_and(|one| identity(&other.descriptor_path()).ok() == Some(one))
+}
+
 /// A bind mount has its source's device number, so only the mount's ID tells it from the image.
-fn mount_of(descriptor: BorrowedFd<'_>) -> io::Result<u64> {
+pub(crate) fn mount_of(descriptor: BorrowedFd<'_>) -> io::Result<u64> {
     let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", descriptor.as_raw_fd()))?;
     let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
     id.ok_or_else(|| io::Error::other("the kernel gives no mount ID"))

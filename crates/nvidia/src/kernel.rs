@@ -56,7 +56,7 @@ impl Majors {
             let (major, name) = line.trim().split_once(' ')?;
             Some((name.to_owned(), major.parse().ok()?))
         });
-        Self(entries.filter(|(name, _)| name.starts_with("nvidia")).collect())
+        Self(entries.filter(|(name, _)| name.starts_with("nvidia") || name == "gdrdrv").collect())
     }
 
     /// The major of the GPUs and of `nvidiactl`.
@@ -120,6 +120,11 @@ impl Kernel {
     /// One of the module's numeric parameters, such as `DeviceFileMode`.
     pub fn parameter(&self, name: &str) -> Option<u32> {
         field(&read(&self.proc.join("driver/nvidia/params"))?, name)?.parse().ok()
+    }
+
+    /// A numeric parameter of another module.
+    pub fn module_parameter(&self, module: &str, name: &str) -> Option<u32> {
+        read(&self.sys.join(format!("module/{module}/parameters/{name}")))?.parse().ok()
     }
 
     /// The extra directory in which the kernel looks for firmware.

@@ -50,7 +50,7 @@ fn a_healthy_node_passes_and_each_breakage_is_named() {
         assert_has(&passed, format!("{check}: "));
     }
 
-    let (hook, config) = ("/var/lib/gpu-dra/gpu-dra-hook", "$STATE/containerd.toml");
+    let (hook, config) = ("/var/lib/gpu-dra/gpu-dra-setup-hook", "$STATE/containerd.toml");
     cluster.run(&format!("chmod -x {hook}; sed -i '/^enable_cdi/s/true/false/' {config}"));
     let broken = failures(&cluster);
     cluster.run(&format!("chmod +x {hook}; sed -i '/^enable_cdi/s/false/true/' {config}"));

@@ -117,7 +117,7 @@ fn nothing_is_guarded_or_hooked(cluster: &Cluster) {
     for container in [EARLY[0], "stray"] {
         assert_eq!(ask(cluster, container, &format!("permitted {GUARDED}")), devices(GUARDED), "{container}");
     }
-    assert!(!cluster.run("cat /var/run/cdi/*").contains("createRuntime"));
+    assert!(!cluster.run("cat /var/run/cdi/*").contains("grant"));
     assert_has(cluster.metrics(), "nvidia_dra_enforcement_active{mode=\"enforce\"} 0");
 }
 

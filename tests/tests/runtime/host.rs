@@ -93,13 +93,13 @@ fn a_generated_spec_gives_a_container_one_gpu() {
         spec["devices"].as_array().unwrap().iter().find(|d| d["name"] == "1").unwrap(),
     );
 
-    let mut container =
-        Container::new(&test_root("base"), shared["mounts"][0]["hostPath"].as_str().unwrap().as_ref());
-    container.config["hooks"]["createContainer"] = shared["hooks"].clone();
-    container.config["linux"]["devices"] = shared["deviceNodes"].clone();
-    container.push("/linux/devices", gpu["containerEdits"]["deviceNodes"][0].clone());
+    let mut container = Container::of(&test_root("base"));
+    container.apply(shared);
+    container.apply(&gpu["containerEdits"]);
     assert_eq!(
         container.sh("nvidia-smi -L"),
         format!("GPU 0: NVIDIA A30 (UUID: {})", node.state().unwrap().gpus[1].uuid)
     );
+    let profile = container.sh("cat /etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf");
+    assert_has(profile, r#"["EGLVisibleDGPUDevices", 0x2]"#);
 }

@@ -3,15 +3,11 @@
 use std::fs;
 use std::process::Command;
 
-use e2e::{Container, copy, test_root};
+use e2e::{Container, copy};
 use serde_json::json;
 use testkit::{assert_has, complaint_of, link, names_in, stdout_of, write};
 
-use crate::{assert_nvidia_smi_finds_nvml, real_volume};
-
-fn container_of(image: &str) -> Container {
-    Container::new(&test_root(image), &real_volume(550))
-}
+use crate::{assert_nvidia_smi_finds_nvml, container_of, real_volume};
 
 #[test]
 #[ignore = "needs root: run hack/test"]
@@ -69,7 +65,6 @@ fn old_and_new_loaders_accept_the_cache_whatever_format_it_had() {
 #[ignore = "needs root: run hack/test"]
 fn the_loader_still_picks_the_images_hwcaps_library() {
     let mut container = container_of("base");
-    e2e::add_dlopen(&container.rootfs());
     let pick = "mkdir -p /opt/glibc-hwcaps/x86-64-v2; mv /usr/lib/*/libanl.so.1 /opt; cp /opt/libanl.so.1 /opt/glibc-hwcaps/*/
                 ldconfig /opt; dlopen libanl.so.1";
     let hooks = container.config["hooks"].take();
@@ -89,33 +84,7 @@ fn a_distroless_image_works_read_only_as_another_user_with_the_hook_run_twice() 
     container.config["root"]["readonly"] = true.into();
     container.config["process"]["user"] = json!({"uid": 65532, "gid": 65532, "umask": 0o077});
     container.config["process"]["capabilities"] = json!({});
-    container.push("/hooks/createContainer", container.config["hooks"]["createContainer"][0].clone());
-    assert_nvidia_smi_finds_nvml(&mut container);
-}
-
-#[test]
-#[ignore = "needs root: run hack/test"]
-fn the_images_compat_libcuda_also_wins_over_the_search_path_of_cuda_images() {
-    let mut container = container_of("base");
-    e2e::add_dlopen(&container.rootfs());
-    let build = "mkdir -p usr/local/cuda/compat; cd usr/local/cuda/compat
-                 echo 'int cuInit(void) { return 575; }' | cc -shared -Wl,-soname,libcuda.so.1 -x c - -o libcuda.so.575.57.08";
-    stdout_of(Command::new("sh").args(["-ec", build]).current_dir(container.rootfs()));
-    container.push("/hooks/createContainer", container.config["hooks"]["createContainer"][0].clone());
-
-    for search_path in ["", "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"] {
-        let loaded = container.sh(&format!(
-            "LD_LIBRARY_PATH={search_path} dlopen libcuda.so.1 libnvidia-ml.so.1; cat /etc/ld.so.conf.d/00*"
-        ));
-        assert!(
-            loaded.contains("cuInit=575") && loaded.contains("nvmlInit=9") && !loaded.contains("warning"),
-            "{loaded}"
-        );
-    }
-    assert_has(
-        container.sh("ldconfig; dlopen libcuda.so.1; touch /usr/local/nvidia/lib64/.host/a 2>&1 || true"),
-        "575\ntouch",
-    );
+    container.push("/hooks/createRuntime", container.config["hooks"]["createRuntime"][0].clone());
     assert_nvidia_smi_finds_nvml(&mut container);
 }
 
@@ -146,15 +115,11 @@ fn a_user_namespace_works_and_nvml_may_make_no_nodes_in_it_or_outside_one() {
         let driver = container.rootfs().with_file_name("proc-driver");
         copy(&node.path().join("proc/driver"), &driver);
         // An earlier hook gives the container's /proc the files of a loaded driver.
-        let show = json!({"path": "/bin/mount", "args": ["mount", "-n", "--bind", driver, container.rootfs().join("proc/driver")]});
-        container.config["hooks"]["createContainer"].as_array_mut().unwrap().insert(0, show);
+        let script = r#"nsenter -m -t "$(sed 's/.*"pid": *\([0-9]*\).*/\1/')" mount -n --bind "$0" "$1""#;
+        let show = json!({"path": "/bin/sh", "args": ["sh", "-c", script, driver, container.rootfs().join("proc/driver")]});
+        container.config["hooks"]["createRuntime"].as_array_mut().unwrap().insert(0, show);
         if in_user_namespace {
-            stdout_of(Command::new("chown").args(["-R", "100000:100000"]).arg(container.rootfs()));
-            container.push("/linux/namespaces", json!({"type": "user"}));
-            for mappings in ["uidMappings", "gidMappings"] {
-                container.config["linux"][mappings] =
-                    json!([{"containerID": 0, "hostID": 100_000, "size": 65536}]);
-            }
+            container.add_user_namespace();
         }
 
         let params = container.sh("cd /proc/driver/nvidia; ls version; echo 2>&1 >params || cat params /etc/ld.so.conf.d/00*; ldconfig -p");

@@ -44,7 +44,9 @@ fn a_real_program_is_judged_from_a_few_kilobytes() {
     }
     let mut this_test = Counting(std::fs::File::open("/proc/self/exe").unwrap(), 0);
     let elf = Elf::read(&mut this_test).unwrap();
-    assert!(elf.has_interpreter && elf.needed.contains(&"libc.so.6".into()) && elf.kernel_abi().is_some());
+    assert!(
+        elf.interpreter.is_some() && elf.needed.contains(&"libc.so.6".into()) && elf.kernel_abi().is_some()
+    );
     assert!(this_test.1 < 16 << 10, "read {} bytes", this_test.1);
 }
 

@@ -1,6 +1,7 @@
 //! A claim's record and its CDI specs, kept in step.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use cdi::SpecDir;
@@ -18,6 +19,8 @@ pub struct ClaimFiles {
     pub specs: SpecDir,
     pub base: BaseSpec,
     pub hook: GrantHook,
+    /// The installed hook that sets a container up.
+    pub setup_hook: PathBuf,
     pub daemons: mps::Directory,
     pub kernel: nvidia::Kernel,
     pub events: Events,
@@ -183,7 +186,7 @@ impl ClaimFiles {
     }
 
     fn write_spec(&self, record: &Record, node: Option<&Node>) -> Result<(), StateError> {
-        let Some(spec) = specs::claim::spec(record, node) else { return Ok(()) };
+        let Some(spec) = specs::claim::spec(record, node, &self.setup_hook) else { return Ok(()) };
         Ok(self.specs.write(&specs::claim::file_name(&record.uid), &self.hook.apply(spec)).map(drop)?)
     }
 

@@ -7,6 +7,8 @@ use clap::{Args, ValueEnum};
 use driver_volume::{DriverVersion, Root, Search};
 use nvidia::{Deadlines, Kernel, Nvml};
 
+use crate::node::ExtraModule;
+
 const USUAL_CONTAINER_DRIVER_ROOT: &str = "/driver-root";
 
 #[derive(Args, Clone, Debug)]
@@ -35,6 +37,9 @@ pub struct NodeOptions {
     /// Host daemons whose sockets containers get
     #[arg(long, env = "HOST_SOCKETS", value_delimiter = ',', value_name = "LIST")]
     pub host_sockets: Vec<HostSocket>,
+    /// Kernel modules whose device nodes containers get too
+    #[arg(long, env = "EXTRA_DEVICE_NODES", value_delimiter = ',', value_name = "LIST", ignore_case = true)]
+    pub extra_device_nodes: Vec<ExtraModule>,
     /// Seconds that one GPU's NVML queries may take. Initialisation and MIG changes get six times as long
     #[arg(long, env = "NVML_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=600))]

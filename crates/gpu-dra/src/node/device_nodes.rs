@@ -6,12 +6,23 @@
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use nvidia::{Capability, DeviceNumber, Gpu, Majors, Partition};
+use nvidia::{Capability, DeviceNumber, Gpu, Kernel, Majors, Partition};
 
 use super::Unavailable;
 
 pub const CONTROL_MINOR: u32 = 255;
 const MODESET_MINOR: u32 = 254;
+/// The default and the limit of the `nvidia_fs` module's parameter `max_devices`.
+const GDS_NODES: u32 = 16;
+
+/// A kernel module beside the driver, whose nodes containers get only if the operator asks for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum ExtraModule {
+    /// /dev/gdrdrv
+    Gdrcopy,
+    /// /dev/nvidia-fs*, for GPUDirect Storage
+    Gds,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceNode {
@@ -37,6 +48,8 @@ pub struct DeviceNodes {
     pub directory: PathBuf,
     /// What every container needs, whichever its GPU.
     pub control: Vec<DeviceNode>,
+    /// What every container gets besides, of the modules that the operator has asked for.
+    pub optional: Vec<DeviceNode>,
     gpu_major: u32,
     capability_major: Option<u32>,
 }
@@ -64,9 +77,32 @@ impl DeviceNodes {
         Ok(Self {
             directory: directory.into(),
             control,
+            optional: Vec::new(),
             gpu_major,
             capability_major: majors.named("nvidia-caps"),
         })
+    }
+
+    /// Adds a module's nodes. The error says that it is not loaded.
+    pub fn add(&mut self, module: ExtraModule, kernel: &Kernel) -> Result<(), String> {
+        let (feature, name) = match module {
+            ExtraModule::Gdrcopy => ("GDRCopy", "gdrdrv"),
+            ExtraModule::Gds => ("GPUDirect Storage", "nvidia-fs"),
+        };
+        let major = kernel.majors().named(name).ok_or_else(|| {
+            format!("containers get no {feature} device, since the kernel module {name} is not loaded")
+        })?;
+        self.optional.retain(|node| node.number.major != major);
+        match module {
+            ExtraModule::Gdrcopy => self.optional.push(DeviceNode::new(name, major, 0)),
+            ExtraModule::Gds => {
+                let count = kernel.module_parameter("nvidia_fs", "max_devices");
+                let minors = 0..count.filter(|count| (1..GDS_NODES).contains(count)).unwrap_or(GDS_NODES);
+                self.optional
+                    .extend(minors.map(|minor| DeviceNode::new(format!("{name}{minor}"), major, minor)));
+            }
+        }
+        Ok(())
     }
 
     /// A whole GPU's own nodes.

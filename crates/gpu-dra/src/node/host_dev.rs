@@ -57,7 +57,7 @@ pub fn complete_hosts(dev: &Path, nodes: &[DeviceNode]) -> Result<(), String> {
         }
     };
     // udev sees to those of DRM.
-    let mut own = nodes.iter().filter(|node| node.name.starts_with("nvidia"));
+    let mut own = nodes.iter().filter(|node| !node.name.starts_with("dri/"));
     own.try_for_each(complete).map_err(|cause| format!("cannot complete {}: {cause}", dev.display()))
 }
 

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use device_nodes::{DeviceNode, DeviceNodes, number_of};
+pub use device_nodes::{DeviceNode, DeviceNodes, ExtraModule, number_of};
 use driver_volume::{StoreError, Volume};
 use nvidia::{Gpu, Inventory, Nvml, NvmlError};
 pub use uvm::exec_in_root;
@@ -24,6 +24,10 @@ use crate::devices::{Catalogue, Holdings};
 
 /// NVML's path in a volume.
 pub const NVML_LIBRARY: &str = "lib64/libnvidia-ml.so.1";
+
+/// The hook's name in the volume root. A pod of an earlier release, which overlaps in a rollout, keeps
+/// installing its own as `gpu-dra-hook`, and that one would not put staged mounts in place.
+pub const HOOK_FILE: &str = "gpu-dra-setup-hook";
 
 /// Why the node has no GPU to offer.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +54,16 @@ pub enum Unavailable {
     NoControlNode(PathBuf),
 }
 
+/// A file or directory of the driver's root that containers get as it is, and not as a copy.
+#[derive(Debug)]
+pub struct HostFile {
+    /// Where this process sees it.
+    pub seen_at: PathBuf,
+    /// Where a container gets it.
+    pub place: &'static str,
+    pub is_socket: bool,
+}
+
 /// A node that can hand out GPUs.
 #[derive(Debug)]
 pub struct Node {
@@ -66,8 +80,7 @@ pub struct Node {
     pub volume: Volume,
     pub hook: PathBuf,
     pub device_nodes: DeviceNodes,
-    /// The host daemons' sockets: where this process sees each, and where a container gets it.
-    pub sockets: Vec<(PathBuf, PathBuf)>,
+    pub host_files: Vec<HostFile>,
     /// From this process's paths to the host's.
     pub to_host: cdi::RootTransform,
     /// Where this process sees the host's `/dev`.
@@ -113,7 +126,14 @@ impl Node {
             .clone()
             .flat_map(|gpu| &gpu.partitions)
             .flat_map(|p| nodes.of_partition(p).unwrap_or_default());
-        nodes.control.iter().cloned().chain(gpus.map(|gpu| nodes.parent(gpu))).chain(capabilities).collect()
+        nodes
+            .control
+            .iter()
+            .chain(&nodes.optional)
+            .cloned()
+            .chain(gpus.map(|gpu| nodes.parent(gpu)))
+            .chain(capabilities)
+            .collect()
     }
 }
 

@@ -6,7 +6,10 @@ use std::time::Instant;
 use driver_volume::{Root, Stamp, Store};
 use nvidia::Nvml;
 
-use super::{DeviceNodes, Exclusions, NVML_LIBRARY, Node, Unavailable, host_dev, uvm, volume};
+use super::{
+    DeviceNodes, Exclusions, ExtraModule, HOOK_FILE, HostFile, NVML_LIBRARY, Node, Unavailable, host_dev,
+    uvm, volume,
+};
 use crate::cli::{HostSocket, NodeOptions};
 use crate::devices::Holdings;
 
@@ -101,7 +104,7 @@ impl Scanner {
         )?;
         let volume = volume::choose(found, &Store::open(self.store_directory())?, warnings)?;
         ["", "bin", "lib", "lib64"].iter().for_each(|directory| files.add(volume.path().join(directory)));
-        let hook = self.volume_root.join(hook::PROGRAM);
+        let hook = self.volume_root.join(HOOK_FILE);
         driver_volume::install_program(&self.hook_source, &hook)?;
 
         warnings.extend(host_dev::complete_own().err());
@@ -114,15 +117,17 @@ impl Scanner {
         warnings.extend(inventory.gpus.is_empty().then(|| "NVML shows no usable GPU".into()));
 
         let (dev, to_host) = self.options.dev_directory();
-        let device_nodes = match DeviceNodes::find(&kernel.majors(), &dev) {
+        let mut device_nodes = match DeviceNodes::find(&kernel.majors(), &dev) {
             Err(Unavailable::NoUvm(_)) => {
                 uvm::load(&self.options.driver_root(), modprobe.as_deref()).map_err(Unavailable::NoUvm)?;
                 DeviceNodes::find(&kernel.majors(), &dev)?
             }
             other => other?,
         };
-        let sockets =
-            self.options.host_sockets.iter().filter_map(|daemon| self.socket(*daemon, files)).collect();
+        for module in &self.options.extra_device_nodes {
+            warnings.extend(device_nodes.add(*module, &kernel).err());
+        }
+        let host_files = self.host_files(files);
         let node = Node {
             seen_at,
             driver_load,
@@ -134,7 +139,7 @@ impl Scanner {
             volume,
             hook,
             device_nodes,
-            sockets,
+            host_files,
             to_host,
             host_dev: self.options.through_host_root("/dev".as_ref()),
         };
@@ -142,19 +147,25 @@ impl Scanner {
         Ok(node)
     }
 
-    /// A mount with no source would stop every container, so a socket counts only while it exists.
-    fn socket(&self, daemon: HostSocket, files: &mut Stamp) -> Option<(PathBuf, PathBuf)> {
-        let name = match daemon {
-            HostSocket::Persistenced => "nvidia-persistenced/socket",
-            HostSocket::Fabricmanager => "nvidia-fabricmanager/socket",
+    /// A mount with no source would stop every container, so a file counts only while it exists.
+    fn host_files(&self, files: &mut Stamp) -> Vec<HostFile> {
+        let sockets = self.options.host_sockets.iter().map(|daemon| match daemon {
+            HostSocket::Persistenced => ("/var/run/nvidia-persistenced/socket", true),
+            HostSocket::Fabricmanager => ("/var/run/nvidia-fabricmanager/socket", true),
+        });
+        // cuFile finds the disks in udev's database.
+        let has_gds = self.options.extra_device_nodes.contains(&ExtraModule::Gds);
+        let for_gds = [("/run/udev", false), ("/etc/cufile.json", false)].into_iter().filter(|_| has_gds);
+        let root = self.options.driver_root();
+        let find = |(place, is_socket): (&'static str, bool)| {
+            let usual = place.strip_prefix("/var").unwrap_or(place);
+            files.add(root.join(&usual[1..]));
+            let inside = Root::open(&root).ok()?;
+            let found = inside.resolve(usual).or_else(|_| inside.resolve(place)).ok()?;
+            let seen_at = root.join(found.path().strip_prefix("/").ok()?);
+            files.add(&seen_at);
+            Some(HostFile { seen_at, place, is_socket })
         };
-        let (root, in_container) = (self.options.driver_root(), Path::new("/var/run").join(name));
-        files.add(root.join("run").join(name));
-        let inside = Root::open(&root).ok()?;
-        let found =
-            inside.resolve(Path::new("/run").join(name)).or_else(|_| inside.resolve(&in_container)).ok()?;
-        let seen_at = root.join(found.path().strip_prefix("/").ok()?);
-        files.add(&seen_at);
-        Some((seen_at, in_container))
+        sockets.chain(for_gds).filter_map(find).collect()
     }
 }

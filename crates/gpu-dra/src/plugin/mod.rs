@@ -42,7 +42,7 @@ use crate::claims::containers::Containers;
 use crate::claims::{ClaimFiles, Ledger, MPS_DIRECTORY, Preparer, SharingPolicy};
 use crate::cli::{MpsForShares, PluginOptions};
 use crate::faults::Faults;
-use crate::node::Scanner;
+use crate::node::{HOOK_FILE, Scanner};
 use crate::runtime::{self, Stop};
 use crate::specs::BaseSpec;
 use crate::wishes::Wishes;
@@ -130,6 +130,7 @@ async fn assemble(
         ledger: ledger.clone(),
         base: BaseSpec::new(specs.clone(), ledger.clone(), enforcement.hook()),
         hook: enforcement.hook(),
+        setup_hook: options.volume_root().join(HOOK_FILE),
         specs,
         daemons: options.node.mps_directory(&options.volume_root().join(MPS_DIRECTORY)),
         kernel: options.node.kernel(),

@@ -1,6 +1,7 @@
 //! A claim's own spec, and its CDI IDs.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use cdi::{ContainerEdits, Device, Spec, SpecDir};
 
@@ -9,7 +10,6 @@ use crate::claims::{HeldDevice, HeldMps, Record, checksum};
 use crate::node::Node;
 
 const KIND: &str = "k8s.gpu.nvidia.com/claim";
-const MPS_PIPE: &str = "/tmp/nvidia-mps";
 
 pub fn file_name(uid: &str) -> String {
     cdi::transient_name(KIND, uid)
@@ -34,7 +34,7 @@ pub fn own_id(uid: &str, device: &str) -> String {
 
 /// It is a function of the record alone, unless that is adopted: the Go driver's IDs don't lead to the base
 /// spec, so this one needs all of its edits too. `None` if the node does not show those now.
-pub fn spec(record: &Record, node: Option<&Node>) -> Option<Spec> {
+pub fn spec(record: &Record, node: Option<&Node>, hook: &Path) -> Option<Spec> {
     let stands_alone = record.is_adopted();
     // Two requests may name one device if one has admin access. The other knows more, and comes last.
     let admin_first = record.devices.iter().filter(|device| device.admin_access).chain(record.owned());
@@ -46,7 +46,9 @@ pub fn spec(record: &Record, node: Option<&Node>) -> Option<Spec> {
         }
         Some(Device::new(name, edits))
     };
-    let shared = if stands_alone { edits::driver(node?) } else { ContainerEdits::default() };
+    let mut shared = if stands_alone { edits::driver(node?) } else { ContainerEdits::default() };
+    let has_mps = record.devices.iter().any(|device| device.mps.is_some());
+    shared.hooks.extend(has_mps.then(|| edits::hook(hook, hook::Mps.to_arguments())));
     Some(Spec::new(KIND, shared, distinct.into_iter().map(device).collect::<Option<_>>()?))
 }
 
@@ -85,7 +87,7 @@ fn own_edits(device: &HeldDevice) -> ContainerEdits {
 }
 
 fn mps_edits(mps: &HeldMps) -> ContainerEdits {
-    let mut env = vec![format!("CUDA_MPS_PIPE_DIRECTORY={MPS_PIPE}")];
+    let mut env = vec![format!("CUDA_MPS_PIPE_DIRECTORY={}", hook::Mps::PIPE_DIRECTORY)];
     if mps.is_share {
         env.extend(
             mps.thread_percentage.map(|percentage| format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percentage}")),
@@ -93,7 +95,7 @@ fn mps_edits(mps: &HeldMps) -> ContainerEdits {
         // Its daemon has this one device.
         env.extend(mps.memory_limit_mib.map(|mib| format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={mib}M")));
     }
-    let mounts = [(&mps.pipe, MPS_PIPE), (&mps.shm, "/dev/shm")]
-        .map(|(source, place)| edits::bind(source, place.as_ref(), "rw"));
+    let [pipe, shm] = hook::Mps::staged(&mps.daemon);
+    let mounts = [edits::bind(&mps.pipe, &pipe, "rw"), edits::bind(&mps.shm, &shm, "rw")];
     ContainerEdits { env, mounts: mounts.into(), ..Default::default() }
 }

@@ -7,35 +7,60 @@ use nvidia::{Gpu, Partition};
 
 use crate::claims::HeldDevice;
 use crate::devices::{Kind, Offer, Use};
-use crate::node::{DeviceNode, Node};
+use crate::node::{DeviceNode, HostFile, Node};
 
 const HOOK_TIMEOUT_SECONDS: u32 = 30;
+
+/// NVIDIA's CUDA compatibility guide allows data-centre GPUs, which have the first two brands or a vGPU one,
+/// and some RTX cards, which have the last two. The host's `libcuda` runs on any card, so it serves the rest.
+const COMPAT_BRANDS: [&str; 9] = [
+    "Tesla",
+    "Nvidia",
+    "NvidiaVApps",
+    "NvidiaVPC",
+    "NvidiaVCS",
+    "NvidiaVWS",
+    "NvidiaCloudGaming",
+    "QuadroRTX",
+    "NvidiaRTX",
+];
 
 /// The driver and the control nodes. `PATH` and `LD_LIBRARY_PATH` are left to the image: CDI could
 /// only replace them.
 pub fn driver(node: &Node) -> ContainerEdits {
+    let stage = |file: &HostFile| {
+        bind(
+            &file.seen_at,
+            &hook::Setup::staged_file(file.place),
+            if file.is_socket { "noexec" } else { "ro" },
+        )
+    };
+    let nodes = [&node.device_nodes.control[..], &node.device_nodes.optional].concat();
     let mut edits = ContainerEdits {
         // Stops NVIDIA's runtime, where a node has it, from acting on an image's `all`.
         env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
-        device_nodes: device_nodes(node, &node.device_nodes.control),
-        mounts: node.sockets.iter().map(|(socket, place)| bind(socket, place, "noexec")).collect(),
+        device_nodes: device_nodes(node, &nodes),
+        mounts: node.host_files.iter().map(stage).collect(),
         ..Default::default()
     };
     node.to_host.apply_to_edits(&mut edits);
 
     // These two have their host paths already.
-    edits.mounts.push(bind(node.volume.path(), driver_volume::MOUNT_POINT.as_ref(), "ro"));
-    let is_consumer_card =
-        |gpu: &Gpu| gpu.brand.is_some_and(|brand| brand.starts_with("GeForce") || brand.starts_with("Titan"));
-    let allow_compat = !node.inventory.gpus.iter().any(is_consumer_card);
-    let setup = hook::Setup { volume: node.volume.path().into(), allow_compat };
-    edits.hooks.push(hook(HookName::CreateContainer, &node.hook, setup.to_arguments()));
+    edits.mounts.push(bind(node.volume.path(), &hook::Setup::staged_volume(), "ro"));
+    let runs_compat = |gpu: &Gpu| gpu.brand.is_some_and(|brand| COMPAT_BRANDS.contains(&brand));
+    let setup = hook::Setup {
+        volume: node.volume.path().into(),
+        is_staged: true,
+        binds: node.host_files.iter().map(|file| file.place.into()).collect(),
+        allow_compat: node.inventory.gpus.iter().all(runs_compat),
+    };
+    edits.hooks.push(hook(&node.hook, setup.to_arguments()));
     edits
 }
 
-pub(super) fn hook(hook_name: HookName, program: &Path, args: Vec<String>) -> Hook {
+pub(super) fn hook(program: &Path, args: Vec<String>) -> Hook {
     Hook {
-        hook_name,
+        hook_name: HookName::CreateRuntime,
         path: program.into(),
         args,
         // With none, the hook would inherit the variables that the image chose.
@@ -95,7 +120,7 @@ fn device_nodes(node: &Node, devices: &[DeviceNode]) -> Vec<cdi::DeviceNode> {
     devices.iter().map(convert).collect()
 }
 
-pub(super) fn bind(source: &Path, place: &Path, option: &str) -> Mount {
+pub(super) fn bind(source: &Path, place: &str, option: &str) -> Mount {
     let options = [option, "nosuid", "nodev", "bind", "rprivate"].map(String::from).into();
     Mount { host_path: source.into(), container_path: place.into(), options, mount_type: String::new() }
 }

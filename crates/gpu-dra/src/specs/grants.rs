@@ -25,7 +25,7 @@ impl GrantHook {
             edits.hooks.retain(|hook| hook.hook_name != HookName::CreateRuntime);
             let grant = hook::Grant { devices: numbers(edits).collect() };
             if !grant.devices.is_empty() && *is_needed {
-                edits.hooks.push(edits::hook(HookName::CreateRuntime, &self.program, grant.to_arguments()));
+                edits.hooks.push(edits::hook(&self.program, grant.to_arguments()));
             }
         }
         spec

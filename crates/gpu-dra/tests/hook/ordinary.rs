@@ -9,7 +9,7 @@ use crate::{Bundle, HOOK, debian_libraries, snapshot};
 #[test]
 fn the_hook_is_static() {
     let hook = Elf::read(File::open(HOOK).unwrap()).unwrap();
-    assert!(!hook.has_interpreter && hook.needed.is_empty(), "{hook:?}");
+    assert!(hook.interpreter.is_none() && hook.needed.is_empty(), "{hook:?}");
 }
 
 #[test]

@@ -96,9 +96,9 @@ fn a_deleted_volume_and_hook_are_made_again() {
     let (_plugin, kubelet) = host.start(&[]);
     let cuda =
         volume_of(&host, &kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap()).join("lib64/libcuda.so.1");
-    for victim in [host.state("volumes"), host.state("gpu-dra-hook"), cuda.clone()] {
+    for victim in [host.state("volumes"), host.state("gpu-dra-setup-hook"), cuda.clone()] {
         fs::rename(&victim, tempfile::tempdir_in(host.path("")).unwrap().path().join("gone")).unwrap();
-        wait_until("the repair", || cuda.is_file() && host.state("gpu-dra-hook").is_file());
+        wait_until("the repair", || cuda.is_file() && host.state("gpu-dra-setup-hook").is_file());
     }
 }
 

@@ -13,7 +13,7 @@ fn without_cgroup_v2_it_says_so_once_reports_inactive_and_serves_claims() {
 
     host.wait_for_devices(&["gpu-0"]);
     let edits = host.edits(&kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap()).unwrap();
-    assert_eq!(each(&edits["hooks"], "hookName"), ["createContainer"]);
+    assert_eq!(each(&edits["hooks"], "hookName"), ["createRuntime"]);
     assert_eq!(plugin.log().matches("enforcement").count(), 1);
 }
 
@@ -23,7 +23,7 @@ fn by_default_it_is_silent_reads_no_pod_and_adds_no_hook() {
     let (plugin, kubelet) = host.start(&[]);
     host.wait_for_devices(&["gpu-0"]);
     let edits = host.edits(&kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap()).unwrap();
-    assert_eq!(each(&edits["hooks"], "hookName"), ["createContainer"]);
+    assert_eq!(each(&edits["hooks"], "hookName"), ["createRuntime"]);
     assert!(!plugin.log().contains("enforcement"));
     assert!(!host.api.requests().iter().any(|request| request.contains("/pods")));
 }

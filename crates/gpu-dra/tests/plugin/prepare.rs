@@ -32,7 +32,7 @@ fn a_container_gets_exactly_its_gpus_and_unprepare_leaves_nothing() {
     );
     let [one, three] = [1, 3].map(|gpu| format!("GPU_DRA_UUID_GPU_{gpu}={}", host.uuid(gpu)));
     assert_eq!(edits["env"], json!(["NVIDIA_VISIBLE_DEVICES=void", one, three]));
-    assert_eq!(each(&edits["mounts"], "containerPath"), ["/usr/local/nvidia"]);
+    assert_eq!(each(&edits["mounts"], "containerPath"), ["/.gpu-dra/driver"]);
 
     kubelet.unprepare(&claim).unwrap();
     assert_eq!(host.claim_files(), NOTHING);

@@ -29,7 +29,7 @@ fn host_paths_are_the_hosts_for_each_driver_root_and_dev_root() {
         let edits = edits_with(&host, flags);
         assert_eq!(host_path_of_gpu(&edits), expected, "{flags:?}");
         // These are not the driver's, so its root must not move them.
-        assert_eq!(each(&edits["hooks"], "path"), [host.state("gpu-dra-hook").to_str().unwrap()]);
+        assert_eq!(each(&edits["hooks"], "path"), [host.state("gpu-dra-setup-hook").to_str().unwrap()]);
         assert!(std::path::Path::new(each(&edits["mounts"], "hostPath")[0]).join("bin/nvidia-smi").is_file());
     }
 
@@ -56,7 +56,7 @@ fn the_hook_has_a_timeout_and_its_own_environment_and_old_runtimes_can_read_the_
 fn a_host_socket_is_mounted_only_when_asked_for_and_there() {
     let host = host_with("h100", 1);
     testkit::write(host.path("root/run/nvidia-persistenced/socket"), "");
-    assert_eq!(each(&edits_with(&host, &[])["mounts"], "containerPath"), ["/usr/local/nvidia"]);
+    assert_eq!(each(&edits_with(&host, &[])["mounts"], "containerPath"), ["/.gpu-dra/driver"]);
 
     let (_plugin, kubelet) =
         host.start(&["--host-sockets=persistenced,fabricmanager", "--nvidia-driver-root=/driver"]);
@@ -65,11 +65,11 @@ fn a_host_socket_is_mounted_only_when_asked_for_and_there() {
     assert_eq!(mounts()[0]["hostPath"], "/driver/run/nvidia-persistenced/socket");
     assert_eq!(
         each(&mounts(), "containerPath"),
-        ["/var/run/nvidia-persistenced/socket", "/usr/local/nvidia"]
+        ["/.gpu-dra/host/var/run/nvidia-persistenced/socket", "/.gpu-dra/driver"]
     );
 
     fs::remove_file(host.path("root/run/nvidia-persistenced/socket")).unwrap();
-    wait_for("the mount to go", mounts, |mounts| each(mounts, "containerPath") == ["/usr/local/nvidia"]);
+    wait_for("the mount to go", mounts, |mounts| each(mounts, "containerPath") == ["/.gpu-dra/driver"]);
 }
 
 #[test]

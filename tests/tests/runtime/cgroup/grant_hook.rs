@@ -23,7 +23,7 @@ fn privileged(tree: &Tree, cgroup: &str, grants: &[&[Device]]) -> Container {
     container
         .push("/mounts", json!({"destination": tree.nodes(), "source": tree.nodes(), "options": ["bind"]}));
     for devices in grants {
-        container.add_hook("createRuntime", json!(Grant { devices: devices.to_vec() }.to_arguments()));
+        container.add_hook(Grant { devices: devices.to_vec() }.to_arguments());
     }
     container
 }

@@ -48,7 +48,7 @@ fn run_grant_hooks(host: &Host, edits: &Value, probe: &Probe) {
         host.path("state"),
         json!({"ociVersion": "1.2.0", "id": "c", "pid": probe.pid()}).to_string(),
     );
-    for hook in edits["hooks"].as_array().unwrap().iter().filter(|hook| hook["hookName"] == "createRuntime") {
+    for hook in edits["hooks"].as_array().unwrap().iter().filter(|hook| hook["args"][1] == "grant") {
         let arguments =
             hook["args"].as_array().unwrap()[1..].iter().map(|argument| argument.as_str().unwrap());
         let state = File::open(host.path("state")).unwrap();
@@ -105,7 +105,7 @@ fn in_a_user_namespace_the_plugin_says_once_that_it_is_inactive_and_serves_claim
     plugin.wait_for_metric("nvidia_dra_enforcement_active{mode=\"enforce\"} 0");
 
     let edits = host.edits(&kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap()).unwrap();
-    assert!(!edits.to_string().contains("createRuntime"));
+    assert!(!edits.to_string().contains("grant"));
     assert!(Rules::find(&tree.root.join("kubepods.slice")).unwrap().is_none());
     assert_eq!(plugin.log().matches("enforcement").count(), 1);
 }

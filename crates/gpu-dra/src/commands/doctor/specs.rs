@@ -50,8 +50,7 @@ impl Specs {
 
 fn flaw(spec: &Spec, inventory: &Inventory, local: &Local<'_>) -> Option<String> {
     let edits = &spec.container_edits;
-    let volumes =
-        edits.mounts.iter().filter(|mount| mount.container_path == Path::new(driver_volume::MOUNT_POINT));
+    let volumes = edits.mounts.iter().filter(|mount| mount.container_path == hook::Setup::staged_volume());
     let mut paths = volumes.map(|mount| &mount.host_path).chain(edits.hooks.iter().map(|hook| &hook.path));
     let uvm = edits.device_nodes.iter().find(|node| node.path.ends_with("nvidia-uvm")).map(|node| node.major);
     let majors = uvm.zip(local.node.kernel().majors().named("nvidia-uvm").map(i64::from));

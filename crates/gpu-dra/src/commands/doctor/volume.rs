@@ -9,6 +9,7 @@ use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::finding::{Finding, RESTART, failed, not_installed, note, ok, unchecked};
 use crate::commands::local::Local;
+use crate::node::HOOK_FILE;
 
 pub fn volume(local: &Local<'_>, driver: Option<&Driver>, volume: Option<&Volume>) -> Vec<Finding> {
     let finding = match (volume, local.version(driver)) {
@@ -28,7 +29,7 @@ pub fn volume(local: &Local<'_>, driver: Option<&Driver>, volume: Option<&Volume
 }
 
 pub fn hook(local: &Local<'_>) -> Vec<Finding> {
-    let path = local.volume_root.join(hook::PROGRAM);
+    let path = local.volume_root.join(HOOK_FILE);
     let (name, source) =
         (path.display(), std::env::current_exe().and_then(|own| fs::read(own.with_file_name(hook::PROGRAM))));
     let has_volume = || local.store().is_some_and(|store| store.names().is_ok_and(|names| !names.is_empty()));

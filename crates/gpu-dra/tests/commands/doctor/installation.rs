@@ -42,7 +42,7 @@ fn a_damaged_or_missing_volume() {
 #[test]
 fn a_hook_that_is_cut_short_not_executable_or_missing() {
     let host = served_node();
-    let hook = host.state("gpu-dra-hook");
+    let hook = host.state("gpu-dra-setup-hook");
     File::options().write(true).open(&hook).unwrap().set_len(4096).unwrap();
     Report::of(&host).fails("hook", "is damaged", RESTART);
     fs::set_permissions(&hook, Permissions::from_mode(0o644)).unwrap();

@@ -60,7 +60,7 @@ fn whole_gpus_and_partitions_keep_their_ids_and_are_released_at_the_end() {
         let capabilities =
             ["/dev/nvidia-caps/nvidia-cap120 510:120", "/dev/nvidia-caps/nvidia-cap121 510:121"];
         assert_eq!(own_nodes(&of_part), [&capabilities[..], &["/dev/nvidia0 195:0"]].concat());
-        assert_eq!(each(&of_whole["mounts"], "containerPath"), ["/usr/local/nvidia"]);
+        assert_eq!(each(&of_whole["mounts"], "containerPath"), ["/.gpu-dra/driver"]);
         wait_until("the old specs' removal", || {
             !names_in(host.path("cdi")).iter().any(|name| name.ends_with(".yaml"))
         });

@@ -44,7 +44,7 @@ fn each_committed_sample_still_holds_its_devices_gives_its_spec_and_is_undone() 
         let _mps = shares.then(|| MpsPod::start(&host));
         let edits = host.edits(&kubelet.prepare(&claim).unwrap()).unwrap();
         let time_slice = || host.sim().settings(0).unwrap().time_slice;
-        let has_pipe = each(&edits["mounts"], "containerPath").contains(&"/tmp/nvidia-mps");
+        let has_pipe = each(&edits["mounts"], "containerPath").iter().any(|path| path.ends_with("/pipe"));
         assert_eq!((time_slice(), has_pipe), if shares { (3, true) } else { (0, false) });
         assert!(each(&edits["deviceNodes"], "path").contains(&"/dev/nvidia-caps/nvidia-cap256"), "{sample}");
         kubelet.unprepare(&claim).unwrap();

@@ -44,17 +44,17 @@ impl Client {
         all.filter_map(|variable| variable.as_str()?.strip_prefix("CUDA_MPS_")).collect()
     }
 
-    /// The host's directory that it has at `place`, and may write to.
-    pub fn mounted_at(&self, place: &str) -> PathBuf {
+    /// The host's directory that it gets as its daemon's `pipe` or `shm`, and may write to.
+    pub fn staged(&self, name: &str) -> PathBuf {
         let mut mounts = self.edits["mounts"].as_array().unwrap().iter();
-        let mount = mounts.find(|mount| mount["containerPath"] == place).unwrap();
+        let mount = mounts.find(|mount| mount["containerPath"].as_str().unwrap().ends_with(name)).unwrap();
         assert_eq!(mount["options"][0], "rw");
         mount["hostPath"].as_str().unwrap().into()
     }
 
     /// `None` if no daemon listens.
     pub fn ask(&self, command: &str) -> Option<String> {
-        let mut socket = UnixStream::connect(self.mounted_at("/tmp/nvidia-mps").join("control")).ok()?;
+        let mut socket = UnixStream::connect(self.staged("pipe").join("control")).ok()?;
         let mut answer = String::new();
         writeln!(socket, "{command}").and_then(|()| socket.read_to_string(&mut answer)).ok()?;
         Some(answer.trim().into())
@@ -69,7 +69,7 @@ impl Client {
 
     /// The daemon's process ID.
     pub fn daemon(&self) -> Option<u32> {
-        let file = self.mounted_at("/tmp/nvidia-mps").join("nvidia-cuda-mps-control.pid");
+        let file = self.staged("pipe").join("nvidia-cuda-mps-control.pid");
         fs::read_to_string(file).ok()?.parse().ok()
     }
 

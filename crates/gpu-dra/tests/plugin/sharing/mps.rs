@@ -21,7 +21,7 @@ fn a_gpu_is_served_with_its_limits_and_the_next_tenant_does_not_find_it_exclusiv
     let client = Client::of(&host, &kubelet.prepare(&claim).unwrap());
 
     assert_eq!(client.variables(), ["PIPE_DIRECTORY=/tmp/nvidia-mps"]);
-    assert!(client.mounted_at("/dev/shm").is_dir() && !client.is_multi_user());
+    assert!(client.staged("shm").is_dir() && !client.is_multi_user());
     assert_eq!((client.limits(0).unwrap().as_str(), client.served()), ("40.0 2G", host.uuid(1)));
     assert_eq!([settings(&host, 0), settings(&host, 1)], [UNTOUCHED, EXCLUSIVE]);
 

@@ -1,0 +1,49 @@
+//! The image's glibc loaders. The driver's libraries need one, and not every one reads `/etc/ld.so.cache`.
+
+use std::path::{Path, PathBuf};
+
+use driver_volume::elf::Machine;
+
+use crate::rootfs::Rootfs;
+use crate::search_path::SearchPath;
+
+const CACHE: &[u8] = b"/etc/ld.so.cache";
+const MAX_LOADER_BYTES: u64 = 8 << 20;
+/// Nix and Guix keep each glibc in a directory of its own, and an image may have several.
+const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
+const MAX_IN_A_STORE: usize = 32;
+
+pub(crate) struct Loader {
+    /// Its own directory, in which it looks last.
+    pub(crate) directory: PathBuf,
+    pub(crate) reads_cache: bool,
+}
+
+/// None in a musl image or a static one.
+pub(crate) fn loaders(rootfs: &Rootfs, machine: Machine, search: &SearchPath) -> Vec<Loader> {
+    let usual = Path::new(machine.loader());
+    let name = usual.file_name().unwrap_or_default();
+    let of_program = search.interpreter.iter().map(PathBuf::from).filter(|path| path.ends_with(name));
+    let in_store = |store: &'static str| {
+        let packages = rootfs.root.resolve(store).and_then(|store| store.list()).unwrap_or_default();
+        let glibcs = packages.into_iter().filter(|package| package.contains("-glibc")).take(MAX_IN_A_STORE);
+        glibcs.map(move |package| Path::new(store).join(package).join("lib").join(name))
+    };
+    let paths = [usual.into()].into_iter().chain(of_program).chain(STORES.into_iter().flat_map(in_store));
+
+    let mut loaders = Vec::<Loader>::new();
+    for file in paths.filter_map(|path| rootfs.root.resolve(path).ok()) {
+        let directory = file.path().parent().unwrap_or(file.path());
+        if loaders.iter().all(|known| known.directory != directory) {
+            let reads_cache = file.read(MAX_LOADER_BYTES).is_ok_and(|bytes| names_the_cache(&bytes));
+            loaders.push(Loader { directory: directory.into(), reads_cache });
+        }
+    }
+    loaders
+}
+
+/// The path is compiled in. Nix's has the same end, below a prefix.
+fn names_the_cache(loader: &[u8]) -> bool {
+    let mut prefixes = loader.split(|byte| *byte == 0).filter_map(|text| text.strip_suffix(CACHE));
+    prefixes.any(|prefix| prefix.last().is_none_or(|byte| !byte.is_ascii_graphic()))
+}

@@ -1,0 +1,101 @@
+//! The steps without which CUDA can't load: each loader must find the chosen libraries, and no others.
+
+use std::path::{Path, PathBuf};
+
+use driver_volume::MOUNT_POINT;
+
+use crate::glibc::Loader;
+use crate::loader::{self, Library};
+use crate::other_drivers::{self, OtherDrivers};
+use crate::rootfs::Rootfs;
+use crate::search_path::{NIX_DRIVER_DIRECTORY, SearchPath};
+use crate::volume::Volume;
+use crate::{Warnings, links};
+
+/// Of the directories in `LD_LIBRARY_PATH`, to link the libraries into.
+const MAX_TRIED: usize = 16;
+
+pub(crate) struct Image<'a> {
+    pub(crate) rootfs: &'a Rootfs,
+    pub(crate) volume: &'a Volume,
+    pub(crate) libraries: &'a [Library],
+    pub(crate) search: &'a SearchPath,
+}
+
+impl Image<'_> {
+    /// Has each loader find the chosen libraries, and no others. The error says why one would not.
+    pub(crate) fn serve(&self, loaders: &[Loader], warnings: &mut Warnings) -> Result<(), String> {
+        let mut cached_elsewhere = Vec::new();
+        let cached = loader::update_cache(self.rootfs, self.libraries, &mut cached_elsewhere);
+        let is_cached = warnings.note("update /etc/ld.so.cache", cached);
+        let found = self.link_libraries(loaders, is_cached, warnings);
+
+        let mut others = OtherDrivers::new(self.rootfs, self.volume, self.libraries);
+        let mut first: Vec<PathBuf> = self.search.before_cache().map(PathBuf::from).collect();
+        let mut later = other_drivers::usual_directories(self.volume.manifest.machine);
+        if is_cached { &mut later } else { &mut first }.extend(cached_elsewhere);
+        let mut alone = Ok(());
+        for directory in first {
+            alone = alone.and(others.replace_in(&directory, warnings));
+        }
+        for directory in later {
+            let replaced = others.replace_in(&directory, warnings);
+            warnings.0.extend(replaced.err());
+        }
+        found.and(alone.map_err(|reason| {
+            format!("{reason}. Take that directory off LD_LIBRARY_PATH, or remove the mount")
+        }))
+    }
+
+    /// For the loaders that the cache does not serve.
+    fn link_libraries(
+        &self,
+        loaders: &[Loader],
+        is_cached: bool,
+        warnings: &mut Warnings,
+    ) -> Result<(), String> {
+        let Self { rootfs, volume, libraries, search } = *self;
+        let mut link = |directory: &Path| {
+            let linked = links::every_library(rootfs, volume, libraries, directory);
+            warnings.note(format_args!("link libraries into {}", directory.display()), linked)
+        };
+        let uncached = Vec::from_iter(loaders.iter().filter(|loader| !is_cached || !loader.reads_cache));
+        let needs_links = !is_cached || !uncached.is_empty();
+        let system = PathBuf::from(links::system_library_directory(rootfs, volume));
+        let is_in_system = needs_links && link(&system);
+
+        // An image that names one of these was made for the container toolkit, which mounts the driver there.
+        let toolkit = ["/usr/lib64".into(), Path::new("/usr/lib").join(volume.manifest.machine.triplet())];
+        let has_volume = |directory: &PathBuf| {
+            let is_its_path = directory.starts_with(MOUNT_POINT) || directory.starts_with(&volume.path);
+            let nvml = || rootfs.root.resolve(directory.join("libnvidia-ml.so.1"));
+            is_its_path
+                && directory.ends_with("lib64")
+                && nvml().is_ok_and(|file| volume.holds(rootfs, &file))
+        };
+        let named = search.variable.iter().filter(|directory| needs_links || toolkit.contains(directory));
+        let is_on_variable =
+            search.variable.iter().any(has_volume) || named.take(MAX_TRIED).any(|directory| link(directory));
+
+        let mut unserved = Vec::new();
+        for loader in uncached {
+            let is_beside_it =
+                if loader.directory == system { is_in_system } else { link(&loader.directory) };
+            unserved.extend((!is_beside_it && !is_on_variable).then_some(loader));
+        }
+        let for_nix = links::nix_driver_directory(rootfs, volume, libraries);
+        let is_for_nix = match for_nix {
+            Err(_) if !needs_links => false,
+            _ => warnings.note(format_args!("link {NIX_DRIVER_DIRECTORY}"), for_nix),
+        };
+        match unserved.iter().find(|loader| loader.reads_cache || !is_for_nix) {
+            None => Ok(()),
+            Some(loader) => Err(format!(
+                "the loader in {} can't be told where the driver is ({}). Add {}/lib64 to LD_LIBRARY_PATH",
+                loader.directory.display(),
+                warnings.0.join("; "),
+                volume.path
+            )),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Keeps driver libraries of another version from loading, whatever order the loader searches in.
+//!
+//! Images carry them as a compat package, as stubs, or from `docker commit`. In every directory that a
+//! loader is likely to search, each of their names is made to lead to the library that the hook chose.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use driver_volume::elf::{Elf, Machine};
+use driver_volume::{DriverVersion, Entry, MOUNT_POINT};
+
+use crate::Warnings;
+use crate::loader::Library;
+use crate::rootfs::{Rootfs, is_same};
+use crate::search_path::{COMPAT_DIRECTORIES, NIX_DRIVER_DIRECTORY};
+use crate::volume::Volume;
+
+/// The loader tries these below each directory, before the directory itself.
+const VARIANTS: [&str; 4] =
+    ["glibc-hwcaps/x86-64-v4", "glibc-hwcaps/x86-64-v3", "glibc-hwcaps/x86-64-v2", "tls"];
+
+pub(crate) struct OtherDrivers<'a> {
+    rootfs: &'a Rootfs,
+    volume: &'a Volume,
+    chosen: &'a [Library],
+    visited: BTreeSet<PathBuf>,
+}
+
+/// Where an entry point's script may send the loader later.
+pub(crate) fn usual_directories(machine: Machine) -> Vec<PathBuf> {
+    let own = [format!("{MOUNT_POINT}/lib64"), format!("/usr/lib/{}", machine.triplet())];
+    let others = [NIX_DRIVER_DIRECTORY, "/usr/lib64", "/usr/lib", "/usr/local/lib"];
+    own.iter().map(String::as_str).chain(COMPAT_DIRECTORIES).chain(others).map(PathBuf::from).collect()
+}
+
+impl<'a> OtherDrivers<'a> {
+    pub(crate) fn new(rootfs: &'a Rootfs, volume: &'a Volume, chosen: &'a [Library]) -> Self {
+        Self { rootfs, volume, chosen, visited: BTreeSet::new() }
+    }
+
+    /// Tries every name in a directory, and returns the first that would still load another version.
+    pub(crate) fn replace_in(&mut self, path: &Path, warnings: &mut Warnings) -> Result<(), String> {
+        let Some(directory) = self.rootfs.root.resolve(path).ok().filter(Entry::is_directory) else {
+            return Ok(());
+        };
+        if !self.visited.insert(directory.path().into()) || self.volume.holds(self.rootfs, &directory) {
+            return Ok(());
+        }
+        let names = match directory.list() {
+            // Then the container can't read it either.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(()),
+            other => other.map_err(|cause| format!("cannot list {}: {cause}", path.display()))?,
+        };
+        let mut result = Ok(());
+        for variant in VARIANTS.iter().filter(|variant| names.iter().any(|name| variant.starts_with(name))) {
+            result = result.and(self.replace_in(&directory.path().join(variant), warnings));
+        }
+        for name in names.iter().filter(|name| self.may_be_the_drivers(name)) {
+            let Err(cause) = self.replace(&directory, name) else { continue };
+            let complaint = format!(
+                "{} is not the library of this node's driver {}, and can't be replaced: {cause}",
+                path.join(name).display(),
+                self.volume.manifest.driver_version
+            );
+            // Only a linker asks for a name without a version, and CUDA's stubs have just those.
+            if name.ends_with(".so") {
+                warnings.0.push(complaint);
+            } else {
+                result = result.and(Err(complaint));
+            }
+        }
+        result
+    }
+
+    /// The EGL platform libraries have versions of their own, and work with any driver.
+    fn may_be_the_drivers(&self, name: &str) -> bool {
+        let has_prefix = ["libnvidia-", "libcudadebugger."].iter().any(|prefix| name.starts_with(prefix));
+        let is_chosen = || self.chosen.iter().any(|library| library.name == name);
+        !name.starts_with("libnvidia-egl-") && (has_prefix || is_chosen())
+    }
+
+    fn replace(&self, directory: &Entry, name: &str) -> io::Result<()> {
+        let root = &self.rootfs.root;
+        let Ok(file) = root.resolve(directory.path().join(name)) else { return Ok(()) };
+        let machine = match file.open().ok().and_then(|file| Elf::read(file).ok()) {
+            Some(elf) => elf.machine,
+            None => Some(self.volume.manifest.machine),
+        };
+        let library =
+            self.chosen.iter().find(|library| library.name == name && Some(library.machine) == machine);
+        let Some(library) = library else {
+            // The chosen driver lacks this part, and must not pick up another driver's.
+            let is_of_another = DriverVersion::of_library(file.name())
+                .is_some_and(|version| version != self.volume.manifest.driver_version);
+            let is_found_by_soname = DriverVersion::of_library(name).is_none();
+            let must_go =
+                is_of_another && is_found_by_soname && machine == Some(self.volume.manifest.machine);
+            return if must_go { self.rootfs.directory(directory.path())?.remove(name) } else { Ok(()) };
+        };
+        let wanted = root.resolve(&library.path).ok();
+        if wanted.as_ref().is_some_and(|wanted| is_same(wanted, &file)) {
+            return Ok(());
+        }
+        let replaced =
+            self.rootfs.directory(directory.path()).and_then(|place| place.link(name, &library.path));
+        replaced
+            .or_else(|cause| if wanted.is_some_and(|it| is_copy(&it, &file)) { Ok(()) } else { Err(cause) })
+    }
+}
+
+/// A pod may mount the host's own files, of which the volume is a copy.
+fn is_copy(wanted: &Entry, file: &Entry) -> bool {
+    let size = |entry: &Entry| entry.descriptor_path().metadata().map(|found| found.len()).ok();
+    match [wanted, file].map(|entry| DriverVersion::of_library(entry.name())) {
+        [Some(wanted), Some(found)] => wanted == found,
+        _ => size(wanted) == size(file),
+    }
+}
