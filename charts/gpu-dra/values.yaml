@@ -9,6 +9,8 @@ nvidiaDevRoot: ""
 driverSearchPath: []
 # Host daemons whose sockets containers get: persistenced, fabricmanager.
 hostSockets: []
+# Kernel modules whose device nodes containers get too: gdrcopy, and gds for GPUDirect Storage.
+extraDeviceNodes: []
 
 # How the GPUs are to be partitioned. The node annotation gpu.nvidia.com/mig-layout overrides `layout`.
 # For partitions on demand, set featureGates.DynamicMIG instead.
@@ -21,7 +23,7 @@ mig:
 
 # Lets claims from any namespace share a device, with the scheduler counting: `memory`, a number of
 # shares, or `unlimited`. The cluster needs the feature gate DRAConsumableCapacity.
-# With featureGates.DynamicMIG, a GPU that can be partitioned is shared only from Kubernetes 1.37 on.
+# With featureGates.DynamicMIG, a GPU that can be partitioned is shared only from Kubernetes 1.36.2 on.
 # On 1.34 the slices begin with devices of the type `placeholder`, which a class of your own must not select.
 consumableShares: ""
 
@@ -129,6 +131,8 @@ kubeletPlugin:
   cdiFormat: json
   # Offers also the GPUs that a live device plugin hands out. Two pods may then get the same one.
   ignoreDevicePlugins: false
+  # Prepares claims even if containerd says that CDI is off. If it is, pods start without their GPUs.
+  skipCdiCheck: false
   # They put the pod in the host's PID namespace, to tell each pod's use of a shared GPU.
   metrics:
     enabled: true

@@ -7,9 +7,14 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const FILES: [(&str, &str, &[&str]); 6] = [
+const FILES: [(&str, &str, &[&str]); 7] = [
     ("libnvidia-ml.so", "nvml/main.rs", &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libnvidia-ml.so.1"]),
     ("libcuda.so", "cuda.rs", &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libcuda.so.1"]),
+    (
+        "libnvidia-ptxjitcompiler.so",
+        "ptxjit.rs",
+        &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libnvidia-ptxjitcompiler.so.1"],
+    ),
     ("nvidia-smi", "smi/main.rs", &[]),
     ("nvidia-cuda-mps-control", "mps/control.rs", &[]),
     ("nvidia-cuda-mps-server", "mps/server.rs", &[]),

@@ -120,6 +120,23 @@ impl Cluster {
         self.run(&format!("kubectl apply -f {}", file.path().display()));
     }
 
+    /// Whether a feature gate is on, by a flag or by default.
+    pub fn has_gate(&self, gate: &str) -> bool {
+        self.run(&format!(
+            r#"kubectl get --raw /metrics | grep '^kubernetes_feature_enabled{{name="{gate}"'"#
+        ))
+        .ends_with(" 1")
+    }
+
+    /// The minor and the patch of its version.
+    pub fn version(&self) -> (u32, u32) {
+        let version: Value = serde_json::from_str(&self.run("kubectl get --raw /version")).unwrap();
+        let number = |place| {
+            version["gitVersion"].as_str().unwrap().split(['.', '-', '+']).nth(place).unwrap().parse()
+        };
+        (number(1).unwrap(), number(2).unwrap())
+    }
+
     /// The devices that are published now, IMEX channels included.
     pub fn published(&self) -> Vec<Value> {
         devices_in(&self.get("resourceslices"))

@@ -3,16 +3,14 @@
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
-use bytes::{BufMut, Bytes};
 use prost::Message;
+use testkit::grpc::{frame, serve};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::runtime::Runtime;
 
 use crate::Cluster;
 
 const SOCKET: &str = "nvidia-gpu.sock";
-/// A gRPC message follows a flag and its length.
-const PREFIX_BYTES: usize = 5;
 
 #[derive(Message)]
 struct RegisterRequest {
@@ -65,11 +63,11 @@ impl DevicePlugin {
         let _ = [&socket, &checkpoint].map(std::fs::remove_file);
         runtime.block_on(async {
             let listener = UnixListener::bind(&socket).unwrap();
-            tokio::spawn(async move {
-                while let Ok((connection, _)) = listener.accept().await {
-                    tokio::spawn(serve(connection, devices.clone()));
-                }
-            });
+            tokio::spawn(serve(listener, move |path| match path {
+                "/v1beta1.DevicePlugin/ListAndWatch" => (devices.clone(), false),
+                "/v1beta1.DevicePlugin/Allocate" => (frame(&Allocation { containers: vec![()] }), true),
+                _options => (frame(&()), true),
+            }));
             register(&directory).await.unwrap();
         });
         let has_all = |text: &String| ids.iter().all(|id| text.contains(&format!("{id:?}")));
@@ -88,14 +86,6 @@ impl Drop for DevicePlugin {
     }
 }
 
-fn frame(message: &impl Message) -> Bytes {
-    let mut bytes = Vec::with_capacity(PREFIX_BYTES + message.encoded_len());
-    bytes.put_u8(0);
-    bytes.put_u32(message.encoded_len().try_into().unwrap());
-    message.encode(&mut bytes).unwrap();
-    bytes.into()
-}
-
 async fn register(directory: &Path) -> Result<(), Box<dyn Error>> {
     let (mut client, connection) =
         h2::client::handshake(UnixStream::connect(directory.join("kubelet.sock")).await?).await?;
@@ -111,27 +101,4 @@ async fn register(directory: &Path) -> Result<(), Box<dyn Error>> {
     body.send_data(frame(&request), true)?;
     // A call that fails has its status in the head.
     response.await?.headers().get("grpc-message").map_or(Ok(()), |refusal| Err(format!("{refusal:?}").into()))
-}
-
-async fn serve(connection: UnixStream, devices: Bytes) -> Result<(), h2::Error> {
-    let mut connection = h2::server::handshake(connection).await?;
-    // Dropping either half of a call would reset it.
-    let mut calls = Vec::new();
-    while let Some((request, mut respond)) = connection.accept().await.transpose()? {
-        let head = http::Response::builder().header("content-type", "application/grpc").body(()).unwrap();
-        let mut body = respond.send_response(head, false)?;
-        let (answer, is_last) = match request.uri().path() {
-            "/v1beta1.DevicePlugin/ListAndWatch" => (devices.clone(), false),
-            "/v1beta1.DevicePlugin/Allocate" => (frame(&Allocation { containers: vec![()] }), true),
-            _options => (frame(&()), true),
-        };
-        body.send_data(answer, false)?;
-        if is_last {
-            body.send_trailers(
-                [(http::HeaderName::from_static("grpc-status"), 0.into())].into_iter().collect(),
-            )?;
-        }
-        calls.push((request, body));
-    }
-    Ok(())
 }

@@ -98,3 +98,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- define "gpu-dra.resources" -}}
 {{ dict "resources" (first . | default (dict "requests" (dict "cpu" (index . 1) "memory" (index . 2)))) | toYaml }}
 {{- end }}
+
+{{/* Not empty on OpenShift, which picks each unprivileged pod's user, and admits a privileged one only by an SCC. */}}
+{{- define "gpu-dra.openShift" -}}
+{{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
+{{- end }}

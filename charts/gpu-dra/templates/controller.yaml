@@ -43,7 +43,9 @@ spec:
               "LOG_VERBOSITY" .Values.logVerbosity) | trim | nindent 12 }}
           securityContext:
             runAsNonRoot: true
+            {{- if not (include "gpu-dra.openShift" .) }}
             runAsUser: 65532
+            {{- end }}
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

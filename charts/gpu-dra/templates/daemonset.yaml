@@ -19,6 +19,7 @@
   "NVIDIA_DEV_ROOT" .Values.nvidiaDevRoot
   "DRIVER_SEARCH_PATH" (join ":" .Values.driverSearchPath)
   "HOST_SOCKETS" (join "," .Values.hostSockets)
+  "EXTRA_DEVICE_NODES" (join "," .Values.extraDeviceNodes)
   "PROC_ROOT" ($simulated | ternary "/driver-root/proc" "")
   "SYS_ROOT" ($simulated | ternary "/driver-root/sys" "")
   "KUBELET_REGISTRAR_DIRECTORY_PATH" $registry
@@ -35,6 +36,7 @@
   "CONSUMABLE_SHARES" .Values.consumableShares
   "MPS_FOR_SHARES" (include "gpu-dra.mpsForShares" .)
   "IGNORE_DEVICE_PLUGINS" $plugin.ignoreDevicePlugins
+  "SKIP_CDI_CHECK" $plugin.skipCdiCheck
   "GPU_CLIQUE_LABEL_ENABLED" (toString .Values.imex.enabled)
   "ENFORCEMENT" (include "gpu-dra.enforcement" .)
   "ENFORCEMENT_EXEMPT_NAMESPACES" (join "," .Values.enforcement.exemptNamespaces)

@@ -59,3 +59,20 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "gpu-dra.pluginAccount" . | quote }}
     namespace: {{ include "gpu-dra.namespace" . | quote }}
+{{- if include "gpu-dra.openShift" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-privileged
+  namespace: {{ include "gpu-dra.namespace" . | quote }}
+  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:openshift:scc:privileged
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "gpu-dra.pluginAccount" . | quote }}
+    namespace: {{ include "gpu-dra.namespace" . | quote }}
+{{- end }}

@@ -29,7 +29,7 @@ mod stamp;
 mod store;
 mod version;
 
-pub use find::{Driver, Missing, NotFound, Rejection, Search};
+pub use find::{Driver, Missing, NotFound, Rejection, Search, Unsupported};
 pub use image::{ImageConfig, ImageError, MAX_IMAGE_CONFIG_BYTES};
 pub use manifest::{Item, Manifest};
 pub use root::{Entry, Root};

@@ -8,6 +8,8 @@ pub const CLIQUE_LABEL: &str = "nvidia.com/gpu.clique";
 pub const CHANNELS_LABEL: &str = "gpu.nvidia.com/imex-channels";
 /// `<domain>.<clique>`, set by someone else. It overrides the clique.
 pub const DOMAIN_LABEL: &str = "nvidia.com/gpu.imex-domain";
+/// The plugin sets this on a node that has [`DOMAIN_LABEL`], while that can't use its channels.
+pub const NOT_READY_LABEL: &str = "gpu.nvidia.com/fabric-not-ready";
 
 const DEVICE_PREFIX: &str = "imex-channel-";
 

@@ -22,8 +22,9 @@ const UPGRADING: [&str; 5] = [
     "post-maintenance-required",
     "pod-restart-required",
 ];
-/// The GPU Operator's driver pod marks its own clients so, before it unloads the module.
-const PAUSED: (&str, &str) = ("nvidia.com/gpu.deploy.", "paused-for-driver-upgrade");
+/// The GPU Operator marks its own clients so, before it unloads the module or changes the partitions.
+const PAUSED: (&str, [&str; 2]) =
+    ("nvidia.com/gpu.deploy.", ["paused-for-driver-upgrade", "paused-for-mig-change"]);
 
 const FIRST_READ_LIMIT: Duration = Duration::from_secs(3);
 /// Of each list. A node has at most 32 GPUs.
@@ -51,7 +52,7 @@ impl Wishes {
         };
         let is_upgrade = |(key, value): &(&String, &String)| {
             *key == UPGRADE_STATE && UPGRADING.contains(&value.as_str())
-                || key.starts_with(PAUSED.0) && value.contains(PAUSED.1)
+                || key.starts_with(PAUSED.0) && PAUSED.1.iter().any(|pause| value.contains(pause))
         };
         let asked = annotations.get(MAINTENANCE).filter(|value| !value.trim().eq_ignore_ascii_case("false"));
         let by_label = || labels.iter().find(is_upgrade).map(|(key, _)| format!("the label {key}"));
@@ -111,6 +112,7 @@ mod tests {
             (UPGRADE_STATE, "validation-required", false),
             (UPGRADE_STATE, "upgrade-done", false),
             ("nvidia.com/gpu.deploy.dcgm", "paused-for-driver-upgrade", true),
+            ("nvidia.com/gpu.deploy.device-plugin", "paused-for-mig-change", true),
             ("nvidia.com/gpu.deploy.dcgm", "true", false),
         ] {
             let node = NodeMetadata { labels: [(key.into(), value.into())].into(), ..Default::default() };

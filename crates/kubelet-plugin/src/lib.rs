@@ -4,10 +4,12 @@
 //! - [`Claims`] reads a claim's allocation, and checks that it is the claim that the kubelet means.
 //! - [`Publisher`] keeps a node's ResourceSlices equal to a [`Pool`].
 //! - [`OwnNode`] follows the Node's labels and annotations, and writes labels. [`Events`] reports on it.
+//! - [`RuntimeStatus`] is what a container runtime says of itself.
 //! - [`serve_probes`] answers the pod's liveness and readiness probes.
 
 mod claims;
 mod client;
+mod cri;
 mod driver;
 mod events;
 mod health;
@@ -22,6 +24,7 @@ mod sockets;
 
 pub use claims::{Allocation, ClaimError, Claims, PodRef};
 pub use client::{connect, connect_in_context, watch};
+pub use cri::RuntimeStatus;
 pub use driver::{ClaimRef, Driver, PreparedDevice};
 pub use events::Events;
 pub use health::{DeviceHealth, Health};
@@ -34,6 +37,9 @@ pub use slices::{Partitionable, Pool, Publisher, is_placeholder};
 pub use sockets::SocketError;
 
 mod proto {
+    pub(crate) mod cri {
+        tonic::include_proto!("runtime.v1");
+    }
     pub(crate) mod dra {
         tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
     }

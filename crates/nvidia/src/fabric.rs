@@ -5,13 +5,42 @@ use std::path::Path;
 
 use crate::nvml::protocol::{FabricFacts, Request};
 use crate::nvml::{Access, Session};
-use crate::{Kernel, Nvml, NvmlError};
+use crate::{Gpu, Inventory, Kernel, Nvml, NvmlError};
 
 const NOT_SUPPORTED: u8 = 0;
 const COMPLETED: u8 = 3;
 const DEFAULT_CHANNELS: u32 = 2048;
 
-/// What a node's GPUs say of their fabric. No state of it concerns a GPU's use within its node.
+/// Why CUDA can't start on a GPU of an NVSwitch system, although NVML shows it well.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unregistered {
+    /// The fabric manager has not got to it.
+    #[error("it has not yet registered with the NVLink fabric")]
+    Starting,
+    /// The fabric manager has turned it down, with this NVML error.
+    #[error("it failed to register with the NVLink fabric, with NVML error {0}")]
+    Failed(u32),
+    /// NVML does not say.
+    #[error("it does not tell whether it has registered with the NVLink fabric ({0})")]
+    Unknown(NvmlError),
+}
+
+type Answer = Result<Option<FabricFacts>, NvmlError>;
+
+impl Unregistered {
+    fn of(gpu: &Gpu, answer: &Answer) -> Option<Self> {
+        match answer {
+            // Only Hopper and later cards register.
+            Err(_) if gpu.compute_capability.is_some_and(|(major, _)| major < 9) => None,
+            Err(error) => Some(Self::Unknown(error.clone())),
+            Ok(None | Some(FabricFacts { state: NOT_SUPPORTED, .. })) => None,
+            Ok(Some(facts)) if facts.state != COMPLETED => Some(Self::Starting),
+            Ok(Some(facts)) => (facts.status != 0).then_some(Self::Failed(facts.status)),
+        }
+    }
+}
+
+/// What a node's GPUs together say of the fabric between nodes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Fabric {
     /// The node is not part of one. NVLink within the node does not count.
@@ -42,21 +71,30 @@ impl Fabric {
     /// Asks the GPUs with these NVML indexes now.
     pub fn discover(nvml: &Nvml, library: &Path, gpus: &[u32]) -> Self {
         match Session::start(nvml, library, Access::Reading) {
-            Ok((mut session, _)) => Self::ask(&mut session, gpus),
+            Ok((mut session, _)) => Self::of(gpus, session.query_all(requests(gpus))),
             Err(error) => Self::Broken(error.to_string()),
         }
     }
 
-    /// Apart from a GPU's other queries, so that not even a hang here costs the GPU.
-    pub(crate) fn ask(session: &mut Session, gpus: &[u32]) -> Self {
-        Self::of(
-            gpus,
-            session.query_all(gpus.iter().map(|index| Request::Fabric { index: *index }).collect()),
-        )
+    /// Also tells each GPU its own state. It comes apart from their other queries, so that a hang here leaves them known.
+    pub(crate) fn ask(session: &mut Session, gpus: &mut [Gpu]) -> Self {
+        let indexes = Vec::from_iter(gpus.iter().map(|gpu| gpu.index));
+        let answers: Vec<Answer> = session.query_all(requests(&indexes));
+        for (gpu, answer) in gpus.iter_mut().zip(&answers) {
+            gpu.has_fabric = matches!(answer, Ok(Some(facts)) if facts.state != NOT_SUPPORTED);
+            gpu.unregistered = Unregistered::of(gpu, answer);
+        }
+        Self::of(&indexes, answers)
     }
 
-    pub(crate) fn of(gpus: &[u32], answers: Vec<Result<Option<FabricFacts>, NvmlError>>) -> Self {
-        let of_gpu = |(index, answer): (&u32, Result<Option<FabricFacts>, _>)| match answer {
+    /// Whether these answers of an inventory's GPUs, in the order of their indexes, change nothing in it.
+    pub(crate) fn is_as_in(inventory: &Inventory, gpus: &[&Gpu], answers: Vec<Answer>) -> bool {
+        gpus.iter().zip(&answers).all(|(gpu, answer)| gpu.unregistered == Unregistered::of(gpu, answer))
+            && Self::of(&Vec::from_iter(gpus.iter().map(|gpu| gpu.index)), answers) == inventory.fabric
+    }
+
+    fn of(gpus: &[u32], answers: Vec<Answer>) -> Self {
+        let of_gpu = |(index, answer): (&u32, Answer)| match answer {
             Err(error) => Self::Broken(format!("GPU {index}: {error}")),
             Ok(None | Some(FabricFacts { state: NOT_SUPPORTED, .. })) => Self::Absent,
             Ok(Some(facts)) if facts.state != COMPLETED => Self::Starting,
@@ -80,6 +118,10 @@ impl Fabric {
             (Self::Absent, other) | (other, _) => other,
         }
     }
+}
+
+fn requests(gpus: &[u32]) -> Vec<Request> {
+    gpus.iter().map(|index| Request::Fabric { index: *index }).collect()
 }
 
 fn uuid(bytes: [u8; 16]) -> String {

@@ -9,7 +9,7 @@ use crate::kernel::BoundGpu;
 use crate::mig::{Mig, Partition};
 use crate::nvml::protocol::{GpuFacts, Request, Which};
 use crate::nvml::{Access, Session};
-use crate::{Channels, DeviceNumber, Fabric, Kernel, Nvml, NvmlError, PciAddress};
+use crate::{Channels, DeviceNumber, Fabric, Kernel, Nvml, NvmlError, PciAddress, Unregistered};
 
 /// The minors above this belong to the control nodes.
 pub(crate) const MAX_MINOR: u32 = 253;
@@ -59,6 +59,10 @@ pub struct Gpu {
     pub addressing_mode: Option<&'static str>,
     /// Whether bad rows of its memory are still in use. `None` if the card could tell, but did not.
     pub remap: Option<Remap>,
+    /// Whether it registers with a fabric manager, as on NVSwitch systems from Hopper on.
+    pub has_fabric: bool,
+    /// Why its NVLink fabric keeps CUDA from starting on it.
+    pub unregistered: Option<Unregistered>,
     /// How it can be partitioned, and how it is.
     pub mig: Mig,
     /// Those of its compute instances that a container can be given.
@@ -91,7 +95,23 @@ pub enum Remap {
 impl Inventory {
     /// Asks the NVML at `library`. One GPU's failure or hang costs only that GPU.
     pub fn discover(nvml: &Nvml, library: &Path, kernel: &Kernel) -> Result<Self, NvmlError> {
-        let (mut session, system) = Session::start(nvml, library, Access::Reading)?;
+        // A slow GPU must not keep a mode change on another waiting, nor steady mode changes hide the node.
+        let mut attempts = [Access::Yielding, Access::Yielding].into_iter();
+        loop {
+            match Self::discover_once(nvml, library, kernel, attempts.next().unwrap_or(Access::Reading)) {
+                Err(NvmlError::MadeWay) => {}
+                found => return found.inspect(|inventory| nvml.note_addresses(&inventory.gpus)),
+            }
+        }
+    }
+
+    fn discover_once(
+        nvml: &Nvml,
+        library: &Path,
+        kernel: &Kernel,
+        access: Access<'_>,
+    ) -> Result<Self, NvmlError> {
+        let (mut session, system) = Session::start(nvml, library, access)?;
         let mut inventory = Self {
             driver_version: system.driver_version,
             cuda_version: system.cuda_version.map(|version| (version / 1000, version % 1000 / 10)),
@@ -112,12 +132,11 @@ impl Inventory {
             inventory.lacks_devices |= added.is_err();
             inventory.problems.extend(added.err().map(|cause| format!("GPU {index} {LEFT_OUT}: {cause}")));
         }
-        inventory.fabric =
-            Fabric::ask(&mut session, &inventory.gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>());
+        inventory.fabric = Fabric::ask(&mut session, &mut inventory.gpus);
         // Last, since a GPU that hangs here is asked nothing more.
         inventory.problems.extend(crate::nvlink::assign_groups(&mut session, &mut inventory.gpus));
         inventory.gpus.sort_by_key(|gpu| gpu.minor);
-        Ok(inventory)
+        if session.has_made_way() { Err(NvmlError::MadeWay) } else { Ok(inventory) }
     }
 
     /// Whether one of the [`problems`](Self::problems) has cost a GPU or a partition.
@@ -155,6 +174,8 @@ impl Inventory {
                 .addressing_mode
                 .and_then(|mode| ["None", "HMM", "ATS"].get(mode as usize).copied()),
             remap: facts.remap,
+            has_fabric: false,
+            unregistered: None,
             mig: facts.mig,
             partitions,
             pci_address,

@@ -12,7 +12,8 @@ use crate::PciAddress;
 
 /// These files are a few hundred bytes.
 const MAX_FILE_BYTES: u64 = 64 << 10;
-const DRIVER_READ_LIMIT: Duration = Duration::from_secs(3);
+/// A GPU without persistence mode takes up to 3 s to wake, and may have to wait for another.
+const DRIVER_READ_LIMIT: Duration = Duration::from_secs(10);
 const CAPABILITIES: &str = "driver/nvidia/capabilities";
 
 /// A character device's numbers.
@@ -142,6 +143,38 @@ impl Kernel {
         format!("{:?}", (self.driver_load(), self.majors(), drm, partitions))
     }
 
+    /// What it says of the driver and its GPUs, by paths that start with `proc` or `sys`. A link gives its target.
+    pub fn files(&self) -> BTreeMap<String, String> {
+        let in_proc = |name: String| Some((format!("proc/{name}"), read_from_driver(self.proc.join(&name))?));
+        let (gpus, mut files) = (self.bound_addresses(), BTreeMap::new());
+        let own = ["devices", "sys/kernel/osrelease", "driver/nvidia/version", "driver/nvidia/params"]
+            .map(String::from);
+        let of_gpus = gpus.iter().map(|address| format!("driver/nvidia/gpus/{address}/information"));
+        files.extend(own.into_iter().chain(of_gpus).filter_map(in_proc));
+        for minor in numbered(&self.proc.join(CAPABILITIES), "gpu") {
+            for (instance, computes) in self.mig_instances(minor) {
+                let paths = computes
+                    .into_iter()
+                    .map(Some)
+                    .chain([None])
+                    .map(|id| self.capability_file(minor, instance, id));
+                files.extend(
+                    paths.filter_map(|path| {
+                        in_proc(path.strip_prefix(&self.proc).ok()?.display().to_string())
+                    }),
+                );
+            }
+        }
+        for (device, address) in gpus.iter().map(|address| (self.pci_device(*address), address)) {
+            let name = format!("sys/bus/pci/devices/{address}");
+            let values = ["device", "class", "numa_node"]
+                .map(|file| Some((format!("{name}/{file}"), read(&device.join(file))?)));
+            files.extend(values.into_iter().flatten());
+            files.extend(fs::read_link(device).map(|target| (name, target.display().to_string())));
+        }
+        files
+    }
+
     /// Each compute instance's two capabilities, or what is wrong with a file, by its two IDs.
     pub(crate) fn mig_capabilities(
         &self,
@@ -177,7 +210,7 @@ impl Kernel {
             .collect()
     }
 
-    /// The device minor of each GPU. A sick GPU costs a few seconds, and is left out.
+    /// The device minor of each GPU. A sick GPU costs some seconds, and is left out.
     pub fn bound_minors(&self) -> Vec<u32> {
         self.bound_gpus().filter_map(|gpu| gpu.minor).collect()
     }

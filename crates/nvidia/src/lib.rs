@@ -15,13 +15,13 @@ mod sentinel;
 mod settings;
 mod usage;
 
-pub use fabric::{Channels, Fabric};
+pub use fabric::{Channels, Fabric, Unregistered};
 pub use inventory::{Gpu, Inventory, Remap};
 pub use kernel::{Capability, DeviceNumber, Kernel, Majors};
 pub use mig::{
     ComputeInstance, GpuInstance, Mig, MigEditor, MigError, MigProfile, Partition, Placement, Resources,
 };
-pub use nvml::{Deadlines, Nvml, NvmlError, serve_worker};
+pub use nvml::{Deadlines, Exchange, Nvml, NvmlError, Transcript, serve_worker};
 pub use pci::PciAddress;
 pub use sentinel::{Sentinel, Sign};
 pub use settings::{ComputeMode, SettingError, Settings, TimeSlice};

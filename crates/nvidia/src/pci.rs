@@ -12,6 +12,13 @@ pub struct PciAddress {
     function: u32,
 }
 
+impl PciAddress {
+    /// Another for each address, and never negative.
+    pub(crate) fn to_number(self) -> i64 {
+        i64::from(self.domain) << 16 | i64::from(self.bus << 8 | self.device << 3 | self.function)
+    }
+}
+
 impl FromStr for PciAddress {
     type Err = String;
 

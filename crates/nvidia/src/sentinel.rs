@@ -1,21 +1,27 @@
 //! Keeps watch over GPUs: listens for their XIDs, and takes their pulse.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::mig::Mig;
-use crate::nvml::protocol::{Request, XidFacts};
-use crate::nvml::{Access, Session};
+use crate::nvml::protocol::{Request, Which, XidFacts};
+use crate::nvml::{Access, Session, Ticket};
 use crate::{Fabric, Gpu, Inventory, Nvml, NvmlError, Placement};
 
-/// Together, these three bound the time in which a hang is noticed.
+/// This and the deadline of a query bound the time in which a hang is noticed.
 const PULSE_INTERVAL: Duration = Duration::from_secs(3);
-const PULSE_LIMIT: Duration = Duration::from_secs(5);
 /// For all GPUs in turn. After that, each is asked on a thread of its own.
 const IN_TURN_LIMIT: Duration = Duration::from_millis(500);
+/// How long a round waits for a slow GPU. A later round collects its answer, so the others' XIDs are not held up.
+const ROUND_LIMIT: Duration = Duration::from_secs(1);
+/// How soon a GPU is watched again after its mode change.
+const RETURN_INTERVAL: Duration = Duration::from_millis(100);
 /// Two of these fit between two pulses.
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
 const FIRST_CONFIRMATION_PAUSE: Duration = Duration::from_secs(30);
+/// Each is cut short only by the mode change of another GPU.
+const MAX_REGROUPINGS: usize = 32;
 
 /// What a watch has found. A GPU is named by its UUID.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,11 +41,18 @@ pub enum Sign {
     Deaf(String),
 }
 
-/// One watch. It has the driver open until it is dropped.
+/// One watch. It has the driver open until it is dropped, and lets go of a GPU only while its MIG mode changes.
 pub struct Sentinel {
     session: Session,
+    nvml: Nvml,
+    library: PathBuf,
+    /// Those that the worker has open, with its indexes for them.
     gpus: Vec<Gpu>,
-    /// Signs that the start found.
+    /// Those whose mode is being changed.
+    released: Vec<Gpu>,
+    /// The one question that each GPU has yet to answer, by index, and whether that is its subscription.
+    pending: BTreeMap<u32, (Ticket, bool)>,
+    /// Signs that are not yet reported.
     early: Vec<Sign>,
     next_pulse: Instant,
     all_have_answered: bool,
@@ -50,54 +63,111 @@ pub struct Sentinel {
 impl Sentinel {
     /// Starts to watch GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
     pub fn start(nvml: &Nvml, library: &Path, gpus: &[Gpu]) -> Result<Self, NvmlError> {
-        Self::begin(nvml, library, gpus, Access::Watching)
+        Self::begin(nvml, library, gpus.into(), Access::Watching, None)
     }
 
     /// Starts the next watch before it ends this one, so that no XID falls between them. Also returns
     /// this one's last signs.
     pub fn hand_over(
-        mut self,
+        self,
         nvml: &Nvml,
         library: &Path,
         gpus: &[Gpu],
     ) -> (Vec<Sign>, Result<Self, NvmlError>) {
-        let next = Self::begin(nvml, library, gpus, Access::Relieving);
-        (self.xids(Duration::ZERO).unwrap_or_default(), next)
+        let next = match Self::begin(nvml, library, gpus.into(), Access::Relieving, None) {
+            Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {
+                self.without_switching(nvml, library, gpus.into())
+            }
+            other => other,
+        };
+        (self.end(), next)
     }
 
-    fn begin(nvml: &Nvml, library: &Path, gpus: &[Gpu], access: Access<'_>) -> Result<Self, NvmlError> {
+    /// Waits for the subscriptions as long as for a query, or else for `limit`.
+    fn begin(
+        nvml: &Nvml,
+        library: &Path,
+        gpus: Vec<Gpu>,
+        access: Access<'_>,
+        limit: Option<Duration>,
+    ) -> Result<Self, NvmlError> {
         let (session, _) = Session::start(nvml, library, access)?;
+        let limit = limit.unwrap_or(session.deadlines().query);
         let mut sentinel = Self {
             session,
-            gpus: gpus.into(),
+            nvml: nvml.clone(),
+            library: library.into(),
+            gpus,
+            released: Vec::new(),
+            pending: BTreeMap::new(),
             early: Vec::new(),
             next_pulse: Instant::now(),
             all_have_answered: false,
             unanswered: None,
         };
-        for (gpu, answer) in sentinel.ask_each(|index| Request::Subscribe { index })? {
-            sentinel.early.extend(answer.err().map(|cause| Sign::Deaf(format!("{gpu}: {cause}"))));
-        }
+        sentinel.early = sentinel.ask_each(true, limit)?;
         Ok(sentinel)
+    }
+
+    /// A watch on those of the GPUs that no mode change wants. This one keeps them awake meanwhile.
+    fn without_switching(&self, nvml: &Nvml, library: &Path, all: Vec<Gpu>) -> Result<Self, NvmlError> {
+        for _ in 0..MAX_REGROUPINGS {
+            let (released, mut gpus): (Vec<_>, Vec<_>) =
+                all.iter().cloned().partition(|gpu| self.is_switching(gpu));
+            let addresses: Option<_> = gpus.iter().map(|gpu| gpu.pci_address).collect();
+            let narrowed = nvml.only_for(addresses.ok_or(NvmlError::MadeWay)?);
+            (0..).zip(&mut gpus).for_each(|(index, gpu)| gpu.index = index);
+            match Self::begin(&narrowed, library, gpus, Access::Relieving, Some(ROUND_LIMIT)) {
+                Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {}
+                next => return next.map(|next| Self { released, ..next }),
+            }
+        }
+        Err(NvmlError::MadeWay)
+    }
+
+    fn is_switching(&self, gpu: &Gpu) -> bool {
+        gpu.pci_address.is_some_and(|address| self.session.sees_a_switch_of(address))
+    }
+
+    /// Its last signs.
+    fn end(mut self) -> Vec<Sign> {
+        self.session.stop_making_way();
+        let xids = self.xids(Duration::ZERO).unwrap_or_default();
+        [self.early, xids].concat()
     }
 
     /// Returns within a few seconds. After an error the watch is over.
     pub fn signs(&mut self) -> Result<Vec<Sign>, NvmlError> {
-        let mut signs = std::mem::take(&mut self.early);
-        match self.xids(self.next_pulse.saturating_duration_since(Instant::now())) {
-            Ok(xids) => signs.extend(xids),
-            Err(NvmlError::Refused(cause)) => signs.push(Sign::Deaf(cause)),
+        let has_one_back = self.released.iter().any(|gpu| !self.is_switching(gpu));
+        match if has_one_back { Err(NvmlError::MadeWay) } else { self.round() } {
+            Err(NvmlError::MadeWay) => {
+                let next = self.without_switching(
+                    &self.nvml,
+                    &self.library,
+                    [&self.gpus[..], &self.released].concat(),
+                )?;
+                Ok(std::mem::replace(self, next).end())
+            }
+            signs => signs,
+        }
+    }
+
+    fn round(&mut self) -> Result<Vec<Sign>, NvmlError> {
+        let until_pulse = self.next_pulse.saturating_duration_since(Instant::now());
+        match self.xids(if self.released.is_empty() { until_pulse } else { RETURN_INTERVAL }) {
+            Ok(xids) => self.early.extend(xids),
+            Err(NvmlError::Refused(cause)) => self.early.push(Sign::Deaf(cause)),
             Err(error) => return Err(error),
         }
         // Also after an XID, which may be a GPU's last word.
         match self.pulses() {
-            Ok(pulses) => signs.extend(pulses.into_iter().map(|(gpu, answer)| Sign::Pulse(gpu, answer))),
-            Err(error) if signs.is_empty() => return Err(error),
+            Ok(pulses) => self.early.extend(pulses),
+            Err(error) if self.early.is_empty() => return Err(error),
             // The next call fails in the same way, and these signs are not lost.
             Err(_) => {}
         }
         self.next_pulse = Instant::now() + PULSE_INTERVAL;
-        Ok(signs)
+        Ok(std::mem::take(&mut self.early))
     }
 
     /// Whether what no file shows, the MIG modes and the fabric, is still as in this inventory of the same GPUs.
@@ -109,7 +179,8 @@ impl Sentinel {
         }
         let mut gpus = Vec::from_iter(&inventory.gpus);
         gpus.sort_by_key(|gpu| gpu.index);
-        let indexes = Vec::from_iter(gpus.iter().map(|gpu| gpu.index));
+        let own_index = |gpu: &&Gpu| Some(self.gpus.iter().find(|own| own.uuid == gpu.uuid)?.index);
+        let Some(indexes) = gpus.iter().map(own_index).collect::<Option<Vec<_>>>() else { return false };
         let of_each = |request: fn(u32) -> Request| indexes.iter().copied().map(request).collect();
         let is_same = |(gpu, now): (&&Gpu, Result<Mig, _>)| {
             now.is_ok_and(|now| (now.enabled, now.pending) == (gpu.mig.enabled, gpu.mig.pending))
@@ -119,7 +190,7 @@ impl Sentinel {
                 self.session.ask_in_turn(of_each(|index| Request::MigMode { index }), CONFIRMATION_LIMIT)?;
             let fabric =
                 self.session.ask_in_turn(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
-            Some(gpus.iter().zip(modes).all(is_same) && Fabric::of(&indexes, fabric) == inventory.fabric)
+            Some(gpus.iter().zip(modes).all(is_same) && Fabric::is_as_in(inventory, &gpus, fabric))
         };
         compare().unwrap_or_else(|| {
             let pause =
@@ -129,16 +200,21 @@ impl Sentinel {
         })
     }
 
-    fn pulses(&mut self) -> Result<Vec<GpuAnswer>, NvmlError> {
-        let pulse = |index| Request::Pulse { index };
-        let requests = self.gpus.iter().map(|gpu| pulse(gpu.index)).collect();
+    fn pulses(&mut self) -> Result<Vec<Sign>, NvmlError> {
+        let requests = self.gpus.iter().map(|gpu| Request::Pulse { index: gpu.index }).collect();
         let in_turn = self.all_have_answered.then(|| self.session.ask_in_turn(requests, IN_TURN_LIMIT));
-        let pulses = match in_turn.flatten() {
-            Some(answers) => self.gpus.iter().map(|gpu| gpu.uuid.clone()).zip(answers).collect(),
-            None => self.ask_each(pulse)?,
+        let signs: Vec<_> = match in_turn.flatten() {
+            Some(answers) => self
+                .gpus
+                .iter()
+                .zip(answers)
+                .map(|(gpu, answer)| Sign::Pulse(gpu.uuid.clone(), answer))
+                .collect(),
+            None => self.ask_each(false, ROUND_LIMIT)?,
         };
-        self.all_have_answered = pulses.iter().all(|(_, answer)| answer.is_ok());
-        Ok(pulses)
+        self.all_have_answered =
+            self.pending.is_empty() && signs.iter().all(|sign| matches!(sign, Sign::Pulse(_, Ok(()))));
+        Ok(signs)
     }
 
     fn xids(&mut self, wait: Duration) -> Result<Vec<Sign>, NvmlError> {
@@ -148,29 +224,49 @@ impl Sentinel {
 
     /// An XID whose instance can't be found counts against the whole GPU.
     fn trace(&mut self, xid: &XidFacts) -> Option<Sign> {
-        let (gpu, limit) = (self.gpus.iter().find(|gpu| gpu.index == xid.index)?, self.limit());
+        let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?;
         let locate = |instance_id| {
             let request = Request::Locate { index: gpu.index, instance_id };
-            let asked = self.session.ask_all(vec![request], limit).remove(0);
+            let is_answering = !self.pending.contains_key(&gpu.index);
+            let asked =
+                is_answering.then(|| self.session.ask_briefly(request, PULSE_INTERVAL)?.ok()).flatten();
             let known = gpu.mig.instances.iter().find(|instance| instance.id == instance_id);
-            asked.ok().or(known.map(|instance| instance.placement))
+            asked.or(known.map(|instance| instance.placement))
         };
         Some(Sign::Xid { gpu: gpu.uuid.clone(), code: xid.code, placement: xid.instance_id.and_then(locate) })
     }
 
-    /// Fails if the worker does, since that says nothing about any GPU.
-    fn ask_each(&mut self, request: fn(u32) -> Request) -> Result<Vec<GpuAnswer>, NvmlError> {
-        let requests = self.gpus.iter().map(|gpu| request(gpu.index)).collect();
-        let of_gpu = |(gpu, answer): (&Gpu, _)| match answer {
-            Err(error @ (NvmlError::MadeWay | NvmlError::Worker(_))) => Err(error),
-            answer => Ok((gpu.uuid.clone(), answer)),
+    /// Subscribes to each GPU or takes its pulse, unless it has a question already. One that is neither quick
+    /// nor overdue gives no sign yet. This fails if the worker does, since that says nothing about any GPU.
+    fn ask_each(&mut self, subscribes: bool, limit: Duration) -> Result<Vec<Sign>, NvmlError> {
+        let is_free = |index: &u32| {
+            !self.pending.contains_key(index) && !self.session.is_stuck_on(&Which::Index(*index))
         };
-        self.gpus.iter().zip(self.session.ask_all(requests, self.limit())).map(of_gpu).collect()
-    }
+        let indexes = Vec::from_iter(self.gpus.iter().map(|gpu| gpu.index).filter(is_free));
+        let request =
+            |&index: &u32| if subscribes { Request::Subscribe { index } } else { Request::Pulse { index } };
+        let tickets = self.session.send(indexes.iter().map(request).collect())?;
+        self.pending.extend(indexes.into_iter().zip(tickets.into_iter().map(|ticket| (ticket, subscribes))));
+        self.session.wait(&Vec::from_iter(self.pending.values().map(|(ticket, _)| ticket)), limit)?;
 
-    fn limit(&self) -> Duration {
-        PULSE_LIMIT.min(self.session.deadlines().query)
+        let (deadline, mut signs) = (self.session.deadlines().query, Vec::new());
+        for Gpu { uuid, index, .. } in &self.gpus {
+            let (answer, is_subscription) = match self.pending.get(index) {
+                None => (Err(NvmlError::Hung(deadline)), subscribes),
+                Some((ticket, is_subscription)) => match (self.session.take(ticket), *is_subscription) {
+                    (Some(answer), is_subscription) => {
+                        self.pending.remove(index);
+                        (answer, is_subscription)
+                    }
+                    (None, _) if !self.session.is_overdue(ticket, deadline) => continue,
+                    (None, _) => (Err(self.session.give_up(ticket, NvmlError::Hung(deadline))), subscribes),
+                },
+            };
+            signs.extend(match is_subscription {
+                true => answer.err().map(|cause| Sign::Deaf(format!("{uuid}: {cause}"))),
+                false => Some(Sign::Pulse(uuid.clone(), answer)),
+            });
+        }
+        Ok(signs)
     }
 }
-
-type GpuAnswer = (String, Result<(), NvmlError>);

@@ -71,7 +71,7 @@ pub struct ProcessUsage {
 impl GpuUsage {
     /// Asks every GPU, side by side in one worker. The answers are by NVML's index.
     pub fn measure(nvml: &Nvml, library: &Path) -> Result<Vec<Result<Self, NvmlError>>, NvmlError> {
-        let (mut session, system) = Session::start(nvml, library, Access::Reading)?;
+        let (mut session, system) = Session::start(nvml, library, Access::Yielding)?;
         let indexes = 0..system.gpu_count.min(MAX_MINOR + 1);
         Ok(session.query_all(indexes.map(|index| Request::Usage { index }).collect()))
     }

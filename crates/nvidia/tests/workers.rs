@@ -10,8 +10,8 @@ use gpu_sim::model::fabric::Fabric;
 use gpu_sim::model::state::{OPENED, State};
 use gpu_sim::{Effect, Hardware, Node, Nvlink, Process};
 use nvidia::{
-    ComputeMode, Deadlines, GpuUsage, Inventory, Kernel, Nvml, NvmlError, Sentinel, SettingError, Settings,
-    Sign, TimeSlice,
+    ComputeMode, Deadlines, GpuUsage, Inventory, Kernel, MigEditor, Nvml, NvmlError, Sentinel, SettingError,
+    Settings, Sign, TimeSlice,
 };
 
 const LIMIT: Duration = Duration::from_secs(4);
@@ -185,4 +185,17 @@ fn a_confirmation_that_hangs_costs_no_gpu_its_pulse() {
     assert!(!watch.confirms(&inventory));
     let pulses = Vec::from_iter(inventory.gpus.iter().map(|gpu| Sign::Pulse(gpu.uuid.clone(), Ok(()))));
     assert_eq!(watch.signs().unwrap(), pulses);
+}
+
+#[test]
+fn a_change_to_one_gpu_opens_no_other() {
+    let host = Host::new(3, Nvlink::All);
+    host.inventory(&host.nvml);
+    std::fs::remove_dir_all(host.node.root().join(OPENED)).unwrap();
+    MigEditor::new(&host.nvml, &host.library(), &host.uuids[1]).set_mode(true, LIMIT).unwrap();
+    host.settings(1).set_compute_mode(ComputeMode::Prohibited).unwrap();
+    assert_eq!(
+        ["0", "1", "2"].map(|gpu| host.node.root().join(OPENED).join(gpu).exists()),
+        [false, true, false]
+    );
 }

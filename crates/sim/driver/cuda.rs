@@ -7,11 +7,13 @@ pub mod model;
 
 use std::path::Path;
 
+use model::fabric::Phase;
 use model::identity::View;
 
 const INVALID_VALUE: u32 = 1;
 const NO_DEVICE: u32 = 100;
 const INVALID_DEVICE: u32 = 101;
+const SYSTEM_NOT_READY: u32 = 802;
 const DRIVER_MISMATCH: u32 = 803;
 const UNKNOWN: u32 = 999;
 
@@ -25,6 +27,10 @@ fn answer<T>(answer: Option<&mut T>, query: impl FnOnce(View) -> Option<T>) -> u
     }
     if !view.root.as_deref().unwrap_or(Path::new("/")).join("dev/nvidia-uvm").exists() {
         return UNKNOWN;
+    }
+    let is_unregistered = |gpu| matches!(view.state.fabric_phase(gpu), Phase::Starting | Phase::Broken);
+    if view.root.is_some() && view.visible_gpus().into_iter().any(is_unregistered) {
+        return SYSTEM_NOT_READY;
     }
     let Some(answer) = answer else { return INVALID_VALUE };
     query(view).map(|value| *answer = value).map_or(INVALID_DEVICE, |()| 0)

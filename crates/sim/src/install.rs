@@ -17,7 +17,9 @@ macro_rules! built {
     };
 }
 
-const LIBRARIES: [(&str, &[u8]); 2] = [built!("libnvidia-ml.so"), built!("libcuda.so")];
+const LIBRARIES: [(&str, &[u8]); 3] = [built!("libnvidia-ml.so"), built!("libcuda.so"), COMPILER];
+/// It has no blank, since it needs nothing of its node.
+const COMPILER: (&str, &[u8]) = built!("libnvidia-ptxjitcompiler.so");
 const PROGRAMS: [(&str, &[u8]); 2] = [built!("nvidia-smi"), built!("nvidia-modprobe")];
 /// These find their node as the libraries do.
 const MPS_PROGRAMS: [(&str, &[u8]); 2] =
@@ -44,7 +46,7 @@ pub(crate) fn driver(root: &Path, state: &State) -> io::Result<()> {
     let on_disk = root.join(&directory);
     let sonames = LIBRARIES.map(|(name, _)| (format!("{name}.1"), format!("/{directory}/{name}.1")));
     for ((name, library), (soname, _)) in LIBRARIES.iter().zip(&sonames) {
-        let library = fill_in(library)?;
+        let library = if *name == COMPILER.0 { library.to_vec() } else { fill_in(library)? };
         let (file, link) = (format!("{name}.{version}"), on_disk.join(soname));
         let previous = fs::read_link(&link).ok();
         tree::write(&on_disk.join(&file), &library)?;

@@ -8,13 +8,14 @@ mod install;
 pub mod model;
 mod node;
 mod partition;
+mod recording;
 mod sharing;
 
 pub use guard::refuse_real_driver;
 pub use model::fabric::{Fabric, Phase};
 pub use model::profile::{PROFILES, Profile};
 pub use model::sharing::{Nvlink, Process, Settings};
-pub use model::state::{Effect, Fault, Gpu, State, Xid};
+pub use model::state::{Effect, Fault, Gpu, Latency, State, Xid};
 pub use node::{DEFAULT_DRIVER, Hardware, Node};
 
 /// Why a node could not be made or changed.

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use driver_volume::DriverVersion;
-use gpu_sim::{Effect, Error, Fabric, Hardware, Node, Nvlink, Phase, Process};
+use gpu_sim::{Effect, Error, Fabric, Hardware, Latency, Node, Nvlink, Phase, Process};
 
 /// A simulated NVIDIA GPU node. Changes take effect in running processes.
 #[derive(Parser)]
@@ -14,6 +14,9 @@ enum Command {
     /// Make DIR a host root with dev, proc, sys and a driver
     Create {
         dir: PathBuf,
+        /// Copy a real node, from the output of `nvidia-smi -q -x` or of `gpu-dra doctor --bundle`
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["profile", "gpus", "minors", "driver_version"])]
+        from: Option<PathBuf>,
         /// a100, h100, gb200, l4 or a30
         #[arg(long, default_value = "h100")]
         profile: String,
@@ -70,7 +73,7 @@ enum Command {
         /// The function, such as nvmlDeviceGetName
         #[arg(long, value_name = "SYMBOL")]
         call: String,
-        /// not-supported, unknown or hang
+        /// not-supported, unknown or hang, or a delay such as 1500ms
         #[arg(long, value_name = "EFFECT")]
         with: Effect,
         /// Only for the GPU with this NVML index
@@ -131,6 +134,9 @@ enum Command {
         /// absent, starting, broken or ready
         #[arg(default_value = "ready")]
         phase: Phase,
+        /// Only for the GPU with this NVML index
+        #[arg(long, conflicts_with_all = ["cluster", "clique", "channels"])]
+        gpu: Option<usize>,
         /// The number that its cluster UUID spells; 0 is a fabric that ends at the node
         #[arg(long)]
         cluster: Option<u128>,
@@ -141,6 +147,16 @@ enum Command {
         #[arg(long)]
         channels: Option<u32>,
     },
+    /// Make the GPUs as slow as real ones
+    Latency {
+        dir: PathBuf,
+        /// The time to open a GPU that no process has open, as without persistence mode
+        #[arg(long, default_value_t = 0, value_name = "MILLISECONDS")]
+        wake: u32,
+        /// The time of each MIG change, during which other calls about that GPU wait
+        #[arg(long, default_value_t = 0, value_name = "MILLISECONDS")]
+        mig: u32,
+    },
     /// Lift every fault, as a GPU reset would
     Repair { dir: PathBuf },
     /// Start a new boot, which loads the installed driver
@@ -148,7 +164,12 @@ enum Command {
     /// Unload the kernel module, unless a process has the driver open
     Unload { dir: PathBuf },
     /// Load the installed driver
-    Load { dir: PathBuf },
+    Load {
+        dir: PathBuf,
+        /// Load this module too
+        #[arg(long, value_name = "NAME", value_parser = ["gdrdrv", "nvidia-fs"])]
+        module: Vec<String>,
+    },
     /// Replace the driver's files; the loaded module stays until a reboot
     Install { dir: PathBuf, version: DriverVersion },
 }
@@ -157,6 +178,7 @@ fn run(command: Command) -> Result<(), Error> {
     match command {
         Command::Create {
             dir,
+            from,
             profile,
             gpus,
             minors,
@@ -168,6 +190,10 @@ fn run(command: Command) -> Result<(), Error> {
             host_root
                 .as_deref()
                 .map_or(Ok(()), |host| gpu_sim::refuse_real_driver(host, &host_driver_root))?;
+            if let Some(file) = from {
+                return Node::replay(&dir, &file)?
+                    .update(|state| state.nvlink = nvlink.unwrap_or(state.nvlink));
+            }
             let usual = Hardware::new(&profile, gpus)?;
             let (minors, nvlink) = (minors.unwrap_or(usual.minors), nvlink.unwrap_or(usual.nvlink));
             Node::create(&dir, &Hardware { minors, nvlink, driver_version, ..usual }).map(drop)
@@ -189,15 +215,27 @@ fn run(command: Command) -> Result<(), Error> {
         }
         Command::CrashMps { dir } => Node::open(&dir)?.crash_mps(),
         Command::RefuseMps { dir, message } => Node::open(&dir)?.refuse_mps(&message),
-        Command::Fabric { dir, phase, cluster, clique, channels } => Node::open(&dir)?.update(|state| {
+        Command::Fabric { dir, phase, gpu: Some(gpu), .. } => Node::open(&dir)?.set_fabric_phase(gpu, phase),
+        Command::Fabric { dir, phase, cluster, clique, channels, .. } => Node::open(&dir)?.update(|state| {
+            state.gpus.iter_mut().for_each(|gpu| gpu.fabric_phase = None);
             let old = state.fabric;
             let (cluster, clique) = (cluster.unwrap_or(old.cluster), clique.unwrap_or(old.clique));
             state.fabric = Fabric { phase, cluster, clique, channels: channels.unwrap_or(old.channels) };
         }),
+        Command::Latency { dir, wake, mig } => {
+            Node::open(&dir)?.update(|state| state.latency = Latency { wake_ms: wake, mig_ms: mig })
+        }
         Command::Repair { dir } => Node::open(&dir)?.repair(),
         Command::Reboot { dir } => Node::open(&dir)?.reboot(),
         Command::Unload { dir } => Node::open(&dir)?.unload(),
-        Command::Load { dir } => Node::open(&dir)?.load(),
+        Command::Load { dir, mut module } => {
+            let node = Node::open(&dir)?;
+            node.load()?;
+            node.update(|state| {
+                module.retain(|name| !state.extra_modules.contains(name));
+                state.extra_modules.extend(module);
+            })
+        }
         Command::Install { dir, version } => Node::open(&dir)?.install(&version),
     }
 }

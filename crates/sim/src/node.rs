@@ -7,17 +7,16 @@ use std::path::{Path, PathBuf};
 
 use driver_volume::DriverVersion;
 
-use crate::model::fabric::Fabric;
 use crate::model::mig::Mig;
-use crate::model::sharing::{MpsFaults, Nvlink, Settings};
+use crate::model::sharing::{Nvlink, Settings};
 use crate::model::state::{self, Effect, Fault, Gpu, State, Xid};
-use crate::{Error, Profile, install};
+use crate::{Error, Phase, Profile, install, recording};
 
 /// The driver that a node has unless told otherwise.
 pub const DEFAULT_DRIVER: &str = "580.95.05";
 
 /// As many as the driver has minors for in its MIG tables.
-const MAX_GPUS: u32 = 32;
+pub(crate) const MAX_GPUS: u32 = 32;
 const FELL_OFF_THE_BUS: u64 = 79;
 const OWN_DIRECTORIES: [&str; 5] = ["dev", "etc", "proc", "sys", "usr"];
 
@@ -59,7 +58,29 @@ pub struct Node {
 impl Node {
     /// Makes `root` a node. If it is one with these GPUs already, it keeps them, and their UUIDs.
     pub fn create(root: &Path, hardware: &Hardware) -> Result<Self, Error> {
-        let minors = &hardware.minors;
+        let gpu = |(index, minor): (u32, &u32)| Gpu {
+            bus: 0x1a + index / 2 * 8 + index % 2,
+            ..Gpu::new(hardware.profile, format!("GPU-{}", random_uuid()), *minor)
+        };
+        let mut new = State::new(random_uuid(), hardware.driver_version.to_string(), hardware.profile.name);
+        new.gpus = (0..).zip(&hardware.minors).map(gpu).collect();
+        let cards = |state: &State| Vec::from_iter(state.gpus.iter().map(|gpu| (gpu.profile, gpu.minor)));
+        let kept =
+            State::load(root).ok().filter(|old| old.installed == new.installed && cards(old) == cards(&new));
+        Self::with_state(root, &State { nvlink: hardware.nvlink, ..kept.unwrap_or(new) })
+    }
+
+    /// Makes `root` the node that a file describes: the output of `nvidia-smi -q -x`, or of `gpu-dra doctor --bundle`.
+    pub fn replay(root: &Path, file: &Path) -> Result<Self, Error> {
+        let state = recording::read(file, random_uuid());
+        Self::with_state(
+            root,
+            &state.map_err(|cause| Error::Refused(format!("{}: {cause}", file.display())))?,
+        )
+    }
+
+    fn with_state(root: &Path, state: &State) -> Result<Self, Error> {
+        let minors = Vec::from_iter(state.gpus.iter().map(|gpu| gpu.minor));
         if (0..minors.len()).any(|at| minors[at] >= MAX_GPUS || minors[..at].contains(&minors[at])) {
             return Err(Error::Refused(format!("the minors must differ, and be below {MAX_GPUS}")));
         }
@@ -75,14 +96,7 @@ impl Node {
             )));
         }
 
-        let is_same = |state: &State| {
-            state.profile == hardware.profile
-                && state.installed == hardware.driver_version.to_string()
-                && state.gpus.iter().map(|gpu| &gpu.minor).eq(minors)
-        };
-        let kept = node.state().ok().filter(is_same);
-        let state = State { nvlink: hardware.nvlink, ..kept.unwrap_or_else(|| new_state(hardware)) };
-        node.io(state.save(&node.root).and_then(|()| install::driver(&node.root, &state)))?;
+        node.io(state.save(&node.root).and_then(|()| install::driver(&node.root, state)))?;
         Ok(node)
     }
 
@@ -127,6 +141,12 @@ impl Node {
     pub fn remap(&self, gpu: usize, failed: bool) -> Result<(), Error> {
         self.check_gpu(gpu)?;
         self.update(|state| (state.gpus[gpu].remap_pending, state.gpus[gpu].remap_failed) = (!failed, failed))
+    }
+
+    /// Gives one GPU another state on the fabric than the node's.
+    pub fn set_fabric_phase(&self, gpu: usize, phase: Phase) -> Result<(), Error> {
+        self.check_gpu(gpu)?;
+        self.update(|state| state.gpus[gpu].fabric_phase = Some(phase))
     }
 
     /// Makes a GPU fall off the bus.
@@ -208,35 +228,6 @@ impl Node {
     }
 }
 
-fn new_state(hardware: &Hardware) -> State {
-    let gpu = |(index, minor): (u32, &u32)| Gpu {
-        uuid: format!("GPU-{}", random_uuid()),
-        minor: *minor,
-        bus: 0x1a + index / 2 * 8 + index % 2,
-        lost: false,
-        busy: false,
-        remap_pending: false,
-        remap_failed: false,
-        settings: Settings::default(),
-        processes: Vec::new(),
-        mig: Mig::default(),
-    };
-    State {
-        id: random_uuid(),
-        profile: hardware.profile,
-        boot_id: random_uuid(),
-        installed: hardware.driver_version.to_string(),
-        loaded: Some(hardware.driver_version.to_string()),
-        uvm_loaded: true,
-        fabric: Fabric::usual_for(hardware.profile.name),
-        nvlink: hardware.nvlink,
-        mps: MpsFaults::default(),
-        gpus: (0..).zip(&hardware.minors).map(gpu).collect(),
-        faults: Vec::new(),
-        xids: Vec::new(),
-    }
-}
-
 /// A pending MIG mode takes effect too.
 fn reset(state: &mut State) {
     state.faults.clear();
@@ -252,11 +243,12 @@ fn reset(state: &mut State) {
 fn forget_the_driver(state: &mut State) {
     reset(state);
     for gpu in &mut state.gpus {
-        let enabled = gpu.mig.enabled && state.profile.mode_needs_reset();
+        let enabled = gpu.mig.enabled && gpu.profile.mode_needs_reset();
         gpu.mig = Mig { enabled, pending: enabled, ..Mig::default() };
         gpu.settings = Settings::default();
     }
     state.xids.clear();
+    state.extra_modules.clear();
     (state.loaded, state.uvm_loaded) = (None, false);
 }
 

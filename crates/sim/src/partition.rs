@@ -10,7 +10,7 @@ impl Node {
     /// instances of those sizes, and `3g.20gb:` has none.
     pub fn partition(&self, gpu: usize, partitions: &str) -> Result<(), Error> {
         self.check_gpu(gpu)?;
-        let card = self.state()?.profile;
+        let card = self.state()?.gpus[gpu].profile;
         if card.shapes.is_empty() {
             return Err(Error::Refused(format!("an {} can't be partitioned", card.product)));
         }

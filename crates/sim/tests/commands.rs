@@ -113,6 +113,47 @@ fn a_host_with_a_driver_loaded_or_installed_is_refused() {
     assert!(create().unwrap_err().contains("real NVIDIA driver (at /proc/driver/nvidia)"));
 }
 
+const RECORDINGS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings");
+
+#[test]
+fn a_bundle_of_format_1_replays() {
+    let root = node(&format!("--from {RECORDINGS}/bundle.json"));
+    let node = Node::open(root.path()).unwrap();
+    assert_eq!(node.partitions(0).unwrap(), ["2g.12gb@0"]);
+    assert_eq!(Vec::from_iter(node.state().unwrap().gpus.iter().map(|gpu| gpu.lost)), [false, true]);
+}
+
+#[test]
+fn a_recording_gives_the_same_node_however_it_was_saved_or_a_refusal_with_the_cause() {
+    let (xml, files) =
+        (fs::read_to_string(format!("{RECORDINGS}/mixed.xml")).unwrap(), tempfile::tempdir().unwrap());
+    let gpus_of = |bytes: &[u8]| {
+        let (file, root) = (files.path().join("saved"), files.path().join("node"));
+        fs::write(&file, bytes).unwrap();
+        sim(&root, &format!("create --from {}", file.display()))
+            .map(|()| Node::open(&root).unwrap().state().unwrap().gpus)
+    };
+    let plain = gpus_of(xml.as_bytes()).unwrap();
+    let utf16 = Vec::from_iter(format!("\u{feff}\n{xml}").encode_utf16().flat_map(u16::to_le_bytes));
+    assert_eq!(
+        [gpus_of(xml.replace('\n', "\r\n").as_bytes()).unwrap(), gpus_of(&utf16).unwrap()],
+        [plain.clone(), plain]
+    );
+
+    for (text, cause) in [
+        ("==============NVSMI LOG==============".into(), "neither the output of `nvidia-smi -q -x`"),
+        (xml[..900].into(), "not whole XML"),
+        (xml.replace("24564 MiB", "N/A"), "GPU 0: its fb_memory_usage/total is"),
+        (xml.replace("<minor_number>2<", "<minor_number>1<"), "minors must differ"),
+        (xml.replace("570.86", "../570"), "driver_version"),
+        (r#"{"bundleFormat": 2}"#.into(), "use a later one"),
+        (" ".repeat(17 << 20), "over the limit of 16 MiB"),
+    ] {
+        let refusal = gpus_of(text.as_bytes()).unwrap_err();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

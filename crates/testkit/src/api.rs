@@ -47,7 +47,8 @@ struct State {
     status_availability: Availability,
     broken_path: (String, StatusCode),
     admit: Option<fn(&mut Value)>,
-    minor: u32,
+    /// The minor and the patch.
+    version: (u32, u32),
 }
 
 /// Listens on the loopback address until the process ends.
@@ -62,7 +63,7 @@ impl ApiServer {
     pub fn start() -> Self {
         let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let server = Self {
-            state: Arc::new(Mutex::new(State { minor: 34, ..State::default() })),
+            state: Arc::new(Mutex::new(State { version: (34, 0), ..State::default() })),
             port: listener.local_addr().unwrap().port(),
         };
         let handle = server.clone();
@@ -162,9 +163,9 @@ impl ApiServer {
         self.state().admit = Some(admit);
     }
 
-    /// Makes it claim another minor version.
-    pub fn upgrade_to(&self, minor: u32) {
-        self.state().minor = minor;
+    /// Makes it claim another version of Kubernetes 1.
+    pub fn upgrade_to(&self, minor: u32, patch: u32) {
+        self.state().version = (minor, patch);
     }
 
     /// The notes of all Events.
@@ -234,7 +235,10 @@ impl State {
             _ if self.availability_of(path) == Availability::Starting => Err(StatusCode::NOT_FOUND),
             _ if path == self.broken_path.0 => Err(self.broken_path.1),
             Method::GET if path == "/version" => {
-                Ok(json!({"major": "1", "minor": format!("{}+", self.minor)}))
+                let (minor, patch) = self.version;
+                Ok(
+                    json!({"major": "1", "minor": format!("{minor}+"), "gitVersion": format!("v1.{minor}.{patch}-eks-1")}),
+                )
             }
             Method::GET
                 if ["/resourceslices", "/resourceclaims", "/nodes"]

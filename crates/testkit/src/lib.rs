@@ -4,8 +4,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod containerd;
 pub mod elf;
 mod go_driver;
+pub mod grpc;
 mod host;
 mod kubelet;
 mod plugin;
@@ -15,6 +17,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use api::{ApiServer, Availability};
+pub use containerd::Containerd;
 pub use go_driver::{GoClaim, GoDriver};
 pub use host::{Host, NODE, Pod, result};
 pub use kubelet::{Claim, Device, Kubelet, Prepared, probe};

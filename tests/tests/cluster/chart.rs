@@ -109,6 +109,13 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         format!("echo '{{enforcement: {{mode: off}}, mps: {{forShares: off}}}}' | {template} -f -");
     assert_eq!(cluster.run(&bare_off), cluster.run(template));
 
+    let objects = |flags: &str| cluster.run(&format!("{template} --set imex.enabled=true {flags}"));
+    let has = |text: String| ["system:openshift:scc:privileged", "runAsUser"].map(|part| text.contains(part));
+    assert_eq!(has(objects("")), [false, true]);
+    assert_eq!(has(objects("--api-versions security.openshift.io/v1")), [true, false]);
+    let opted_in = objects("--set 'extraDeviceNodes={gdrcopy,gds},kubeletPlugin.skipCdiCheck=true'");
+    assert!(opted_in.contains("\"gdrcopy,gds\"") && opted_in.contains("SKIP_CDI_CHECK"), "{opted_in}");
+
     // A default request above the user's limit would make the pod invalid.
     let limited = format!("{template} --set kubeletPlugin.containers.gpus.resources.limits.memory=64Mi");
     assert_eq!([template, &limited].map(|line| cluster.run(line).contains("memory: 128Mi")), [true, false]);

@@ -50,12 +50,17 @@ fn a_healthy_node_passes_and_each_breakage_is_named() {
         assert_has(&passed, format!("{check}: "));
     }
 
-    let (hook, config) = ("/var/lib/gpu-dra/gpu-dra-setup-hook", "$STATE/containerd.toml");
-    cluster.run(&format!("chmod -x {hook}; sed -i '/^enable_cdi/s/true/false/' {config}"));
+    let hook = "/var/lib/gpu-dra/gpu-dra-setup-hook";
+    cluster.run(&format!("chmod -x {hook}"));
     let broken = failures(&cluster);
-    cluster.run(&format!("chmod +x {hook}; sed -i '/^enable_cdi/s/false/true/' {config}"));
+    cluster.run(&format!("chmod +x {hook}"));
     assert_has(&broken, format!("hook: {hook} is not executable"));
-    assert_has(&broken, "runtime: CDI is off in containerd");
+
+    let bundle = cluster.run(&format!("{IN_POD} doctor --bundle -"));
+    assert!(
+        bundle.contains(&uuid) && bundle.contains("containerd://") && !bundle.contains("a-gpu-"),
+        "{bundle}"
+    );
 
     let sim = program("gpu-sim").display().to_string();
     cluster.run(&format!("{sim} lose /var/lib/gpu-sim --gpu 7"));

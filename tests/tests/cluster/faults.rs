@@ -26,12 +26,12 @@ fn restart_container(cluster: &Cluster, pod: &str) {
     cluster.wait_for(&id, |status| !status.starts_with(' ') && status != before);
 }
 
-/// It runs with the default feature gates too, where there are neither taints nor health in a pod's status.
+/// It runs with the default feature gates of 1.34 too, where there are neither taints nor health in a pod's status.
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
 fn a_sick_gpu_shows_in_its_pod_an_event_and_a_metric_and_gets_no_other_pod() {
     let cluster = Cluster::with(SIMULATED);
-    let has_taints = cluster.run("pgrep -a kube-apiserver").contains("DRADeviceTaints=true");
+    let has_taints = cluster.has_gate("DRADeviceTaints");
     cluster.devices(8);
     // The kubelet of 1.34 shows health only for a claim that has the same name inside the pod.
     let start_pod = |name: &str| {

@@ -76,7 +76,7 @@ fn three_namespaces_share_a_gpu_and_the_fourth_gets_the_next_without_mps_and_wit
     assert_eq!(settings(&cluster, 2), before);
 }
 
-/// This scheduler would forget the counters of a shared partition, and put the small one inside it.
+/// Before 1.36.2, the scheduler would forget the counters of a shared partition, and put the small one inside it.
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
 fn on_demand_partitions_never_overlap_and_one_runs_mps() {
@@ -97,7 +97,11 @@ fn on_demand_partitions_never_overlap_and_one_runs_mps() {
 
     assert_ne!(cluster.uuids_in("one-partition")[1], uuids[1]);
     assert_eq!(settings(&cluster, 1), before, "the parent's compute mode would bind its other partitions");
-    cluster.wait_for_log("partitionable devices are not offered in shares");
+    let is_shared = cluster.published().iter().any(|device| device["allowMultipleAllocations"] == true);
+    assert_eq!(is_shared, cluster.version() >= (36, 2));
+    if !is_shared {
+        cluster.wait_for_log("partitionable devices are not offered in shares");
+    }
 
     cluster.delete_workloads();
     cluster.assert_no_claim_is_left();

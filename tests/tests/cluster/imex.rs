@@ -138,6 +138,32 @@ fn a_jobs_pods_share_a_channel_and_another_claim_gets_another() {
 
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
+fn a_node_in_a_hand_set_domain_gets_no_channel_and_no_gpu_until_its_fabric_is_ready() {
+    let cluster = cluster_with("");
+    cluster.run("kubectl label node node-1 nvidia.com/gpu.imex-domain=rack.7");
+    cluster.simulate("fabric", "starting");
+    cluster
+        .wait_for("kubectl get nodes -l gpu.nvidia.com/fabric-not-ready -o name", |nodes| !nodes.is_empty());
+    wait_for("the pool alone", || ranges(&cluster), |pools| pools.keys().eq(["rack.7"]));
+    cluster.devices(127);
+    cluster.apply(&channel_claim("channel"));
+    cluster.start_pod("channel", |spec| {
+        spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": "channel"}])
+    });
+    cluster.start_pod("gpu", |_| {});
+    let why = "kubectl get pods -o jsonpath='{.items[*].status.conditions[*].reason}'";
+    cluster.wait_for(why, |why| why == "Unschedulable Unschedulable");
+    cluster.wait_for("kubectl describe node node-1", |node| node.contains("FabricNotReady"));
+
+    cluster.simulate("fabric", "ready");
+    assert_has(cluster.exec("channel", CHANNEL), "channel");
+    assert_eq!(cluster.uuids_in("gpu").len(), 1);
+    cluster.delete_workloads();
+    cluster.run("kubectl label node node-1 nvidia.com/gpu.imex-domain-");
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
 fn the_scheduler_keeps_a_claims_pods_in_one_clique_and_each_node_prepares_the_same_channel() {
     let cluster = cluster_with("");
     cluster.run("kubectl -n gpu-dra rollout status deployment/gpu-dra-controller; kubectl cordon node-1");

@@ -5,6 +5,7 @@
 mod chart;
 mod claims;
 mod compatibility;
+mod containers;
 mod doctor;
 mod enforcement;
 mod extras;

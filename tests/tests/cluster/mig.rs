@@ -111,8 +111,15 @@ fn on_demand_seven_pods_fill_an_h100_and_then_one_gets_it_whole() {
 
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
-fn on_demand_partitions_need_counters_which_the_default_gates_drop() {
+fn on_demand_partitions_need_counters_which_the_default_gates_drop_before_1_36() {
     let cluster = cluster_with("h100", 2, ON_DEMAND);
+    if cluster.has_gate("DRAPartitionableDevices") {
+        assert_eq!(
+            cluster.devices(52).iter().filter(|device| device["consumesCounters"].is_array()).count(),
+            52
+        );
+        return;
+    }
     cluster.wait_for_log("turn on its feature gate DRAPartitionableDevices");
     assert_eq!(
         cluster.devices(2).iter().map(|device| &device["name"]).collect::<Vec<_>>(),

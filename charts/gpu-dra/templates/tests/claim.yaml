@@ -38,7 +38,9 @@ spec:
         claims: [{name: gpu}]
       securityContext:
         runAsNonRoot: true
+        {{- if not (include "gpu-dra.openShift" .) }}
         runAsUser: 65532
+        {{- end }}
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
         seccompProfile: {type: RuntimeDefault}

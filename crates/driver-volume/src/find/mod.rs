@@ -1,17 +1,20 @@
 //! Finds a driver's files under a root, and decides what a volume of it holds.
 
+mod expected;
 mod libraries;
 mod others;
 mod places;
+mod platform;
 mod tree;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::elf::Machine;
+use crate::elf::{Interpreter, Machine};
 use crate::stamp::Identity;
 use crate::{DriverVersion, Root, Stamp};
+pub use platform::Unsupported;
 use tree::Tree;
 
 /// Where and what to look for.
@@ -40,11 +43,12 @@ impl Search {
 
     /// Finds the driver, reading only directories, ELF headers and small loader files.
     pub fn find(&self) -> Result<Driver, Box<NotFound>> {
-        let not_found = |tried, other_version, stamp| {
+        let not_found = |tried, other_version, unsupported, stamp| {
             Box::new(NotFound {
                 root: self.root.clone(),
                 wanted: self.version.clone(),
                 other_version,
+                unsupported,
                 tried,
                 stamp,
             })
@@ -53,18 +57,22 @@ impl Search {
         stamp.add(&self.root);
         let mut tree = match Root::open(&self.root) {
             Ok(root) => Tree::new(root, &self.root, stamp),
-            Err(error) => return Err(not_found(vec![Rejection::new("/", error)], None, stamp)),
+            Err(error) => return Err(not_found(vec![Rejection::new("/", error)], None, None, stamp)),
         };
 
         let candidates = libraries::Candidates::gather(&mut tree, self);
-        let version = match candidates.choose_version(&mut tree, self) {
-            Ok(version) => version,
-            Err(other_version) => return Err(not_found(tree.rejections, other_version, tree.stamp)),
+        let version = match (candidates.choose_version(&mut tree, self), Unsupported::of(&mut tree)) {
+            // A Tegra board may have a discrete card with the usual driver. Under WSL those files are of no use.
+            (Ok(version), None | Some(Unsupported::Jetson)) => version,
+            (found, unsupported) => {
+                return Err(not_found(tree.rejections, found.err().flatten(), unsupported, tree.stamp));
+            }
         };
         tree.rejections.clear();
         let mut sources = BTreeMap::new();
-        let missing = candidates.collect(&mut tree, &version, self.machine, &mut sources);
+        let mut missing = candidates.collect(&mut tree, &version, self.machine, &mut sources);
         others::collect(&mut tree, self, &version, &mut sources);
+        missing.extend(expected::missing(&sources));
         let Tree { root, rejections, stamp, .. } = tree;
         Ok(Driver {
             root,
@@ -99,6 +107,8 @@ pub(crate) type Sources = BTreeMap<String, Source>;
 pub(crate) enum Source {
     /// A file in the root, as it was when it was judged.
     File(PathBuf, Identity),
+    /// The same, of a program that names a loader which only the host has.
+    Program(PathBuf, Identity, Interpreter),
     Text(String),
     Link(String),
 }
@@ -109,7 +119,7 @@ impl Driver {
         &self.version
     }
 
-    /// Driver libraries that are needed, but were not found.
+    /// The parts of the driver that are needed or expected, but were not found.
     pub fn missing(&self) -> &[Missing] {
         &self.missing
     }
@@ -127,7 +137,7 @@ impl Driver {
     /// The file in the root from which a path of the volume, such as `bin/nvidia-smi`, is copied.
     pub fn source_of(&self, path_in_volume: &str) -> Option<&Path> {
         match self.sources.get(path_in_volume)? {
-            Source::File(path, _) => Some(path),
+            Source::File(path, _) | Source::Program(path, ..) => Some(path),
             // Every link leads to a file directly in `lib` or `lib64`.
             Source::Link(target) => self.source_of(&format!(
                 "{}/{}",
@@ -145,7 +155,7 @@ impl Driver {
     }
 }
 
-/// A library that the driver needs and lacks.
+/// A library, program or loader file that the driver needs and lacks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Missing {
     /// Where the volume would have it, such as `lib64/libnvidia-glsi.so.580.95.05`.
@@ -194,6 +204,8 @@ pub struct NotFound {
     pub wanted: Option<DriverVersion>,
     /// Another version that is there instead.
     pub other_version: Option<DriverVersion>,
+    /// Why no other search would find one either.
+    pub unsupported: Option<Unsupported>,
     /// Each place that was tried.
     pub tried: Vec<Rejection>,
     /// Goes stale when another search could succeed.
@@ -202,6 +214,9 @@ pub struct NotFound {
 
 impl fmt::Display for NotFound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(host) = self.unsupported {
+            return host.fmt(f);
+        }
         let version = self.wanted.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
         write!(f, "no NVIDIA driver{version} under {}. Tried:", self.root.display())?;
         self.tried.iter().try_for_each(|rejection| write!(f, "\n  {rejection}"))

@@ -60,15 +60,28 @@ fn programs(tree: &mut Tree, directories: &[PathBuf], machine: Machine, sources:
     for directory in directories {
         let Ok((directory, names)) = tree.list(directory) else { continue };
         for name in names.iter().filter(|name| PROGRAMS.contains(&name.as_str())) {
-            let path = directory.join(name);
+            let (path, place) = (directory.join(name), format!("bin/{name}"));
             let file = tree.watch(&path).and_then(|entry| entry.open());
             match file.map_err(ElfError::from).and_then(Elf::read) {
                 Ok(elf) if elf.machine != Some(machine) => tree.reject(path, "is for another machine"),
-                Ok(_) | Err(ElfError::NotElf) => take(tree, &path, format!("bin/{name}"), sources),
+                _ if sources.contains_key(&place) => {}
+                Ok(Elf { interpreter: Some(own), .. }) if is_the_hosts_loader(&own.path, machine) => {
+                    take(tree, &path, place.clone(), sources);
+                    if let Some(Source::File(origin, identity)) = sources.remove(&place) {
+                        sources.insert(place, Source::Program(origin, identity, own));
+                    }
+                }
+                Ok(_) | Err(ElfError::NotElf) => take(tree, &path, place, sources),
                 Err(error) => tree.reject(path, error),
             }
         }
     }
+}
+
+/// NixOS has its programs name the loader in its store. The copy gets the usual path in that one's place.
+fn is_the_hosts_loader(path: &str, machine: Machine) -> bool {
+    let usual = machine.loader();
+    path.len() > usual.len() && Path::new(path).file_name() == Path::new(usual).file_name()
 }
 
 fn firmware(tree: &mut Tree, parents: &[PathBuf], version: &DriverVersion, sources: &mut Sources) {

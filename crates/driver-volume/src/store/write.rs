@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
@@ -26,7 +26,10 @@ pub(super) fn digest_of_content(driver: &Driver) -> Result<String, StoreError> {
     digest.update(manifest_text(driver));
     for source in driver.sources.values() {
         match source {
-            Source::File(path, identity) => {
+            Source::File(path, identity) | Source::Program(path, identity, _) => {
+                if matches!(source, Source::Program(..)) {
+                    digest.update(driver.machine.loader());
+                }
                 let hash = |file: &File| io::copy(&mut BufReader::with_capacity(1 << 16, file), &mut digest);
                 with_source(driver, path, *identity, hash).map_err(failed_to("read", path))?;
             }
@@ -48,6 +51,11 @@ pub(super) fn volume(driver: &Driver, target: &Path) -> Result<(), StoreError> {
         let written = create_directories(path.parent().unwrap_or(target)).and_then(|()| match source {
             Source::File(origin, identity) => file(&path, mode, |copy| {
                 with_source(driver, origin, *identity, |mut original| io::copy(&mut original, copy))
+            }),
+            Source::Program(origin, identity, interpreter) => file(&path, mode, |copy| {
+                with_source(driver, origin, *identity, |mut original| io::copy(&mut original, copy))?;
+                let usual = format!("{:\0<1$}", driver.machine.loader(), interpreter.path.len());
+                copy.write_all_at(usual.as_bytes(), interpreter.offset)
             }),
             Source::Text(text) => file(&path, mode, |copy| copy.write_all(text.as_bytes())),
             Source::Link(link_target) => symlink(link_target, &path),
@@ -124,7 +132,7 @@ impl Driver {
     /// The manifest that a volume of this driver has.
     pub fn manifest(&self) -> Manifest {
         let item = |source: &Source| match source {
-            Source::File(_, identity) => Item::File { size: identity.size },
+            Source::File(_, identity) | Source::Program(_, identity, _) => Item::File { size: identity.size },
             Source::Text(text) => Item::File { size: text.len() as u64 },
             Source::Link(target) => Item::Link { target: target.clone() },
         };

@@ -1,3 +1,6 @@
+use std::process::Command;
+
+use driver_volume::Store;
 use driver_volume::elf::Machine;
 use testkit::assert_has;
 use testkit::elf::Library;
@@ -14,9 +17,13 @@ fn each_known_layout_is_found_without_a_cache() {
         ("/usr/local/glibc/usr/lib", "/usr/local/bin"), // Talos
         ("/usr/local/glibc/lib", "/usr/local/bin"), // earlier Talos
         ("/usr/lib/nvidia/tesla", "/usr/libexec/nvidia/tesla/bin"), // Bottlerocket
+        ("/opt/nvidia/current/usr/lib64", "/opt/bin"), // Flatcar
+        ("/var/lib/nvidia/lib64", "/var/lib/nvidia/bin"), // Container-Optimized OS
         ("/usr/lib", "/usr/bin"),                  // later Bottlerocket
     ] {
         let install = Install::with_core(libraries, X86_64);
+        install
+            .library(&format!("{libraries}/libnvidia-ptxjitcompiler.so.$V"), "libnvidia-ptxjitcompiler.so.1");
         install.library(&format!("{programs}/nvidia-smi"), "");
         let driver = install.find();
         assert_eq!(driver.version().to_string(), V);
@@ -43,6 +50,61 @@ fn debians_absolute_alternatives_resolve_inside_the_root_and_both_directories_co
     assert_eq!(source(&driver, "lib64/libcuda.so.1"), format!("{current}/libcuda.so.$V"));
     assert_eq!(source(&driver, "lib64/libnvidia-eglcore.so.$V"), format!("{parent}/libnvidia-eglcore.so.$V"));
     assert_eq!(source(&driver, "bin/nvidia-smi"), "/usr/lib/nvidia/tesla-550/nvidia-smi");
+}
+
+#[test]
+fn nixos_links_lead_into_its_store_and_its_programs_run_with_the_usual_loader() {
+    let (package, profile) = ("/nix/store/a-nvidia-x11", "/nix/store/b-graphics-drivers");
+    let install = Install::with_core(&format!("{package}/lib"), X86_64);
+    install.link("/run/opengl-driver", profile);
+    for name in ["libnvidia-ml.so.$V", "libcuda.so.$V"] {
+        install.link(&format!("{profile}/lib/{name}"), &format!("{package}/lib/{name}"));
+    }
+    let icd = format!(r#"{{"library_path": "{package}/lib/libGLX_nvidia.so.0"}}"#);
+    install.file(&format!("{profile}/share/vulkan/icd.d/nvidia_icd.x86_64.json"), icd);
+    install.link("/run/current-system", "/nix/store/c-system");
+    install.link("/nix/store/c-system/sw/bin/nvidia-smi", &format!("{package}/nvidia-smi"));
+    let loader = Machine::NATIVE.loader().rsplit('/').next().unwrap();
+    let build = format!(
+        "echo 'int main() {{ return 7; }}' | cc -x c - -o nvidia-smi -Wl,-I/nix/store/d-glibc/lib/{loader}"
+    );
+    testkit::stdout_of(Command::new("sh").args(["-ec", &build]).current_dir(install.path(package)));
+
+    let volume = Store::open(install.path("volumes")).unwrap().build(&install.find()).unwrap();
+    assert!(volume.path().join("lib64/libcuda.so.1").is_file());
+    let icd =
+        std::fs::read_to_string(volume.path().join("fixed-paths/etc/vulkan/icd.d/nvidia_icd.x86_64.json"));
+    assert_eq!(icd.unwrap(), r#"{"library_path": "libGLX_nvidia.so.0"}"#);
+    if Machine::NATIVE == Machine::X86_64 {
+        assert_eq!(Command::new(volume.path().join("bin/nvidia-smi")).status().unwrap().code(), Some(7));
+    }
+}
+
+#[test]
+fn an_expected_part_that_is_missing_is_reported() {
+    let install = Install::with_core("/usr/lib64", X86_64);
+    install.library("/usr/lib64/libEGL_nvidia.so.$V", "libEGL_nvidia.so.0");
+    install.library("/usr/bin/nvidia-cuda-mps-control", "");
+    let needed_by = || Vec::from_iter(install.find().missing().iter().map(|part| part.needed_by.clone()));
+    assert_eq!(needed_by(), ["time-slicing", "CUDA's PTX compilation", "MPS", "EGL"]);
+
+    install.file("/usr/share/glvnd/egl_vendor.d/10_nvidia.json", "{}");
+    ["nvidia-smi", "nvidia-cuda-mps-server"]
+        .iter()
+        .for_each(|name| install.library(&format!("/usr/sbin/{name}"), ""));
+    assert_eq!(needed_by(), ["CUDA's PTX compilation"]);
+}
+
+#[test]
+fn a_jetson_and_wsl_are_named_but_a_usual_driver_on_a_tegra_board_is_found() {
+    for (sign, name, with_usual_driver) in
+        [("/etc/nv_tegra_release", "a Jetson", true), ("/dev/dxg", "WSL", false)]
+    {
+        let (bare, usual) = (Install::new(), Install::with_core("/usr/lib64", X86_64));
+        [&bare, &usual].iter().for_each(|install| install.file(sign, ""));
+        assert_has(bare.search().find().unwrap_err().to_string(), name);
+        assert_eq!(usual.search().find().is_ok(), with_usual_driver);
+    }
 }
 
 #[test]

@@ -87,8 +87,14 @@ impl Containers {
 }
 
 impl Census {
-    /// Whether one of its pods is seen to have a process.
-    pub fn runs(&self, record: &Record) -> bool {
+    /// Whether one of its pods has a process, or which pods it has can't be told. A claim that is reserved for
+    /// a PodGroup names none, so only the kubelet knows them.
+    pub fn may_run(&self, record: &Record) -> bool {
+        let is_unreadable = self.kubelet.as_ref().is_err_and(|error| error.kind() != ErrorKind::NotFound);
+        self.runs(record) || is_unreadable && record.pods.is_empty()
+    }
+
+    fn runs(&self, record: &Record) -> bool {
         let later = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
         record.pods.iter().map(|pod| &pod.uid).chain(later).any(|pod| self.running.contains(pod))
     }
@@ -98,8 +104,7 @@ impl Census {
     }
 
     pub fn usage(&self, record: &Record) -> Usage {
-        let is_unreadable = self.kubelet.as_ref().is_err_and(|error| error.kind() != ErrorKind::NotFound);
-        if self.runs(record) || is_unreadable && record.pods.is_empty() {
+        if self.may_run(record) {
             return Usage::Possible;
         }
         let known = self.known(record);

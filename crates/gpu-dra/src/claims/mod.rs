@@ -39,6 +39,7 @@ use status::StatusQueue;
 use tokio::sync::watch;
 
 use crate::faults::Faults;
+use crate::host::cri::CdiCheck;
 use crate::node::{Node, NodeState};
 
 /// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
@@ -56,6 +57,10 @@ pub enum Error {
     State(#[from] StateError),
     #[error("this node can't hand out GPUs now: {0}")]
     Unavailable(String),
+    #[error("{0} can't be used now: {1}")]
+    Unregistered(String, String),
+    #[error("{0}")]
+    CdiIsOff(String),
     #[error("its containers are still running")]
     StillRunning,
     #[error("what the claim had before is not yet released: {0}")]
@@ -74,6 +79,8 @@ pub struct Preparer {
     pub claims: Claims,
     pub statuses: StatusQueue,
     pub containers: Containers,
+    /// `None` if the operator has turned it off.
+    pub cdi_check: Option<Arc<CdiCheck>>,
     pub own_node: OwnNode,
     pub node: watch::Receiver<NodeState>,
     pub faults: watch::Receiver<Faults>,

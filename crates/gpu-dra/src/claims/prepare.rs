@@ -19,6 +19,9 @@ const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 impl Preparer {
     pub async fn prepare(&self, claim: &ClaimRef) -> Result<Vec<PreparedDevice>, Error> {
         let deadline = Instant::now() + self.patience;
+        if let Some(check) = &self.cdi_check {
+            check.refusal().await.map_or(Ok(()), |fix| Err(Error::CdiIsOff(fix)))?;
+        }
         // Before the API read, so that an unprepare can't slip in and be undone.
         let lock = Arc::new(self.files.ledger.lock_claim(&claim.uid).await?);
         while self.files.ledger.is_ended(&claim.uid) {
@@ -65,7 +68,11 @@ impl Preparer {
                     }
                     next_reclaim = Instant::now() + RECLAIM_INTERVAL;
                 }
-                Err(Error::State(StateError::Held { .. }) | Error::Refused(Refusal::Unhealthy { .. })) => {}
+                Err(
+                    Error::State(StateError::Held { .. })
+                    | Error::Refused(Refusal::Unhealthy { .. })
+                    | Error::Unregistered(..),
+                ) => {}
                 _ => return outcome,
             }
             if Instant::now() >= deadline {
@@ -87,6 +94,12 @@ impl Preparer {
         let mut record = self.plan(claim, allocation, &node)?;
         if record.channels().next().is_some() {
             self.resolve_channels(&mut record, &node).await?;
+        }
+        // Also for an earlier record: after a reboot, the kubelet is quicker than the fabric manager.
+        if let Some((device, cause)) =
+            record.owned().find_map(|device| Some((device, node.unregistered.get(&device.uuid)?)))
+        {
+            return Err(Error::Unregistered(device.name.clone(), cause.clone()));
         }
         let prepared = record.devices.iter().map(|device| PreparedDevice {
             request: device.request.clone(),

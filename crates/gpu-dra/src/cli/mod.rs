@@ -93,7 +93,10 @@ mod tests {
     fn in_the_plugin_s_pod_the_node_s_commands_find_its_settings() {
         let program = Command::command();
         let flags = |name| program.find_subcommand(name).unwrap().get_arguments();
-        for flag in flags("doctor").chain(flags("devices")).filter(|flag| flag.get_id() != "output") {
+        for flag in flags("doctor")
+            .chain(flags("devices"))
+            .filter(|flag| !["output", "bundle"].contains(&flag.get_id().as_str()))
+        {
             let plugins = flags("plugin").find(|other| other.get_long() == flag.get_long()).unwrap();
             assert_eq!(flag.get_env(), plugins.get_env());
             assert!(

@@ -41,7 +41,7 @@ pub struct NodeOptions {
     #[arg(long, env = "EXTRA_DEVICE_NODES", value_delimiter = ',', value_name = "LIST", ignore_case = true)]
     pub extra_device_nodes: Vec<ExtraModule>,
     /// Seconds that one GPU's NVML queries may take. Initialisation and MIG changes get six times as long
-    #[arg(long, env = "NVML_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
+    #[arg(long, env = "NVML_TIMEOUT", default_value_t = 20, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=600))]
     nvml_timeout: u64,
 }

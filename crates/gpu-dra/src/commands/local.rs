@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use driver_volume::{Driver, DriverVersion, Root, Store, Volume};
-use nvidia::Inventory;
+use nvidia::{Inventory, Transcript};
 use serde::de::DeserializeOwned;
 
 use crate::claims::Ledger;
@@ -26,6 +26,8 @@ pub struct Local<'a> {
     /// Otherwise the plugin records no faults, and ignores those that it has.
     pub checks_health: bool,
     pub faults: Result<Faults, String>,
+    /// Of the last call to [`Self::gpus`].
+    pub transcript: Transcript,
 }
 
 pub struct Gpus {
@@ -49,6 +51,7 @@ impl<'a> Local<'a> {
             wishes: read(&directory, "wishes.json").unwrap_or_default(),
             checks_health,
             faults: if checks_health { read(&directory, "faults.json") } else { Ok(Faults::default()) },
+            transcript: Transcript::default(),
             directory,
         })
     }
@@ -87,7 +90,7 @@ impl<'a> Local<'a> {
             let mut exclusions = Exclusions::default();
             exclusions.entries.clone_from(&self.wishes.excluded);
             let (_, inventory) = exclusions
-                .discover(&nvml, library, &self.node.kernel())
+                .discover(&nvml.recording_in(&self.transcript), library, &self.node.kernel())
                 .map_err(|error| Unavailable::Nvml(library.into(), error))?;
             Ok(Gpus { inventory, strays: exclusions.strays().into_iter().map(String::from).collect() })
         })

@@ -34,9 +34,10 @@ pub fn build(options: &BuildOptions) -> Result<(), Fatal> {
     let mut search = Search::new(&options.driver_root);
     search.version.clone_from(&options.driver_version);
     search.extra_directories.clone_from(&options.driver_search_path);
-    let driver = search
-        .find()
-        .map_err(|not_found| format!("{not_found}\nCheck --driver-root, or add --driver-search-path"))?;
+    let driver = search.find().map_err(|not_found| match not_found.unsupported {
+        Some(host) => host.to_string(),
+        None => format!("{not_found}\nCheck --driver-root, or add --driver-search-path"),
+    })?;
     warn(driver.missing());
     driver.left_out().iter().filter(|_| options.explain).for_each(|file| eprintln!("left out {file}"));
     let volume = Store::open(&options.output)?.build(&driver)?;

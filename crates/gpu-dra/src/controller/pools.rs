@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, DOMAIN_LABEL};
+use crate::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, DOMAIN_LABEL, NOT_READY_LABEL};
 
 /// One slice's worth.
 pub const RANGE_SIZE: u32 = 128;
@@ -139,7 +139,7 @@ fn channels_of(range: u32, nodes: &[&Member]) -> Option<std::ops::Range<u32>> {
 /// A slice's selector has only one term, so it can't say "either label".
 fn selector(name: &str, nodes: &[&Member], moved_to: Option<BTreeSet<String>>) -> Vec<Requirement> {
     if nodes.iter().all(|node| node.declared.is_some()) {
-        return vec![(DOMAIN_LABEL, "In", vec![name.into()])];
+        return vec![(DOMAIN_LABEL, "In", vec![name.into()]), (NOT_READY_LABEL, "DoesNotExist", Vec::new())];
     }
     let not_theirs = moved_to.map(|others| (DOMAIN_LABEL, "NotIn", others.into_iter().collect()));
     [(CLIQUE_LABEL, "In", vec![name.into()])].into_iter().chain(not_theirs).collect()
@@ -201,7 +201,10 @@ mod tests {
             offer(&plan, "a.1").nodes,
             [requirement(CLIQUE_LABEL, "In", "a.1"), requirement(DOMAIN_LABEL, "NotIn", "rack.7")]
         );
-        assert_eq!(offer(&plan, "rack.7").nodes, [requirement(DOMAIN_LABEL, "In", "rack.7")]);
+        assert_eq!(
+            offer(&plan, "rack.7").nodes,
+            [requirement(DOMAIN_LABEL, "In", "rack.7"), (NOT_READY_LABEL, "DoesNotExist", vec![])]
+        );
     }
 
     #[test]

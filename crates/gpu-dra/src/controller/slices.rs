@@ -23,7 +23,7 @@ pub fn spec(pool: &str, offer: &Offer, generation: i64) -> ResourceSliceSpec {
     let requirements = offer.nodes.iter().map(|(key, operator, values)| NodeSelectorRequirement {
         key: (*key).into(),
         operator: (*operator).into(),
-        values: Some(values.clone()),
+        values: Some(values.clone()).filter(|values| !values.is_empty()),
     });
     let term = NodeSelectorTerm { match_expressions: Some(requirements.collect()), match_fields: None };
     ResourceSliceSpec {

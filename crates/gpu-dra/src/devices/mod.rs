@@ -99,5 +99,5 @@ impl<'a> Catalogue<'a> {
 
 /// A mode that needs a reset is never switched, so such a card is cut only if it is in MIG mode already.
 fn can_cut(gpu: &Gpu) -> bool {
-    !gpu.mig.profiles.is_empty() && (gpu.mig.enabled || gpu.mig.switchable)
+    !gpu.mig.profiles.is_empty() && !gpu.mig.is_vgpu && (gpu.mig.enabled || gpu.mig.switchable)
 }

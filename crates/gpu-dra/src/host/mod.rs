@@ -1,7 +1,10 @@
 //! What else runs on the node, as its `/proc` shows it.
 
 mod container_runtime;
+pub mod cri;
+mod fabric_manager;
 mod processes;
 
 pub use container_runtime::Runtime;
+pub use fabric_manager::shares_nvswitches;
 pub use processes::{flag_value, host_processes, pod_of, pod_of_cgroup, processes};

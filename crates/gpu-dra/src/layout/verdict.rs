@@ -67,13 +67,15 @@ impl Target {
     }
 }
 
+const VGPU: &str = "it is a vGPU, whose partitions only the hypervisor can change";
+
 pub(super) fn compare(wish: &Wish, gpu: &Gpu) -> Verdict {
     let (name, mig) = (gpu_name(gpu), &gpu.mig);
+    let impossible =
+        |reason: &str| Verdict::Impossible(format!("{name} can't have its declared MIG layout: {reason}"));
     let target = match target(wish, mig) {
         Ok(target) => target,
-        Err(reason) => {
-            return Verdict::Impossible(format!("{name} can't have its declared MIG layout: {reason}"));
-        }
+        Err(reason) => return impossible(&reason),
     };
     let expected = match &target {
         Target::Whole => "a whole GPU".into(),
@@ -88,6 +90,9 @@ pub(super) fn compare(wish: &Wish, gpu: &Gpu) -> Verdict {
     if expected == found {
         return Verdict::Matches;
     }
+    if mig.is_vgpu {
+        return impossible(VGPU);
+    }
     Verdict::Differs(
         format!("{name} differs from its declared MIG layout: expected {expected}, found {found}"),
         target,
@@ -98,6 +103,9 @@ fn target(wish: &Wish, mig: &Mig) -> Result<Target, String> {
     let wants_mig = *wish != Wish::Whole;
     if wants_mig && !mig.supported {
         return Err("it has no MIG".into());
+    }
+    if wants_mig != mig.enabled && mig.is_vgpu {
+        return Err(VGPU.into());
     }
     if wants_mig != mig.enabled && !mig.switchable {
         let state = if mig.pending == wants_mig {

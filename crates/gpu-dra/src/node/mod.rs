@@ -4,11 +4,13 @@
 
 mod device_nodes;
 mod exclusions;
+pub mod fabric;
 mod host_dev;
 mod scanner;
 mod uvm;
 mod volume;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -37,6 +39,8 @@ pub enum Unavailable {
          --driver-search-path"
     )]
     NoDriver(Box<driver_volume::NotFound>),
+    #[error(transparent)]
+    Unsupported(#[from] driver_volume::Unsupported),
     #[error(
         "the loaded kernel module is version {loaded}, but the driver's files are {installed}, and no copy of \
          {loaded} is saved; reload the module, or install the matching files"
@@ -74,6 +78,8 @@ pub struct Node {
     pub inventory: Inventory,
     /// The GPUs that did not answer, as an earlier look saw them. Only the plugin remembers that.
     pub unresponsive: Vec<Gpu>,
+    /// Why the NVLink fabric keeps CUDA from starting on a GPU, by its UUID.
+    pub unregistered: BTreeMap<String, String>,
     /// Empty until the plugin has read its records.
     pub holdings: Holdings,
     pub nvml: Nvml,

@@ -133,6 +133,7 @@ impl Scanner {
             driver_load,
             unresponsive: Vec::new(),
             boot_id: kernel.boot_id().unwrap_or_default(),
+            unregistered: super::fabric::unregistered(&inventory, &self.options),
             inventory,
             holdings: Holdings::default(),
             nvml,

@@ -24,6 +24,7 @@ pub fn choose(
                 (built, _) => return Ok(built?),
             }
         }
+        (Err(not_found), _) if let Some(host) = not_found.unsupported => return Err(host.into()),
         (Err(not_found), Some(saved)) => {
             let other = not_found.other_version.map(|version| format!("the host's files are {version}"));
             (saved, other.unwrap_or("its files are gone from the host".into()))

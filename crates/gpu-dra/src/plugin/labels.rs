@@ -9,8 +9,8 @@ use nvidia::Fabric;
 use tokio::sync::watch;
 
 use crate::Fatal;
-use crate::imex::{CHANNELS_LABEL, CLIQUE_LABEL};
-use crate::node::NodeState;
+use crate::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, NOT_READY_LABEL};
+use crate::node::{Node, NodeState};
 
 /// After each write or failure. It also bounds the writes if another labeller disagrees.
 const PAUSE: Duration = Duration::from_secs(2);
@@ -19,8 +19,9 @@ const PAUSE: Duration = Duration::from_secs(2);
 pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) -> Result<Infallible, Fatal> {
     let mut reported = String::new();
     loop {
-        let wanted = wanted(&states.borrow_and_update());
         let present = own_node.metadata.borrow_and_update().as_ref().map(|metadata| metadata.labels.clone());
+        let is_declared = present.as_ref().is_some_and(|labels| imex::declared_pool(labels).is_some());
+        let wanted = wanted(&states.borrow_and_update(), is_declared);
         if let Some((wanted, present)) =
             wanted.zip(present).filter(|(wanted, present)| !is_met(wanted, present))
         {
@@ -44,14 +45,22 @@ pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) 
     }
 }
 
-/// `None` while the node's state is unknown.
-fn wanted(state: &NodeState) -> Option<BTreeMap<String, String>> {
-    let inventory = match state {
+/// `None` while the node's state is unknown. A node leaves its pool with its clique label, but a domain label is
+/// someone else's, and stays.
+fn wanted(state: &NodeState, is_declared: bool) -> Option<BTreeMap<String, String>> {
+    let not_ready = Some(BTreeMap::from_iter(is_declared.then(|| (NOT_READY_LABEL.into(), "true".into()))));
+    let Node { inventory, unregistered, .. } = match state {
         NodeState::Unknown => return None,
-        NodeState::Unavailable(_) | NodeState::Maintenance(_) => return Some(BTreeMap::new()),
-        NodeState::Ready(node) => &node.inventory,
+        NodeState::Unavailable(_) | NodeState::Maintenance(_) => return not_ready,
+        NodeState::Ready(node) => &**node,
     };
-    let Fabric::Ready(clique) = &inventory.fabric else { return Some(BTreeMap::new()) };
+    let clique = match &inventory.fabric {
+        Fabric::Ready(clique) => clique,
+        Fabric::Absent => return Some(BTreeMap::new()),
+        // As with FABRIC_MODE=1.
+        Fabric::Starting if unregistered.is_empty() => return Some(BTreeMap::new()),
+        Fabric::Starting | Fabric::Broken(_) => return not_ready,
+    };
     let channels = inventory.channels.map_or(0, |channels| channels.count);
     Some([(CLIQUE_LABEL.into(), clique.clone()), (CHANNELS_LABEL.into(), channels.to_string())].into())
 }
@@ -59,5 +68,5 @@ fn wanted(state: &NodeState) -> Option<BTreeMap<String, String>> {
 /// A clique label without the other one is someone else's, and is left alone.
 fn is_met(wanted: &BTreeMap<String, String>, present: &BTreeMap<String, String>) -> bool {
     wanted.iter().all(|(key, value)| present.get(key) == Some(value))
-        && wanted.get(CHANNELS_LABEL) == present.get(CHANNELS_LABEL)
+        && [CHANNELS_LABEL, NOT_READY_LABEL].iter().all(|key| wanted.get(*key) == present.get(*key))
 }

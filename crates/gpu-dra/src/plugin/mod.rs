@@ -1,6 +1,5 @@
 //! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
 
-mod cdi_check;
 mod enforcement;
 mod health;
 mod labels;
@@ -42,7 +41,8 @@ use crate::claims::containers::Containers;
 use crate::claims::{ClaimFiles, Ledger, MPS_DIRECTORY, Preparer, SharingPolicy};
 use crate::cli::{MpsForShares, PluginOptions};
 use crate::faults::Faults;
-use crate::node::{HOOK_FILE, Scanner};
+use crate::host::cri::CdiCheck;
+use crate::node::{HOOK_FILE, NodeState, Scanner};
 use crate::runtime::{self, Stop};
 use crate::specs::BaseSpec;
 use crate::wishes::Wishes;
@@ -171,7 +171,8 @@ async fn assemble(
             sources,
         ));
     }
-    tokio::spawn(cdi_check::warn_if_cdi_is_off(client.clone(), name.clone(), containers.proc.clone()));
+    let cdi_check = (!options.skip_cdi_check).then(|| Arc::new(CdiCheck::new(options.node.clone())));
+    tokio::spawn(warn_if_cdi_is_off(cdi_check.clone(), states.clone(), events.clone()));
 
     let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
     let publisher = Publisher::new(client, DRIVER_NAME, name);
@@ -211,6 +212,7 @@ async fn assemble(
         claims,
         statuses: Default::default(),
         containers,
+        cdi_check,
         own_node,
         node: states,
         faults,
@@ -232,6 +234,16 @@ async fn assemble(
         enforcement,
     };
     Ok((service, owner))
+}
+
+/// Before any pod runs into it, and only on a node that has GPUs.
+async fn warn_if_cdi_is_off(
+    check: Option<Arc<CdiCheck>>,
+    mut states: watch::Receiver<NodeState>,
+    events: Events,
+) -> Option<()> {
+    states.wait_for(|state| state.ready().is_some()).await.map(drop).ok()?;
+    check?.refusal().await.map(|refusal| events.warn("CdiIsOff", &refusal))
 }
 
 /// Without an address, on both families, or on IPv4 where the kernel has no IPv6.

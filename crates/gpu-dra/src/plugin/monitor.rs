@@ -12,6 +12,7 @@ use super::retention::Retention;
 use super::takeover::Takeover;
 use crate::Fatal;
 use crate::claims::ClaimFiles;
+use crate::devices::gpu_name;
 use crate::faults::Faults;
 use crate::news::News;
 use crate::node::{Look, Node, NodeState, Scanner};
@@ -35,6 +36,7 @@ pub struct Monitor {
 struct Reported {
     warnings: News,
     events: News,
+    unregistered: News,
     had_gpus: bool,
 }
 
@@ -142,13 +144,18 @@ impl Monitor {
             // On most nodes of a cluster that is no news.
             Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is offered: {reason}")),
             Err(reason) => events.push(format!("no GPU is offered: {reason}")),
-            Ok(Node { inventory, holdings, .. }) => {
+            Ok(Node { inventory, holdings, unregistered, .. }) => {
                 reported.had_gpus = true;
                 (events, warnings) =
                     warnings.into_iter().partition(|warning| Inventory::costs_a_device(warning));
                 if matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
                     warnings.push(inventory.fabric.to_string());
                 }
+                let unschedulable = inventory.gpus.iter().filter_map(|gpu| {
+                    Some(format!("{} is unschedulable: {}", gpu_name(gpu), unregistered.get(&gpu.uuid)?))
+                });
+                let news = reported.unregistered.among(unschedulable.collect());
+                news.for_each(|event| self.files.events.warn("FabricNotReady", event));
                 let renamed =
                     |gpu| format!("{gpu} is not offered while a claim holds it under its earlier name");
                 warnings.extend(holdings.renamed.iter().map(renamed));

@@ -130,13 +130,14 @@ impl Offering {
     }
 
     /// A GPU that does not answer stays in the pool only with a taint that says so.
-    fn pool(&self, node: &Node, faults: &Faults, layout: &Layout, others: &Others) -> Pool {
+    fn pool<'a>(&self, node: &'a Node, faults: &Faults, layout: &Layout, others: &Others) -> Pool {
         let is_tainted_whole = |uuid: &str| faults.iter().any(|fault| fault.site == Site::whole(uuid));
         let tainted = node.unresponsive.iter().filter(|gpu| is_tainted_whole(&gpu.uuid));
         let mut gpus: Vec<_> = node.inventory.gpus.iter().chain(tainted).collect();
         sort_for_packing(&mut gpus, &others.held);
-        let usage = |gpu| match others.device_plugins.rivalry(gpu) {
+        let usage = |gpu: &'a nvidia::Gpu| match others.device_plugins.rivalry(gpu) {
             Some(_) => (gpu, Use::Withdrawn),
+            None if node.unregistered.contains_key(&gpu.uuid) => (gpu, Use::Withdrawn),
             None => (gpu, self.policy.usage(layout, gpu)),
         };
         let mut pool =

@@ -74,7 +74,9 @@ impl Pace {
 
 fn trust_in(inventory: &Inventory) -> Duration {
     match inventory {
-        _ if inventory.fabric != Fabric::Absent => FABRIC_TRUST,
+        _ if inventory.fabric != Fabric::Absent || inventory.gpus.iter().any(|gpu| gpu.has_fabric) => {
+            FABRIC_TRUST
+        }
         _ if inventory.gpus.iter().any(|gpu| gpu.mig.supported) => MIG_MODE_TRUST,
         _ => LONGEST_LIFE,
     }

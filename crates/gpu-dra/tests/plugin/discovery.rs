@@ -189,3 +189,13 @@ fn a_proc_file_that_blocks_costs_only_its_gpu() {
     let _running = host.start(&[]);
     host.wait_for_devices(&["gpu-1"]);
 }
+
+#[test]
+fn an_unsupported_host_is_named_with_no_advice_about_drivers() {
+    let host = Host::bare(crate::PROGRAM);
+    testkit::write(host.path("root/etc/nv_tegra_release"), "# R36 (release)");
+    let log = host.start(&[]).0.wait_for_log("this host is a Jetson");
+    let doctor = String::from_utf8(host.command().arg("doctor").output().unwrap().stdout).unwrap();
+    testkit::assert_has(&doctor, "this host is a Jetson");
+    assert!(![log, doctor].concat().contains("driver-root"));
+}

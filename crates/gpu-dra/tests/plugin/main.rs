@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bad_claims;
+mod cdi_off;
 mod claim_status;
 mod commands;
 mod device_plugins;
@@ -10,6 +11,7 @@ mod discovery;
 mod driver_changes;
 mod endurance;
 mod enforcement;
+mod fabric;
 mod faults;
 mod imex;
 mod interruptions;
@@ -17,8 +19,10 @@ mod lifecycle;
 mod metrics;
 mod mig;
 mod prepare;
+mod recordings;
 mod sharing;
 mod slices;
+mod slow_gpus;
 mod specs;
 
 use gpu_sim::Hardware;

@@ -91,3 +91,26 @@ fn every_watch_is_on_this_node_alone() {
         assert!(selects("metadata.name") || selects("spec.nodeName"), "{watch}");
     }
 }
+
+#[test]
+fn an_idle_plugin_follows_an_upgrade_of_the_control_plane() {
+    let host = host_with("h100", 1);
+    let gates = "--feature-gates=DynamicMIG=true,ConsumableShares=true";
+    let (plugin, _) = host.start(&[gates, "--consumable-shares=memory"]);
+    let shape = || {
+        let is_shared = |device: &serde_json::Value| device["allowMultipleAllocations"] == true;
+        host.devices().map(|devices| (host.api.slices().len(), devices.iter().any(is_shared)))
+    };
+    wait_for("counters beside the devices", shape, |now| *now == Some((1, false)));
+    for (minor, patch, expected) in [(36, 1, (2, false)), (36, 2, (2, true))] {
+        // The plugin is idle once it has seen its own write.
+        writes_at_rest(&host);
+        let failures = || plugin.log().matches("cannot publish").count();
+        let before = failures();
+        host.api.set(Availability::Down);
+        wait_for("the outage", failures, |now| *now > before);
+        host.api.upgrade_to(minor, patch);
+        host.api.set(Availability::Up);
+        wait_for("the new version's slices", shape, |now| *now == Some(expected));
+    }
+}

@@ -106,3 +106,26 @@ fn a_gpu_that_vanishes_stays_in_the_base_spec_only_if_it_is_held() {
     assert!(host.edits(&held).is_some());
     assert!(!host.specs().iter().any(|spec| spec.to_string().contains(&host.uuid(2))));
 }
+
+#[test]
+fn the_nodes_of_gdrcopy_and_gpudirect_storage_come_only_when_asked_for_and_loaded() {
+    let host = host_with("h100", 1);
+    let extra = |edits: &Value| {
+        let paths = each(&edits["deviceNodes"], "path");
+        (
+            paths.contains(&"/dev/gdrdrv"),
+            paths.iter().filter(|path| path.starts_with("/dev/nvidia-fs")).count(),
+        )
+    };
+    host.sim().update(|state| state.extra_modules = vec!["gdrdrv".into()]).unwrap();
+    testkit::write(host.path("root/etc/cufile.json"), "{}");
+    assert_eq!(extra(&edits_with(&host, &[])), (false, 0));
+
+    let (plugin, kubelet) = host.start(&["--extra-device-nodes=gdrcopy,GDS"]);
+    let devices = kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
+    assert_eq!(extra(&host.edits(&devices).unwrap()), (true, 0));
+    plugin.wait_for_log("the kernel module nvidia-fs is not loaded");
+    host.sim().update(|state| state.extra_modules.push("nvidia-fs".into())).unwrap();
+    let edits = wait_for("the nodes", || host.edits(&devices).unwrap(), |edits| extra(edits) == (true, 16));
+    assert!(each(&edits["mounts"], "containerPath").contains(&"/.gpu-dra/host/etc/cufile.json"));
+}

@@ -8,6 +8,7 @@ use super::limits::{MAX_COUNTER_SETS, MAX_DEVICES, MAX_ELABORATE_DEVICES};
 const MAX_NAME_BYTES: usize = 253;
 
 /// All that a driver offers on one node. Devices are in the order in which the scheduler should try them.
+/// Across several slices, it does so only from Kubernetes 1.36.
 ///
 /// Where the API server drops taints, a tainted device is left out. On Kubernetes 1.34, a slice with shared devices
 /// may begin with [placeholders](crate::is_placeholder), so each of the driver's classes must test the attribute `type`.
@@ -110,7 +111,8 @@ impl Pool {
     }
 }
 
-/// Fixed names can't be created twice, and the scheduler tries slices in the order of their names.
+/// Fixed names can't be created twice, and from Kubernetes 1.36 the scheduler tries slices in the order of their
+/// names. Before that, only the order within a slice counts.
 fn slice_name(index: usize, driver: &str, node: &str) -> String {
     let name = format!("{index:05x}-{driver}-{node}");
     if name.len() <= MAX_NAME_BYTES {

@@ -22,10 +22,12 @@ const SYNC_LIMIT: Duration = Duration::from_secs(30);
 /// Also bounds the writes if another writer disagrees.
 const PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+const VERSION_INTERVAL: Duration = Duration::from_secs(300);
 
 /// Publishes one pool, named as its node. Run only one for each driver and node.
 ///
-/// A starting kubelet wipes its node's slices, so they are watched and restored. At rest it only watches.
+/// A starting kubelet wipes its node's slices, so they are watched and restored. At rest it only watches,
+/// and asks the server's version now and then if the slices depend on that.
 pub struct Publisher {
     writer: Writer,
     published: watch::Sender<Option<Pool>>,
@@ -48,23 +50,39 @@ impl Publisher {
         let mut pause = PAUSE;
         loop {
             // Events only say when to look. What counts is a fresh list, which is never behind our writes.
-            while events.next().now_or_never().is_some() {}
+            while let Some(event) = events.next().now_or_never() {
+                event.iter().filter(|event| event.is_err()).for_each(|_| self.writer.doubt());
+            }
             let wanted = pool.borrow_and_update().clone();
             if let Some(wanted) = wanted
                 && let Err(cause) = self.publish(wanted).await
             {
                 tracing::warn!("cannot publish ResourceSlices, trying again in {pause:?}: {cause}");
+                self.writer.doubt();
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(pause * 2);
                 continue;
             }
             pause = PAUSE;
             sleep(pause).await;
+            let depends_on_version = self.writer.depends_on_version();
             tokio::select! {
                 Ok(()) = pool.changed() => {}
+                () = self.upgrade(), if depends_on_version => {}
                 event = events.next() => if let Some(Err(error)) = event {
                     tracing::debug!("the watch on ResourceSlices starts again: {error}");
+                    self.writer.doubt();
                 }
+            }
+        }
+    }
+
+    /// Returns when the control plane has another version.
+    async fn upgrade(&mut self) {
+        loop {
+            sleep(VERSION_INTERVAL).await;
+            if timeout(SYNC_LIMIT, self.writer.doubt_if_upgraded()).await == Ok(true) {
+                return;
             }
         }
     }

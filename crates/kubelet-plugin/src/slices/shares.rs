@@ -8,12 +8,15 @@ use super::layout::{Layout, Pool};
 /// The `type` attribute of a device that only fills a place in a slice. No class may select it.
 const PLACEHOLDER: &str = "placeholder";
 
-/// Before this minor version, a scheduler forgets the counters that a shared device consumes, and gives
+/// The minor and the patch of a version of Kubernetes 1.
+pub(super) type Version = (u32, u32);
+
+/// Before this version, a scheduler forgets the counters that a shared device consumes, and gives
 /// out the devices that overlap it.
-const COUNTS_COUNTERS: u32 = 37;
+const COUNTS_COUNTERS: Version = (36, 2);
 /// Before this one, it gives a request its nth device only if the nth of that slice has room too. So one
 /// full device blocks all behind it, and a slice for each device crashes it.
-const CHECKS_THE_RIGHT_DEVICE: u32 = 35;
+const CHECKS_THE_RIGHT_DEVICE: Version = (35, 0);
 /// With these, eight GPUs of seven partitions still fit one slice.
 const MAX_PLACEHOLDERS: usize = 8;
 
@@ -28,19 +31,19 @@ pub(super) fn is_shared(device: &Device) -> bool {
 }
 
 /// Whether [`adapt`] takes the shares of some devices away.
-pub(super) fn loses_shares(pool: &Pool, minor: u32) -> bool {
-    minor < COUNTS_COUNTERS && pool.partitionable.iter().flat_map(|group| &group.devices).any(is_shared)
+pub(super) fn loses_shares(pool: &Pool, version: Version) -> bool {
+    version < COUNTS_COUNTERS && pool.partitionable.iter().flat_map(|group| &group.devices).any(is_shared)
 }
 
-/// Makes a pool one that the scheduler of this minor version allocates rightly.
-pub(super) fn adapt(pool: &mut Pool, layout: Layout, minor: u32) {
-    if loses_shares(pool, minor) {
+/// Makes a pool one that the scheduler of this version allocates rightly.
+pub(super) fn adapt(pool: &mut Pool, layout: Layout, version: Version) {
+    if loses_shares(pool, version) {
         for device in pool.partitionable.iter_mut().flat_map(|group| &mut group.devices) {
             device.allow_multiple_allocations = None;
             device.capacity.iter_mut().flatten().for_each(|(_, capacity)| capacity.request_policy = None);
         }
     }
-    if minor < CHECKS_THE_RIGHT_DEVICE {
+    if version < CHECKS_THE_RIGHT_DEVICE {
         let groups = pool.partitionable.iter().filter(|_| layout == Layout::WithoutCounters);
         let independent = pool.devices.iter().chain(groups.flat_map(|group| &group.without_counters));
         let placeholders = placeholders(&Vec::from_iter(independent.filter(|device| is_shared(device))));
@@ -82,19 +85,19 @@ mod tests {
             devices: vec![shared.clone()],
             without_counters: vec![shared.clone()],
         };
-        let adapted = |layout, minor| {
+        let adapted = |layout, version| {
             let mut pool = Pool { devices: vec![shared.clone(); 2], partitionable: vec![group.clone()] };
-            adapt(&mut pool, layout, minor);
+            adapt(&mut pool, layout, version);
             (
                 pool.devices.iter().take_while(|device| is_placeholder(device)).count(),
                 is_shared(&pool.partitionable[0].devices[0]),
             )
         };
-        assert_eq!(adapted(Layout::WithoutCounters, 34), (3, false));
-        assert_eq!(adapted(Layout::CountersWithDevices, 34), (2, false));
+        assert_eq!(adapted(Layout::WithoutCounters, (34, 3)), (3, false));
+        assert_eq!(adapted(Layout::CountersWithDevices, (34, 3)), (2, false));
         assert_eq!(
-            [35, 36, 37].map(|minor| adapted(Layout::CountersApart, minor)),
-            [(0, false), (0, false), (0, true)]
+            [(35, 6), (36, 1), (36, 2), (37, 0)].map(|version| adapted(Layout::CountersApart, version)),
+            [(0, false), (0, false), (0, true), (0, true)]
         );
     }
 }

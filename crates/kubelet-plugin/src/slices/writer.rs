@@ -8,8 +8,11 @@ use kube::{Api, Client, ResourceExt};
 
 use super::changes::{self, Changes};
 use super::layout::{Layout, Pool};
-use super::{limits, shares};
+use super::limits;
+use super::shares::{self, Version};
 use crate::describe;
+
+const NEWEST: Version = (u32::MAX, 0);
 
 pub(super) struct Writer {
     client: Client,
@@ -19,8 +22,10 @@ pub(super) struct Writer {
     layout: Option<Layout>,
     /// The same for taints.
     keeps_taints: bool,
-    /// Its minor version, if a pool has depended on that.
-    minor: Option<u32>,
+    /// Its version, if a pool has depended on that.
+    version: Option<Version>,
+    /// Whether all of this is to be asked again.
+    is_in_doubt: bool,
     /// Specs that the server stored in another form, as sent and as stored. Writing them again
     /// would never end.
     rewritten: Vec<(ResourceSliceSpec, ResourceSliceSpec)>,
@@ -34,7 +39,8 @@ impl Writer {
             node: node.into(),
             layout: None,
             keeps_taints: true,
-            minor: None,
+            version: None,
+            is_in_doubt: false,
             rewritten: Vec::new(),
         }
     }
@@ -47,6 +53,24 @@ impl Writer {
         format!("spec.driver={},spec.nodeName={}", self.driver, self.node)
     }
 
+    /// Has the next pass ask the server again what it accepts, as after a restart that may be an upgrade.
+    pub(super) fn doubt(&mut self) {
+        self.is_in_doubt = true;
+        self.rewritten.clear();
+    }
+
+    /// The same, if the server has another version now. With several replicas, an upgrade interrupts nothing.
+    pub(super) async fn doubt_if_upgraded(&mut self) -> bool {
+        let is_upgraded =
+            self.read_version().await.is_ok_and(|now| self.version.is_some_and(|known| known != now));
+        is_upgraded.then(|| self.doubt()).is_some()
+    }
+
+    /// Whether the slices have their form because of the server's version.
+    pub(super) fn depends_on_version(&self) -> bool {
+        self.version.is_some()
+    }
+
     pub(super) async fn sync(&mut self, pool: &Pool) -> Result<(), String> {
         let stored = self
             .slices()
@@ -57,7 +81,7 @@ impl Writer {
         let known = self.layout.or(pool.partitionable.is_empty().then_some(Layout::WithoutCounters));
         let needs_version = !pool.partitionable.is_empty() || pool.all_devices().any(shares::is_shared);
         if known
-            .filter(|_| self.minor.is_some() || !needs_version)
+            .filter(|_| !self.is_in_doubt && (self.version.is_some() || !needs_version))
             .is_some_and(|layout| self.changes(&stored, pool, layout).is_ok_and(|c| c == Changes::default()))
         {
             return Ok(());
@@ -68,6 +92,7 @@ impl Writer {
         }
         let layout = self.choose_layout(pool).await.map_err(|error| describe(&error))?;
         self.keeps_taints = self.would_keep_taints(pool).await.map_err(|error| describe(&error))?;
+        self.is_in_doubt = false;
         let changes = self.changes(&stored, pool, layout)?;
         self.layout = Some(layout).filter(|_| !pool.partitionable.is_empty()).or(self.layout);
         self.make(changes).await.map_err(|error| describe(&error))
@@ -76,7 +101,7 @@ impl Writer {
     fn changes(&mut self, stored: &[ResourceSlice], pool: &Pool, layout: Layout) -> Result<Changes, String> {
         let mut pool = pool.clone();
         pool.retain(|device| self.keeps_taints || device.taints.is_none());
-        shares::adapt(&mut pool, layout, self.minor.unwrap_or(u32::MAX));
+        shares::adapt(&mut pool, layout, self.version.unwrap_or(NEWEST));
         let wanted = pool.slices(&self.driver, &self.node, layout);
         limits::check(&wanted, layout)?;
         self.rewritten.retain(|(sent, _)| wanted.iter().any(|(_, spec)| spec == sent));
@@ -86,13 +111,18 @@ impl Writer {
     }
 
     /// A version that can't be read counts as the newest.
-    async fn ask_version(&mut self, pool: &Pool) -> kube::Result<()> {
+    async fn read_version(&self) -> kube::Result<Version> {
         let version = self.client.apiserver_version().await?;
         let minor = version.minor.trim_end_matches('+').parse().ok().filter(|_| version.major == "1");
-        let minor = minor.unwrap_or(u32::MAX);
-        if self.minor.replace(minor) != Some(minor) && shares::loses_shares(pool, minor) {
+        let patch = version.git_version.split(['.', '-', '+']).nth(2).and_then(|patch| patch.parse().ok());
+        Ok(minor.map_or(NEWEST, |minor| (minor, patch.unwrap_or(0))))
+    }
+
+    async fn ask_version(&mut self, pool: &Pool) -> kube::Result<()> {
+        let version = self.read_version().await?;
+        if self.version.replace(version) != Some(version) && shares::loses_shares(pool, version) {
             tracing::warn!(
-                "partitionable devices are not offered in shares: before Kubernetes 1.37 the scheduler \
+                "partitionable devices are not offered in shares: before Kubernetes 1.36.2 the scheduler \
                  would give out overlapping ones"
             );
         }
@@ -105,7 +135,7 @@ impl Writer {
         if pool.partitionable.is_empty() {
             return Ok(Layout::WithoutCounters);
         }
-        let is_before_1_35 = self.minor.is_some_and(|minor| minor < 35);
+        let is_before_1_35 = self.version.is_some_and(|(minor, _)| minor < 35);
         let layout = if is_before_1_35 { Layout::CountersWithDevices } else { Layout::CountersApart };
 
         let slices = pool.slices(&self.driver, &self.node, layout);

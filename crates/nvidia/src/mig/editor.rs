@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::{Mig, Partition, Placement};
-use crate::nvml::protocol::{GpuFacts, MigChange, Request, Which};
+use crate::nvml::protocol::{GpuFacts, MigChange, ModeChange, Request, Which};
 use crate::nvml::{Access, Session};
 use crate::{Kernel, Nvml, NvmlError};
 
@@ -50,7 +50,7 @@ impl<'a> MigEditor<'a> {
         self.ask(Access::Changing(self.gpu), Request::IsBusy { gpu: self.gpu.into() })
     }
 
-    /// Switches MIG mode, if it is not so already. That waits for `patience` until no other worker has NVML open.
+    /// Switches MIG mode, if it is not so already. That waits for `patience` until no other worker has the GPU open.
     pub fn set_mode(&mut self, enabled: bool, patience: Duration) -> Result<(), MigError> {
         match self.look()? {
             mig if mig.enabled == enabled && mig.pending == enabled => return Ok(()),
@@ -59,10 +59,21 @@ impl<'a> MigEditor<'a> {
             }
             _ => self.session = None,
         }
-        let request = Request::SetMode { gpu: self.gpu.into(), enabled };
-        let can_switch = self.ask::<bool>(Access::SwitchingMode(self.gpu, patience), request);
-        self.session = None;
-        can_switch?.then_some(()).ok_or(MigError::NeedsReset)
+        // NVIDIA does not promise that a worker which has opened only other GPUs is never in the way.
+        for access in
+            [Access::SwitchingMode(self.gpu, patience), Access::SwitchingModeAlone(self.gpu, patience)]
+        {
+            let outcome = self.ask(access, Request::SetMode { gpu: self.gpu.into(), enabled });
+            self.session = None;
+            match outcome? {
+                ModeChange::Made => return Ok(()),
+                ModeChange::NeedsReset => return Err(MigError::NeedsReset),
+                ModeChange::InUse => {}
+            }
+        }
+        let refusal = "nvmlDeviceSetMigMode: the GPU is in use by another client. \
+                       Stop whatever has the GPU open, such as DCGM or a monitoring agent";
+        Err(NvmlError::Refused(refusal.into()).into())
     }
 
     /// Makes a GPU instance. After [`NvmlError::Refused`], it is certain that none was made.

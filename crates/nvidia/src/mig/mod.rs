@@ -54,6 +54,8 @@ impl Resources {
 pub struct MigProfile {
     /// Such as `1g.10gb+me`.
     pub name: String,
+    /// Its `NVML_GPU_INSTANCE_PROFILE_*` value, which means the same on every model.
+    pub index: u32,
     /// NVML's ID for it on this model.
     pub id: u32,
     /// Its compute slices: the 1 of `1g`.
@@ -103,6 +105,8 @@ pub struct Mig {
     pub pending: bool,
     /// Whether the mode changes without a reset, as it does from Hopper on.
     pub switchable: bool,
+    /// Whether it is a vGPU, whose mode and GPU instances only the hypervisor can change.
+    pub is_vgpu: bool,
     /// From small to large. Older cards tell them only in MIG mode.
     pub profiles: Vec<MigProfile>,
     /// By placement.

@@ -1,11 +1,13 @@
 //! The NVML calls that read and change MIG state. They run only in the worker.
 
+use std::cmp::Reverse;
+
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::nvmlComputeInstanceProfileInfo_t;
 
 use super::errors::{if_offered, is_unsupported, named};
-use super::protocol::MigChange;
+use super::protocol::{MigChange, ModeChange};
 use super::raw_mig::{self, Instance};
 use crate::mig::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
 
@@ -55,6 +57,7 @@ pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Ve
                 info.memorySizeMB,
                 memory_bytes.or(largest).unwrap_or(0),
             ),
+            index,
             id: info.id,
             slices: info.sliceCount,
             max_count: info.instanceCount,
@@ -129,22 +132,19 @@ pub(super) fn change(gpu: &Device<'_>, change: MigChange) -> Result<(), String> 
     }
 }
 
-/// `false` where even a newer card needs a reset, as when it is passed through to a virtual machine.
-pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<bool, String> {
+pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<ModeChange, String> {
     let outcome = raw_mig::set_mode(gpu, enabled);
     let now = mode(gpu, None)?;
     if now.enabled == enabled {
-        return Ok(true);
+        return Ok(ModeChange::Made);
     }
     // A refused change stays pending, and would take effect unasked at the next reset.
     if now.pending == enabled {
         let _ = raw_mig::set_mode(gpu, now.enabled);
     }
     match outcome {
-        Ok(()) | Err(NvmlError::ResetRequired | NvmlError::NotSupported) => Ok(false),
-        Err(error @ NvmlError::InUse) => Err(format!(
-            "nvmlDeviceSetMigMode: {error}. Stop whatever has the GPU open, such as DCGM or a monitoring agent"
-        )),
+        Ok(()) | Err(NvmlError::ResetRequired | NvmlError::NotSupported) => Ok(ModeChange::NeedsReset),
+        Err(NvmlError::InUse) => Ok(ModeChange::InUse),
         Err(error) => named("nvmlDeviceSetMigMode", Err(error)),
     }
 }
@@ -154,9 +154,10 @@ fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), S
     let is_it = |instance: &Instance| instance.id_and_placement().is_ok_and(|(_, at)| at == placement);
     let instance =
         instances.into_iter().find(is_it).ok_or("nvmlGpuInstanceGetInfo: the new instance does not show")?;
+    // Of equal ones the first, which is the plain profile: `7_SLICE_NVL` comes later.
     let largest = compute_profiles(&instance)?
         .into_iter()
-        .max_by_key(|info| (info.sliceCount, info.multiprocessorCount));
+        .min_by_key(|info| Reverse((info.sliceCount, info.multiprocessorCount)));
     let largest = largest.ok_or("the GPU instance has no compute instance profile")?;
     named("nvmlGpuInstanceCreateComputeInstance", instance.create_compute(largest.id))
 }

@@ -6,28 +6,32 @@ mod links;
 mod mig;
 pub(crate) mod protocol;
 mod queries;
+mod ranges;
 mod raw;
 mod raw_mig;
 mod session;
 mod smi;
+mod transcript;
 mod turns;
 mod usage;
 mod worker;
 mod xids;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-pub(crate) use session::Session;
+pub(crate) use session::{Session, Ticket};
 pub(crate) use smi::Printed;
+pub use transcript::{Exchange, Transcript};
 pub(crate) use turns::Access;
 pub use worker::serve_worker;
 
 use self::protocol::Which;
-use crate::PciAddress;
+use crate::{Gpu, PciAddress};
 
 /// Of those that are stuck on no GPU in particular. More would only pile up.
 const MAX_STUCK_WORKERS: usize = 2;
@@ -67,7 +71,7 @@ impl NvmlError {
 pub struct Deadlines {
     /// For changes, and for initialisation, which wakes every GPU that is not in persistence mode.
     pub slow: Duration,
-    /// For the queries about one GPU.
+    /// For the queries about one GPU. While another worker changes a GPU, they get the longer one.
     pub query: Duration,
 }
 
@@ -80,6 +84,9 @@ pub struct Nvml {
     lock_directory: Option<PathBuf>,
     only: Option<Vec<PciAddress>>,
     killed: Arc<Mutex<Vec<Killed>>>,
+    /// By UUID, of the GPUs that were discovered.
+    addresses: Arc<Mutex<BTreeMap<String, PciAddress>>>,
+    transcript: Option<Transcript>,
 }
 
 /// A worker that has outlived its kill.
@@ -103,6 +110,8 @@ impl Nvml {
             lock_directory: None,
             only: None,
             killed: Arc::default(),
+            addresses: Arc::default(),
+            transcript: None,
         }
     }
 
@@ -118,6 +127,25 @@ impl Nvml {
         Self { only: Some(gpus), ..self.clone() }
     }
 
+    /// Has every question, its answer and its time added to this transcript.
+    #[must_use]
+    pub fn recording_in(self, transcript: &Transcript) -> Self {
+        Self { transcript: Some(transcript.clone()), ..self }
+    }
+
+    pub(crate) fn note_addresses(&self, gpus: &[Gpu]) {
+        let found = gpus.iter().filter_map(|gpu| Some((gpu.uuid.clone(), gpu.pci_address?)));
+        self.addresses.lock().unwrap_or_else(PoisonError::into_inner).extend(found);
+    }
+
+    /// For a worker that changes one GPU. Waking the others would take seconds, and a slow one would stall it.
+    fn narrowed_for(&self, access: Access<'_>) -> Self {
+        let addresses = self.addresses.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_reached = |address: &&PciAddress| self.only.as_ref().is_none_or(|only| only.contains(address));
+        let address = access.gpu().and_then(|gpu| addresses.get(gpu)).filter(is_reached);
+        address.map_or_else(|| self.clone(), |address| self.only_for(vec![*address]))
+    }
+
     /// Whether an index means the same GPU to both.
     pub fn reaches_same_gpus(&self, other: &Self) -> bool {
         self.only == other.only
@@ -129,7 +157,8 @@ impl Nvml {
     }
 
     fn wait_for_turn(&self, access: Access<'_>) -> Result<turns::Turn, NvmlError> {
-        let wait = |directory| turns::Turn::wait(directory, access, self.deadlines.slow);
+        let wait =
+            |directory| turns::Turn::wait(directory, access, self.only.as_deref(), self.deadlines.slow);
         self.lock_directory.as_deref().map_or(Ok(turns::Turn::default()), wait)
     }
 

@@ -38,7 +38,7 @@ pub(crate) enum Request {
     ComputeMode { gpu: String, set: Option<ComputeMode> },
     /// Answered by a `bool`.
     IsBusy { gpu: String },
-    /// Answered by `true`, or by `false` if the GPU would need a reset for it.
+    /// Answered by a [`ModeChange`].
     SetMode { gpu: String, enabled: bool },
     /// Answered by `()`.
     Change { gpu: String, change: MigChange },
@@ -87,6 +87,15 @@ pub(crate) enum MigChange {
     Destroy { instance_id: u32 },
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum ModeChange {
+    Made,
+    /// Even a newer card may, as when it is passed through to a virtual machine.
+    NeedsReset,
+    /// Another client has the GPU open.
+    InUse,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct SystemFacts {
     pub(crate) gpu_count: u32,
@@ -107,6 +116,7 @@ pub(crate) struct GpuFacts {
     pub(crate) compute_capability: Option<(i32, i32)>,
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) addressing_mode: Option<u32>,
+    pub(crate) virtualization_mode: Option<u32>,
     pub(crate) remap: Option<Remap>,
     pub(crate) mig: Mig,
     pub(crate) failed_queries: Vec<String>,

@@ -5,6 +5,7 @@ use std::path::Path;
 use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU as VGPU_GUEST;
 
 use super::errors::is_unsupported;
 use super::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
@@ -84,10 +85,14 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
     let memory_bytes = queries.ask("nvmlDeviceGetMemoryInfo", raw::total_memory(gpu))?;
 
     let mut mig = mig::mode(gpu, compute_capability)?;
+    let virtualization_mode =
+        queries.ask("nvmlDeviceGetVirtualizationMode", raw::virtualization_mode(gpu))?;
+    mig.is_vgpu = virtualization_mode == Some(VGPU_GUEST);
+    mig.switchable &= !mig.is_vgpu;
     if mig.enabled {
         mig.profiles = mig::profiles(gpu, memory_bytes)?;
         mig.instances = mig::instances(gpu, &mig.profiles)?;
-    } else if mig.supported {
+    } else if mig.supported && !mig.is_vgpu {
         // The whole GPU is usable without them.
         mig.profiles =
             mig::profiles(gpu, memory_bytes).map_err(|cause| queries.failed.push(cause)).unwrap_or_default();
@@ -106,6 +111,7 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         remap: queries.ask("nvmlDeviceGetRemappedRows", remap)?,
         compute_capability,
         memory_bytes,
+        virtualization_mode,
         mig,
         failed_queries: queries.failed,
     })

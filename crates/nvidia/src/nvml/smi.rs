@@ -26,7 +26,8 @@ impl Nvml {
         if self.is_stuck_on(&which) {
             return Err(NvmlError::Hung(limit));
         }
-        let mut turn = self.wait_for_turn(Access::Changing(gpu))?;
+        // It opens every GPU, whichever it is asked about.
+        let mut turn = Self { only: None, ..self.clone() }.wait_for_turn(Access::Changing(gpu))?;
         let program = volume.join("bin/nvidia-smi");
         let failed = |cause| NvmlError::Worker(format!("cannot run {}: {cause}", program.display()));
         let (output, theirs) = UnixStream::pair().map_err(failed)?;

@@ -1,4 +1,8 @@
 //! File locks by which the workers of several processes keep out of each other's way.
+//!
+//! Any other client that has a GPU open blocks a change of its MIG mode. So a worker locks one byte for each GPU
+//! that it opens, in one of two files: that of the workers which run to their end, or that of the watchers, which
+//! make way. A mode change locks its GPU's byte in both, and so waits for nothing that is about other GPUs.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -11,31 +15,59 @@ use rustix::fs::inotify;
 use rustix::io::Errno;
 
 use super::NvmlError;
+use super::ranges::{Bytes, Mode, RangeLocks};
+use crate::PciAddress;
 
-/// How soon a watcher notices that it is in the way, on a node that has run out of inotify instances.
+/// How soon a watcher notices that it is in the way, where inotify does not tell it.
 const GLANCE: Duration = Duration::from_millis(200);
+/// Most readings end within this time, so none makes way before.
+const READING_GRACE: Duration = Duration::from_secs(1);
+
+const WORKERS: &str = "nvml";
+const WATCHERS: &str = "watchers";
+/// Locked by each worker that changes a GPU.
+const CHANGE: Bytes = Bytes::one(0);
+/// Locked by every worker, also by one that has no GPU open.
+const DRIVER: Bytes = Bytes::one(1);
+const FIRST_GPU: i64 = 2;
+const WHOLE_NODE: Bytes = Bytes::from(1);
 
 /// What a worker needs to have to itself.
 #[derive(Clone, Copy)]
 pub(crate) enum Access<'a> {
     /// Nothing.
     Reading,
+    /// Nothing. If it is slow, it makes way for a mode change.
+    Yielding,
     /// Nothing, and for good. It makes way for a mode change.
     Watching,
     /// The same, beside an earlier watch. A mode change may be waiting for that one, so this does not wait.
     Relieving,
     /// One GPU, by its UUID.
     Changing(&'a str),
-    /// All of NVML too, since any other client blocks a mode change. It waits this long for that.
+    /// That GPU, with no other worker on it. It waits this long for that.
     SwitchingMode(&'a str, Duration),
+    /// The same, with no other worker on the whole node.
+    SwitchingModeAlone(&'a str, Duration),
+}
+
+impl<'a> Access<'a> {
+    /// The UUID of the GPU that it changes.
+    pub(super) fn gpu(self) -> Option<&'a str> {
+        match self {
+            Self::Reading | Self::Yielding | Self::Watching | Self::Relieving => None,
+            Self::Changing(gpu) | Self::SwitchingMode(gpu, _) | Self::SwitchingModeAlone(gpu, _) => Some(gpu),
+        }
+    }
 }
 
 /// The locks of one worker.
 #[derive(Default)]
 pub(super) struct Turn {
-    _held: Vec<File>,
-    /// A watcher leaves this unlocked, and looks whether a mode change has taken it.
-    contested: Option<File>,
+    workers: Option<RangeLocks>,
+    _watchers: Option<RangeLocks>,
+    /// A watcher leaves these bytes of the workers' file unlocked, and looks from then on whether a mode change has them.
+    contested: Option<(Vec<Bytes>, Instant)>,
     /// Readable when it is worth looking: a mode change has that lock, and has come to the watchers'.
     knock: Option<OwnedFd>,
     /// The worker inherits this one. A change may go on in the kernel after the worker or its parent
@@ -44,30 +76,45 @@ pub(super) struct Turn {
 }
 
 impl Turn {
-    pub(super) fn wait(directory: &Path, access: Access<'_>, limit: Duration) -> Result<Self, NvmlError> {
-        let gpu = match access {
-            Access::Reading | Access::Watching | Access::Relieving => None,
-            Access::Changing(gpu) | Access::SwitchingMode(gpu, _) => {
-                Some(lock(&directory.join(format!("nvml-{gpu}")), File::try_lock, limit)?)
-            }
-        };
-        let (workers, watchers) = (directory.join("nvml"), directory.join("watchers"));
-        // In this order, so that the GPUs stay watched while the change waits for other workers.
-        if let Access::SwitchingMode(_, patience) = access {
-            let held =
-                vec![lock(&workers, File::try_lock, patience)?, lock(&watchers, File::try_lock, patience)?];
-            return Ok(Self { _held: held, gpu, ..Self::default() });
-        }
-        let limit = if let Access::Relieving = access { Duration::ZERO } else { limit };
+    /// `only` are the GPUs that the worker opens, unless it opens all.
+    pub(super) fn wait(
+        directory: &Path,
+        access: Access<'_>,
+        only: Option<&[PciAddress]>,
+        limit: Duration,
+    ) -> Result<Self, NvmlError> {
+        let gpu =
+            access.gpu().map(|gpu| lock_gpu(&directory.join(format!("nvml-{gpu}")), limit)).transpose()?;
+        let gpus = only.map_or(vec![WHOLE_NODE], |only| only.iter().copied().map(byte_of).collect());
+        let all = [&gpus[..], &[DRIVER]].concat();
+        let (workers, watchers) = (directory.join(WORKERS), directory.join(WATCHERS));
         // As long as a mode change's start and its call may take.
-        let workers = lock(&workers, File::try_lock_shared, 2 * limit)?;
-        if let Access::Watching | Access::Relieving = access {
-            let held = vec![lock(&watchers, File::try_lock_shared, limit)?];
-            let knock = on_opening_of(&watchers).ok();
-            workers.unlock().map_err(|cause| NvmlError::Worker(cause.to_string()))?;
-            return Ok(Self { _held: held, contested: Some(workers), knock, gpu });
+        let limit = if let Access::Relieving = access { Duration::ZERO } else { 2 * limit };
+        let mut turn = Self { gpu, ..Self::default() };
+        match access {
+            Access::Reading => turn.workers = Some(lock(&workers, &[(Mode::Shared, &all)], limit)?),
+            Access::Changing(_) => {
+                turn.workers =
+                    Some(lock(&workers, &[(Mode::Shared, &all), (Mode::Shared, &[CHANGE])], limit)?);
+            }
+            Access::SwitchingMode(_, patience) | Access::SwitchingModeAlone(_, patience) => {
+                let own = if let Access::SwitchingMode(..) = access { gpus } else { vec![WHOLE_NODE] };
+                // In this order, so that the GPU stays watched while the change waits for other workers.
+                let first = [(Mode::Shared, &[CHANGE, DRIVER][..]), (Mode::Exclusive, &own)];
+                turn.workers = Some(lock(&workers, &first, patience)?);
+                turn._watchers = Some(lock(&watchers, &[(Mode::Exclusive, &own)], patience)?);
+            }
+            Access::Yielding | Access::Watching | Access::Relieving => {
+                let workers = turn.workers.insert(lock(&workers, &[(Mode::Shared, &all)], limit)?);
+                turn._watchers = Some(lock(&watchers, &[(Mode::Shared, &all)], limit)?);
+                // A reading is too short to be worth an inotify instance.
+                let grace = if let Access::Yielding = access { READING_GRACE } else { Duration::ZERO };
+                turn.knock = grace.is_zero().then(|| on_opening_of(&watchers).ok()).flatten();
+                workers.release().map_err(|cause| NvmlError::Worker(cause.to_string()))?;
+                turn.contested = Some((all, Instant::now() + grace));
+            }
         }
-        Ok(Self { _held: vec![workers], gpu, ..Self::default() })
+        Ok(turn)
     }
 
     /// Sleeps until the worker has written. It is `ResourceBusy` if a mode change is waiting for the worker's end.
@@ -92,9 +139,30 @@ impl Turn {
         }
     }
 
-    fn must_make_way(&self) -> bool {
-        self.contested.as_ref().is_some_and(|file| file.try_lock_shared().is_err() || file.unlock().is_err())
+    /// Lets a watcher that is about to make way collect its last answers.
+    pub(super) fn stop_making_way(&mut self) {
+        self.contested = None;
     }
+
+    /// Whether another worker is changing a GPU. The driver may answer nobody else meanwhile.
+    pub(super) fn sees_a_change(&self) -> bool {
+        self.workers.as_ref().is_some_and(|file| file.would_wait(Mode::Exclusive, CHANGE))
+    }
+
+    /// Whether a mode change has this GPU, or is waiting for its watchers.
+    pub(super) fn sees_a_switch_of(&self, gpu: PciAddress) -> bool {
+        self.workers.as_ref().is_some_and(|file| file.would_wait(Mode::Shared, byte_of(gpu)))
+    }
+
+    fn must_make_way(&self) -> bool {
+        self.workers.as_ref().zip(self.contested.as_ref()).is_some_and(|(file, (all, from))| {
+            Instant::now() >= *from && all.iter().any(|bytes| file.would_wait(Mode::Shared, *bytes))
+        })
+    }
+}
+
+fn byte_of(gpu: PciAddress) -> Bytes {
+    Bytes::one(FIRST_GPU + gpu.to_number())
 }
 
 fn on_opening_of(path: &Path) -> io::Result<OwnedFd> {
@@ -103,26 +171,35 @@ fn on_opening_of(path: &Path) -> io::Result<OwnedFd> {
     Ok(events)
 }
 
-fn lock(
-    path: &Path,
-    attempt: fn(&File) -> Result<(), TryLockError>,
-    limit: Duration,
-) -> Result<File, NvmlError> {
-    let failed = |cause| NvmlError::Worker(format!("cannot lock {}: {cause}", path.display()));
+/// Takes all of the ranges at once, and holds none while it waits.
+fn lock(path: &Path, wanted: &[(Mode, &[Bytes])], limit: Duration) -> Result<RangeLocks, NvmlError> {
+    let file = RangeLocks::open(path).map_err(|cause| failed(path, cause))?;
+    retry(path, limit, || file.try_all(wanted)).map(|()| file)
+}
+
+fn lock_gpu(path: &Path, limit: Duration) -> Result<File, NvmlError> {
     // Read-only, since it may become the worker's standard output.
-    let file = File::options()
-        .create(true)
-        .append(true)
-        .open(path)
-        .and_then(|_| File::open(path))
-        .map_err(failed)?;
+    let file = File::options().create(true).append(true).open(path).and_then(|_| File::open(path));
+    let file = file.map_err(|cause| failed(path, cause))?;
+    retry(path, limit, || file.try_lock()).map(|()| file)
+}
+
+fn retry(
+    path: &Path,
+    limit: Duration,
+    attempt: impl Fn() -> Result<(), TryLockError>,
+) -> Result<(), NvmlError> {
     let start = Instant::now();
     loop {
-        match attempt(&file) {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::Error(cause)) => return Err(failed(cause)),
+        match attempt() {
+            Ok(()) => return Ok(()),
+            Err(TryLockError::Error(cause)) => return Err(failed(path, cause)),
             Err(TryLockError::WouldBlock) if start.elapsed() >= limit => return Err(NvmlError::Busy(limit)),
             Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(3)),
         }
     }
+}
+
+fn failed(path: &Path, cause: io::Error) -> NvmlError {
+    NvmlError::Worker(format!("cannot lock {}: {cause}", path.display()))
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use crate::abi::{Device, Error, Result};
+use crate::latency;
 use crate::model::identity::View;
 use crate::model::profile::Profile;
 use crate::model::state::{Effect, Gpu, HANGING, unversioned};
@@ -30,6 +31,7 @@ pub struct Call(pub &'static str);
 impl Call {
     /// The node, for a call that needs no initialisation.
     pub fn look(&self, gpu: Option<usize>) -> Result<View> {
+        let mut has_waited = false;
         loop {
             let view = View::now().ok_or(Error::DriverNotLoaded)?;
             let mut faults = view.state.faults.iter().rev().filter(|fault| fault.call == unversioned(self.0));
@@ -41,7 +43,12 @@ impl Call {
                     view.root.iter().for_each(|root| drop(std::fs::write(root.join(HANGING), self.0)));
                     std::thread::sleep(POLL);
                 }
-                None => return Ok(view),
+                Some(Effect::Delay(milliseconds)) if !has_waited => {
+                    std::thread::sleep(Duration::from_millis(milliseconds.into()));
+                    has_waited = true;
+                }
+                _ if gpu.is_some_and(|gpu| latency::wait_for_change(&view, gpu)) => {}
+                Some(Effect::Delay(_)) | None => return Ok(view),
             }
         }
     }
@@ -65,7 +72,7 @@ impl Call {
     }
 
     pub fn profile(&self, device: Device) -> Result<&'static Profile> {
-        Ok(self.node_of(device)?.state.profile)
+        Ok(self.node_of(device)?.state.gpus[device.index()].profile)
     }
 }
 

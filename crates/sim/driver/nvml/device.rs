@@ -1,11 +1,9 @@
 //! Queries about one GPU.
 
 use crate::abi::{AddressingMode, Buffer, Device, Error, Memory, MemoryV2, Out, PciInfo, field, versioned};
-use crate::model::profile::Profile;
 use crate::model::state::Gpu;
 use crate::sharing;
 
-const BRAND_NVIDIA: u32 = 14;
 const VENDOR: u32 = 0x10de;
 
 export! {
@@ -28,8 +26,11 @@ export! {
     fn nvmlDeviceGetMinorNumber(call, device: Device, minor: Out<u32>) { minor.set(call.gpu(device)?.minor) }
 
     fn nvmlDeviceGetBrand(call, device: Device, brand: Out<u32>) {
-        call.gpu(device)?;
-        brand.set(BRAND_NVIDIA)
+        brand.set(call.profile(device)?.brand)
+    }
+
+    fn nvmlDeviceGetVirtualizationMode(call, device: Device, mode: Out<u32>) {
+        mode.set(call.profile(device)?.virtualization_mode)
     }
 
     fn nvmlDeviceGetArchitecture(call, device: Device, architecture: Out<u32>) {
@@ -54,8 +55,7 @@ export! {
     }
 
     fn nvmlDeviceGetPciInfo_v3(call, device: Device, info: Out<PciInfo>) {
-        let state = call.node_of(device)?.state;
-        info.set(pci_info(state.profile, &state.gpus[device.index()]))
+        info.set(pci_info(&call.gpu(device)?))
     }
 
     fn nvmlDeviceGetRemappedRows(call, device: Device, correctable: Out<u32>, uncorrectable: Out<u32>, pending: Out<u32>, failed: Out<u32>) {
@@ -74,15 +74,15 @@ export! {
     }
 }
 
-pub fn pci_info(profile: &Profile, gpu: &Gpu) -> PciInfo {
+pub fn pci_info(gpu: &Gpu) -> PciInfo {
     let address = gpu.address().to_uppercase();
     PciInfo {
         legacy_bus_id: field(&address),
-        domain: 0,
+        domain: gpu.domain,
         bus: gpu.bus,
-        device: 0,
-        device_and_vendor: profile.device_id << 16 | VENDOR,
+        device: gpu.slot,
+        device_and_vendor: gpu.profile.device_id << 16 | VENDOR,
         subsystem: VENDOR,
-        bus_id: field(&format!("0000{address}")),
+        bus_id: field(&format!("{address:0>16}")),
     }
 }

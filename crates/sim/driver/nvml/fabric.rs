@@ -34,9 +34,9 @@ export! {
 }
 
 fn fabric(call: &Call, device: Device) -> Result<FabricInfo> {
-    let fabric = call.node_of(device)?.state.fabric;
-    let (cluster, clique) = (fabric.cluster.to_be_bytes(), fabric.clique);
-    Ok(match fabric.phase {
+    let state = call.node_of(device)?.state;
+    let (cluster, clique) = (state.fabric.cluster.to_be_bytes(), state.fabric.clique);
+    Ok(match state.fabric_phase(device.index()) {
         Phase::Absent => return Err(Error::NotSupported),
         Phase::Starting => FabricInfo { cluster: [0; 16], status: 0, clique: 0, state: IN_PROGRESS },
         Phase::Broken => FabricInfo { cluster, status: Error::Timeout as u32, clique, state: COMPLETED },

@@ -4,14 +4,16 @@ use crate::abi::{
     ComputeInfo, ComputeProfile, Device, Error, InstanceInfo, InstanceProfile, List, Out, Placement, Result,
 };
 use crate::call::Call;
-use crate::clients;
 use crate::model::mig::{Instance, Mig, Refusal};
-use crate::model::profile::Profile;
+use crate::model::profile::{Profile, VGPU_GUEST};
 use crate::model::shapes::Shape;
 use crate::model::state::{Gpu, State};
+use crate::{clients, latency};
 
 /// The slices of each `NVML_COMPUTE_INSTANCE_PROFILE_*`, whose value is also its ID.
 const COMPUTE_SLICES: [u32; 5] = [1, 2, 3, 4, 7];
+/// `NVML_COMPUTE_INSTANCE_PROFILE_7_SLICE_NVL`. Blackwell cards list it here, but it is not simulated further.
+const SEVEN_SLICE_NVL: u32 = 8;
 
 export! {
     fn nvmlDeviceGetMigMode(call, device: Device, current: Out<u32>, pending: Out<u32>) {
@@ -20,11 +22,11 @@ export! {
     }
 
     fn nvmlDeviceSetMigMode(call, device: Device, mode: u32, activation: Out<u32>) {
-        let (view, wanted) = (call.node_of(device)?, mode != 0);
+        let wanted = mode != 0;
         if !mig_of(&call, device)?.instances.is_empty() && !wanted {
             return Err(Error::InUse);
         }
-        let is_alone = clients::is_alone(&view);
+        let is_alone = clients::is_alone_on(device.index());
         let obstacle = change(&call, device, |card, gpu| {
             let obstacle = match () {
                 () if gpu.mig.enabled == wanted => None,
@@ -86,7 +88,8 @@ export! {
 
     fn nvmlGpuInstanceGetComputeInstanceProfileInfo(call, handle: Device, id: u32, _engines: u32, info: Out<ComputeProfile>) {
         let shape = instance(&call, handle)?.1;
-        let slices = compute_slices(id).ok().filter(|slices| *slices <= shape.slices()).ok_or(Error::NotSupported)?;
+        let is_nvl = id == SEVEN_SLICE_NVL && call.profile(handle)?.compute_capability.0 >= 10;
+        let slices = compute_slices(id).ok().or(is_nvl.then_some(7)).filter(|slices| *slices <= shape.slices()).ok_or(Error::NotSupported)?;
         let [multiprocessors, copy_engines, decoders, jpeg_engines, ofa_engines] = shape.engines;
         let engines = [multiprocessors * slices / shape.slices(), copy_engines, decoders, 0, jpeg_engines, ofa_engines];
         info.set(ComputeProfile { id, slices, max: shape.slices() / slices, engines })
@@ -98,7 +101,8 @@ export! {
     }
 
     fn nvmlGpuInstanceGetComputeInstances(call, handle: Device, profile: u32, list: List<Device>, count: Out<u32>) {
-        let (computes, wanted) = (instance(&call, handle)?.0.computes, compute_slices(profile)?);
+        let wanted = if profile == SEVEN_SLICE_NVL { 0 } else { compute_slices(profile)? };
+        let computes = instance(&call, handle)?.0.computes;
         list.set(count, computes.into_iter().filter(|(_, slices)| *slices == wanted).map(|(id, _)| handle.compute(id)))
     }
 
@@ -123,7 +127,7 @@ export! {
 
 pub fn mig_of(call: &Call, device: Device) -> Result<Mig> {
     let mut state = call.node_of(device)?.state;
-    if state.profile.shapes.is_empty() {
+    if state.gpus[device.index()].profile.shapes.is_empty() {
         Err(Error::NotSupported)
     } else {
         Ok(state.gpus.swap_remove(device.index()).mig)
@@ -155,8 +159,11 @@ fn change<T>(
     device: Device,
     edit: impl FnOnce(&Profile, &mut Gpu) -> std::result::Result<T, Refusal>,
 ) -> Result<T> {
-    let root = call.node_of(device)?.root.ok_or(Error::NoPermission)?;
-    let outcome = State::update(&root, |state| edit(state.profile, &mut state.gpus[device.index()]));
+    let (view, gpu) = (call.node_of(device)?, device.index());
+    let is_guest = view.state.gpus[gpu].profile.virtualization_mode == VGPU_GUEST;
+    let root = view.root.as_ref().filter(|_| !is_guest).ok_or(Error::NoPermission)?;
+    latency::spend_on_change(&view, gpu);
+    let outcome = State::update(root, |state| edit(state.gpus[gpu].profile, &mut state.gpus[gpu]));
     outcome.or(Err(Error::NoPermission))?.map_err(|refusal| match refusal {
         Refusal::ModeIsOff => Error::NotSupported,
         Refusal::NoSuchThing => Error::InvalidArgument,

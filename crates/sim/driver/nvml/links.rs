@@ -27,7 +27,7 @@ export! {
     fn nvmlDeviceGetNvLinkRemotePciInfo_v2(call, device: Device, link: u32, info: Out<PciInfo>) {
         let state = wired(&call, device, link)?;
         let peer = state.gpus.get(device.index() ^ 1).filter(|_| state.nvlink == Nvlink::Pairs);
-        info.set(pci_info(state.profile, peer.ok_or(Error::NotSupported)?))
+        info.set(pci_info(peer.ok_or(Error::NotSupported)?))
     }
 
     fn nvmlDeviceGetP2PStatus(call, device: Device, peer: Device, capability: u32, status: Out<u32>) {

@@ -11,6 +11,7 @@ mod doorbell;
 mod events;
 mod fabric;
 mod instances;
+mod latency;
 mod links;
 #[path = "../../src/model/mod.rs"]
 pub mod model;

@@ -88,7 +88,7 @@ fn initialise(call: &Call, flags: u32) -> Result {
     }
     clients::attach(&view);
     if flags & NO_ATTACH == 0 {
-        view.visible_gpus().into_iter().for_each(|gpu| clients::note_opened(&view, gpu));
+        view.visible_gpus().into_iter().for_each(|gpu| clients::open(&view, gpu));
     }
     USERS.fetch_add(1, Ordering::SeqCst);
     Ok(())
@@ -100,6 +100,6 @@ fn find(call: &Call, is_it: impl Fn(&Gpu) -> bool) -> Result<usize> {
 }
 
 fn hand_out(call: &Call, index: usize, device: Out<Device>) -> Result {
-    clients::note_opened(&call.node_of(Device::of(index))?, index);
+    clients::open(&call.node_of(Device::of(index))?, index);
     device.set(Device::of(index))
 }

@@ -12,7 +12,7 @@ use super::mig::{Instance, Mig, capability_minor};
 use super::state::{DIRECTORY, State};
 
 const MARK: &[u8] = b"<gpu-sim identity>";
-const BYTES: usize = 32 << 10;
+const BYTES: usize = 96 << 10;
 
 /// The blank. In a library's file it is filled in.
 static BLANK: [u8; BYTES] = {

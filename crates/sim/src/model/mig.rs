@@ -9,7 +9,9 @@ use super::shapes::Shape;
 /// The capability minors below this are for managing and monitoring MIG.
 const FIRST_MINOR: u32 = 3;
 const MINORS_PER_INSTANCE: u32 = 9;
-const MINORS_PER_GPU: u32 = 15 * MINORS_PER_INSTANCE;
+const MINORS_PER_GPU: u32 = MAX_INSTANCES * MINORS_PER_INSTANCE;
+/// The IDs of a GPU's instances are below this.
+pub const MAX_INSTANCES: u32 = 15;
 
 /// A GPU's MIG state.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -69,7 +71,12 @@ impl Mig {
             return Err(Refusal::NoRoom);
         }
         // As on the card: the nodes of a binary tree over the memory, level by level.
-        let id = whole.size / shape.size - 1 + start / shape.size;
+        let usual = (whole.size / shape.size + start / shape.size).saturating_sub(1);
+        // A recorded instance may have another's usual ID.
+        let id = (usual..MAX_INSTANCES)
+            .chain(0..usual.min(MAX_INSTANCES))
+            .find(|id| !self.instances.contains_key(id));
+        let id = id.ok_or(Refusal::NoRoom)?;
         self.instances
             .insert(id, Instance { shape: Some(shape), start, computes: BTreeMap::new(), busy: false });
         Ok(id)

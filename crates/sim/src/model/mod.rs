@@ -7,4 +7,5 @@ pub mod profile;
 pub mod shapes;
 pub mod sharing;
 pub mod state;
+mod state_file;
 pub mod tree;

@@ -1,9 +1,20 @@
 //! The cards that can be simulated.
 
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+
 use super::shapes::{self, Shape};
 
+/// The brand of data-centre GPUs since Turing.
+pub const BRAND_NVIDIA: u32 = 14;
+/// The virtualization mode of a vGPU, as its guest sees it.
+pub const VGPU_GUEST: u32 = 2;
+/// The name of every model that is not among [`PROFILES`].
+pub const RECORDED: &str = "recorded";
+
 /// One model of GPU. The numbers are NVML's.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Profile {
     /// What `--profile` calls it.
     pub name: &'static str,
@@ -19,6 +30,10 @@ pub struct Profile {
     pub device_id: u32,
     /// An `nvmlDeviceAddressingModeType_t`, if the card has one.
     pub addressing_mode: Option<u32>,
+    /// An `nvmlBrandType_t`.
+    pub brand: u32,
+    /// An `nvmlGpuVirtualizationMode_t`.
+    pub virtualization_mode: u32,
     /// Its MIG profiles, ending with the whole card. None if it can't be partitioned.
     pub shapes: &'static [Shape],
 }
@@ -33,6 +48,8 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 40960,
         device_id: 0x20b0,
         addressing_mode: None,
+        brand: BRAND_NVIDIA,
+        virtualization_mode: 0,
         shapes: &shapes::A100,
     },
     Profile {
@@ -43,6 +60,8 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 81559,
         device_id: 0x2330,
         addressing_mode: Some(1),
+        brand: BRAND_NVIDIA,
+        virtualization_mode: 0,
         shapes: &shapes::H100,
     },
     Profile {
@@ -53,6 +72,8 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 189_471,
         device_id: 0x2941,
         addressing_mode: Some(2),
+        brand: BRAND_NVIDIA,
+        virtualization_mode: 0,
         shapes: &shapes::GB200,
     },
     Profile {
@@ -63,6 +84,8 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 23034,
         device_id: 0x27b8,
         addressing_mode: None,
+        brand: BRAND_NVIDIA,
+        virtualization_mode: 0,
         shapes: &[],
     },
     Profile {
@@ -73,6 +96,8 @@ pub const PROFILES: [Profile; 5] = [
         memory_mib: 24576,
         device_id: 0x20b7,
         addressing_mode: None,
+        brand: BRAND_NVIDIA,
+        virtualization_mode: 0,
         shapes: &shapes::A30,
     },
 ];
@@ -98,16 +123,95 @@ impl Profile {
     }
 }
 
+/// One line: the name, the numbers, the product and each MIG profile, with `|` between them.
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            name, architecture, compute_capability: (major, minor), memory_mib, device_id, brand, ..
+        } = self;
+        let modes = [self.virtualization_mode].into_iter().chain(self.addressing_mode);
+        write!(f, "{name}|{architecture} {major} {minor} {memory_mib} {device_id} {brand}")?;
+        modes.into_iter().try_for_each(|mode| write!(f, " {mode}"))?;
+        write!(f, "|{}", self.product.replace(|c: char| c == '|' || c.is_control(), " "))?;
+        for Shape { name, index, id, max, starts, size, memory_mib, engines } in self.shapes {
+            write!(f, "|{name} {index} {id} {max} {size} {memory_mib}")?;
+            engines.iter().chain(*starts).try_for_each(|number| write!(f, " {number}"))?;
+        }
+        Ok(())
+    }
+}
+
+impl Profile {
+    /// The reverse of `to_string`. Each distinct model is kept once, for the life of the process.
+    pub fn parse(line: &str) -> Option<&'static Self> {
+        static KNOWN: Mutex<BTreeMap<&str, &Profile>> = Mutex::new(BTreeMap::new());
+        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        if !known.contains_key(line) {
+            let line = &*String::from(line).leak();
+            known.insert(line, Box::leak(Box::new(Self::read(line)?)));
+        }
+        known.get(line).copied()
+    }
+
+    fn read(line: &'static str) -> Option<Self> {
+        let numbers = |text: &str| {
+            Some(&*text.split(' ').map(|n| n.parse().ok()).collect::<Option<Vec<u32>>>()?.leak())
+        };
+        let shape = |text: &'static str| {
+            let (name, rest) = text.split_once(' ')?;
+            let [index, id, max, size @ 1..=64, memory, a, b, c, d, e, ref starts @ ..] = *numbers(rest)?
+            else {
+                return None;
+            };
+            let is_sound =
+                name.starts_with(|c| matches!(c, '1'..='8')) && starts.iter().all(|start| *start < 64);
+            is_sound.then_some(Shape {
+                name,
+                index,
+                id,
+                max,
+                starts,
+                size,
+                memory_mib: memory.into(),
+                engines: [a, b, c, d, e],
+            })
+        };
+        let mut parts = line.split('|');
+        let (name, own, product) = (parts.next()?, numbers(parts.next()?)?, parts.next()?);
+        let [architecture, major, minor, memory, device_id, brand, virtualization_mode, ref addressing @ ..] =
+            *own
+        else {
+            return None;
+        };
+        Some(Self {
+            name,
+            product,
+            architecture,
+            compute_capability: (major.try_into().ok()?, minor.try_into().ok()?),
+            memory_mib: memory.into(),
+            device_id,
+            addressing_mode: addressing.first().copied(),
+            brand,
+            virtualization_mode,
+            shapes: parts.map(shape).collect::<Option<Vec<_>>>()?.leak(),
+        })
+    }
+}
+
 /// The newest CUDA of a driver's branch, as NVML counts it: 12040 is 12.4.
 pub fn cuda_version(driver_version: &str) -> i32 {
-    const BRANCHES: [(&str, i32); 7] = [
+    const BRANCHES: [(&str, i32); 11] = [
         ("595", 13020),
         ("590", 13010),
         ("580", 13000),
         ("575", 12090),
         ("570", 12080),
         ("560", 12060),
+        ("555", 12050),
         ("550", 12040),
+        ("545", 12030),
+        ("535", 12020),
+        ("525", 12000),
     ];
-    BRANCHES.iter().find(|(branch, _)| driver_version >= *branch).map_or(12020, |(_, cuda)| *cuda)
+    BRANCHES.iter().find(|(branch, _)| driver_version >= *branch).map_or(11070, |(_, cuda)| *cuda)
 }

@@ -1,7 +1,7 @@
 //! The GPU instance profiles of each card.
 
 /// One size of GPU instance.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     /// As `nvidia-smi` calls it.
     pub name: &'static str,

@@ -6,8 +6,8 @@ use std::io;
 use std::path::Path;
 use std::str::FromStr;
 
-use super::fabric::Fabric;
-use super::mig::{Instance, Mig};
+use super::fabric::{Fabric, Phase};
+use super::mig::Mig;
 use super::profile::Profile;
 use super::sharing::{MpsFaults, Nvlink, Process, Settings};
 
@@ -19,14 +19,16 @@ pub const CLIENTS: &str = "gpu-sim/clients";
 pub const HANGING: &str = "gpu-sim/hanging";
 /// Holds an empty file for each GPU that a process has opened, named by its index.
 pub const OPENED: &str = "gpu-sim/opened";
+/// Holds a file for each GPU, named by its index, that each process which has the GPU open keeps locked.
+pub const HOLDERS: &str = "gpu-sim/holders";
+/// The same, locked during a slow MIG change.
+pub const CHANGING: &str = "gpu-sim/changing";
 
 /// A node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct State {
     /// Tells this node from every other.
     pub id: String,
-    /// The model of all its GPUs.
-    pub profile: &'static Profile,
     /// Changes with each boot.
     pub boot_id: String,
     /// The version of the driver's files.
@@ -35,6 +37,10 @@ pub struct State {
     pub loaded: Option<String>,
     /// Whether `nvidia-uvm` is loaded too.
     pub uvm_loaded: bool,
+    /// Other loaded modules that have device nodes, such as `gdrdrv`.
+    pub extra_modules: Vec<String>,
+    /// How slow its GPUs are.
+    pub latency: Latency,
     /// Its NVLink fabric.
     pub fabric: Fabric,
     /// The links between its GPUs.
@@ -47,6 +53,15 @@ pub struct State {
     pub faults: Vec<Fault>,
     /// The XIDs of this boot, oldest first.
     pub xids: Vec<Xid>,
+}
+
+/// The time that real GPUs take, in milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Latency {
+    /// To open a GPU that no process has open, as without persistence mode. A process opens one at a time.
+    pub wake_ms: u32,
+    /// For each MIG change. Every other call about that GPU waits meanwhile.
+    pub mig_ms: u32,
 }
 
 /// An error that the driver has reported.
@@ -63,12 +78,22 @@ pub struct Xid {
 /// A card.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gpu {
+    /// Its model.
+    pub profile: &'static Profile,
     /// With its `GPU-` prefix.
     pub uuid: String,
     /// The `N` of `/dev/nvidiaN`.
     pub minor: u32,
+    /// Its PCI domain.
+    pub domain: u32,
     /// Its PCI bus.
     pub bus: u32,
+    /// Its device number on that bus.
+    pub slot: u32,
+    /// Its PCIe root and NUMA node, where they are not those of the usual board.
+    pub topology: Option<(String, i32)>,
+    /// Its registration with the fabric, where that differs from the node's.
+    pub fabric_phase: Option<Phase>,
     /// Whether it fell off that bus.
     pub lost: bool,
     /// Whether a process runs on it as a whole.
@@ -86,9 +111,30 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// A healthy, idle card on bus 0.
+    pub fn new(profile: &'static Profile, uuid: String, minor: u32) -> Self {
+        Self {
+            profile,
+            uuid,
+            minor,
+            domain: 0,
+            bus: 0,
+            slot: 0,
+            topology: None,
+            fabric_phase: None,
+            lost: false,
+            busy: false,
+            remap_pending: false,
+            remap_failed: false,
+            settings: Settings::default(),
+            processes: Vec::new(),
+            mig: Mig::default(),
+        }
+    }
+
     /// Its address, as sysfs spells it.
     pub fn address(&self) -> String {
-        format!("0000:{:02x}:00.0", self.bus)
+        format!("{:04x}:{:02x}:{:02x}.0", self.domain, self.bus, self.slot)
     }
 }
 
@@ -117,11 +163,18 @@ pub enum Effect {
     Unknown,
     /// It does not return until the fault is lifted.
     Hang,
+    /// It takes this many milliseconds longer.
+    Delay(u32),
 }
 
-impl Effect {
-    fn name(self) -> &'static str {
-        ["not-supported", "unknown", "hang"][self as usize]
+impl Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotSupported => f.write_str("not-supported"),
+            Self::Unknown => f.write_str("unknown"),
+            Self::Hang => f.write_str("hang"),
+            Self::Delay(milliseconds) => write!(f, "{milliseconds}ms"),
+        }
     }
 }
 
@@ -129,12 +182,39 @@ impl FromStr for Effect {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let all = [Self::NotSupported, Self::Unknown, Self::Hang];
-        all.into_iter().find(|effect| effect.name() == text).ok_or("expected not-supported, unknown or hang")
+        let delay = text.strip_suffix("ms").and_then(|number| number.parse().ok()).map(Self::Delay);
+        let named = [Self::NotSupported, Self::Unknown, Self::Hang]
+            .into_iter()
+            .find(|effect| effect.to_string() == text);
+        named.or(delay).ok_or("expected not-supported, unknown or hang, or a delay such as 1500ms")
     }
 }
 
 impl State {
+    /// A node with this driver loaded and no GPU yet, wired as cards of the profile `like` are sold.
+    pub fn new(id: String, driver: String, like: &str) -> Self {
+        Self {
+            boot_id: id.clone(),
+            id,
+            loaded: Some(driver.clone()),
+            installed: driver,
+            uvm_loaded: true,
+            extra_modules: Vec::new(),
+            latency: Latency::default(),
+            fabric: Fabric::usual_for(like),
+            nvlink: Nvlink::usual_for(like),
+            mps: MpsFaults::default(),
+            gpus: Vec::new(),
+            faults: Vec::new(),
+            xids: Vec::new(),
+        }
+    }
+
+    /// How far a GPU has come in registering with the fabric.
+    pub fn fabric_phase(&self, gpu: usize) -> Phase {
+        self.gpus[gpu].fabric_phase.unwrap_or(self.fabric.phase)
+    }
+
     /// Reads the state of the node at `root`.
     pub fn load(root: &Path) -> io::Result<Self> {
         Self::parse(&fs::read_to_string(root.join(DIRECTORY).join("state"))?)
@@ -155,151 +235,12 @@ impl State {
     pub fn save(&self, root: &Path) -> io::Result<()> {
         super::tree::write(&root.join(DIRECTORY).join("state"), self.to_string().as_bytes())?;
         super::tree::write(&root.join(CLIENTS), b"")?;
+        for directory in [HOLDERS, CHANGING] {
+            (0..self.gpus.len())
+                .try_for_each(|gpu| super::tree::write(&root.join(format!("{directory}/{gpu}")), b""))?;
+        }
         super::tree::publish(root, self)
     }
-
-    /// The reverse of `to_string`.
-    pub fn parse(text: &str) -> Option<Self> {
-        let mut lines = text.lines().map(|line| line.split(' ').collect::<Vec<_>>());
-        let ["node", id, profile, boot_id, installed, loaded, uvm_loaded] = lines.next()?[..] else {
-            return None;
-        };
-        let mut state = Self {
-            id: id.into(),
-            profile: Profile::named(profile).ok()?,
-            boot_id: boot_id.into(),
-            installed: installed.into(),
-            loaded: read_optional(loaded)?,
-            uvm_loaded: uvm_loaded.parse().ok()?,
-            fabric: Fabric::usual_for(profile),
-            nvlink: Nvlink::usual_for(profile),
-            mps: MpsFaults::default(),
-            gpus: Vec::new(),
-            faults: Vec::new(),
-            xids: Vec::new(),
-        };
-        for line in lines {
-            match line[..] {
-                ["gpu", uuid, minor, bus, lost, busy, enabled, pending] => state.gpus.push(Gpu {
-                    uuid: uuid.into(),
-                    minor: minor.parse().ok()?,
-                    bus: bus.parse().ok()?,
-                    lost: lost.parse().ok()?,
-                    busy: busy.parse().ok()?,
-                    remap_pending: false,
-                    remap_failed: false,
-                    settings: Settings::default(),
-                    processes: Vec::new(),
-                    mig: Mig {
-                        enabled: enabled.parse().ok()?,
-                        pending: pending.parse().ok()?,
-                        ..Mig::default()
-                    },
-                }),
-                ["instance", id, shape, start, busy, ref computes @ ..] => {
-                    let compute = |pair: &[&str]| Some((pair[0].parse().ok()?, pair.get(1)?.parse().ok()?));
-                    let instance = Instance {
-                        shape: Some(state.profile.shape(shape)?),
-                        start: start.parse().ok()?,
-                        computes: computes.chunks(2).map(compute).collect::<Option<_>>()?,
-                        busy: busy.parse().ok()?,
-                    };
-                    state.gpus.last_mut()?.mig.instances.insert(id.parse().ok()?, instance);
-                }
-                ["fault", call, effect, gpu] => {
-                    state.faults.push(Fault {
-                        call: call.into(),
-                        effect: effect.parse().ok()?,
-                        gpu: read_optional(gpu)?,
-                    });
-                }
-                ["fabric", phase, cluster, clique, channels] => {
-                    let (phase, cluster) = (phase.parse().ok()?, cluster.parse().ok()?);
-                    state.fabric = Fabric {
-                        phase,
-                        cluster,
-                        clique: clique.parse().ok()?,
-                        channels: channels.parse().ok()?,
-                    };
-                }
-                ["remap", pending, failed] => {
-                    let gpu = state.gpus.last_mut()?;
-                    (gpu.remap_pending, gpu.remap_failed) = (pending.parse().ok()?, failed.parse().ok()?);
-                }
-                ["nvlink", wiring] => state.nvlink = wiring.parse().ok()?,
-                ["mps-crashes", count] => state.mps.crashes = count.parse().ok()?,
-                ["mps-refusal", ref words @ ..] => state.mps.refusal = Some(words.join(" ")),
-                ["settings", mode, slice] => {
-                    state.gpus.last_mut()?.settings =
-                        Settings { compute_mode: mode.parse().ok()?, time_slice: slice.parse().ok()? };
-                }
-                ["process", pid, memory, utilization, instance] => {
-                    state.gpus.last_mut()?.processes.push(Process {
-                        pid: pid.parse().ok()?,
-                        memory_mib: memory.parse().ok()?,
-                        utilization: utilization.parse().ok()?,
-                        instance: read_optional(instance)?,
-                    })
-                }
-                ["xid", gpu, code, instance] => state.xids.push(Xid {
-                    gpu: gpu.parse().ok()?,
-                    code: code.parse().ok()?,
-                    instance: read_optional(instance)?,
-                }),
-                _ => return None,
-            }
-        }
-        Some(state)
-    }
-}
-
-impl Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, profile, boot_id, installed, loaded, uvm_loaded, .. } = self;
-        writeln!(
-            f,
-            "node {id} {} {boot_id} {installed} {} {uvm_loaded}",
-            profile.name,
-            show_optional(loaded)
-        )?;
-        let Fabric { phase, cluster, clique, channels } = self.fabric;
-        writeln!(f, "fabric {} {cluster} {clique} {channels}", phase.name())?;
-        writeln!(f, "nvlink {}\nmps-crashes {}", self.nvlink.name(), self.mps.crashes)?;
-        self.mps.refusal.iter().try_for_each(|message| writeln!(f, "mps-refusal {message}"))?;
-        for Gpu { uuid, minor, bus, lost, busy, remap_pending, remap_failed, settings, processes, mig } in
-            &self.gpus
-        {
-            writeln!(f, "gpu {uuid} {minor} {bus} {lost} {busy} {} {}", mig.enabled, mig.pending)?;
-            writeln!(f, "remap {remap_pending} {remap_failed}")?;
-            writeln!(f, "settings {} {}", settings.compute_mode, settings.time_slice)?;
-            for Process { pid, memory_mib, utilization, instance } in processes {
-                writeln!(f, "process {pid} {memory_mib} {utilization} {}", show_optional(instance))?;
-            }
-            for (id, Instance { shape, start, computes, busy }) in &mig.instances {
-                let computes: String =
-                    computes.iter().map(|(id, slices)| format!(" {id} {slices}")).collect();
-                writeln!(
-                    f,
-                    "instance {id} {} {start} {busy}{computes}",
-                    shape.map_or("-", |shape| shape.name)
-                )?;
-            }
-        }
-        for Fault { call, effect, gpu } in &self.faults {
-            writeln!(f, "fault {call} {} {}", effect.name(), show_optional(gpu))?;
-        }
-        self.xids
-            .iter()
-            .try_for_each(|xid| writeln!(f, "xid {} {} {}", xid.gpu, xid.code, show_optional(&xid.instance)))
-    }
-}
-
-fn show_optional(value: &Option<impl Display>) -> String {
-    value.as_ref().map_or("-".into(), ToString::to_string)
-}
-
-fn read_optional<T: FromStr>(word: &str) -> Option<Option<T>> {
-    if word == "-" { Some(None) } else { word.parse().ok().map(Some) }
 }
 
 /// 128 bits, in the five groups of a UUID.

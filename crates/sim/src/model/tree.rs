@@ -13,6 +13,7 @@ use super::state::{Gpu, State};
 
 const GPU_MAJOR: u32 = 195;
 const DRM_MAJOR: u32 = 226;
+const FIRST_EXTRA_MAJOR: u32 = 500;
 const UVM_MAJOR: u32 = 509;
 const CAPABILITY_MAJOR: u32 = 510;
 const CHANNEL_MAJOR: u32 = 511;
@@ -59,6 +60,9 @@ fn devices(state: &State) -> String {
         text.extend(
             (state.fabric.channels > 0).then(|| format!("{CHANNEL_MAJOR} nvidia-caps-imex-channels\n")),
         );
+        text.extend(
+            (FIRST_EXTRA_MAJOR..).zip(&state.extra_modules).map(|(major, name)| format!("{major} {name}\n")),
+        );
     }
     text + "\nBlock devices:\n259 blkext\n"
 }
@@ -66,15 +70,17 @@ fn devices(state: &State) -> String {
 /// Two GPUs to a root complex, and four to a NUMA node.
 fn add_pci_device(add: &mut impl FnMut(&str, Item), state: &State, index: u32, gpu: &Gpu) {
     let (address, root_bus) = (gpu.address(), gpu.bus & !7);
-    let device = format!("devices/pci0000:{root_bus:02x}/0000:{root_bus:02x}:0{}.0/{address}", gpu.bus & 7);
+    let bridge = format!("{:04x}:{root_bus:02x}", gpu.domain);
+    let (root, numa_node) = match &gpu.topology {
+        Some((root, numa_node)) => (root.clone(), numa_node.to_string()),
+        None => (format!("pci{bridge}"), (index / 4).to_string()),
+    };
+    let device = format!("devices/{root}/{bridge}:0{}.0/{address}", gpu.bus & 7);
     add(&format!("sys/bus/pci/devices/{address}"), Item::Link(format!("../../../{device}")));
-    let id = format!("{:#06x}", state.profile.device_id);
-    for (name, value) in [
-        ("vendor", "0x10de"),
-        ("device", &id),
-        ("class", "0x030200"),
-        ("numa_node", &(index / 4).to_string()),
-    ] {
+    let id = format!("{:#06x}", gpu.profile.device_id);
+    for (name, value) in
+        [("vendor", "0x10de"), ("device", &id), ("class", "0x030200"), ("numa_node", &numa_node)]
+    {
         add(&format!("sys/{device}/{name}"), Item::Text(format!("{value}\n")));
     }
     if state.loaded.is_some() {
@@ -110,7 +116,7 @@ fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
         let information = format!(
             "Model: \t\t {}\nGPU UUID: \t {uuid}\nBus Type: \t PCIe\nBus Location: \t {address}\n\
              Device Minor: \t {minor}\nGPU Excluded:\t No\n",
-            state.profile.product
+            gpu.profile.product
         );
         add(&format!("proc/driver/nvidia/gpus/{address}/information"), Item::Text(information));
         add(&format!("dev/nvidia{minor}"), Item::Node(GPU_MAJOR, *minor));

@@ -4,12 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 
 use api::{Config, DeviceType, Entry, Interval, MemoryLimit, MpsConfig, Quantity};
+use driver_volume::DriverVersion;
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use nvidia::{Gpu, Inventory, TimeSlice};
 
 use super::HeldMps;
 use crate::claims::{HeldDevice, checksum};
 use crate::cli::{MpsForShares, Shares};
+
+/// Under earlier drivers a process sees only one MIG partition, and an MPS server is one process.
+const FIRST_WITH_SEVERAL_PARTITIONS: u32 = 570;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SharingRefusal {
@@ -37,6 +41,10 @@ pub enum SharingRefusal {
         "requests {0:?} and {1:?} have shares of {2}, with sharing configs that differ; give them the same one, or keep them apart with a distinctAttribute constraint"
     )]
     Disagreement(String, String, String),
+    #[error(
+        "one MPS daemon for {0} and other devices needs driver {FIRST_WITH_SEVERAL_PARTITIONS} or later, since one is a MIG partition; upgrade the driver, or give each partition a claim of its own"
+    )]
+    SeveralPartitions(String),
     #[error("{0}")]
     Directory(String),
 }
@@ -162,6 +170,14 @@ impl SharingPolicy {
             group.filter(|other| other.at == client.at || other.share.is_none() && client.share.is_none());
         let sites: BTreeSet<_> =
             served.map(|other| devices[other.at].uuid.clone() + devices[other.at].suffix()).collect();
+        let branch =
+            inventory.driver_version.as_deref().and_then(DriverVersion::parse).map(|version| version.major());
+        if sites.len() > 1
+            && device.partition.is_some()
+            && branch.is_some_and(|branch| branch < FIRST_WITH_SEVERAL_PARTITIONS)
+        {
+            return Err(SharingRefusal::SeveralPartitions(device.name.clone()));
+        }
         let daemon = checksum(String::from_iter(sites).as_bytes());
         let unusable = |error: mps::Error| SharingRefusal::Directory(error.to_string());
         let share = client.share.unwrap_or_default();

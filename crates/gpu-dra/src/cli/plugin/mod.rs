@@ -71,6 +71,9 @@ pub struct PluginOptions {
     /// Offer also the GPUs that a device plugin hands out. Two pods may then get the same one
     #[arg(long, env = "IGNORE_DEVICE_PLUGINS")]
     pub ignore_device_plugins: bool,
+    /// Prepare claims even if containerd says that CDI is off
+    #[arg(long, env = "SKIP_CDI_CHECK")]
+    pub skip_cdi_check: bool,
     /// Label the node with its NVLink clique, if it has one
     #[arg(long, env = "GPU_CLIQUE_LABEL_ENABLED", action = clap::ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     #[arg(default_value_t = true, default_missing_value = "true")]

@@ -20,6 +20,12 @@ pub fn files(
             return vec![note("no kernel module is loaded, as may be during maintenance")];
         }
         (Ok(driver), _) => driver,
+        (Err(not_found), _) if let Some(host) = not_found.unsupported => {
+            return vec![failed(
+                host,
+                "keep the plugin off this node, with the Helm value kubeletPlugin.nodeSelector",
+            )];
+        }
         (Err(not_found), _) => return vec![without_files(not_found, saved)],
     };
     let version = driver.version();

@@ -85,6 +85,16 @@ impl Report {
         }
     }
 
+    /// Each finding's check and status, with its detail only for these checks.
+    pub fn with_details_of(&self, checks: &[&str]) -> Vec<serde_json::Value> {
+        let summary = |Entry { check, finding }: &Entry| {
+            let finding = serde_json::json!(finding);
+            let detail = checks.contains(check).then(|| &finding["detail"]);
+            serde_json::json!({"check": check, "status": finding["status"], "detail": detail})
+        };
+        self.findings.iter().map(summary).collect()
+    }
+
     pub fn to_text(&self) -> String {
         let width = self.findings.iter().map(|entry| entry.check.len()).max().unwrap_or(0);
         let mut text = String::new();

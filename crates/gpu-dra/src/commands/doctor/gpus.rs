@@ -7,14 +7,14 @@ use crate::commands::local::{Gpus, Local};
 use crate::commands::text::counted;
 use crate::devices::gpu_name;
 use crate::faults::{Cause, Fault};
-use crate::node::Unavailable;
+use crate::node::{Unavailable, fabric};
 use crate::wishes::{EXCLUDE, REPAIRED};
 
 const RESET: &str = "drain the node and reset the GPU, or reboot; `dmesg` has the driver's account";
 
 pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<Finding> {
     let finding = match (gpus, &local.wishes.maintenance) {
-        (Some(Ok(gpus)), _) => return answers(gpus, &local.wishes.excluded),
+        (Some(Ok(gpus)), _) => return answers(gpus, local),
         (None, Some(cause)) => {
             unchecked(format!("the node is in maintenance by {cause}, so no GPU is opened or offered"))
         }
@@ -28,8 +28,8 @@ pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<
     vec![finding]
 }
 
-fn answers(Gpus { inventory, strays }: &Gpus, excluded: &[String]) -> Vec<Finding> {
-    let mut findings = Vec::new();
+fn answers(Gpus { inventory, strays }: &Gpus, local: &Local<'_>) -> Vec<Finding> {
+    let (mut findings, excluded) = (Vec::new(), &local.wishes.excluded);
     if !inventory.gpus.is_empty() {
         findings.push(ok(format!("{} answered", counted(inventory.gpus.len(), "GPU"))));
     } else if inventory.problems.is_empty() && strays.len() == excluded.len() {
@@ -43,7 +43,14 @@ fn answers(Gpus { inventory, strays }: &Gpus, excluded: &[String]) -> Vec<Findin
         true => note(format!("{entry} in the annotation {EXCLUDE} matches no GPU")),
         false => note(format!("{entry} is excluded, and was not checked")),
     }));
-    if matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
+    let unregistered = fabric::unregistered(inventory, local.node);
+    findings.extend(inventory.gpus.iter().filter_map(|gpu| {
+        let cause = gpu.unregistered.as_ref().filter(|_| unregistered.contains_key(&gpu.uuid))?;
+        let fix =
+            "start nvidia-fabricmanager, of the driver's version; its log says why a GPU does not register";
+        Some(failed(format!("{} is unschedulable: {cause}", gpu_name(gpu)), fix))
+    }));
+    if unregistered.is_empty() && matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
         findings.push(note(format!("{}. Only IMEX claims need it", inventory.fabric)));
     }
     findings

@@ -1,6 +1,7 @@
-//! `gpu-dra doctor`: why this node does not hand out GPUs. It changes nothing.
+//! `gpu-dra doctor`: why this node does not hand out GPUs. It changes nothing on the node.
 
 mod api_server;
+mod bundle;
 mod cluster;
 mod driver;
 mod finding;
@@ -14,6 +15,7 @@ mod volume;
 
 use std::path::PathBuf;
 
+use driver_volume::{Driver, NotFound, Stamp};
 use kube::ResourceExt;
 use kubelet_plugin::NodeMetadata;
 
@@ -23,6 +25,7 @@ use super::local::Local;
 use super::{Output, print, text};
 use crate::Fatal;
 use crate::cli::{NodeOptions, PlaceOptions, absolute};
+use crate::host::cri::Cdi;
 use crate::wishes::Wishes;
 
 #[derive(clap::Args)]
@@ -48,6 +51,9 @@ pub struct Options {
     #[arg(long, env = "KUBE_API_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=40))]
     kube_api_timeout: u64,
+    /// Also save what a maintainer needs, with no secrets or tenants' names; - prints that instead of the findings
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
     /// How the findings are written
     #[arg(short, long, default_value = "text", value_name = "FORMAT")]
     output: Output,
@@ -65,7 +71,18 @@ pub fn run(options: &Options) -> Result<(), Fatal> {
         local.wishes = Wishes::of(&NodeMetadata { labels, annotations });
     }
 
-    let report = examine(options, &local, &node_name, &answers);
+    let cdi = runtime.block_on(Cdi::ask(&options.node, &mut Stamp::default()));
+    let found = local.node.search().find();
+    let report = examine(options, &local, &found, &node_name, &answers, cdi);
+    if let Some(path) = &options.bundle {
+        let bundle = text::json(&bundle::gather(&local, &found, &answers, &report))?;
+        if path == "-" {
+            return print(&bundle);
+        }
+        std::fs::write(path, bundle).map_err(|cause| {
+            format!("cannot write {}: {cause}; in the plugin's pod, use `--bundle -`", path.display())
+        })?;
+    }
     match options.output {
         Output::Json => print(&text::json(&report)?)?,
         Output::Text => print(&report.to_text())?,
@@ -78,17 +95,23 @@ pub fn run(options: &Options) -> Result<(), Fatal> {
 }
 
 /// From the hardware up, so that the first failure is likely the cause of the others.
-fn examine(options: &Options, local: &Local<'_>, node_name: &str, answers: &api_server::Access) -> Report {
-    let found = local.node.search().find();
+fn examine(
+    options: &Options,
+    local: &Local<'_>,
+    found: &Result<Driver, Box<NotFound>>,
+    node_name: &str,
+    answers: &api_server::Access,
+    cdi: Option<Cdi>,
+) -> Report {
     let driver = found.as_ref().ok();
     let volume = local.volume(driver);
     let gpus = local.library(volume.as_ref(), driver).and_then(|library| local.gpus(&library));
     let inventory = gpus.as_ref().and_then(|gpus| gpus.as_ref().ok()).map(|gpus| &gpus.inventory);
     let specs = specs::Specs::find(options.cdi_root.as_deref());
     let host_proc = local.node.through_host_root("/proc".as_ref());
-    let runtimes = runtime::Runtimes::on(&host_proc, answers.as_ref().ok().and_then(Answers::node_info));
+    let runtimes = runtime::Runtimes::on(&host_proc, answers.as_ref().ok().and_then(Answers::node_info), cdi);
     Report::new([
-        ("driver", driver::files(local, &found, volume.as_ref())),
+        ("driver", driver::files(local, found, volume.as_ref())),
         ("nvml", gpus::nvml(local, gpus.as_ref())),
         ("health", gpus::health(local, inventory, node_name)),
         ("device-nodes", driver::device_nodes(local, driver, inventory)),

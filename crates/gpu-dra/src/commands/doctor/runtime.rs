@@ -8,18 +8,21 @@ use k8s_openapi::api::core::v1::NodeSystemInfo;
 use super::finding::{Finding, failed, ok, unchecked};
 use super::specs::USUAL_DIRECTORIES;
 use crate::host::Runtime;
+use crate::host::cri::Cdi;
 
 pub struct Runtimes {
     pub running: io::Result<Vec<Runtime>>,
     /// As the kubelet reports it, such as `containerd://1.7.24`.
     version: Option<String>,
+    /// What the kubelet's containerd says itself. Its files count only without that.
+    answer: Option<Cdi>,
 }
 
 impl Runtimes {
-    pub fn on(host_proc: &Path, info: Option<&NodeSystemInfo>) -> Self {
+    pub fn on(host_proc: &Path, info: Option<&NodeSystemInfo>, answer: Option<Cdi>) -> Self {
         let version =
             info.map(|info| info.container_runtime_version.clone()).filter(|version| !version.is_empty());
-        Self { running: Runtime::running(host_proc), version }
+        Self { running: Runtime::running(host_proc), version, answer }
     }
 
     /// Why nothing can be said of them.
@@ -34,6 +37,9 @@ impl Runtimes {
 
     /// Docker brings a containerd of its own, so one that reads the specs is enough.
     pub fn cdi(&self, base_file: Option<&str>) -> Vec<Finding> {
+        if let Some(Cdi::Off { cause, fix }) = &self.answer {
+            return vec![failed(cause, fix)];
+        }
         let each = self.running.iter().flatten().map(|runtime| self.cdi_in(runtime, base_file));
         let (fine, others): (Vec<_>, _) = each.partition(|finding| matches!(finding, Finding::Ok { .. }));
         self.obstacle().into_iter().chain(if fine.is_empty() { others } else { fine }).collect()
@@ -41,7 +47,7 @@ impl Runtimes {
 
     fn cdi_in(&self, runtime: &Runtime, base_file: Option<&str>) -> Finding {
         let Runtime { name, config, .. } = runtime;
-        match runtime.has_cdi_on(self.version.as_deref()) {
+        match self.answer.as_ref().map(|_| true).or_else(|| runtime.has_cdi_on(self.version.as_deref())) {
             Some(true) => {}
             Some(false) => {
                 return failed(

@@ -46,7 +46,9 @@ pub fn report(
 /// Every device that a claim could have, and those that claims hold on GPUs which the node does not show.
 fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger, on_demand: bool) -> BTreeMap<String, Health> {
     let otherwise = |site: &Site| match state {
-        NodeState::Ready(node) if node.inventory.gpu(&site.gpu).is_some() => Health::Healthy,
+        NodeState::Ready(node) if node.inventory.gpu(&site.gpu).is_some() => {
+            node.unregistered.get(&site.gpu).cloned().map_or(Health::Healthy, Health::Unhealthy)
+        }
         NodeState::Ready(node) if node.inventory.silent.is_empty() => {
             Health::Unknown("the GPU is excluded, or gone".into())
         }

@@ -24,7 +24,8 @@ const BREATH: Duration = Duration::from_millis(100);
 const START_RETRY: Duration = Duration::from_secs(2);
 /// A watch that may miss XIDs is replaced, less and less often: some cards never report any.
 const DEAF_RETRIES: RangeInclusive<Duration> = Duration::from_secs(5)..=Duration::from_secs(3600);
-const FIRST_START_LIMIT: Duration = Duration::from_secs(5);
+/// Without persistence mode, NVML takes up to 3 s for each GPU.
+const FIRST_START_LIMIT: Duration = Duration::from_secs(120);
 /// A workload that keeps crashing must not flood the API server.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
 

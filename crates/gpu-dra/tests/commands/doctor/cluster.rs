@@ -8,7 +8,7 @@ use super::{CLASSES, Report, doctor, node, served_node, set_kubelet};
 #[test]
 fn old_versions() {
     let host = node();
-    host.api.upgrade_to(33);
+    host.api.upgrade_to(33, 0);
     set_kubelet(&host, "v1.34.1+k3s1");
     let report = Report::of(&host);
     report.fails("cluster", "the API server is 1.33", "1.34 or later");

@@ -127,3 +127,19 @@ fn a_later_pod_of_a_shared_claim_keeps_it_though_only_the_kubelet_knows_that_pod
     drop(second);
     testkit::wait_for("the prepare", || kubelet.prepare(&next), Result::is_ok).unwrap();
 }
+
+#[test]
+fn a_claim_that_is_reserved_for_a_pod_group_is_kept_while_its_containers_run() {
+    let host = host_with("h100", 1);
+    let ((_plugin, kubelet), claim) = (host.start(&[]), host.claim("a", &["gpu-0"]));
+    let group =
+        json!({"apiGroup": "scheduling.k8s.io", "resource": "podgroups", "name": "job", "uid": "group"});
+    host.edit_claim(&claim, |object| object["status"]["reservedFor"] = json!([group]));
+    let pod = host.start_process();
+    host.give_to_later_pod(&claim, &pod);
+    kubelet.prepare(&claim).unwrap();
+    kubelet.unprepare(&claim).unwrap();
+    assert!(host.claim_files().contains(&"uid-a".into()));
+    drop(pod);
+    wait_until("the release", || host.claim_files().is_empty());
+}

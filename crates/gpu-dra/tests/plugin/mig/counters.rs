@@ -61,9 +61,11 @@ fn the_counters_allow_exactly_the_sets_that_fit_on_the_card() {
         let fits = |card: &mut Mig, device: &Value| match device["attributes"]["profile"]["string"].as_str() {
             Some(name) => {
                 let start = device["name"].as_str().unwrap().rsplit('-').next().unwrap().parse().unwrap();
-                card.create(state.profile, state.profile.shape(name).unwrap(), start).is_ok()
+                card.create(state.gpus[0].profile, state.gpus[0].profile.shape(name).unwrap(), start).is_ok()
             }
-            None => card.create(state.profile, state.profile.shapes.last().unwrap(), 0).is_ok(),
+            None => {
+                card.create(state.gpus[0].profile, state.gpus[0].profile.shapes.last().unwrap(), 0).is_ok()
+            }
         };
         let mut runner = TestRunner::new(Config {
             rng_seed: RngSeed::Fixed(1),
@@ -130,7 +132,7 @@ fn the_counters_have_the_go_drivers_names_and_the_layout_follows_the_servers_ver
         devices[1]["attributes"].get("uuid").is_none() && devices[0]["capacity"]["memory"] == one("81152Mi")
     );
 
-    host.api.upgrade_to(35);
+    host.api.upgrade_to(35, 0);
     host.api.wipe_slices();
     let expected = [vec![(8, 0), (1, 0)], vec![(0, 26); 9]].concat();
     testkit::wait_for("the layout of 1.35", sizes, |sizes| *sizes == expected);

@@ -145,7 +145,7 @@ fn another_nvml_client_blocks_a_mode_change_which_then_does_not_stay_pending() {
     let host = host_with("h100", 1);
     let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
     let (part, whole) = (host.claim("part", &[&small(0)]), host.claim("whole", &["gpu-0"]));
-    let monitor = File::open(host.path("root/gpu-sim/clients")).unwrap();
+    let monitor = File::open(host.path("root/gpu-sim/holders/0")).unwrap();
     monitor.lock_shared().unwrap();
     assert_has(kubelet.prepare(&part).unwrap_err(), "Stop whatever has the GPU open");
     assert_eq!(mig_mode(&host, 0), (false, false));

@@ -184,3 +184,33 @@ fn two_pods_switch_the_modes_of_many_gpus_without_blocking_each_other() {
     pods[0].1.prepare(&host.claim("whole", &["gpu-0", "gpu-1", "gpu-2", "gpu-3"])).unwrap();
     assert_eq!([0, 1, 2, 3].map(|gpu| mig_mode(&host, gpu)), [(false, false); 4]);
 }
+
+#[test]
+fn a_vgpu_guest_offers_what_its_host_gave_it_and_nothing_on_demand() {
+    let host = host_with("h100", 2);
+    host.sim().partition(1, "3g.40gb").unwrap();
+    let card = *host.sim().state().unwrap().gpus[0].profile;
+    let card = &*Box::leak(Box::new(gpu_sim::Profile {
+        virtualization_mode: gpu_sim::model::profile::VGPU_GUEST,
+        ..card
+    }));
+    host.sim().update(|state| state.gpus.iter_mut().for_each(|gpu| gpu.profile = card)).unwrap();
+    for layout in ["--mig-layout=", "--mig-layout=1g.10gb"] {
+        let (plugin, _) = host.start(&[ON_DEMAND, layout, "--mig-layout-mode=apply"]);
+        plugin.wait_for_log("now publishes");
+        host.wait_for_devices(&["gpu-0", "gpu-1-mig-3g40gb-9-0"]);
+        if layout.ends_with("gb") {
+            host.wait_for_event("gpu-1 can't have its declared MIG layout: it is a vGPU");
+        }
+    }
+}
+
+#[test]
+fn a_whole_instance_gets_the_plain_compute_profile_and_not_the_nvl_one() {
+    let host = host_with("gb200", 1);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let claim = host.claim("a", &["gpu-0-mig-7g186gb-0-0"]);
+    kubelet.prepare(&claim).unwrap();
+    kubelet.unprepare(&claim).unwrap();
+    assert_eq!(host.claim_files(), NOTHING);
+}

@@ -80,3 +80,23 @@ fn several_users_are_served_where_the_driver_can_and_elsewhere_the_claim_is_told
         finish(&host, &kubelet, &[&claim], &[UNTOUCHED]);
     }
 }
+
+#[test]
+fn one_daemon_for_several_partitions_needs_driver_570() {
+    for (driver, can) in [("570.86.15", true), ("565.57.01", false)] {
+        let host = Host::bare(PROGRAM);
+        let hardware =
+            Hardware { driver_version: driver.parse().unwrap(), ..Hardware::new("h100", 2).unwrap() };
+        let sim = host.install(&hardware);
+        (0..2).for_each(|gpu| sim.partition(gpu, "7g.80gb").unwrap());
+        let (_pod, (_plugin, kubelet)) = (MpsPod::start(&host), host.start(&[MPS]));
+        let results = [0, 1].map(|gpu| testkit::result("gpu", &format!("gpu-{gpu}-mig-7g80gb-0-0")));
+        let claim =
+            host.claim_with("a", json!({"results": results, "config": [mps("MigDeviceConfig", json!({}))]}));
+        match kubelet.prepare(&claim) {
+            prepared if can => drop(prepared.unwrap()),
+            prepared => assert_has(prepared.unwrap_err(), "needs driver 570"),
+        }
+        finish(&host, &kubelet, &[&claim], &[UNTOUCHED; 2]);
+    }
+}

@@ -86,7 +86,7 @@ fn a_share_gets_its_time_slice_beside_a_claim_whose_record_is_the_go_drivers() {
 #[test]
 fn a_shared_partition_is_made_for_the_first_claim_and_destroyed_after_the_last() {
     let host = host_with("h100", 1);
-    host.api.upgrade_to(37);
+    host.api.upgrade_to(37, 0);
     let (_plugin, kubelet) = host.start(&[BY_MEMORY, ON_DEMAND]);
     for device in wait_for_count(&host, 26) {
         assert_eq!(device["allowMultipleAllocations"], true);

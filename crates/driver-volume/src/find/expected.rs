@@ -1,0 +1,31 @@
+//! The parts that a driver is expected to have, although no library is linked to them.
+
+use super::{Missing, Sources};
+use crate::manifest::FIXED_PATHS;
+
+/// A path of the volume, the part that must then be there too, and what needs that.
+const COMPANIONS: [(&str, &str, &str); 3] = [
+    ("lib64/libnvidia-ml.so.1", "bin/nvidia-smi", "time-slicing"),
+    ("lib64/libcuda.so.1", "lib64/libnvidia-ptxjitcompiler.so.1", "CUDA's PTX compilation"),
+    ("bin/nvidia-cuda-mps-control", "bin/nvidia-cuda-mps-server", "MPS"),
+];
+
+/// A library, the directory of the file by which a loader finds it, and that loader.
+const LOADER_FILES: [(&str, &str, &str); 3] = [
+    ("lib64/libEGL_nvidia.so.0", "/usr/share/glvnd/egl_vendor.d/", "EGL"),
+    ("lib64/libnvidia-glvkspirv.so", "/etc/vulkan/icd.d/", "Vulkan"),
+    ("lib64/libnvidia-opencl.so.1", "/etc/OpenCL/vendors/", "OpenCL"),
+];
+
+pub(super) fn missing(sources: &Sources) -> impl Iterator<Item = Missing> {
+    let has = |start: &str| sources.keys().any(|path| path.starts_with(start));
+    let companions = COMPANIONS.map(|(present, part, user)| (present, part.to_owned(), user));
+    let files =
+        LOADER_FILES.map(|(present, directory, user)| (present, format!("{FIXED_PATHS}{directory}"), user));
+    let lacking =
+        companions.into_iter().chain(files).filter(move |(present, part, _)| has(present) && !has(part));
+    lacking.map(|(_, part, user)| Missing {
+        library: if part.ends_with('/') { part + "*nvidia*" } else { part },
+        needed_by: user.into(),
+    })
+}

@@ -1,0 +1,57 @@
+//! The fabric manager's mode.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use driver_volume::Root;
+
+use super::{flag_value, processes};
+
+/// The kernel keeps 15 bytes of a program's name.
+const PROCESS_NAME: &str = "nv-fabricmanage";
+const USUAL_CONFIG: &str = "/usr/share/nvidia/nvswitch/fabricmanager.cfg";
+const MAX_CONFIG_BYTES: u64 = 1 << 20;
+
+/// Whether it has `FABRIC_MODE=1`, in which a GPU registers only when its partition of the fabric is activated.
+///
+/// The file of the running process counts, which may be in a container. Otherwise the first under `roots` does.
+pub fn shares_nvswitches(host_proc: &Path, roots: &[PathBuf]) -> bool {
+    let read =
+        |root: &Path, path: &str| Root::open(root).and_then(|root| root.read(path, MAX_CONFIG_BYTES)).ok();
+    let of_process = |(_, process): (u32, PathBuf)| {
+        fs::read_to_string(process.join("comm")).ok().filter(|name| name.trim_end() == PROCESS_NAME)?;
+        let arguments = fs::read_to_string(process.join("cmdline")).ok()?;
+        read(&process.join("root"), flag_value(&arguments, &["-c", "--config"]).unwrap_or(USUAL_CONFIG))
+    };
+    let running = processes(host_proc).into_iter().flatten().find_map(of_process);
+    let config =
+        running.or_else(|| roots.iter().find_map(|root| read(root, USUAL_CONFIG))).unwrap_or_default();
+    mode(&String::from_utf8_lossy(&config)) == Some("1")
+}
+
+fn mode(config: &str) -> Option<&str> {
+    let settings = config
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .filter_map(|line| line.split('#').next()?.split_once('='));
+    settings
+        .rev()
+        .find(|(key, _)| key.trim().eq_ignore_ascii_case("FABRIC_MODE"))
+        .map(|(_, value)| value.trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn the_last_setting_of_that_very_key_counts(before in "(?s).{0,40}", gap in "[ \t]{0,2}", end in "\r?\n| # 0\n", value in "[0-2]") {
+            let config = format!("{before}\n{gap}FABRIC_MODE{gap}={gap}{value}{end}FABRIC_MODE_RESTART=9\n#FABRIC_MODE=9");
+            prop_assert_eq!(super::mode(&config), Some(&*value));
+        }
+    }
+}

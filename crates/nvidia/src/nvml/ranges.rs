@@ -1,0 +1,77 @@
+//! Locks on byte ranges of an empty file. They belong to the open file, so they order threads as well as processes.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+
+#[derive(Clone, Copy)]
+pub(super) enum Mode {
+    Shared = libc::F_RDLCK as isize,
+    Exclusive = libc::F_WRLCK as isize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Bytes {
+    start: i64,
+    /// 0 has no end.
+    length: i64,
+}
+
+impl Bytes {
+    pub(super) const fn one(start: i64) -> Self {
+        Self { start, length: 1 }
+    }
+
+    pub(super) const fn from(start: i64) -> Self {
+        Self { start, length: 0 }
+    }
+
+    fn request(self, kind: i16) -> libc::flock {
+        libc::flock { l_type: kind, l_whence: 0, l_start: self.start, l_len: self.length, l_pid: 0 }
+    }
+}
+
+#[expect(clippy::cast_possible_truncation)]
+const UNLOCKED: i16 = libc::F_UNLCK as i16;
+
+pub(super) struct RangeLocks(File);
+
+impl RangeLocks {
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
+        File::options().create(true).read(true).append(true).open(path).map(Self)
+    }
+
+    /// Gets all of them, or none.
+    pub(super) fn try_all(&self, wanted: &[(Mode, &[Bytes])]) -> Result<(), TryLockError> {
+        let mut each =
+            wanted.iter().flat_map(|(mode, all)| all.iter().map(|bytes| bytes.request(*mode as i16)));
+        match each.try_for_each(|request| fcntl(&self.0, FcntlArg::F_OFD_SETLK(&request)).map(drop)) {
+            Ok(()) => Ok(()),
+            Err(Errno::EAGAIN | Errno::EACCES) => {
+                Err(self.release().map_or_else(TryLockError::Error, |()| TryLockError::WouldBlock))
+            }
+            Err(error) => Err(TryLockError::Error(error.into())),
+        }
+    }
+
+    /// Whether someone else's lock is in the way of this one.
+    pub(super) fn would_wait(&self, mode: Mode, bytes: Bytes) -> bool {
+        let mut request = bytes.request(mode as i16);
+        fcntl(&self.0, FcntlArg::F_OFD_GETLK(&mut request)).is_err() || request.l_type != UNLOCKED
+    }
+
+    pub(super) fn release(&self) -> io::Result<()> {
+        Ok(fcntl(&self.0, FcntlArg::F_OFD_SETLK(&Bytes::from(0).request(UNLOCKED))).map(drop)?)
+    }
+}
+
+impl Drop for RangeLocks {
+    fn drop(&mut self) {
+        // Closing would not do: a child that is being started has a copy of the descriptor.
+        let _ = self.release();
+    }
+}

@@ -1,0 +1,179 @@
+//! The text of a node's state file.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use super::fabric::Fabric;
+use super::mig::{Instance, Mig};
+use super::profile::Profile;
+use super::sharing::{Process, Settings};
+use super::state::{Fault, Gpu, Latency, State, Xid};
+
+impl State {
+    /// The reverse of `to_string`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut lines = text.lines().map(|line| line.split(' ').collect::<Vec<_>>());
+        let ["node", id, profile, boot_id, installed, loaded, uvm_loaded] = lines.next()?[..] else {
+            return None;
+        };
+        let mut card = Profile::named(profile).ok();
+        let mut state = Self {
+            boot_id: boot_id.into(),
+            loaded: read_optional(loaded)?,
+            uvm_loaded: uvm_loaded.parse().ok()?,
+            ..Self::new(id.into(), installed.into(), profile)
+        };
+        for line in lines {
+            match line[..] {
+                ["gpu", uuid, minor, bus, lost, busy, enabled, pending] => state.gpus.push(Gpu {
+                    bus: bus.parse().ok()?,
+                    lost: lost.parse().ok()?,
+                    busy: busy.parse().ok()?,
+                    mig: Mig {
+                        enabled: enabled.parse().ok()?,
+                        pending: pending.parse().ok()?,
+                        ..Mig::default()
+                    },
+                    ..Gpu::new(card?, uuid.into(), minor.parse().ok()?)
+                }),
+                ["card", ref words @ ..] => card = Some(Profile::parse(&words.join(" "))?),
+                ["slot", domain, slot] => {
+                    let gpu = state.gpus.last_mut()?;
+                    (gpu.domain, gpu.slot) = (domain.parse().ok()?, slot.parse().ok()?);
+                }
+                ["topology", root, numa_node] => {
+                    state.gpus.last_mut()?.topology = Some((root.into(), numa_node.parse().ok()?));
+                }
+                ["own-fabric", phase] => state.gpus.last_mut()?.fabric_phase = Some(phase.parse().ok()?),
+                ["latency", wake, mig] => {
+                    state.latency = Latency { wake_ms: wake.parse().ok()?, mig_ms: mig.parse().ok()? };
+                }
+                ["module", name] => state.extra_modules.push(name.into()),
+                ["instance", id, shape, start, busy, ref computes @ ..] => {
+                    let compute = |pair: &[&str]| Some((pair[0].parse().ok()?, pair.get(1)?.parse().ok()?));
+                    let instance = Instance {
+                        shape: Some(card?.shape(shape)?),
+                        start: start.parse().ok()?,
+                        computes: computes.chunks(2).map(compute).collect::<Option<_>>()?,
+                        busy: busy.parse().ok()?,
+                    };
+                    state.gpus.last_mut()?.mig.instances.insert(id.parse().ok()?, instance);
+                }
+                ["fault", call, effect, gpu] => {
+                    state.faults.push(Fault {
+                        call: call.into(),
+                        effect: effect.parse().ok()?,
+                        gpu: read_optional(gpu)?,
+                    });
+                }
+                ["fabric", phase, cluster, clique, channels] => {
+                    let (phase, cluster) = (phase.parse().ok()?, cluster.parse().ok()?);
+                    state.fabric = Fabric {
+                        phase,
+                        cluster,
+                        clique: clique.parse().ok()?,
+                        channels: channels.parse().ok()?,
+                    };
+                }
+                ["remap", pending, failed] => {
+                    let gpu = state.gpus.last_mut()?;
+                    (gpu.remap_pending, gpu.remap_failed) = (pending.parse().ok()?, failed.parse().ok()?);
+                }
+                ["nvlink", wiring] => state.nvlink = wiring.parse().ok()?,
+                ["mps-crashes", count] => state.mps.crashes = count.parse().ok()?,
+                ["mps-refusal", ref words @ ..] => state.mps.refusal = Some(words.join(" ")),
+                ["settings", mode, slice] => {
+                    state.gpus.last_mut()?.settings =
+                        Settings { compute_mode: mode.parse().ok()?, time_slice: slice.parse().ok()? };
+                }
+                ["process", pid, memory, utilization, instance] => {
+                    state.gpus.last_mut()?.processes.push(Process {
+                        pid: pid.parse().ok()?,
+                        memory_mib: memory.parse().ok()?,
+                        utilization: utilization.parse().ok()?,
+                        instance: read_optional(instance)?,
+                    })
+                }
+                ["xid", gpu, code, instance] => state.xids.push(Xid {
+                    gpu: gpu.parse().ok()?,
+                    code: code.parse().ok()?,
+                    instance: read_optional(instance)?,
+                }),
+                _ => return None,
+            }
+        }
+        Some(state)
+    }
+}
+
+impl Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, boot_id, installed, loaded, uvm_loaded, .. } = self;
+        let name = self.gpus.first().map_or("-", |gpu| gpu.profile.name);
+        let mut card = Profile::named(name).ok();
+        writeln!(f, "node {id} {name} {boot_id} {installed} {} {uvm_loaded}", show_optional(loaded))?;
+        let Fabric { phase, cluster, clique, channels } = self.fabric;
+        writeln!(f, "fabric {} {cluster} {clique} {channels}", phase.name())?;
+        writeln!(f, "nvlink {}\nmps-crashes {}", self.nvlink.name(), self.mps.crashes)?;
+        self.mps.refusal.iter().try_for_each(|message| writeln!(f, "mps-refusal {message}"))?;
+        if self.latency != Latency::default() {
+            writeln!(f, "latency {} {}", self.latency.wake_ms, self.latency.mig_ms)?;
+        }
+        self.extra_modules.iter().try_for_each(|name| writeln!(f, "module {name}"))?;
+        for gpu in &self.gpus {
+            let Gpu {
+                uuid,
+                minor,
+                bus,
+                lost,
+                busy,
+                remap_pending,
+                remap_failed,
+                settings,
+                processes,
+                mig,
+                ..
+            } = gpu;
+            // A GPU is of the same model as the one before it, unless this line comes between.
+            if card.replace(gpu.profile) != Some(gpu.profile) {
+                writeln!(f, "card {}", gpu.profile)?;
+            }
+            writeln!(f, "gpu {uuid} {minor} {bus} {lost} {busy} {} {}", mig.enabled, mig.pending)?;
+            if (gpu.domain, gpu.slot) != (0, 0) {
+                writeln!(f, "slot {} {}", gpu.domain, gpu.slot)?;
+            }
+            gpu.topology
+                .iter()
+                .try_for_each(|(root, numa_node)| writeln!(f, "topology {root} {numa_node}"))?;
+            gpu.fabric_phase.iter().try_for_each(|phase| writeln!(f, "own-fabric {}", phase.name()))?;
+            writeln!(f, "remap {remap_pending} {remap_failed}")?;
+            writeln!(f, "settings {} {}", settings.compute_mode, settings.time_slice)?;
+            for Process { pid, memory_mib, utilization, instance } in processes {
+                writeln!(f, "process {pid} {memory_mib} {utilization} {}", show_optional(instance))?;
+            }
+            for (id, Instance { shape, start, computes, busy }) in &mig.instances {
+                let computes: String =
+                    computes.iter().map(|(id, slices)| format!(" {id} {slices}")).collect();
+                writeln!(
+                    f,
+                    "instance {id} {} {start} {busy}{computes}",
+                    shape.map_or("-", |shape| shape.name)
+                )?;
+            }
+        }
+        for Fault { call, effect, gpu } in &self.faults {
+            writeln!(f, "fault {call} {} {}", effect, show_optional(gpu))?;
+        }
+        self.xids
+            .iter()
+            .try_for_each(|xid| writeln!(f, "xid {} {} {}", xid.gpu, xid.code, show_optional(&xid.instance)))
+    }
+}
+
+fn show_optional(value: &Option<impl Display>) -> String {
+    value.as_ref().map_or("-".into(), ToString::to_string)
+}
+
+fn read_optional<T: FromStr>(word: &str) -> Option<Option<T>> {
+    if word == "-" { Some(None) } else { word.parse().ok().map(Some) }
+}
