@@ -82,7 +82,10 @@ isolate_node() {
   done
   hierarchies=$(awk '$3 ~ /^cgroup/ {print $3, $2, $4}' /proc/mounts)
   while read -r type directory options; do
-    umount "$directory" && mount -t "$type" -o "$options" "$type" "$directory"
+    umount "$directory"
+    # crun refuses hybrid cgroups whose v2 half has a controller, so it gets v1 alone.
+    [[ $directory == */unified ]] && grep -q 'BinaryName.*crun"' "$STATE/containerd.toml" && continue
+    mount -t "$type" -o "$options" "$type" "$directory"
   done <<<"$hierarchies"
   mount --make-rshared /
 

@@ -153,6 +153,8 @@ impl Container {
                  mkdir -p layers && mount -t tmpfs tmpfs layers && mkdir layers/upper layers/work
                  mount -t overlay -o "lowerdir=$2,upperdir=layers/upper,workdir=layers/work" overlay rootfs
                fi
+               # crun refuses hybrid cgroups whose v2 half has a controller.
+               if [ "$4" ] && mountpoint -q /sys/fs/cgroup/unified; then umount /sys/fs/cgroup/unified; fi
                eval "$3"
                exec "$1" $4 --root "$PWD/runc" run "gpu-dra-test-$$""#,
         );
@@ -163,6 +165,14 @@ impl Container {
         command.arg(runtime).arg(self.lower.clone().unwrap_or_default());
         command.args([&self.before_runtime, flags]).current_dir(self.bundle.path());
         command
+    }
+
+    /// What the runtime says when it refuses to start the container.
+    #[track_caller]
+    pub fn refusal(&mut self) -> String {
+        let output = self.command(&["true"]).output().unwrap();
+        assert!(!output.status.success(), "{:?} has started it", self.runtime);
+        String::from_utf8_lossy(&output.stderr).into()
     }
 
     /// Runs a shell script that must succeed.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use e2e::Container;
 use hook::{Mps, Setup};
 use serde_json::json;
-use testkit::{assert_has, complaint_of, names_in, write};
+use testkit::{assert_has, names_in, write};
 
 use crate::{HOSTS_CUDA, assert_nvidia_smi_finds_nvml, on_each_runtime};
 
@@ -75,7 +75,7 @@ fn a_mount_that_would_break_mps_fails_the_start_with_the_reason() {
             add_mps(&mut container, "a");
             container.add_volume(place);
             let reason = format!("it needs {place} for its daemon, but the pod mounts a volume there");
-            assert_has(complaint_of(&mut container.command(&["true"])), reason);
+            assert_has(container.refusal(), reason);
         }
     }
 }
@@ -85,5 +85,5 @@ fn a_mount_that_would_break_mps_fails_the_start_with_the_reason() {
 fn two_daemons_in_one_container_fail_the_start() {
     let [mut container, _] = on_each_runtime();
     ["a", "b"].into_iter().for_each(|daemon| drop(add_mps(&mut container, daemon)));
-    assert_has(complaint_of(&mut container.command(&["true"])), "its claims have 2 daemons");
+    assert_has(container.refusal(), "its claims have 2 daemons");
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use e2e::Runtime;
-use testkit::{assert_has, complaint_of, write};
+use testkit::{assert_has, write};
 
 use crate::{HOSTS_CUDA, assert_nvidia_smi_finds_nvml, on_each_runtime};
 
@@ -62,10 +62,11 @@ fn a_root_that_cannot_be_written_at_all_fails_the_start_with_the_reason() {
         let log = container.rootfs().with_file_name("pods").join("uid/containers/main/1a2b");
         write(&log, "");
         container.mount(&log, "/dev/termination-log", "rw");
-        container.before_runtime = "mount --bind -o ro rootfs rootfs".into();
+        container.before_runtime =
+            "mkdir -p empty; mount -t overlay -o lowerdir=rootfs:empty overlay rootfs".into();
 
         let reason = "Add /.gpu-dra/driver/lib64 to LD_LIBRARY_PATH";
-        assert_has(complaint_of(&mut container.command(&["true"])), reason);
+        assert_has(container.refusal(), reason);
         assert_eq!(fs::read_to_string(log).unwrap().contains(reason), container.runtime == Runtime::Crun);
 
         container.push("/process/env", "LD_LIBRARY_PATH=/.gpu-dra/driver/lib64".into());

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use e2e::{Container, repository};
-use testkit::{assert_has, complaint_of, stdout_of};
+use testkit::{assert_has, stdout_of};
 
 use crate::{HOSTS_CUDA, assert_nvidia_smi_finds_nvml, container_of};
 
@@ -141,10 +141,7 @@ fn another_drivers_library_in_a_pods_mount_fails_the_start_and_a_copy_of_the_hos
     let mounted = container.add_volume("/usr/local/nvidia").join("lib64");
     container.push("/process/env", "LD_LIBRARY_PATH=/usr/local/nvidia/lib64".into());
     testkit::write(mounted.join("libcuda.so.1"), "another driver's");
-    assert_has(
-        complaint_of(&mut container.command(&["true"])),
-        "libcuda.so.1 is not the library of this node's",
-    );
+    assert_has(container.refusal(), "libcuda.so.1 is not the library of this node's");
 
     fs::copy(crate::real_volume(550).join("lib64/libcuda.so.1"), mounted.join("libcuda.so.1")).unwrap();
     assert_has(container.sh("dlopen libcuda.so.1"), HOSTS_CUDA);

@@ -99,7 +99,7 @@ pub fn around_a_reload(
 fn load_image() {
     static LOADED: Once = Once::new();
     let load = format!(
-        "systemctl start containerd
+        "systemctl start dbus containerd
          echo app:x:1000:1000::/:/bin/sh >/payload/image/etc/passwd; echo app:x:1000: >/payload/image/etc/group
          tar -C /payload/image -c . | podman import -q --change 'ENV PATH=/usr/bin:/usr/sbin' - {IMAGE}
          podman save -q {IMAGE} | ctr images import --local -"

@@ -61,6 +61,13 @@ impl Containers {
         Ok(Census { running, kubelet })
     }
 
+    /// Whether a claim is worth a census, which reads a file of every process.
+    pub fn may_have_pods(&self, record: &Record) -> bool {
+        let is_known = |claims: Vec<KubeletClaim>| claims.iter().any(|claim| claim.uid == record.uid);
+        !record.pods.is_empty()
+            || self.kubelet_claims().map_or_else(|error| error.kind() != ErrorKind::NotFound, is_known)
+    }
+
     /// The UIDs of the pods that the kubelet knows for each claim, by the claim's.
     pub fn pods_by_claim(&self) -> BTreeMap<String, Vec<String>> {
         let pods = |claim: KubeletClaim| (claim.uid, claim.pods.unwrap_or_default().into_keys().collect());

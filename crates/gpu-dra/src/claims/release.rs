@@ -69,7 +69,9 @@ impl Preparer {
         };
         record.enter_boot(&files.boot_id());
         // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
-        if self.census().await.is_some_and(|census| census.may_run(&record)) {
+        if self.containers.may_have_pods(&record)
+            && self.census().await.is_some_and(|census| census.may_run(&record))
+        {
             return Err(Error::StillRunning);
         }
         // Before the driver is needed: in maintenance, a daemon would keep the module from being unloaded.

@@ -100,7 +100,12 @@ fn the_label_follows_the_fabric_from_a_start_while_it_registers() {
     wait_for("the labels to go", || host.labels(), |now| *now == json!({}));
     plugin.wait_for_log("the NVLink fabric is broken");
     wait_for("the attribute to go", cliques, |now| now == &[json!(null)]);
-    assert_eq!(host.api.writes(), 5, "one slice, and then it and the labels twice");
+    let writes = host
+        .api
+        .requests()
+        .into_iter()
+        .filter(|request| !request.starts_with("GET") && !request.contains("/events"));
+    assert_eq!(writes.count(), 5, "one slice, and then it and the labels twice");
 }
 
 #[test]

@@ -62,6 +62,12 @@ impl Library {
             (Which::Index(index), Some(only)) => {
                 at(only.get(index as usize).ok_or("there is no such GPU")?)
             }
+            (Which::Uuid(uuid), Some(only)) if let [address] = &only[..] => match at(address)? {
+                gpu if gpu.uuid().is_ok_and(|found| found != uuid) => {
+                    Err(format!("{uuid} is excluded, or gone"))
+                }
+                gpu => Ok(gpu),
+            },
             // NVML's own search would open every GPU on its way.
             (Which::Uuid(uuid), Some(only)) => (only.iter().flat_map(at))
                 .find(|gpu| gpu.uuid().is_ok_and(|found| found == uuid))

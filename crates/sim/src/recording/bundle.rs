@@ -270,7 +270,7 @@ impl Exchange {
         let gpu = self.gpu.and_then(|index| state.gpus.get_mut(index));
         let fault = |effect| Some(Fault { call: own_call.into(), effect, gpu: self.gpu });
         state.faults.extend(match (self.error.as_deref(), gpu) {
-            (Some(error), Some(gpu)) if error.contains("fallen off the bus") => {
+            (Some(error), Some(gpu)) if error.contains("fell off the bus") => {
                 gpu.lost = true;
                 None
             }

@@ -181,5 +181,5 @@ fn a_grant_that_fails_stops_the_container_unless_in_an_audit() {
     assert_has(warnings_of(hook_after("", &tree, probe.pid())), "levels below");
     tree.install(Mode::Enforce);
     assert_has(complaint_of(&mut hook_after("", &tree, probe.pid())), "levels below");
-    assert_has(complaint_of(&mut hook_after("", &tree, 0)), "cannot read /proc/0/cgroup");
+    assert_has(complaint_of(&mut hook_after("", &tree, 0)), "it has no pid");
 }

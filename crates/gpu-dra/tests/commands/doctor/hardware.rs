@@ -121,8 +121,8 @@ fn in_maintenance_nvml_is_not_started() {
 #[test]
 fn it_makes_way_for_the_plugin_s_mode_change() {
     let host = served_node();
-    let turn = File::open(host.state("locks/nvml")).unwrap();
-    turn.lock().unwrap();
+    let turn = File::create(host.state("locks/nvml")).unwrap();
+    rustix::fs::fcntl_lock(&turn, rustix::fs::FlockOperation::LockExclusive).unwrap();
     Report::from(doctor(&host).arg("--nvml-timeout=1")).says("nvml", "unchecked", "other NVML work");
 }
 

@@ -98,12 +98,12 @@ fn where_the_cluster_has_no_taints_a_sick_gpu_is_left_out_and_never_shown_health
 fn an_xid_in_a_partition_costs_only_what_overlaps_it() {
     let host = host_with("h100", 2);
     host.sim().partition(1, "3g.40gb@0 3g.40gb@4").unwrap();
-    let (plugin, kubelet) = host.start(&[ON_DEMAND, "-v=5"]);
+    let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
     wait_for_count(&host, 28);
     kubelet.prepare(&host.claim("a", &[&small(6)])).unwrap();
-    wait_until("the watch after the mode change", || watches(&plugin) > 1);
-
-    host.sim().xid_in(0, Some(13), 95).unwrap();
+    // A GPU is not watched during its own mode change, and the others are.
+    let is_noticed = || host.sim().xid_in(0, Some(13), 95).is_ok() && host.state("faults.json").exists();
+    wait_until("the watch after the mode change", is_noticed);
     host.sim().xid_in(1, Some(2), 48).unwrap();
     let mut tainted =
         wait_for("the taints", || taints(&host.devices().unwrap_or_default()), |all| all.len() == 7);

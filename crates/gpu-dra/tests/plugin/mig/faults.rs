@@ -11,7 +11,7 @@ use crate::{NOTHING, host_with};
 
 /// Each step, and how many GPU instances and compute instances exist when it is reached.
 const MAKING: [(&str, (usize, usize)); 6] = [
-    ("nvmlDeviceGetHandleByUUID", (0, 0)),
+    ("nvmlDeviceGetHandleByPciBusId_v2", (0, 0)),
     ("nvmlDeviceSetMigMode", (0, 0)),
     ("nvmlDeviceCreateGpuInstanceWithPlacement", (0, 0)),
     ("nvmlGpuInstanceGetComputeInstanceProfileInfo", (1, 0)),
