@@ -18,6 +18,7 @@ mod namespaces;
 mod oci;
 mod other_drivers;
 mod params;
+mod parent;
 mod profile;
 mod redirect;
 mod report;

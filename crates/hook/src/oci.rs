@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Warnings};
+use crate::{Error, Warnings, parent};
 
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -61,7 +61,14 @@ pub(crate) struct Linux {
 
 impl State {
     pub(crate) fn read(input: impl Read) -> Result<Self, Error> {
-        read_json(input).map_err(bad_state)
+        let mut state: Self = read_json(input).map_err(bad_state)?;
+        // crun gives its working directory, which it loses while it prepares mounts for a user namespace.
+        if state.bundle == Path::new("/")
+            && let Some(bundle) = parent::path_after("--bundle")
+        {
+            state.bundle = bundle;
+        }
+        Ok(state)
     }
 
     /// The container's first process, in the runtime's PID namespace.

@@ -3,16 +3,19 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
 use crate::oci::Mount;
+use crate::parent;
 
 /// Its files are opened in advance, since the hook gives up the right to open them.
 pub(crate) struct Reporter {
     is_discarded: bool,
     outputs: Vec<File>,
+    /// Podman shows the one entry of this log, and only if there are several, what the runtime has printed.
+    runtimes_log: Option<File>,
 }
 
 impl Reporter {
@@ -21,7 +24,10 @@ impl Reporter {
         let null = Path::new("/dev/null").metadata().map(|null| null.rdev()).ok();
         let is_discarded =
             rustix::fs::fstat(rustix::stdio::stderr()).is_ok_and(|own| Some(own.st_rdev) == null);
-        Self { is_discarded, outputs: is_discarded.then(runtimes_stderr).into_iter().flatten().collect() }
+        let open = |path: Option<PathBuf>| append_to(&path?, OFlags::empty());
+        let stderr = is_discarded.then(|| open(parent::directory().map(|process| process.join("fd/2"))));
+        let log = is_discarded.then(|| open(parent::path_after("--log")));
+        Self { is_discarded, outputs: stderr.into_iter().flatten().collect(), runtimes_log: log.flatten() }
     }
 
     /// containerd shows only crun's last line, but the kubelet adds the termination log to the container's status.
@@ -32,17 +38,13 @@ impl Reporter {
 
     pub(crate) fn report(self, message: &str) {
         eprint!("{message}");
+        if let Some(mut log) = self.runtimes_log {
+            let _ = writeln!(log, "{}", serde_json::json!({"level": "error", "msg": message.trim_end()}));
+        }
         for mut output in self.outputs {
             let _ = output.write_all(message.as_bytes());
         }
     }
-}
-
-fn runtimes_stderr() -> Option<File> {
-    // Unlike getppid, this numbers the parent as /proc does, also from inside a PID namespace.
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();
-    append_to(format!("/proc/{parent}/fd/2").as_ref(), OFlags::empty())
 }
 
 /// The kubelet makes it as `pods/<UID>/containers/<name>/<random>`, wherever the pod has it mounted.
