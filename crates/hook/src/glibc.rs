@@ -17,6 +17,14 @@ pub(crate) struct Loader {
     /// Its own directory, in which it looks last.
     pub(crate) directory: PathBuf,
     pub(crate) reads_cache: bool,
+    /// Otherwise it only lies in a store that the pod has mounted.
+    pub(crate) is_used: bool,
+}
+
+impl Loader {
+    pub(crate) fn is_in_a_store(&self) -> bool {
+        STORES.iter().any(|store| self.directory.starts_with(store))
+    }
 }
 
 /// None in a musl image or a static one.
@@ -29,14 +37,21 @@ pub(crate) fn loaders(rootfs: &Rootfs, machine: Machine, search: &SearchPath) ->
         let glibcs = packages.into_iter().filter(|package| package.contains("-glibc")).take(MAX_IN_A_STORE);
         glibcs.map(move |package| Path::new(store).join(package).join("lib").join(name))
     };
-    let paths = [usual.into()].into_iter().chain(of_program).chain(STORES.into_iter().flat_map(in_store));
+    let named = [usual.into()].into_iter().chain(of_program).map(|path| (path, true));
+    let paths = named.chain(STORES.into_iter().flat_map(in_store).map(|path| (path, false)));
 
     let mut loaders = Vec::<Loader>::new();
-    for file in paths.filter_map(|path| rootfs.root.resolve(path).ok()) {
+    for (file, is_named) in
+        paths.filter_map(|(path, is_named)| Some((rootfs.root.resolve(path).ok()?, is_named)))
+    {
         let directory = file.path().parent().unwrap_or(file.path());
         if loaders.iter().all(|known| known.directory != directory) {
             let reads_cache = file.read(MAX_LOADER_BYTES).is_ok_and(|bytes| names_the_cache(&bytes));
-            loaders.push(Loader { directory: directory.into(), reads_cache });
+            loaders.push(Loader {
+                directory: directory.into(),
+                reads_cache,
+                is_used: is_named || rootfs.is_image(&file),
+            });
         }
     }
     loaders

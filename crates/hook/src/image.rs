@@ -31,19 +31,22 @@ impl Image<'_> {
         let found = self.link_libraries(loaders, is_cached, warnings);
 
         let mut others = OtherDrivers::new(self.rootfs, self.volume, self.libraries);
-        let mut first: Vec<PathBuf> = self.search.before_cache().map(PathBuf::from).collect();
+        let mut first = self.search.of_program.clone();
         let mut later = other_drivers::usual_directories(self.volume.manifest.machine);
         if is_cached { &mut later } else { &mut first }.extend(cached_elsewhere);
         let mut alone = Ok(());
         for directory in first {
-            alone = alone.and(others.replace_in(&directory, warnings));
+            alone = alone.and(others.replace_in(&directory, &[], warnings));
+        }
+        for (at, directory) in self.search.variable.iter().enumerate() {
+            alone = alone.and(others.replace_in(directory, &self.search.variable[..at], warnings));
         }
         for directory in later {
-            let replaced = others.replace_in(&directory, warnings);
+            let replaced = others.replace_in(&directory, &[], warnings);
             warnings.0.extend(replaced.err());
         }
         found.and(alone.map_err(|reason| {
-            format!("{reason}. Take that directory off LD_LIBRARY_PATH, or remove the mount")
+            format!("{reason}. Take that directory off LD_LIBRARY_PATH or the program's RUNPATH, or remove the mount")
         }))
     }
 
@@ -88,7 +91,10 @@ impl Image<'_> {
             Err(_) if !needs_links => false,
             _ => warnings.note(format_args!("link {NIX_DRIVER_DIRECTORY}"), for_nix),
         };
-        match unserved.iter().find(|loader| loader.reads_cache || !is_for_nix) {
+        // Nix gives that RUNPATH to whatever uses CUDA, which the first program need not be.
+        let is_searched = search.before_cache().any(|directory| directory == Path::new(NIX_DRIVER_DIRECTORY));
+        let is_served = |loader: &Loader| is_for_nix && (is_searched || loader.is_in_a_store());
+        match unserved.iter().find(|loader| loader.is_used && !is_served(loader)) {
             None => Ok(()),
             Some(loader) => Err(format!(
                 "the loader in {} can't be told where the driver is ({}). Add {}/lib64 to LD_LIBRARY_PATH",

@@ -78,7 +78,18 @@ pub(crate) fn programs(rootfs: &Rootfs, volume: &Volume, search_path: &str, warn
         ["/usr/bin", "/bin", "/usr/local/bin"].into_iter().filter(|usual| on_path().any(|d| d == *usual));
     let mut result = Ok(());
     for directory in usual.chain(on_path()).chain(["/usr/bin"]) {
-        let links = volume.manifest.names_in("bin").map(|name| (name, format!("{}/bin/{name}", volume.path)));
+        // A program that the pod mounts there stays the one that runs.
+        let is_mounted = |name: &&str| {
+            rootfs
+                .root
+                .resolve(Path::new(directory).join(name))
+                .is_ok_and(|file| !rootfs.is_image(&file) && !volume.holds(rootfs, &file))
+        };
+        let links = volume
+            .manifest
+            .names_in("bin")
+            .filter(|name| !is_mounted(name))
+            .map(|name| (name, format!("{}/bin/{name}", volume.path)));
         result = link_all(rootfs, directory, links);
         if result.is_ok() {
             break;

@@ -14,7 +14,8 @@ const SANDBOX_ID_LENGTH: usize = 64;
 
 pub(crate) fn run(reporter: &mut Reporter, warnings: &mut Warnings) -> Result<(), Error> {
     let state = State::read(io::stdin().lock())?;
-    let ((root, config), pid) = (state.container(warnings)?, state.pid()?);
+    // Without the configuration, the engine's /dev/shm could not be told from a pod's.
+    let (config, (root, _), pid) = (state.config()?, state.container(warnings)?, state.pid()?);
     reporter.add_termination_log(&config.mounts);
     let has_host_ipc = namespaces::other_than_ours(pid, "ipc").map_err(Error::Namespaces)?.is_none();
     let rootfs = namespaces::enter(pid, &root, &config)?;

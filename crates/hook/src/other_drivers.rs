@@ -4,7 +4,7 @@
 //! loader is likely to search, each of their names is made to lead to the library that the hook chose.
 
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use driver_volume::elf::{Elf, Machine};
@@ -40,21 +40,28 @@ impl<'a> OtherDrivers<'a> {
     }
 
     /// Tries every name in a directory, and returns the first that would still load another version.
-    pub(crate) fn replace_in(&mut self, path: &Path, warnings: &mut Warnings) -> Result<(), String> {
+    /// The loader searches the directories `earlier` before it.
+    pub(crate) fn replace_in(
+        &mut self,
+        path: &Path,
+        earlier: &[PathBuf],
+        warnings: &mut Warnings,
+    ) -> Result<(), String> {
         let Some(directory) = self.rootfs.root.resolve(path).ok().filter(Entry::is_directory) else {
             return Ok(());
         };
         if !self.visited.insert(directory.path().into()) || self.volume.holds(self.rootfs, &directory) {
             return Ok(());
         }
-        let names = match directory.list() {
-            // Then the container can't read it either.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(()),
-            other => other.map_err(|cause| format!("cannot list {}: {cause}", path.display()))?,
-        };
+        // A mount may be a huge or slow volume, in which nothing could be removed anyway.
+        let listed = self.rootfs.is_image(&directory).then(|| directory.list().ok()).flatten();
+        let chosen = self.chosen.iter().map(|library| library.name.clone());
+        let names = listed.unwrap_or_else(|| {
+            BTreeSet::from_iter(chosen.chain(VARIANTS.map(String::from))).into_iter().collect()
+        });
         let mut result = Ok(());
         for variant in VARIANTS.iter().filter(|variant| names.iter().any(|name| variant.starts_with(name))) {
-            result = result.and(self.replace_in(&directory.path().join(variant), warnings));
+            result = result.and(self.replace_in(&directory.path().join(variant), earlier, warnings));
         }
         for name in names.iter().filter(|name| self.may_be_the_drivers(name)) {
             let Err(cause) = self.replace(&directory, name) else { continue };
@@ -63,8 +70,10 @@ impl<'a> OtherDrivers<'a> {
                 path.join(name).display(),
                 self.volume.manifest.driver_version
             );
-            // Only a linker asks for a name without a version, and CUDA's stubs have just those.
-            if name.ends_with(".so") {
+            // Only a linker asks for a name without a version, and CUDA's stubs have just those. One with another
+            // driver's version is asked for only by that driver.
+            let is_unasked = name.ends_with(".so") || DriverVersion::of_library(name).is_some();
+            if is_unasked || earlier.iter().any(|directory| self.is_chosen(&directory.join(name))) {
                 warnings.0.push(complaint);
             } else {
                 result = result.and(Err(complaint));
@@ -76,8 +85,25 @@ impl<'a> OtherDrivers<'a> {
     /// The EGL platform libraries have versions of their own, and work with any driver.
     fn may_be_the_drivers(&self, name: &str) -> bool {
         let has_prefix = ["libnvidia-", "libcudadebugger."].iter().any(|prefix| name.starts_with(prefix));
-        let is_chosen = || self.chosen.iter().any(|library| library.name == name);
-        !name.starts_with("libnvidia-egl-") && (has_prefix || is_chosen())
+        let is_chosen = || {
+            self.with_stem_of(name)
+                .any(|library| library.name == name || DriverVersion::of_library(name).is_some())
+        };
+        name.starts_with("lib") && !name.starts_with("libnvidia-egl-") && (has_prefix || is_chosen())
+    }
+
+    fn with_stem_of(&self, name: &str) -> impl Iterator<Item = &Library> {
+        let stem = name.find(".so").map(|end| &name[..end + ".so".len()]);
+        self.chosen.iter().filter(move |library| stem.is_some_and(|stem| library.name.starts_with(stem)))
+    }
+
+    /// Whether a path leads to one of the chosen libraries.
+    fn is_chosen(&self, path: &Path) -> bool {
+        let root = &self.rootfs.root;
+        root.resolve(path).is_ok_and(|file| {
+            self.with_stem_of(file.name())
+                .any(|library| root.resolve(&library.path).is_ok_and(|it| is_same(&it, &file)))
+        })
     }
 
     fn replace(&self, directory: &Entry, name: &str) -> io::Result<()> {
@@ -90,12 +116,12 @@ impl<'a> OtherDrivers<'a> {
         let library =
             self.chosen.iter().find(|library| library.name == name && Some(library.machine) == machine);
         let Some(library) = library else {
-            // The chosen driver lacks this part, and must not pick up another driver's.
+            // The chosen driver must not pick up another's part, and `ldconfig` would link another's file again.
             let is_of_another = DriverVersion::of_library(file.name())
                 .is_some_and(|version| version != self.volume.manifest.driver_version);
-            let is_found_by_soname = DriverVersion::of_library(name).is_none();
-            let must_go =
-                is_of_another && is_found_by_soname && machine == Some(self.volume.manifest.machine);
+            let must_go = is_of_another
+                && machine == Some(self.volume.manifest.machine)
+                && !self.is_chosen(file.path());
             return if must_go { self.rootfs.directory(directory.path())?.remove(name) } else { Ok(()) };
         };
         let wanted = root.resolve(&library.path).ok();
@@ -111,9 +137,22 @@ impl<'a> OtherDrivers<'a> {
 
 /// A pod may mount the host's own files, of which the volume is a copy.
 fn is_copy(wanted: &Entry, file: &Entry) -> bool {
-    let size = |entry: &Entry| entry.descriptor_path().metadata().map(|found| found.len()).ok();
     match [wanted, file].map(|entry| DriverVersion::of_library(entry.name())) {
         [Some(wanted), Some(found)] => wanted == found,
-        _ => size(wanted) == size(file),
+        _ => has_same_content(wanted, file).unwrap_or(false),
+    }
+}
+
+fn has_same_content(one: &Entry, other: &Entry) -> io::Result<bool> {
+    const BLOCK_BYTES: u64 = 1 << 20;
+    let files = [one.open()?, other.open()?];
+    loop {
+        let mut blocks = [Vec::new(), Vec::new()];
+        for (file, block) in files.iter().zip(&mut blocks) {
+            file.take(BLOCK_BYTES).read_to_end(block)?;
+        }
+        if blocks[0] != blocks[1] || blocks[0].is_empty() {
+            return Ok(blocks[0] == blocks[1]);
+        }
     }
 }

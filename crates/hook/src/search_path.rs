@@ -20,7 +20,7 @@ pub(crate) struct SearchPath {
     /// `LD_LIBRARY_PATH`.
     pub(crate) variable: Vec<PathBuf>,
     /// The RPATH or RUNPATH of the container's first program.
-    of_program: Vec<PathBuf>,
+    pub(crate) of_program: Vec<PathBuf>,
     /// That program's loader.
     pub(crate) interpreter: Option<String>,
 }

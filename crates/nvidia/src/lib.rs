@@ -19,7 +19,8 @@ pub use fabric::{Channels, Fabric, Unregistered};
 pub use inventory::{Gpu, Inventory, Remap};
 pub use kernel::{Capability, DeviceNumber, Kernel, Majors};
 pub use mig::{
-    ComputeInstance, GpuInstance, Mig, MigEditor, MigError, MigProfile, Partition, Placement, Resources,
+    ComputeInstance, Effort, GpuInstance, Mig, MigEditor, MigError, MigProfile, Partition, Placement,
+    Resources,
 };
 pub use nvml::{Deadlines, Exchange, Nvml, NvmlError, Transcript, serve_worker};
 pub use pci::PciAddress;

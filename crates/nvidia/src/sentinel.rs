@@ -17,6 +17,8 @@ const IN_TURN_LIMIT: Duration = Duration::from_millis(500);
 const ROUND_LIMIT: Duration = Duration::from_secs(1);
 /// How soon a GPU is watched again after its mode change.
 const RETURN_INTERVAL: Duration = Duration::from_millis(100);
+/// A GPU that did not say where an instance is, is not asked for this long, so that its XIDs hold up no others.
+const LOCATE_PAUSE: Duration = Duration::from_secs(60);
 /// Two of these fit between two pulses.
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
 const FIRST_CONFIRMATION_PAUSE: Duration = Duration::from_secs(30);
@@ -52,6 +54,12 @@ pub struct Sentinel {
     released: Vec<Gpu>,
     /// The one question that each GPU has yet to answer, by index, and whether that is its subscription.
     pending: BTreeMap<u32, (Ticket, bool)>,
+    /// The questions for XIDs that a mode change has interrupted. Their answers may have some.
+    listening: Vec<Ticket>,
+    /// When each GPU last failed to say where an instance is, by index.
+    unlocated_at: BTreeMap<u32, Instant>,
+    /// Whether a mode change needs the whole node, and the last signs are given.
+    is_over: bool,
     /// Signs that are not yet reported.
     early: Vec<Sign>,
     next_pulse: Instant,
@@ -69,7 +77,7 @@ impl Sentinel {
     /// Starts the next watch before it ends this one, so that no XID falls between them. Also returns
     /// this one's last signs.
     pub fn hand_over(
-        self,
+        mut self,
         nvml: &Nvml,
         library: &Path,
         gpus: &[Gpu],
@@ -80,7 +88,7 @@ impl Sentinel {
             }
             other => other,
         };
-        (self.end(), next)
+        (self.last_signs(), next)
     }
 
     /// Waits for the subscriptions as long as for a query, or else for `limit`.
@@ -100,6 +108,9 @@ impl Sentinel {
             gpus,
             released: Vec::new(),
             pending: BTreeMap::new(),
+            listening: Vec::new(),
+            unlocated_at: BTreeMap::new(),
+            is_over: false,
             early: Vec::new(),
             next_pulse: Instant::now(),
             all_have_answered: false,
@@ -129,15 +140,18 @@ impl Sentinel {
         gpu.pci_address.is_some_and(|address| self.session.sees_a_switch_of(address))
     }
 
-    /// Its last signs.
-    fn end(mut self) -> Vec<Sign> {
+    fn last_signs(&mut self) -> Vec<Sign> {
+        self.is_over = true;
         self.session.stop_making_way();
         let xids = self.xids(Duration::ZERO).unwrap_or_default();
-        [self.early, xids].concat()
+        [std::mem::take(&mut self.early), xids].concat()
     }
 
     /// Returns within a few seconds. After an error the watch is over.
     pub fn signs(&mut self) -> Result<Vec<Sign>, NvmlError> {
+        if self.is_over {
+            return Err(NvmlError::MadeWay);
+        }
         let has_one_back = self.released.iter().any(|gpu| !self.is_switching(gpu));
         match if has_one_back { Err(NvmlError::MadeWay) } else { self.round() } {
             Err(NvmlError::MadeWay) => {
@@ -145,8 +159,10 @@ impl Sentinel {
                     &self.nvml,
                     &self.library,
                     [&self.gpus[..], &self.released].concat(),
-                )?;
-                Ok(std::mem::replace(self, next).end())
+                );
+                let last = self.last_signs();
+                next.into_iter().for_each(|next| *self = next);
+                Ok(last)
             }
             signs => signs,
         }
@@ -218,8 +234,20 @@ impl Sentinel {
     }
 
     fn xids(&mut self, wait: Duration) -> Result<Vec<Sign>, NvmlError> {
-        let xids: Vec<XidFacts> = self.session.ask(Request::Xids { wait })?;
-        Ok(xids.iter().filter_map(|xid| self.trace(xid)).collect())
+        self.listening.extend(self.session.send(vec![Request::Xids { wait }])?);
+        let limit = wait + self.session.deadlines().query;
+        self.session.wait(&Vec::from_iter(&self.listening), limit)?;
+        let (mut xids, mut failure) = (Vec::<XidFacts>::new(), None);
+        for ticket in std::mem::take(&mut self.listening) {
+            match self.session.take::<Vec<_>>(&ticket).unwrap_or(Err(NvmlError::Hung(limit))) {
+                Ok(more) => xids.extend(more),
+                Err(error) => failure = Some(error),
+            }
+        }
+        match failure.filter(|_| xids.is_empty()) {
+            Some(error) => Err(error),
+            None => Ok(xids.iter().filter_map(|xid| self.trace(xid)).collect()),
+        }
     }
 
     /// An XID whose instance can't be found counts against the whole GPU.
@@ -227,9 +255,13 @@ impl Sentinel {
         let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?;
         let locate = |instance_id| {
             let request = Request::Locate { index: gpu.index, instance_id };
-            let is_answering = !self.pending.contains_key(&gpu.index);
-            let asked =
-                is_answering.then(|| self.session.ask_briefly(request, PULSE_INTERVAL)?.ok()).flatten();
+            let is_paused = self.unlocated_at.get(&gpu.index).is_some_and(|at| at.elapsed() < LOCATE_PAUSE);
+            let is_answering = !is_paused && !self.pending.contains_key(&gpu.index);
+            let asked = is_answering.then(|| self.session.ask_briefly(request, PULSE_INTERVAL));
+            if let Some(None) = asked {
+                self.unlocated_at.insert(gpu.index, Instant::now());
+            }
+            let asked = asked.flatten().and_then(Result::ok);
             let known = gpu.mig.instances.iter().find(|instance| instance.id == instance_id);
             asked.or(known.map(|instance| instance.placement))
         };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use driver_volume::{Search, Store, Volume};
 use gpu_sim::model::fabric::Fabric;
-use gpu_sim::model::state::{OPENED, State};
+use gpu_sim::model::state::{HANGING, OPENED, State};
 use gpu_sim::{Effect, Hardware, Node, Nvlink, Process};
 use nvidia::{
     ComputeMode, Deadlines, GpuUsage, Inventory, Kernel, MigEditor, Nvml, NvmlError, Sentinel, SettingError,
@@ -192,10 +192,75 @@ fn a_change_to_one_gpu_opens_no_other() {
     let host = Host::new(3, Nvlink::All);
     host.inventory(&host.nvml);
     std::fs::remove_dir_all(host.node.root().join(OPENED)).unwrap();
-    MigEditor::new(&host.nvml, &host.library(), &host.uuids[1]).set_mode(true, LIMIT).unwrap();
+    MigEditor::new(&host.nvml, &host.library(), &host.uuids[1])
+        .set_mode(true, nvidia::Effort { patience: LIMIT, may_stop_the_watch: false })
+        .unwrap();
     host.settings(1).set_compute_mode(ComputeMode::Prohibited).unwrap();
     assert_eq!(
         ["0", "1", "2"].map(|gpu| host.node.root().join(OPENED).join(gpu).exists()),
         [false, true, false]
     );
+}
+
+impl Host {
+    /// Calls a watch until it has given this XID.
+    fn xids_until(&self, watch: &mut Sentinel, last: u64) {
+        let mut codes = Vec::new();
+        for _ in 0..100 {
+            let signs = watch.signs().unwrap().into_iter();
+            codes.extend(
+                signs.filter_map(|sign| if let Sign::Xid { code, .. } = sign { Some(code) } else { None }),
+            );
+            if codes.contains(&last) {
+                return;
+            }
+        }
+        panic!("XID {last} is not among {codes:?}");
+    }
+}
+
+#[test]
+fn an_xid_that_comes_while_the_watch_makes_way_for_another_gpu_is_not_lost() {
+    let host = Host::new(2, Nvlink::None);
+    let mut watch = Sentinel::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
+    watch.signs().unwrap();
+    let (library, effort) =
+        (host.library(), nvidia::Effort { patience: 10 * LIMIT, may_stop_the_watch: false });
+    let mut editor = MigEditor::new(&host.nvml, &library, &host.uuids[0]);
+    editor.look().unwrap();
+    // The next watch stops at its start, when the earlier one has been interrupted.
+    host.node.fail("nvmlInitWithFlags", Effect::Hang, None).unwrap();
+    std::thread::scope(|scope| {
+        let switch = scope.spawn(|| editor.set_mode(true, effort));
+        scope.spawn(|| {
+            while !host.node.root().join(HANGING).exists() {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            host.node.xid(1, 48).unwrap();
+            std::thread::sleep(Duration::from_millis(300));
+            host.node.update(|state| state.faults.clear()).unwrap();
+        });
+        host.xids_until(&mut watch, 48);
+        switch.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_gpu_that_does_not_say_where_an_instance_is_holds_up_no_xids() {
+    let host = Host::new(2, Nvlink::None);
+    host.node.partition(0, "7g.80gb").unwrap();
+    let mut watch = Sentinel::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
+    host.node.fail("nvmlDeviceGetGpuInstanceById", Effect::Hang, None).unwrap();
+    host.node.xid_in(0, Some(0), 13).unwrap();
+    host.xids_until(&mut watch, 13);
+    host.node.update(|state| state.faults[0].effect = Effect::Unknown).unwrap();
+
+    // A hung call keeps writing this file, so it shows whether the GPU is asked again.
+    host.node.xid_in(0, Some(0), 31).unwrap();
+    host.xids_until(&mut watch, 31);
+    std::fs::remove_file(host.node.root().join(HANGING)).unwrap();
+    host.node.update(|state| state.faults[0].effect = Effect::Hang).unwrap();
+    host.node.xid_in(0, Some(0), 43).unwrap();
+    host.xids_until(&mut watch, 43);
+    assert!(!host.node.root().join(HANGING).exists());
 }

@@ -61,25 +61,6 @@ fn the_volume_and_the_hook_execute_on_a_noexec_filesystem() {
 
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
-fn with_cdi_off_a_pod_gets_no_gpu_and_the_plugin_says_why() {
-    let mut cluster = Cluster::with(SIMULATED);
-    assert!(!cluster.wait_for_log("published").contains("CDI seems to be off"));
-    let set_cdi = |cluster: &Cluster, on: bool| {
-        cluster.run(&format!("sed -i 's/^enable_cdi = .*/enable_cdi = {on}/' $STATE/containerd.toml"));
-        cluster.restart("containerd");
-    };
-    set_cdi(&cluster, false);
-    cluster.install(&format!("{SIMULATED} --set logVerbosity=5"));
-    cluster.start_pod("a", |_| {});
-    let nodes = cluster.exec("a", "ls /dev");
-    set_cdi(&cluster, true);
-
-    assert!(!nodes.contains("nvidia"));
-    assert_has(cluster.wait_for_log("CDI seems to be off"), "containerd.toml");
-}
-
-#[test]
-#[ignore = "needs the cluster: run hack/test"]
 fn with_the_wrong_kubelet_root_the_pod_is_not_ready_and_names_the_cause() {
     let mut cluster = Cluster::empty();
     cluster

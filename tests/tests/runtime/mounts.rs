@@ -87,3 +87,36 @@ fn two_daemons_in_one_container_fail_the_start() {
     ["a", "b"].into_iter().for_each(|daemon| drop(add_mps(&mut container, daemon)));
     assert_has(container.refusal(), "its claims have 2 daemons");
 }
+
+#[test]
+#[ignore = "needs root: run hack/test"]
+fn a_program_that_the_pod_mounts_stays_the_one_that_runs() {
+    let [mut container, _] = on_each_runtime();
+    container.config["process"]["env"] = json!(["PATH=/usr/local/bin:/usr/bin"]);
+    let own = container.rootfs().with_file_name("own");
+    write(&own, "");
+    container.mount(&own, "/usr/bin/nvidia-smi", "ro");
+    assert_eq!(container.sh("ls /usr/local/bin 2>/dev/null; stat -c %s /usr/bin/nvidia-smi"), "0");
+}
+
+#[test]
+#[ignore = "needs root: run hack/test"]
+fn a_directory_of_the_host_is_read_only_in_a_user_namespace_or_outside_one() {
+    for in_user_namespace in [false, true] {
+        for mut container in on_each_runtime() {
+            let hosts = container.rootfs().with_file_name("udev");
+            write(hosts.join("data"), "the host's");
+            container.mount(&hosts, &Setup::staged_file("/run/udev"), "ro");
+            ["--bind", "/run/udev"]
+                .into_iter()
+                .for_each(|word| container.push("/hooks/createRuntime/0/args", word.into()));
+            if in_user_namespace {
+                container.add_user_namespace();
+            }
+            assert_has(
+                container.sh("cat /run/udev/data; touch /run/udev/a 2>&1 || true"),
+                "the host'stouch: /run/udev/a: Read-only",
+            );
+        }
+    }
+}

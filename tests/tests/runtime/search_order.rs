@@ -102,7 +102,9 @@ fn where_the_hosts_libcuda_is_chosen_the_images_never_loads() {
                 loaded.contains(HOSTS_CUDA) && loaded.matches("cuInit").count() == 1,
                 "{directory}: {loaded}"
             );
-            assert_has(container.sh("cat /etc/ld.so.conf.d/00*"), "libcuda: the host's 550");
+            let later = container.sh(&format!("ldconfig {directory}; {LOAD}; cat /etc/ld.so.conf.d/00*"));
+            assert_has(&later, HOSTS_CUDA);
+            assert_has(later, "libcuda: the host's 550");
         }
     }
 }
@@ -143,6 +145,45 @@ fn another_drivers_library_in_a_pods_mount_fails_the_start_and_a_copy_of_the_hos
     testkit::write(mounted.join("libcuda.so.1"), "another driver's");
     assert_has(container.refusal(), "libcuda.so.1 is not the library of this node's");
 
-    fs::copy(crate::real_volume(550).join("lib64/libcuda.so.1"), mounted.join("libcuda.so.1")).unwrap();
+    let mut library = fs::read(crate::real_volume(550).join("lib64/libcuda.so.1")).unwrap();
+    *library.last_mut().unwrap() ^= 1;
+    fs::write(mounted.join("libcuda.so.1"), &library).unwrap();
+    assert_has(container.refusal(), "libcuda.so.1 is not the library of this node's");
+
+    *library.last_mut().unwrap() ^= 1;
+    fs::write(mounted.join("libcuda.so.1"), library).unwrap();
     assert_has(container.sh("dlopen libcuda.so.1"), HOSTS_CUDA);
+}
+
+#[test]
+#[ignore = "needs root: run hack/test"]
+fn a_mount_on_the_search_path_is_no_obstacle_if_it_comes_after_the_driver_or_is_only_large() {
+    let mut container = container_of("base");
+    let [stale, large] = ["/stale", "/data"].map(|place| container.add_volume(place));
+    testkit::write(stale.join("libcuda.so.1"), "another driver's");
+    stdout_of(Command::new("sh").args(["-ec", "seq 100001 | xargs touch"]).current_dir(large));
+    container.push("/process/env", "LD_LIBRARY_PATH=/data:/usr/local/nvidia/lib64:/stale".into());
+    assert_has(container.sh("dlopen libcuda.so.1"), HOSTS_CUDA);
+}
+
+#[test]
+#[ignore = "needs root: run hack/test"]
+fn a_loader_in_a_mount_fails_the_start_only_if_it_is_used_and_nothing_leads_it_to_the_driver() {
+    let store = nix_image("");
+    let with = |place: &str, linker_flags: &str| {
+        let mut container = container_of("base");
+        container.mount(&store.rootfs().join(&NIX_GLIBC[1..]), place, "ro");
+        in_root(&container, &format!("cc $0 -o usr/bin/dlopen -Wl,-rpath,{place} {linker_flags}"));
+        container
+    };
+    let mut unused = with(NIX_GLIBC, "");
+    unused.add_volume("/run");
+    assert_has(unused.sh("dlopen libcuda.so.1"), HOSTS_CUDA);
+
+    let mut used = with("/opt/glibc", "-Wl,-I/opt/glibc/ld-linux-x86-64.so.2");
+    let output = used.command(&["dlopen", "libcuda.so.1"]).output().unwrap();
+    assert_has(
+        String::from_utf8_lossy(&output.stderr),
+        "the loader in /opt/glibc can't be told where the driver is",
+    );
 }

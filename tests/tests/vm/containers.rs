@@ -3,7 +3,7 @@ use std::process::Command;
 use testkit::{assert_has, stdout_of, write};
 
 use crate::engine::Setting::{Mount, NonRoot, ReadOnly, UserNamespace, Variable};
-use crate::engine::{STACKS, Setting, around_a_reload, container};
+use crate::engine::{Engine, STACKS, Setting, around_a_reload, container};
 use crate::node::Node;
 
 /// With no module behind it, a node that may be opened gives "No such device or address".
@@ -82,6 +82,10 @@ fn a_container_in_which_cuda_could_not_load_does_not_start_and_its_user_is_told_
     for stack in STACKS {
         let output = container(&node, stack, &settings, "true").output().unwrap();
         assert!(!output.status.success(), "{stack:?}");
+        // There the reason goes to the kubelet, as the cluster's tests show.
+        if stack == (Engine::Containerd, "crun") {
+            continue;
+        }
         assert_has(
             String::from_utf8_lossy(&output.stderr),
             "/stale/libcuda.so.1 is not the library of this node's",

@@ -9,7 +9,7 @@ use kubelet_plugin::ClaimRef;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::Record;
+use super::{Pod, Record};
 use crate::host::{pod_of, processes};
 
 const MAX_STATE_BYTES: u64 = 64 << 20;
@@ -104,6 +104,13 @@ impl Census {
     fn runs(&self, record: &Record) -> bool {
         let later = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
         record.pods.iter().map(|pod| &pod.uid).chain(later).any(|pod| self.running.contains(pod))
+    }
+
+    /// The claim's pods that only the kubelet knows. Their UIDs stand in for their names.
+    pub fn unrecorded_pods(&self, record: &Record) -> Vec<Pod> {
+        let all = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
+        let unrecorded = all.filter(|uid| record.pods.iter().all(|pod| pod.uid != **uid));
+        unrecorded.map(|uid| Pod { name: uid.clone(), uid: uid.clone() }).collect()
     }
 
     fn known(&self, record: &Record) -> Option<&KubeletClaim> {

@@ -30,7 +30,7 @@ pub use files::ClaimFiles;
 use kubelet_plugin::{ClaimError, Claims, OwnNode};
 pub use ledger::{Ledger, StateError, replace};
 use locks::Lock;
-pub use partitions::MODE_PATIENCE;
+pub use partitions::FULL_EFFORT;
 use plan::Refusal;
 pub use record::{HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage, Unreadable};
 pub use seal::checksum;

@@ -7,17 +7,17 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use nvidia::{GpuInstance, Kernel, Mig, MigEditor, MigError, NvmlError};
+use nvidia::{Effort, GpuInstance, Kernel, Mig, MigEditor, MigError, NvmlError};
 
 use super::record::{HeldPartition, OnDemand, Stage};
 use super::{Ledger, Record, StateError};
 use crate::node::Node;
 use crate::specs::edits;
 
-/// How long a mode change waits for the node's other NVML work. The kubelet gives a call 45 s.
-pub const MODE_PATIENCE: Duration = Duration::from_secs(30);
-/// The same when nobody is waiting for the change yet.
-const RESTORE_PATIENCE: Duration = Duration::from_secs(3);
+/// For a mode change that someone is waiting for. The kubelet gives a call 45 s.
+pub const FULL_EFFORT: Effort = Effort { patience: Duration::from_secs(30), may_stop_the_watch: true };
+/// For one that is only a head start.
+const LIGHT_EFFORT: Effort = Effort { patience: Duration::from_secs(3), may_stop_the_watch: false };
 
 pub struct Partitioner<'a> {
     ledger: &'a Ledger,
@@ -38,7 +38,7 @@ impl<'a> Partitioner<'a> {
             let device = &record.devices[at];
             match &device.partition {
                 _ if device.admin_access || device.channel.is_some() => Ok(()),
-                None => self.make_whole(&device.uuid, MODE_PATIENCE).map_err(about(&device.name)),
+                None => self.make_whole(&device.uuid, FULL_EFFORT).map_err(about(&device.name)),
                 Some(HeldPartition { on_demand: None, .. }) => Ok(()),
                 Some(_) => self.make(record, at, &mut made_now),
             }
@@ -121,7 +121,7 @@ impl<'a> Partitioner<'a> {
             }
             if !mig.enabled {
                 self.ledger.set_mode_is_ours(&device.uuid, true)?;
-                self.switch(&mut gpu, &device.uuid, true, MODE_PATIENCE).map_err(&failed)?;
+                self.switch(&mut gpu, &device.uuid, true, FULL_EFFORT).map_err(&failed)?;
             }
             self.advance(record, at, Stage::Creating)?;
             if let Err(error) = gpu.create(on_demand.profile_id, placement) {
@@ -189,7 +189,7 @@ impl<'a> Partitioner<'a> {
     }
 
     /// The node's last look may be older than our own switch, which is why that leaves a mark.
-    fn make_whole(&self, uuid: &str, patience: Duration) -> Result<(), MigError> {
+    fn make_whole(&self, uuid: &str, effort: Effort) -> Result<(), MigError> {
         if !self.ledger.mode_is_ours(uuid) && self.node.inventory.gpu(uuid).is_none_or(|gpu| !gpu.mig.enabled)
         {
             return Ok(());
@@ -198,7 +198,7 @@ impl<'a> Partitioner<'a> {
         if !gpu.look()?.instances.is_empty() {
             return Err(MigError::Unusable("someone else has partitioned it; recreate the pod".into()));
         }
-        self.switch(&mut gpu, uuid, false, patience)?;
+        self.switch(&mut gpu, uuid, false, effort)?;
         // At worst the next claim asks NVML once more.
         let _ = self.ledger.set_mode_is_ours(uuid, false);
         self.ledger.note_change();
@@ -207,7 +207,7 @@ impl<'a> Partitioner<'a> {
 
     fn restore_mode(&self, uuid: &str) -> Result<(), MigError> {
         let is_due = self.ledger.mode_is_ours(uuid) && self.editor(uuid).look()?.instances.is_empty();
-        if is_due { self.make_whole(uuid, RESTORE_PATIENCE) } else { Ok(()) }
+        if is_due { self.make_whole(uuid, LIGHT_EFFORT) } else { Ok(()) }
     }
 
     /// A GPU that turns out to need a reset is no longer offered in its other mode.
@@ -216,9 +216,9 @@ impl<'a> Partitioner<'a> {
         gpu: &mut MigEditor<'_>,
         uuid: &str,
         enabled: bool,
-        patience: Duration,
+        effort: Effort,
     ) -> Result<(), MigError> {
-        let switched = gpu.set_mode(enabled, patience);
+        let switched = gpu.set_mode(enabled, effort);
         if let Err(MigError::NeedsReset) = switched {
             let _ = self.ledger.note_mode_is_fixed(uuid, &self.node.boot_id);
         }

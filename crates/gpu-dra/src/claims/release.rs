@@ -70,8 +70,15 @@ impl Preparer {
         record.enter_boot(&files.boot_id());
         // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
         if self.containers.may_have_pods(&record)
-            && self.census().await.is_some_and(|census| census.may_run(&record))
+            && let Some(census) = self.census().await.filter(|census| census.may_run(&record))
         {
+            // The kubelet forgets the claim's pods as soon as its unprepare has returned.
+            let unrecorded = census.unrecorded_pods(&record);
+            if !unrecorded.is_empty() {
+                record.pods.extend(unrecorded);
+                let written = self.change(lock, move |files| files.ledger.write(&record)).await;
+                written.unwrap_or_else(|cause| tracing::warn!("cannot record the claim's pods: {cause}"));
+            }
             return Err(Error::StillRunning);
         }
         // Before the driver is needed: in maintenance, a daemon would keep the module from being unloaded.

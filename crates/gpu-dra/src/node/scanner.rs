@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use driver_volume::{Root, Stamp, Store};
+use driver_volume::{Root, Stamp, Store, StoreError};
 use nvidia::Nvml;
 
 use super::{
@@ -65,6 +65,12 @@ impl Scanner {
         self.volume_root.join("volumes")
     }
 
+    /// Returns its path. A claim's spec may name it before any driver is found.
+    pub fn install_hook(&self) -> Result<PathBuf, StoreError> {
+        let hook = self.volume_root.join(HOOK_FILE);
+        driver_volume::install_program(&self.hook_source, &hook).map(|()| hook)
+    }
+
     pub fn is_fresh(&self, look: &Freshness) -> bool {
         look.files.is_current()
             && look.hook.as_deref().is_none_or(Path::exists)
@@ -104,8 +110,7 @@ impl Scanner {
         )?;
         let volume = volume::choose(found, &Store::open(self.store_directory())?, warnings)?;
         ["", "bin", "lib", "lib64"].iter().for_each(|directory| files.add(volume.path().join(directory)));
-        let hook = self.volume_root.join(HOOK_FILE);
-        driver_volume::install_program(&self.hook_source, &hook)?;
+        let hook = self.install_hook()?;
 
         warnings.extend(host_dev::complete_own().err());
         let library = volume.path().join(NVML_LIBRARY);
@@ -160,11 +165,13 @@ impl Scanner {
         let root = self.options.driver_root();
         let find = |(place, is_socket): (&'static str, bool)| {
             let usual = place.strip_prefix("/var").unwrap_or(place);
-            files.add(root.join(&usual[1..]));
+            // A mount shows a directory's changes by itself, and udev's has one for each new pod.
+            let mut watch = |path: &Path| (!path.is_dir()).then(|| files.add(path));
+            watch(&root.join(&usual[1..]));
             let inside = Root::open(&root).ok()?;
             let found = inside.resolve(usual).or_else(|_| inside.resolve(place)).ok()?;
             let seen_at = root.join(found.path().strip_prefix("/").ok()?);
-            files.add(&seen_at);
+            watch(&seen_at);
             Some(HostFile { seen_at, place, is_socket })
         };
         sockets.chain(for_gds).filter_map(find).collect()

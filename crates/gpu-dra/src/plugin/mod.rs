@@ -123,6 +123,10 @@ async fn assemble(
     let enforcement = Enforcement::new(options, client, metrics.clone());
     let nvml = options.node.nvml().taking_turns_in(ledger.lock_directory());
     let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
+    if ledger.uids().is_ok_and(|claims| !claims.is_empty()) {
+        // The first look tries again, and reports a failure.
+        let _ = scanner.install_hook();
+    }
     let retention =
         Arc::new(Retention::new(directory.join("retired"), scanner.store_directory(), ledger.clone()));
     let specs = SpecDir::new(&options.cdi_root, options.cdi_format);

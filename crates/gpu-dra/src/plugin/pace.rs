@@ -48,7 +48,7 @@ impl Pace {
                 && node.holdings.renamed.is_empty()
         });
         self.looked_at = begun;
-        let Some(Node { inventory, .. }) = complete else {
+        let Some(Node { inventory, unregistered, .. }) = complete else {
             (self.life, self.trust) = (self.retry, self.retry);
             self.retry = LONGEST_RETRY.min(self.retry * 2);
             return;
@@ -56,6 +56,8 @@ impl Pace {
         self.retry = SHORTEST_PAUSE;
         self.life = match inventory {
             _ if faults.iter().any(|fault| inventory.gpu(&fault.site.gpu).is_some()) => LONGEST_RETRY,
+            // A fabric manager that starts later may have FABRIC_MODE=1, which changes nothing in NVML.
+            _ if !unregistered.is_empty() => LONGEST_RETRY,
             _ if !inventory.problems.is_empty() => ROUTINE_LOOK,
             _ if inventory.gpus.iter().any(|gpu| !gpu.mig.instances.is_empty()) => ROUTINE_LOOK,
             _ => LONGEST_LIFE,

@@ -3,7 +3,7 @@
 use nvidia::{Gpu, Mig, MigEditor, MigError};
 
 use crate::Fatal;
-use crate::claims::{Ledger, MODE_PATIENCE};
+use crate::claims::{FULL_EFFORT, Ledger};
 use crate::devices::{gpu_name, is_on};
 use crate::layout::Target;
 use crate::node::Node;
@@ -66,8 +66,8 @@ fn change(editor: &mut MigEditor<'_>, mig: &Mig, target: &Target) -> Result<(), 
     let (kept, doomed): (Vec<_>, Vec<_>) =
         mig.instances.iter().partition(|instance| target.keeps(mig, instance));
     doomed.iter().try_for_each(|instance| editor.destroy(instance.id))?;
-    let Target::Partitions(partitions) = target else { return editor.set_mode(false, MODE_PATIENCE) };
-    editor.set_mode(true, MODE_PATIENCE)?;
+    let Target::Partitions(partitions) = target else { return editor.set_mode(false, FULL_EFFORT) };
+    editor.set_mode(true, FULL_EFFORT)?;
     for (profile, placement) in
         partitions.iter().filter(|(_, at)| kept.iter().all(|instance| instance.placement != *at))
     {

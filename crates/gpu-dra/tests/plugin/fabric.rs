@@ -85,3 +85,13 @@ fn a_node_in_a_hand_set_domain_is_labelled_while_its_fabric_is_not_ready() {
     set_phase(&host, Phase::Ready);
     wait_for("the label to go", label, |now| now.is_null());
 }
+
+#[test]
+fn a_fabric_manager_with_mode_1_may_start_after_the_plugin() {
+    let host = host_with("h100", 1);
+    set_phase(&host, Phase::Starting);
+    let _running = host.start(&[]);
+    host.wait_for_devices(&[]);
+    write(host.path("host/usr/share/nvidia/nvswitch/fabricmanager.cfg"), "FABRIC_MODE=1");
+    host.wait_for_devices(&["gpu-0"]);
+}

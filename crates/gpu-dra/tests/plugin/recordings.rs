@@ -92,6 +92,9 @@ fn a_bundle_replays_as_the_same_node() {
     let has = |is_it: fn(&gpu_sim::Fault) -> bool| state.faults.iter().any(is_it);
     assert!(state.gpus[1].lost && has(|fault| (fault.effect, fault.gpu) == (Effect::Hang, Some(2))));
     assert!(has(|fault| fault.call == "nvmlInit" && matches!(fault.effect, Effect::Delay(1500..))));
+
+    host.sim().fail("nvmlInit", Effect::Unknown, None).unwrap();
+    assert_eq!(bundle_of(&host).1.uuid(3), host.uuid(3));
 }
 
 #[test]

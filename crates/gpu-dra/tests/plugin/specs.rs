@@ -129,3 +129,13 @@ fn the_nodes_of_gdrcopy_and_gpudirect_storage_come_only_when_asked_for_and_loade
     let edits = wait_for("the nodes", || host.edits(&devices).unwrap(), |edits| extra(edits) == (true, 16));
     assert!(each(&edits["mounts"], "containerPath").contains(&"/.gpu-dra/host/etc/cufile.json"));
 }
+
+#[test]
+fn a_plugin_that_finds_claims_installs_its_hook_even_without_a_driver() {
+    let host = host_with("h100", 1);
+    edits_with(&host, &[]);
+    fs::remove_file(host.state("gpu-dra-setup-hook")).unwrap();
+    host.annotate(serde_json::json!({"gpu.nvidia.com/maintenance": "true"}));
+    let _running = host.start(&[]);
+    assert!(host.state("gpu-dra-setup-hook").is_file());
+}

@@ -94,3 +94,38 @@ impl Publisher {
         outcome
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use k8s_openapi::api::resource::v1::Device;
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_upgrade_that_interrupts_no_watch_is_noticed() {
+        let minor = Arc::new(AtomicU32::new(34));
+        let servers = minor.clone();
+        let server = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+            let body = match request.uri().path() {
+                "/version" => json!({"major": "1", "minor": servers.load(Ordering::Relaxed).to_string()}),
+                _ => json!({"metadata": {}, "items": [], "spec": {}}),
+            };
+            std::future::ready(Ok::<_, Infallible>(http::Response::new(kube::client::Body::from(
+                body.to_string().into_bytes(),
+            ))))
+        });
+        let mut publisher = Publisher::new(&Client::new(server, "default"), "d.example", "node");
+        let shared =
+            Device { name: "a".into(), allow_multiple_allocations: Some(true), ..Default::default() };
+        let _ = publisher.publish(Pool::new(vec![shared])).await;
+        assert!(publisher.writer.depends_on_version());
+
+        assert!(timeout(3 * VERSION_INTERVAL, publisher.upgrade()).await.is_err());
+        minor.store(35, Ordering::Relaxed);
+        assert!(timeout(2 * VERSION_INTERVAL, publisher.upgrade()).await.is_ok());
+    }
+}

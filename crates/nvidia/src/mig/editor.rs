@@ -26,6 +26,16 @@ pub enum MigError {
     Unusable(String),
 }
 
+/// How hard a switch of the MIG mode tries.
+#[derive(Clone, Copy, Debug)]
+pub struct Effort {
+    /// How long it waits until no other worker has the GPU open.
+    pub patience: Duration,
+    /// Whether it tries once more with no other worker on the node, if the GPU is still in use. NVIDIA does not
+    /// promise that one which has opened only other GPUs is never in the way.
+    pub may_stop_the_watch: bool,
+}
+
 /// One GPU, to be changed by one caller at a time. After any error, the next call starts a new worker.
 pub struct MigEditor<'a> {
     nvml: &'a Nvml,
@@ -50,8 +60,8 @@ impl<'a> MigEditor<'a> {
         self.ask(Access::Changing(self.gpu), Request::IsBusy { gpu: self.gpu.into() })
     }
 
-    /// Switches MIG mode, if it is not so already. That waits for `patience` until no other worker has the GPU open.
-    pub fn set_mode(&mut self, enabled: bool, patience: Duration) -> Result<(), MigError> {
+    /// Switches MIG mode, if it is not so already.
+    pub fn set_mode(&mut self, enabled: bool, effort: Effort) -> Result<(), MigError> {
         match self.look()? {
             mig if mig.enabled == enabled && mig.pending == enabled => return Ok(()),
             mig if !mig.switchable => {
@@ -59,21 +69,26 @@ impl<'a> MigEditor<'a> {
             }
             _ => self.session = None,
         }
-        // NVIDIA does not promise that a worker which has opened only other GPUs is never in the way.
-        for access in
-            [Access::SwitchingMode(self.gpu, patience), Access::SwitchingModeAlone(self.gpu, patience)]
-        {
-            let outcome = self.ask(access, Request::SetMode { gpu: self.gpu.into(), enabled });
-            self.session = None;
-            match outcome? {
-                ModeChange::Made => return Ok(()),
-                ModeChange::NeedsReset => return Err(MigError::NeedsReset),
-                ModeChange::InUse => {}
-            }
+        let mut outcome = self.switch(Access::SwitchingMode(self.gpu, effort.patience), enabled)?;
+        if outcome == ModeChange::InUse && self.nvml.wait_for_the_killed() {
+            outcome = self.switch(Access::SwitchingMode(self.gpu, effort.patience), enabled)?;
+        }
+        if outcome == ModeChange::InUse && effort.may_stop_the_watch {
+            outcome = self.switch(Access::SwitchingModeAlone(self.gpu, effort.patience), enabled)?;
         }
         let refusal = "nvmlDeviceSetMigMode: the GPU is in use by another client. \
                        Stop whatever has the GPU open, such as DCGM or a monitoring agent";
-        Err(NvmlError::Refused(refusal.into()).into())
+        match outcome {
+            ModeChange::Made => Ok(()),
+            ModeChange::NeedsReset => Err(MigError::NeedsReset),
+            ModeChange::InUse => Err(NvmlError::Refused(refusal.into()).into()),
+        }
+    }
+
+    fn switch(&mut self, access: Access<'_>, enabled: bool) -> Result<ModeChange, MigError> {
+        let outcome = self.ask(access, Request::SetMode { gpu: self.gpu.into(), enabled });
+        self.session = None;
+        outcome
     }
 
     /// Makes a GPU instance. After [`NvmlError::Refused`], it is certain that none was made.

@@ -3,7 +3,7 @@
 mod editor;
 mod packing;
 
-pub use editor::{MigEditor, MigError};
+pub use editor::{Effort, MigEditor, MigError};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Capability;

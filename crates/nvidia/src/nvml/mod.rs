@@ -96,6 +96,8 @@ struct Killed {
     at: Instant,
     /// The GPUs that had not answered it. They are not asked again while it lives.
     stuck_on: Vec<Which>,
+    /// Those that it was still asking when it made way. They count as such once it has had a query's time to die.
+    suspects: Vec<Which>,
     /// What its indexes were places in.
     only: Option<Vec<PciAddress>>,
 }
@@ -153,7 +155,22 @@ impl Nvml {
 
     fn is_stuck_on(&self, gpu: &Which) -> bool {
         let means_the_same = |killed: &Killed| matches!(gpu, Which::Uuid(_)) || killed.only == self.only;
-        self.reap().iter().any(|killed| killed.stuck_on.contains(gpu) && means_the_same(killed))
+        let is_suspect =
+            |killed: &Killed| killed.suspects.contains(gpu) && killed.at.elapsed() >= self.deadlines.query;
+        self.reap()
+            .iter()
+            .any(|killed| (killed.stuck_on.contains(gpu) || is_suspect(killed)) && means_the_same(killed))
+    }
+
+    /// Waits for the workers that were just killed, and returns whether there was any. Each keeps its GPUs open
+    /// until it has closed them, which takes seconds without persistence mode.
+    pub(crate) fn wait_for_the_killed(&self) -> bool {
+        let is_any_dying = || self.reap().iter().any(|killed| killed.at.elapsed() < self.deadlines.query);
+        let had_any = is_any_dying();
+        while is_any_dying() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        had_any
     }
 
     fn wait_for_turn(&self, access: Access<'_>) -> Result<turns::Turn, NvmlError> {
@@ -164,8 +181,11 @@ impl Nvml {
 
     fn command(&self, library: &Path) -> Result<Command, NvmlError> {
         // Closing a GPU that is not in persistence mode takes as long as opening it.
-        let is_stuck =
-            |killed: &&Killed| killed.stuck_on.is_empty() && killed.at.elapsed() >= self.deadlines.slow;
+        let is_stuck = |killed: &&Killed| {
+            killed.stuck_on.is_empty()
+                && killed.suspects.is_empty()
+                && killed.at.elapsed() >= self.deadlines.slow
+        };
         if self.reap().iter().filter(is_stuck).count() >= MAX_STUCK_WORKERS {
             return Err(NvmlError::Stuck);
         }
@@ -179,7 +199,7 @@ impl Nvml {
     }
 
     /// Kills a worker, and gives it a moment to let go of the driver.
-    fn dismiss(&self, mut worker: Child, stuck_on: Vec<Which>) {
+    fn dismiss(&self, mut worker: Child, stuck_on: Vec<Which>, suspects: Vec<Which>) {
         let _ = worker.kill();
         for pause in (0..10).map(|step| Duration::from_millis(1 << step)) {
             if !is_running(&mut worker) {
@@ -187,7 +207,7 @@ impl Nvml {
             }
             std::thread::sleep(pause);
         }
-        self.reap().push(Killed { worker, at: Instant::now(), stuck_on, only: self.only.clone() });
+        self.reap().push(Killed { worker, at: Instant::now(), stuck_on, suspects, only: self.only.clone() });
     }
 
     fn reap(&self) -> MutexGuard<'_, Vec<Killed>> {
@@ -213,11 +233,12 @@ mod tests {
             worker,
             at: Instant::now(),
             stuck_on: gpus.into(),
+            suspects: Vec::new(),
             only: None,
         }));
         check(&nvml);
         let stuck: Vec<_> = nvml.reap().drain(..).collect();
-        stuck.into_iter().for_each(|killed| nvml.dismiss(killed.worker, killed.stuck_on));
+        stuck.into_iter().for_each(|killed| nvml.dismiss(killed.worker, killed.stuck_on, killed.suspects));
         nvml
     }
 
@@ -228,6 +249,17 @@ mod tests {
         let freed =
             with_two_stuck_on(&[], Duration::ZERO, |nvml| assert_eq!(start(nvml), Err(NvmlError::Stuck)));
         assert_eq!(start(&freed), Ok(()));
+    }
+
+    #[test]
+    fn workers_that_made_way_and_do_not_die_cost_the_gpu_that_they_were_asking() {
+        for (deadline, is_stuck) in [(Duration::MAX, false), (Duration::ZERO, true)] {
+            with_two_stuck_on(&[], deadline, |nvml| {
+                nvml.reap().iter_mut().for_each(|killed| killed.suspects = vec![Which::Index(1)]);
+                assert!(nvml.command(Path::new("/library")).is_ok());
+                assert_eq!([0, 1].map(|gpu| nvml.is_stuck_on(&Which::Index(gpu))), [false, is_stuck]);
+            });
+        }
     }
 
     #[test]

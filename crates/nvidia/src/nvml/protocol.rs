@@ -46,7 +46,7 @@ pub(crate) enum Request {
     Pulse { index: u32 },
     /// Has the worker collect this GPU's XIDs. Answered by `()`.
     Subscribe { index: u32 },
-    /// Answered by a list of [`XidFacts`], as soon as there is one or after `wait`.
+    /// Answered by a list of [`XidFacts`], as soon as there is one, after `wait`, or when the next is asked.
     Xids { wait: Duration },
     /// Answered by a GPU instance's [`Placement`].
     Locate { index: u32, instance_id: u32 },

@@ -22,6 +22,9 @@ const STALL: Duration = Duration::from_millis(200);
 /// How soon the end of a change, which has excused a late answer, is noticed.
 const GLANCE: Duration = Duration::from_millis(200);
 
+/// What the worker said, and when.
+type Answer = (Result<Value, String>, Instant);
+
 /// A question that has been sent. [`Session::take`] gives its answer.
 pub(crate) struct Ticket {
     id: u64,
@@ -37,14 +40,16 @@ pub(crate) struct Session {
     /// What has arrived of the next answer.
     partial: Vec<u8>,
     next_id: u64,
-    /// The questions that someone still has a ticket for, each with its answer and that one's time.
-    open: BTreeMap<u64, Option<(Result<Value, String>, Instant)>>,
+    /// The questions that someone still has a ticket for, each with its answer.
+    open: BTreeMap<u64, Option<Answer>>,
+    /// The GPU of each question that has had no answer, also of those that were given up.
+    unanswered: BTreeMap<u64, Which>,
     /// When a change to a GPU was last seen to be under way.
     excused_at: Option<Instant>,
     has_made_way: bool,
     /// The GPUs that missed a deadline.
     silent: Vec<Which>,
-    /// Released only after the worker is dead.
+    /// Released after the worker is killed.
     turn: super::turns::Turn,
 }
 
@@ -71,6 +76,7 @@ impl Session {
             partial: Vec::new(),
             next_id: 0,
             open: BTreeMap::new(),
+            unanswered: BTreeMap::new(),
             excused_at: None,
             has_made_way: false,
             silent: Vec::new(),
@@ -144,7 +150,6 @@ impl Session {
             | Request::SetMode { .. }
             | Request::Change { .. }
             | Request::ComputeMode { set: Some(_), .. } => slow,
-            Request::Xids { wait } => wait + query,
             _ => query,
         };
         self.ask_all(vec![request], limit).remove(0)
@@ -194,6 +199,7 @@ impl Session {
             lines +=
                 &(serde_json::to_string(&Numbered { id, body: &request }).map_err(worker_failed)? + "\n");
             self.open.insert(id, None);
+            self.unanswered.extend(request.subject().map(|gpu| (id, gpu)));
             tickets.push(Ticket { id, request, asked_at: Instant::now() });
         }
         self.socket.get_mut().write_all(lines.as_bytes()).map_err(worker_failed).map(|()| tickets)
@@ -272,6 +278,7 @@ impl Session {
             let Numbered { id, body } = serde_json::from_slice(&std::mem::take(&mut self.partial))?;
             // Any other is a late answer to a question that was given up.
             self.open.entry(id).and_modify(|answer| *answer = Some((body, Instant::now())));
+            self.unanswered.remove(&id);
             return Ok(id);
         }
     }
@@ -280,7 +287,11 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if let Some(worker) = self.worker.take() {
-            self.nvml.dismiss(worker, std::mem::take(&mut self.silent));
+            self.nvml.dismiss(
+                worker,
+                std::mem::take(&mut self.silent),
+                self.unanswered.values().cloned().collect(),
+            );
         }
     }
 }

@@ -40,7 +40,7 @@ impl Nvml {
             .spawn()
             .map_err(failed)?;
         let printed = collect(&mut child, &output, Instant::now() + limit);
-        self.dismiss(child, vec![which]);
+        self.dismiss(child, vec![which], Vec::new());
         printed.map_err(failed)?.ok_or(NvmlError::Hung(limit))
     }
 }

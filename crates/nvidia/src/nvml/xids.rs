@@ -41,6 +41,8 @@ struct Heard {
     indexes: HashMap<usize, u32>,
     xids: Vec<XidFacts>,
     failure: Option<String>,
+    /// Counts the calls to `take`. A later one ends the wait of an earlier one.
+    takes: u64,
     at: Instant,
 }
 
@@ -51,7 +53,8 @@ impl Listener {
             // SAFETY: the call writes one handle.
             nvml_try(unsafe { call(&raw mut set) }).map(|()| EventSet(set))
         };
-        let heard = Heard { indexes: HashMap::new(), xids: Vec::new(), failure: None, at: Instant::now() };
+        let heard =
+            Heard { indexes: HashMap::new(), xids: Vec::new(), failure: None, takes: 0, at: Instant::now() };
         let listener = Arc::new(Self {
             set: create().map_err(|error| format!("nvmlEventSetCreate: {error}"))?,
             heard: Mutex::new(heard),
@@ -73,7 +76,12 @@ impl Listener {
     }
 
     pub(super) fn take(&self, wait: Duration) -> Result<Vec<XidFacts>, String> {
-        let waited = self.news.wait_timeout_while(self.heard(), wait, |heard| heard.xids.is_empty());
+        let mut heard = self.heard();
+        heard.takes += 1;
+        let own = heard.takes;
+        self.news.notify_all();
+        let waited =
+            self.news.wait_timeout_while(heard, wait, |heard| heard.xids.is_empty() && heard.takes == own);
         let mut heard = waited.unwrap_or_else(PoisonError::into_inner).0;
         match &heard.failure {
             _ if !heard.xids.is_empty() => Ok(std::mem::take(&mut heard.xids)),

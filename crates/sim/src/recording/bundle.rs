@@ -148,6 +148,12 @@ pub(super) fn parse(text: &str, id: String) -> Result<State, String> {
         state.gpus.push(gpu.map_err(|cause| format!("GPU {index}: {cause}"))?);
         fabrics.push(bundle.fabric(index)?);
     }
+    // NVML did not start, or was not asked about these.
+    for address in unnamed {
+        let gpu = bundle.gpu(Facts::default(), &mut [address.clone()].into_iter());
+        state.gpus.push(gpu.map_err(|cause| format!("GPU {address:.40}: {cause}"))?);
+        super::check_count(state.gpus.len())?;
+    }
     super::set_fabric(&mut state, &fabrics);
     let has = |key: &str| {
         bundle.nvml.iter().any(|exchange| exchange.question == "links" && exchange.answer[key] == true)

@@ -139,7 +139,10 @@ fn a_claim_that_is_reserved_for_a_pod_group_is_kept_while_its_containers_run() {
     host.give_to_later_pod(&claim, &pod);
     kubelet.prepare(&claim).unwrap();
     kubelet.unprepare(&claim).unwrap();
-    assert!(host.claim_files().contains(&"uid-a".into()));
+    // The kubelet now forgets the claim, and the scheduler gives its GPU to another.
+    let next = host.claim("next", &["gpu-0"]);
+    host.give_to_later_pod(&next, &host.start_process());
+    assert_has(kubelet.prepare(&next).unwrap_err(), "held by claim default/a");
     drop(pod);
     wait_until("the release", || host.claim_files().is_empty());
 }
