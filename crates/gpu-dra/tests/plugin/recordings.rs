@@ -4,11 +4,12 @@ use std::path::Path;
 
 use gpu_sim::{Effect, Node, Phase};
 use serde_json::{Value, json};
-use testkit::{Host, assert_has, stdout_of};
+use testkit::{Host, assert_has, names_in, stdout_of};
 
 use crate::mig::{ON_DEMAND, small, wait_for_count};
 use crate::{PROGRAM, each, host_with};
 
+const RECORDINGS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../sim/tests/recordings");
 const MIXED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../sim/tests/recordings/mixed.xml");
 
 fn copy_of(file: impl AsRef<Path>) -> Host {
@@ -32,9 +33,9 @@ fn devices(host: &Host) -> Value {
 }
 
 #[test]
-fn a_mixed_node_is_published_as_nvidia_smi_shows_it_and_each_device_can_be_prepared() {
+fn a_mixed_node_is_published_as_nvidia_smi_shows_it() {
     let host = copy_of(MIXED);
-    let (_plugin, kubelet) = host.start(&[]);
+    let _running = host.start(&[]);
     let names = [
         "gpu-0-mig-1g20gb-15-0",
         "gpu-0-mig-1g10gb-19-2",
@@ -52,10 +53,28 @@ fn a_mixed_node_is_published_as_nvidia_smi_shows_it_and_each_device_can_be_prepa
     assert_eq!(attributes(5, [bus, "brand", "architecture"]), ["0000:00:1e.0", "GeForce", "Ada Lovelace"]);
     assert_eq!(devices[5]["capacity"]["memory"]["value"], "24564Mi");
     assert_eq!(devices[5]["attributes"]["driverVersion"]["version"], "570.86.0");
+}
 
-    for name in names {
-        let edits = host.edits(&kubelet.prepare(&host.claim(name, &[name])).unwrap()).unwrap();
-        assert!(each(&edits["deviceNodes"], "path").contains(&&*format!("/dev/nvidia{}", &name[4..5])));
+/// `RECORDINGS` names another directory of `.xml` and `.json` files.
+#[test]
+fn each_recorded_node_publishes_its_gpus_and_prepares_each_device() {
+    let directory = std::env::var("RECORDINGS").unwrap_or(RECORDINGS.into());
+    let files = Vec::from_iter(
+        names_in(&directory).into_iter().filter(|name| name.ends_with(".xml") || name.ends_with(".json")),
+    );
+    assert!(!files.is_empty());
+    for file in files {
+        let host = copy_of(Path::new(&directory).join(&file));
+        let (_plugin, kubelet) = host.start(&[]);
+        let usable = host.sim().state().unwrap().gpus.into_iter().filter(|gpu| !gpu.lost);
+        let count = usable.map(|gpu| if gpu.mig.enabled { gpu.mig.devices().count() } else { 1 }).sum();
+        for device in wait_for_count(&host, count) {
+            let name = device["name"].as_str().unwrap();
+            let edits = host.edits(&kubelet.prepare(&host.claim(name, &[name])).unwrap()).unwrap();
+            let node = format!("/dev/nvidia{}", name.split('-').nth(1).unwrap());
+            assert!(each(&edits["deviceNodes"], "path").contains(&&*node), "{file}: {name}");
+            println!("{file}: {name} is a {}", device["attributes"]["productName"]["string"]);
+        }
     }
 }
 

@@ -34,9 +34,19 @@ struct Driver {
     loaded: Option<String>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Question {
+    Start,
+    Describe,
+    Fabric,
+    Links,
+    Linked,
+}
+
 #[derive(Deserialize)]
 struct Exchange {
-    question: String,
+    question: Question,
     gpu: Option<usize>,
     milliseconds: u32,
     #[serde(default)]
@@ -137,7 +147,8 @@ pub(super) fn parse(text: &str, id: String) -> Result<State, String> {
         .and_then(|count| count.parse().ok());
     state.fabric.channels = if has_major("nvidia-caps-imex-channels") { channels.unwrap_or(2048) } else { 0 };
 
-    let described = Vec::from_iter(bundle.nvml.iter().filter(|exchange| exchange.question == "describe"));
+    let described =
+        Vec::from_iter(bundle.nvml.iter().filter(|exchange| exchange.question == Question::Describe));
     super::check_count(described.len())?;
     let (mut fabrics, all_facts) = (Vec::new(), described.iter().map(|exchange| exchange.read::<Facts>()));
     let all_facts: Vec<_> = all_facts.collect::<Result<_, _>>()?;
@@ -156,9 +167,12 @@ pub(super) fn parse(text: &str, id: String) -> Result<State, String> {
     }
     super::set_fabric(&mut state, &fabrics);
     let has = |key: &str| {
-        bundle.nvml.iter().any(|exchange| exchange.question == "links" && exchange.answer[key] == true)
+        bundle
+            .nvml
+            .iter()
+            .any(|exchange| exchange.question == Question::Links && exchange.answer[key] == true)
     };
-    let links = bundle.nvml.iter().filter(|exchange| exchange.question == "linked");
+    let links = bundle.nvml.iter().filter(|exchange| exchange.question == Question::Linked);
     state.nvlink = match has("any_active") {
         true if has("switched") || links.into_iter().all(|exchange| exchange.answer == true) => Nvlink::All,
         true => Nvlink::Pairs,
@@ -243,8 +257,10 @@ impl Bundle {
     }
 
     fn fabric(&self, index: usize) -> Result<(Phase, u128, u32), String> {
-        let asked =
-            self.nvml.iter().find(|exchange| exchange.question == "fabric" && exchange.gpu == Some(index));
+        let asked = self
+            .nvml
+            .iter()
+            .find(|exchange| exchange.question == Question::Fabric && exchange.gpu == Some(index));
         let Some(facts) = asked.map(Exchange::read::<FabricFacts>).transpose()?.flatten() else {
             return Ok((Phase::Absent, 0, 0));
         };
@@ -266,12 +282,12 @@ impl Exchange {
 
     /// A hang or a delay goes to one call that the question makes.
     fn replay(&self, state: &mut State) {
-        let own_call = match self.question.as_str() {
-            "start" => "nvmlInit",
-            "describe" => "nvmlDeviceGetCudaComputeCapability",
-            "fabric" => "nvmlDeviceGetGpuFabricInfo",
-            "links" => "nvmlDeviceGetNvLinkState",
-            _ => return,
+        let own_call = match self.question {
+            Question::Start => "nvmlInit",
+            Question::Describe => "nvmlDeviceGetCudaComputeCapability",
+            Question::Fabric => "nvmlDeviceGetGpuFabricInfo",
+            Question::Links => "nvmlDeviceGetNvLinkState",
+            Question::Linked => return,
         };
         let gpu = self.gpu.and_then(|index| state.gpus.get_mut(index));
         let fault = |effect| Some(Fault { call: own_call.into(), effect, gpu: self.gpu });
@@ -282,7 +298,7 @@ impl Exchange {
             }
             (Some(error), _) if error.starts_with("no answer") => fault(Effect::Hang),
             (Some(error), _) => failed_call(error, self.gpu),
-            _ if self.milliseconds >= SLOW_MILLISECONDS && own_call != "nvmlDeviceGetNvLinkState" => {
+            _ if self.milliseconds >= SLOW_MILLISECONDS && self.question != Question::Links => {
                 fault(Effect::Delay(self.milliseconds))
             }
             _ => None,

@@ -42,7 +42,11 @@ fn a_plugin_may_write_its_own_nodes_objects_and_no_others() {
             "spec": {"devices": {"requests": [request]}}}),
         );
         let result = json!({"request": "gpu", "driver": "gpu.nvidia.com", "pool": node, "device": "gpu-0"});
-        let allocated = json!({"status": {"allocation": {"devices": {"results": [result]}}}});
+        // As the scheduler writes it. From 1.36 the API server tells a claim's node by this.
+        let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        let allocation =
+            json!({"devices": {"results": [result]}, "nodeSelector": {"nodeSelectorTerms": [term]}});
+        let allocated = json!({"status": {"allocation": allocation}});
         cluster.run(&format!(
             "kubectl patch resourceclaim {name} --subresource status --type merge -p '{allocated}'"
         ));
@@ -50,8 +54,13 @@ fn a_plugin_may_write_its_own_nodes_objects_and_no_others() {
     let device_on =
         |node| json!({"devices": [{"driver": "gpu.nvidia.com", "pool": node, "device": "gpu-0"}]});
 
-    let (slices, claims) =
-        ("only the gpu.nvidia.com slices of that node", "only the device status of claims on that node");
+    let slices = "only the gpu.nvidia.com slices of that node";
+    // From 1.36 the API server refuses those by itself, before it asks the policy.
+    let claims = if cluster.version() < (36, 0) {
+        "only the device status of claims on that node"
+    } else {
+        "requires resource="
+    };
     let unbound = format!(
         "kubectl --as system:serviceaccount:gpu-dra:gpu-dra-kubelet-plugin {DRY} label node node-1 a=b"
     );

@@ -78,16 +78,21 @@ fn a_later_releases_fields_survive_a_rollback_that_rewrites_the_record() {
 fn claims_live_through_a_rollout_and_a_rollback() {
     let earlier = std::env::var("EARLIER_RELEASE").unwrap_or(PROGRAM.into());
     let mut host = host_with("h100", 1);
+    // Each release mounts the driver in its own way.
+    let own_edits = |host: &testkit::Host, devices: &[testkit::Device]| {
+        let edits = host.edits(devices).unwrap();
+        ["deviceNodes", "env"].map(|list| edits[list].clone())
+    };
     let (mut running, mut held) = (None, Vec::new());
     for (slice, program) in (0..).zip([&earlier, PROGRAM, &earlier, PROGRAM]) {
         host.switch_to(program);
         let (plugin, kubelet) = host.start(&[ON_DEMAND]);
         let claim = host.claim(&format!("c{slice}"), &[&small(slice)]);
         let devices = kubelet.prepare(&claim).unwrap();
-        held.push((host.edits(&devices).unwrap(), claim, devices));
+        held.push((own_edits(&host, &devices), claim, devices));
         running.replace((plugin, kubelet.clone())).into_iter().for_each(|(old, _)| old.terminate());
         for (edits, claim, devices) in &held {
-            assert_eq!((&kubelet.prepare(claim).unwrap(), &host.edits(devices).unwrap()), (devices, edits));
+            assert_eq!((&kubelet.prepare(claim).unwrap(), &own_edits(&host, devices)), (devices, edits));
         }
     }
     let (_plugin, kubelet) = running.unwrap();
