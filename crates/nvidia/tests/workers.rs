@@ -202,21 +202,14 @@ fn a_change_to_one_gpu_opens_no_other() {
     );
 }
 
-impl Host {
-    /// Calls a watch until it has given this XID.
-    fn xids_until(&self, watch: &mut Sentinel, last: u64) {
-        let mut codes = Vec::new();
-        for _ in 0..100 {
-            let signs = watch.signs().unwrap().into_iter();
-            codes.extend(
-                signs.filter_map(|sign| if let Sign::Xid { code, .. } = sign { Some(code) } else { None }),
-            );
-            if codes.contains(&last) {
-                return;
-            }
-        }
-        panic!("XID {last} is not among {codes:?}");
-    }
+/// Calls a watch until it has given this XID, and returns the placement that it came with.
+fn wait_for_xid(watch: &mut Sentinel, wanted: u64) -> Option<nvidia::Placement> {
+    let mut signs = (0..100).flat_map(|_| watch.signs().unwrap());
+    let placement = |sign| match sign {
+        Sign::Xid { code, placement, .. } if code == wanted => Some(placement),
+        _ => None,
+    };
+    signs.find_map(placement).unwrap()
 }
 
 #[test]
@@ -240,27 +233,21 @@ fn an_xid_that_comes_while_the_watch_makes_way_for_another_gpu_is_not_lost() {
             std::thread::sleep(Duration::from_millis(300));
             host.node.update(|state| state.faults.clear()).unwrap();
         });
-        host.xids_until(&mut watch, 48);
+        wait_for_xid(&mut watch, 48);
         switch.join().unwrap().unwrap();
     });
 }
 
 #[test]
-fn a_gpu_that_does_not_say_where_an_instance_is_holds_up_no_xids() {
-    let host = Host::new(2, Nvlink::None);
-    host.node.partition(0, "7g.80gb").unwrap();
+fn a_gpu_that_has_not_said_where_an_instance_is_is_not_asked_for_each_further_xid() {
+    let host = Host::new(1, Nvlink::None);
     let mut watch = Sentinel::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
+    // The watch does not know this instance, so only NVML can give its placement.
+    host.node.partition(0, "7g.80gb").unwrap();
     host.node.fail("nvmlDeviceGetGpuInstanceById", Effect::Hang, None).unwrap();
-    host.node.xid_in(0, Some(0), 13).unwrap();
-    host.xids_until(&mut watch, 13);
-    host.node.update(|state| state.faults[0].effect = Effect::Unknown).unwrap();
-
-    // A hung call keeps writing this file, so it shows whether the GPU is asked again.
-    host.node.xid_in(0, Some(0), 31).unwrap();
-    host.xids_until(&mut watch, 31);
-    std::fs::remove_file(host.node.root().join(HANGING)).unwrap();
-    host.node.update(|state| state.faults[0].effect = Effect::Hang).unwrap();
-    host.node.xid_in(0, Some(0), 43).unwrap();
-    host.xids_until(&mut watch, 43);
-    assert!(!host.node.root().join(HANGING).exists());
+    for code in [13, 31] {
+        host.node.xid_in(0, Some(0), code).unwrap();
+        assert_eq!(wait_for_xid(&mut watch, code), None);
+        host.node.repair().unwrap();
+    }
 }
