@@ -92,6 +92,34 @@ def test_xids_arrive_once_and_in_order_for_registered_gpus(node, start):
     nvml.nvmlEventSetFree(events)
 
 
+def test_each_xid_has_the_events_and_the_recovery_action_of_the_real_driver(node, start):
+    (gpu,) = start("--gpus", 1)
+    xid, unavailable, action = (
+        nvml.nvmlEventTypeXidCriticalError,
+        nvml.nvmlEventTypeGpuUnavailableError,
+        nvml.nvmlEventTypeGpuRecoveryAction,
+    )
+    events = nvml.nvmlEventSetCreate()
+    nvml.nvmlDeviceRegisterEvents(gpu, xid | unavailable | action, events)
+    for code, kinds in [
+        (149, [xid]),
+        (154, [action]),
+        (48, [xid, action]),
+        (119, [unavailable, action]),
+        (120, [action]),
+        (140, [action]),
+        (143, [action]),
+    ]:
+        node.run("xid", "--gpu", 0, code)
+        assert [nvml.nvmlEventSetWait_v2(events, 1000).eventType for _ in kinds] == kinds
+        assert error_of(nvml.nvmlEventSetWait_v2, events, 10) == nvml.NVML_ERROR_TIMEOUT
+        (field,) = nvml.nvmlDeviceGetFieldValues(gpu, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+        assert (field.nvmlReturn, field.value.uiVal) == (nvml.NVML_SUCCESS, action in kinds)
+        node.run("repair")
+    assert nvml.nvmlDeviceGetEccMode(gpu) == [1, 1]
+    nvml.nvmlEventSetFree(events)
+
+
 def test_partitions_are_made_listed_and_destroyed_by_the_hardwares_rules(node, start):
     (gpu,) = start("--profile", "h100", "--gpus", 1)
     assert nvml.nvmlDeviceSetMigMode(gpu, nvml.NVML_DEVICE_MIG_ENABLE) == nvml.NVML_SUCCESS

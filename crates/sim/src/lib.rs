@@ -10,12 +10,13 @@ mod node;
 mod partition;
 mod recording;
 mod sharing;
+mod xids;
 
 pub use guard::refuse_real_driver;
 pub use model::fabric::{Fabric, Phase};
 pub use model::profile::{PROFILES, Profile};
 pub use model::sharing::{Nvlink, Process, Settings};
-pub use model::state::{Effect, Fault, Gpu, Latency, State, Xid};
+pub use model::state::{Effect, Fault, Gpu, Latency, State};
 pub use node::{DEFAULT_DRIVER, Hardware, Node};
 
 /// Why a node could not be made or changed.

@@ -39,7 +39,7 @@ enum Command {
         #[arg(long, default_value = "/", value_name = "DIR")]
         host_driver_root: String,
     },
-    /// Raise an XID error
+    /// Raise an XID error, with the log line, the events and the recovery action of the real driver
     Xid {
         dir: PathBuf,
         /// The GPU's NVML index
@@ -66,6 +66,9 @@ enum Command {
         /// The GPU's NVML index
         #[arg(long)]
         gpu: usize,
+        /// As if before the driver was loaded, so that only the PCI bus shows it
+        #[arg(long)]
+        unlisted: bool,
     },
     /// Make an NVML function misbehave
     Fail {
@@ -200,7 +203,8 @@ fn run(command: Command) -> Result<(), Error> {
         }
         Command::Xid { dir, gpu, instance, code } => Node::open(&dir)?.xid_in(gpu, instance, code),
         Command::Remap { dir, gpu, failed } => Node::open(&dir)?.remap(gpu, failed),
-        Command::Lose { dir, gpu } => Node::open(&dir)?.lose(gpu),
+        Command::Lose { dir, gpu, unlisted: true } => Node::open(&dir)?.unlist(gpu),
+        Command::Lose { dir, gpu, .. } => Node::open(&dir)?.lose(gpu),
         Command::Fail { dir, call, with, gpu } => Node::open(&dir)?.fail(&call, with, gpu),
         Command::Mig { dir, gpu, off: true, .. } => Node::open(&dir)?.leave_mig_mode(gpu),
         Command::Mig { dir, gpu, partitions, .. } => Node::open(&dir)?.partition(gpu, &partitions.join(" ")),

@@ -7,17 +7,17 @@ use std::path::{Path, PathBuf};
 
 use driver_volume::DriverVersion;
 
+use crate::model::events::KERNEL_LOG;
 use crate::model::mig::Mig;
 use crate::model::sharing::{Nvlink, Settings};
-use crate::model::state::{self, Effect, Fault, Gpu, State, Xid};
-use crate::{Error, Phase, Profile, install, recording};
+use crate::model::state::{self, Effect, Fault, Gpu, State};
+use crate::{Error, Phase, Profile, install, recording, xids};
 
 /// The driver that a node has unless told otherwise.
 pub const DEFAULT_DRIVER: &str = "580.95.05";
 
 /// As many as the driver has minors for in its MIG tables.
 pub(crate) const MAX_GPUS: u32 = 32;
-const FELL_OFF_THE_BUS: u64 = 79;
 const OWN_DIRECTORIES: [&str; 5] = ["dev", "etc", "proc", "sys", "usr"];
 
 /// What a new node has.
@@ -134,7 +134,7 @@ impl Node {
     /// The same, traced to one of its GPU instances.
     pub fn xid_in(&self, gpu: usize, instance: Option<u32>, code: u64) -> Result<(), Error> {
         self.check_instance(gpu, instance)?;
-        self.update(|state| state.xids.push(Xid { gpu, code, instance }))
+        self.try_update(|state| xids::raise(&self.root, state, gpu, instance, code))
     }
 
     /// Gives a GPU a row remap that is pending until a reset, or one that has failed for good.
@@ -152,10 +152,16 @@ impl Node {
     /// Makes a GPU fall off the bus.
     pub fn lose(&self, gpu: usize) -> Result<(), Error> {
         self.check_gpu(gpu)?;
-        self.update(|state| {
+        self.try_update(|state| {
             state.gpus[gpu].lost = true;
-            state.xids.push(Xid { gpu, code: FELL_OFF_THE_BUS, instance: None });
+            xids::raise(&self.root, state, gpu, None, xids::FELL_OFF_THE_BUS)
         })
+    }
+
+    /// The same, as if before the driver was loaded: NVML and `/proc` do not list the GPU.
+    pub fn unlist(&self, gpu: usize) -> Result<(), Error> {
+        self.check_gpu(gpu)?;
+        self.update(|state| (state.gpus[gpu].lost, state.gpus[gpu].unlisted) = (true, true))
     }
 
     /// Makes an NVML function misbehave, for one GPU or for all.
@@ -178,10 +184,11 @@ impl Node {
     /// Starts a new boot, with no faults, no partitions, and the installed driver loaded.
     pub fn reboot(&self) -> Result<(), Error> {
         let _ = fs::remove_dir_all(self.root.join(crate::model::tree::CHANNEL_NODES));
-        self.update(|state| {
+        self.try_update(|state| {
             forget_the_driver(state);
             state.boot_id = random_uuid();
-            load(state);
+            let _ = fs::remove_file(self.root.join(KERNEL_LOG));
+            load(&self.root, state)
         })
     }
 
@@ -194,7 +201,7 @@ impl Node {
 
     /// Loads the installed driver, unless one is loaded.
     pub fn load(&self) -> Result<(), Error> {
-        self.update(load)
+        self.try_update(|state| load(&self.root, state))
     }
 
     /// Replaces the driver's files, as a package upgrade does. The loaded module stays until a reboot.
@@ -223,6 +230,10 @@ impl Node {
         }
     }
 
+    fn try_update(&self, change: impl FnOnce(&mut State) -> io::Result<()>) -> Result<(), Error> {
+        self.io(State::update(&self.root, change).flatten())
+    }
+
     fn io<T>(&self, result: io::Result<T>) -> Result<T, Error> {
         result.map_err(|cause| Error::Io(self.root.clone(), cause))
     }
@@ -234,6 +245,7 @@ fn reset(state: &mut State) {
     state.mps.refusal = None;
     for gpu in &mut state.gpus {
         (gpu.lost, gpu.busy, gpu.remap_pending) = (false, false, false);
+        (gpu.unlisted, gpu.recovery_action) = (false, 0);
         gpu.processes.clear();
         gpu.mig.enabled = gpu.mig.pending;
         gpu.mig.instances.values_mut().for_each(|instance| instance.busy = false);
@@ -247,14 +259,17 @@ fn forget_the_driver(state: &mut State) {
         gpu.mig = Mig { enabled, pending: enabled, ..Mig::default() };
         gpu.settings = Settings::default();
     }
-    state.xids.clear();
+    state.events.clear();
     state.extra_modules.clear();
     (state.loaded, state.uvm_loaded) = (None, false);
 }
 
-fn load(state: &mut State) {
-    state.loaded.get_or_insert_with(|| state.installed.clone());
+fn load(root: &Path, state: &mut State) -> io::Result<()> {
     state.uvm_loaded = true;
+    if state.loaded.is_some() {
+        return Ok(());
+    }
+    xids::log_driver_load(root, state.loaded.insert(state.installed.clone()))
 }
 
 fn random_uuid() -> String {

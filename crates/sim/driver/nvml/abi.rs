@@ -183,6 +183,17 @@ pub struct Event {
     pub compute_instance: u32,
 }
 
+#[repr(C)]
+pub struct FieldValue {
+    pub id: u32,
+    pub scope: u32,
+    pub timestamp: i64,
+    pub latency: i64,
+    pub kind: u32,
+    pub result: u32,
+    pub value: u64,
+}
+
 /// Multiprocessors, copy engines, decoders, encoders, JPEG engines and optical flow engines.
 pub type Engines = [u32; 6];
 

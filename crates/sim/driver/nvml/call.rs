@@ -1,5 +1,7 @@
 //! What every call goes through: the node's state as it is now, and the faults in it.
 
+use std::fs::File;
+use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -31,7 +33,7 @@ pub struct Call(pub &'static str);
 impl Call {
     /// The node, for a call that needs no initialisation.
     pub fn look(&self, gpu: Option<usize>) -> Result<View> {
-        let mut has_waited = false;
+        let (mut has_waited, mut is_hanging) = (false, false);
         loop {
             let view = View::now().ok_or(Error::DriverNotLoaded)?;
             let mut faults = view.state.faults.iter().rev().filter(|fault| fault.call == unversioned(self.0));
@@ -40,7 +42,10 @@ impl Call {
                 Some(Effect::Unknown) => return Err(Error::Unknown),
                 Some(Effect::Hang) => {
                     // Tells a test that the call has been reached.
-                    view.root.iter().for_each(|root| drop(std::fs::write(root.join(HANGING), self.0)));
+                    if let Some(root) = view.root.filter(|_| !std::mem::replace(&mut is_hanging, true)) {
+                        let file = File::options().create(true).append(true).open(root.join(HANGING));
+                        let _ = file.and_then(|mut file| file.write_all(format!("{}\n", self.0).as_bytes()));
+                    }
                     std::thread::sleep(POLL);
                 }
                 Some(Effect::Delay(milliseconds)) if !has_waited => {

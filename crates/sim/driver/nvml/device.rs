@@ -67,6 +67,16 @@ export! {
         pending.set(gpu.remap_pending.into()).and(failed.set(gpu.remap_failed.into()))
     }
 
+    fn nvmlDeviceGetEccMode(call, device: Device, current: Out<u32>, pending: Out<u32>) {
+        call.gpu(device)?;
+        current.set(1).and(pending.set(1))
+    }
+
+    fn nvmlDeviceGetPcieReplayCounter(call, device: Device, count: Out<u32>) {
+        call.gpu(device)?;
+        count.set(0)
+    }
+
     fn nvmlDeviceGetAddressingMode(call, device: Device, mode: Option<&mut AddressingMode>) {
         let value = call.profile(device)?.addressing_mode.ok_or(Error::NotSupported)?;
         versioned(mode, 1, |mode| mode.version)?.value = value;

@@ -59,7 +59,7 @@ impl View {
             }
         }
         let mut state =
-            State { loaded: Some(version.clone()), faults: Vec::new(), xids: Vec::new(), ..then.clone() };
+            State { loaded: Some(version.clone()), faults: Vec::new(), events: Vec::new(), ..then.clone() };
         state.gpus.iter_mut().for_each(|gpu| gpu.mig = partitions_in_container(gpu.minor));
         Path::new("/dev/nvidiactl").exists().then_some(Self { version, root: None, state })
     }
@@ -72,7 +72,8 @@ impl View {
     /// The indexes of the GPUs that this process may use: in a container, those that it has nodes of.
     pub fn visible_gpus(&self) -> Vec<usize> {
         let has_node = |minor: u32| self.root.is_some() || Path::new(&format!("/dev/nvidia{minor}")).exists();
-        (0..self.state.gpus.len()).filter(|index| has_node(self.state.gpus[*index].minor)).collect()
+        let gpus = self.state.gpus.iter().enumerate();
+        gpus.filter(|(_, gpu)| !gpu.unlisted && has_node(gpu.minor)).map(|(index, _)| index).collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! The simulated hardware and kernel. The driver's files compile this too, so it uses only `std`.
 
+pub mod events;
 pub mod fabric;
 pub mod identity;
 pub mod mig;

@@ -6,6 +6,7 @@ use std::io;
 use std::path::Path;
 use std::str::FromStr;
 
+use super::events::Event;
 use super::fabric::{Fabric, Phase};
 use super::mig::Mig;
 use super::profile::Profile;
@@ -15,7 +16,7 @@ use super::sharing::{MpsFaults, Nvlink, Process, Settings};
 pub const DIRECTORY: &str = "gpu-sim";
 /// The file that each NVML client keeps locked.
 pub const CLIENTS: &str = "gpu-sim/clients";
-/// The file that names the call which hung last.
+/// The file that has a line for each call which has begun to hang.
 pub const HANGING: &str = "gpu-sim/hanging";
 /// Holds an empty file for each GPU that a process has opened, named by its index.
 pub const OPENED: &str = "gpu-sim/opened";
@@ -51,8 +52,8 @@ pub struct State {
     pub gpus: Vec<Gpu>,
     /// Calls that misbehave.
     pub faults: Vec<Fault>,
-    /// The XIDs of this boot, oldest first.
-    pub xids: Vec<Xid>,
+    /// The events of this load of the driver, oldest first.
+    pub events: Vec<Event>,
 }
 
 /// The time that real GPUs take, in milliseconds.
@@ -62,17 +63,6 @@ pub struct Latency {
     pub wake_ms: u32,
     /// For each MIG change. Every other call about that GPU waits meanwhile.
     pub mig_ms: u32,
-}
-
-/// An error that the driver has reported.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Xid {
-    /// Its GPU's index.
-    pub gpu: usize,
-    /// Its number.
-    pub code: u64,
-    /// The GPU instance that it was traced to.
-    pub instance: Option<u32>,
 }
 
 /// A card.
@@ -96,6 +86,10 @@ pub struct Gpu {
     pub fabric_phase: Option<Phase>,
     /// Whether it fell off that bus.
     pub lost: bool,
+    /// Whether it did so before the driver took it, so that only the bus shows it.
+    pub unlisted: bool,
+    /// NVML's field 230.
+    pub recovery_action: u32,
     /// Whether a process runs on it as a whole.
     pub busy: bool,
     /// Whether a row of its memory waits for a reset to be remapped.
@@ -123,6 +117,8 @@ impl Gpu {
             topology: None,
             fabric_phase: None,
             lost: false,
+            unlisted: false,
+            recovery_action: 0,
             busy: false,
             remap_pending: false,
             remap_failed: false,
@@ -206,7 +202,7 @@ impl State {
             mps: MpsFaults::default(),
             gpus: Vec::new(),
             faults: Vec::new(),
-            xids: Vec::new(),
+            events: Vec::new(),
         }
     }
 

@@ -3,11 +3,12 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use super::events::Event;
 use super::fabric::Fabric;
 use super::mig::{Instance, Mig};
 use super::profile::Profile;
 use super::sharing::{Process, Settings};
-use super::state::{Fault, Gpu, Latency, State, Xid};
+use super::state::{Fault, Gpu, Latency, State};
 
 impl State {
     /// The reverse of `to_string`.
@@ -94,8 +95,13 @@ impl State {
                         instance: read_optional(instance)?,
                     })
                 }
-                ["xid", gpu, code, instance] => state.xids.push(Xid {
+                ["unlisted"] => state.gpus.last_mut()?.unlisted = true,
+                ["recovery-action", action] => {
+                    state.gpus.last_mut()?.recovery_action = action.parse().ok()?
+                }
+                ["event", gpu, kind, code, instance] => state.events.push(Event {
                     gpu: gpu.parse().ok()?,
+                    kind: kind.parse().ok()?,
                     code: code.parse().ok()?,
                     instance: read_optional(instance)?,
                 }),
@@ -146,6 +152,12 @@ impl Display for State {
                 .iter()
                 .try_for_each(|(root, numa_node)| writeln!(f, "topology {root} {numa_node}"))?;
             gpu.fabric_phase.iter().try_for_each(|phase| writeln!(f, "own-fabric {}", phase.name()))?;
+            if gpu.unlisted {
+                writeln!(f, "unlisted")?;
+            }
+            if gpu.recovery_action != 0 {
+                writeln!(f, "recovery-action {}", gpu.recovery_action)?;
+            }
             writeln!(f, "remap {remap_pending} {remap_failed}")?;
             writeln!(f, "settings {} {}", settings.compute_mode, settings.time_slice)?;
             for Process { pid, memory_mib, utilization, instance } in processes {
@@ -164,9 +176,9 @@ impl Display for State {
         for Fault { call, effect, gpu } in &self.faults {
             writeln!(f, "fault {call} {} {}", effect, show_optional(gpu))?;
         }
-        self.xids
-            .iter()
-            .try_for_each(|xid| writeln!(f, "xid {} {} {}", xid.gpu, xid.code, show_optional(&xid.instance)))
+        self.events.iter().try_for_each(|Event { gpu, kind, code, instance }| {
+            writeln!(f, "event {gpu} {kind} {code} {}", show_optional(instance))
+        })
     }
 }
 

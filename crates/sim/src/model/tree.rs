@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use super::events::KERNEL_LOG;
 use super::mig;
 use super::state::{Gpu, State};
 
@@ -47,6 +48,7 @@ pub fn publish(root: &Path, state: &State) -> io::Result<()> {
         fs::create_dir_all(root.join(top))?;
         prune(root, Path::new(top), &items)?;
     }
+    fs::File::options().create(true).append(true).open(root.join(KERNEL_LOG))?;
     items.iter().try_for_each(|(path, item)| create(&root.join(path), item))
 }
 
@@ -83,7 +85,8 @@ fn add_pci_device(add: &mut impl FnMut(&str, Item), state: &State, index: u32, g
     {
         add(&format!("sys/{device}/{name}"), Item::Text(format!("{value}\n")));
     }
-    if state.loaded.is_some() {
+    if state.loaded.is_some() && !gpu.unlisted {
+        add(&format!("sys/{device}/driver"), Item::Link("../../../../bus/pci/drivers/nvidia".into()));
         // card0 is the board's own video output.
         for (name, minor) in [("card", index + 1), ("renderD", index + 128)] {
             add(&format!("sys/{device}/drm/{name}{minor}/dev"), Item::Text(format!("{DRM_MAJOR}:{minor}\n")));
@@ -111,7 +114,7 @@ fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
         add("dev/nvidia-uvm", Item::Node(UVM_MAJOR, 0));
         add("dev/nvidia-uvm-tools", Item::Node(UVM_MAJOR, 1));
     }
-    for gpu in &state.gpus {
+    for gpu in state.gpus.iter().filter(|gpu| !gpu.unlisted) {
         let (address, Gpu { uuid, minor, .. }) = (gpu.address(), gpu);
         let information = format!(
             "Model: \t\t {}\nGPU UUID: \t {uuid}\nBus Type: \t PCIe\nBus Location: \t {address}\n\
@@ -150,6 +153,7 @@ fn prune(root: &Path, directory: &Path, items: &Items) -> io::Result<()> {
             (true, false) => {}
             // User space makes these, and they last until the next boot.
             (false, true) if path == Path::new(CHANNEL_NODES) => {}
+            (false, false) if path == Path::new(KERNEL_LOG) => {}
             (false, true) => fs::remove_dir_all(entry.path())?,
             (false, false) => fs::remove_file(entry.path())?,
         }
