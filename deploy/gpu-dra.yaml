@@ -37,6 +37,17 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  # To remove a departed device plugin's nvidia.com/gpu.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  # To tell who may read the tenants' names in the metrics.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
@@ -116,6 +127,8 @@ spec:
               value: "false"
             - name: HEALTHCHECK_PORT
               value: "51516"
+            - name: HTTPS_ENDPOINT
+              value: ":8443"
             - name: HTTP_ENDPOINT
               value: ":8080"
             - name: KUBELET_PLUGINS_DIRECTORY_PATH
@@ -132,8 +145,10 @@ spec:
               value: "/"
             - name: NVIDIA_VISIBLE_DEVICES
               value: "void"
+            - name: REMOVE_DEVICE_PLUGIN_RESOURCES
+              value: "true"
             - name: UNHEALTHY_XIDS
-              value: "48,64,74,79,95,119,120,140"
+              value: "46,48,62,64,74,79,95,110,119,120,136,140,143,155,156,158"
             - name: VOLUME_ROOT
               value: "/var/lib/gpu-dra"
           securityContext:
@@ -146,6 +161,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - {name: metrics, containerPort: 8080}
+            - {name: metrics-tls, containerPort: 8443}
           startupProbe:
             grpc: {port: 51516, service: liveness}
             periodSeconds: 1
@@ -409,7 +425,7 @@ spec:
     resourceRules:
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
-      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
   matchConditions:
     - name: is-the-plugin
       expression: request.userInfo.username == 'system:serviceaccount:gpu-dra:gpu-dra-kubelet-plugin'
@@ -421,6 +437,10 @@ spec:
       expression: dyn(oldObject)
     - name: after
       expression: dyn(object)
+    - name: keepsMetadata
+      expression: >-
+        ['annotations', 'ownerReferences', 'finalizers'].all(field,
+        variables.after.metadata[?field] == variables.before.metadata[?field])
   validations:
     - expression: variables.node != ''
       message: the plugin needs a token that is bound to a pod on a node
@@ -440,6 +460,30 @@ spec:
       reason: Forbidden
     - expression: request.resource.resource != 'nodes' || request.name == variables.node
       messageExpression: "'the plugin on ' + variables.node + ' may change only that Node'"
+      reason: Forbidden
+    - expression: >-
+        request.resource.resource != 'nodes' || request.?subResource.orValue('') != 'status' ||
+        variables.keepsMetadata && variables.after.metadata.?labels == variables.before.metadata.?labels &&
+        [variables.before, variables.after].all(node, node.status.all(field, field in ['capacity', 'allocatable']
+        ? node.status[field].all(name, variables.after.status[?field][?name] == variables.before.status[?field][?name] ||
+          name.startsWith('nvidia.com/') && variables.before.status[?field][?name].orValue('') == '0' &&
+          !variables.after.status[?field][?name].hasValue())
+        : variables.after.status[?field] == variables.before.status[?field]))
+      message: in a Node's status the plugin may only remove nvidia.com resources that are 0
+      reason: Forbidden
+    - expression: >-
+        request.resource.resource != 'pods' ||
+        variables.before.spec.?nodeName.orValue('') == variables.node &&
+        variables.before.metadata.?ownerReferences.orValue([]).exists(owner, owner.name == 'gpu-dra-mps') &&
+        (request.operation == 'DELETE' || variables.after.spec == variables.before.spec && variables.keepsMetadata &&
+        [variables.before, variables.after].all(pod, pod.metadata.labels.all(label, label == 'pod-template-generation' ||
+        variables.after.metadata.labels[?label] == variables.before.metadata.labels[?label])))
+      messageExpression: "'the plugin on ' + variables.node + ' may only delete the MPS pod of that node, or label its generation'"
+      reason: Forbidden
+    - expression: >-
+        request.resource.resource != 'deployments' || request.name.startsWith('mps-control-daemon-') &&
+        variables.before.spec.template.spec.?nodeName.orValue('') == variables.node
+      messageExpression: "'the plugin on ' + variables.node + ' may delete only the MPS Deployments of that node'"
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -24,17 +24,20 @@ mig:
 # Lets claims from any namespace share a device, with the scheduler counting: `memory`, a number of
 # shares, or `unlimited`. The cluster needs the feature gate DRAConsumableCapacity.
 # With featureGates.DynamicMIG, a GPU that can be partitioned is shared only from Kubernetes 1.36.2 on.
-# On 1.34 the slices begin with devices of the type `placeholder`, which a class of your own must not select.
+# On 1.34 the slices begin with devices of the type `placeholder`, which can't be allocated.
 consumableShares: ""
 
 # Time-slicing needs no value. MPS needs a second DaemonSet, on the plugin's nodes, for its control daemons.
-# An upgrade leaves those pods alone, since replacing one stops its clients: delete each when its node is idle.
+# After an upgrade, each of those pods is replaced once its node has no MPS claim.
 mps:
   # featureGates.MPSSupport=true means the same.
   enabled: false
   # Runs each claim that has part of a device under MPS, with limits from its share:
   # "off", single-user (clients with another user ID wait) or multi-user (driver 570 or later).
   forShares: "off"
+  # Lets claims of different namespaces have one daemon. They then have one /dev/shm too, and can read each
+  # other's data there. forShares needs it.
+  shareAcrossNamespaces: false
   # If empty, it requests 10m of CPU and 128Mi. NVIDIA's daemons and servers count towards this pod.
   resources: {}
 
@@ -47,24 +50,33 @@ extendedResources:
 
 # featureGates.NVMLDeviceHealthCheck=false turns health checks off.
 health:
-  # The XIDs that take a device off offer. Any other only raises an Event.
-  xids: [48, 64, 74, 79, 95, 119, 120, 140]
+  # The XIDs that take a device off offer. Any other only raises an Event, unless the driver then asks for
+  # a reset. Without a list these defaults hold, and `none` turns both off.
+  xids: [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158]
 
 # IMEX channels for multi-node NVLink jobs: the controller, the class imex.nvidia.com and the nodes' clique labels.
 imex:
   enabled: false
 
 # What happens when a container opens a GPU, MIG capability or IMEX channel that it has not claimed.
-# Switch it off before an uninstall, or its rules stay until the node reboots.
 enforcement:
   # "off", audit (it is reported) or enforce (it is denied and reported).
   mode: "off"
   # Their pods may open every device: for monitoring and driver pods. This chart's own are exempt anyway.
   exemptNamespaces: []
 
-# Keeps each plugin pod to its own node's ResourceSlices, claims and Node, which RBAC can't do.
+# Keeps each plugin pod to its own node's ResourceSlices, claims and Node, which RBAC can't do. Without it the
+# plugin gets no right to replace MPS pods or to finish a migration.
 admissionPolicy:
   enabled: true
+
+# Where the Go driver has its MPS Deployments, each of which is deleted after its claim. With MPS on, Helm finds
+# them by itself, but `helm template` can't.
+goDriverNamespace: ""
+
+uninstall:
+  # How long the nodes have to clean up. Keep it below Helm's --timeout.
+  timeoutSeconds: 120
 
 # Objects for the Prometheus Operator, whose CRDs must be installed.
 prometheus:
@@ -138,6 +150,13 @@ kubeletPlugin:
     enabled: true
     gpuHttpEndpoint: ":8080"
     metricsPath: /metrics
+    # Only this port has the labels namespace, claim and pod, for a token that may get nodes/metrics.
+    tlsPort: 8443
+    # A Secret with tls.crt, tls.key and ca.crt, for the name <the chart's full name>-metrics. Without one, each
+    # plugin signs its own certificate.
+    tlsSecret: ""
+    # Shows those labels to any pod instead, for scrapers that can't authenticate.
+    anonymousTenantLabels: false
 
   # The plugin runs on every Linux node, and offers nothing where it finds no driver.
   nodeSelector:
@@ -150,7 +169,10 @@ kubeletPlugin:
   priorityClassName: system-node-critical
   podAnnotations: {}
   podSecurityContext: {}
-  # The new pod registers before the old one stops, so the node is never without a plugin.
+  # Replaces a pod that serves GPUs even by one that finds no driver, and lets maxUnavailable stop the old pod first.
+  forceRollout: false
+  # The new pod registers before the old one stops, so the node is never without a plugin. A maxUnavailable
+  # becomes a maxSurge of that size.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -165,7 +187,7 @@ kubeletPlugin:
       securityContext:
         privileged: true
         readOnlyRootFilesystem: true
-      # -1 turns the probes off.
+      # -1 turns the probes off, and with them the halt of a bad rollout.
       healthcheckPort: 51516
 
 # Installed with imex.enabled.

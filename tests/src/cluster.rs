@@ -61,10 +61,44 @@ impl Cluster {
         ));
     }
 
+    /// Installs the last release's chart and image, and waits until its pods are ready.
+    pub fn install_earlier_release(&mut self, flags: &str) {
+        let release = stdout_of(&mut Command::new(repository("hack/earlier-release")));
+        *self.installed = None;
+        self.run(&format!(
+            "helm install gpu-dra {}/charts/gpu-dra -n gpu-dra --create-namespace --wait=legacy \
+             --set image.repository=gpu-dra-earlier {flags}",
+            release.trim_end()
+        ));
+    }
+
+    /// Has the next test install the release anew, since this one changes it by itself.
+    pub fn forget_release(&mut self) {
+        *self.installed = None;
+    }
+
+    /// A `kubectl` with the token that the kubelet gave to the plugin's pod. It passes admission, and changes nothing.
+    pub fn kubectl_as_plugin(&self) -> String {
+        let uid = self.run("kubectl -n gpu-dra get pods -l gpu-dra-component=kubelet-plugin -o jsonpath={.items[0].metadata.uid}");
+        format!(
+            "kubectl --token $(cat /var/lib/kubelet/pods/{uid}/volumes/*projected/*/token) --dry-run=server"
+        )
+    }
+
+    /// Has a pod's container end, and waits until it runs again.
+    pub fn restart_container(&self, pod: &str) {
+        let id = format!(
+            "kubectl get pod {pod} -o jsonpath='{{.status.containerStatuses[0].state.running.startedAt}} {{.status.containerStatuses[0].restartCount}}'"
+        );
+        let before = self.wait_for(&id, |status| !status.starts_with(' '));
+        self.command(&format!("kubectl exec {pod} -- kill 1")).output().unwrap();
+        self.wait_for(&id, |status| !status.starts_with(' ') && status != before);
+    }
+
     /// Removes the release and what it left on the node.
     pub fn uninstall(&mut self) {
         *self.installed = None;
-        self.run("helm uninstall gpu-dra -n gpu-dra --ignore-not-found");
+        self.run("helm uninstall gpu-dra -n gpu-dra --ignore-not-found --no-hooks; kubectl -n gpu-dra delete jobs --all");
         self.wait_for("kubectl -n gpu-dra get pods -o name", str::is_empty);
         self.run("kubectl annotate node node-1 gpu.nvidia.com/mig-layout-; kubectl uncordon node-1
              findmnt -rno TARGET | grep /var/lib/gpu-dra/mps-daemons/ | xargs -r umount --lazy
@@ -148,11 +182,20 @@ impl Cluster {
         devices_in(&wait_for("the devices", || self.get("resourceslices"), is_it))
     }
 
-    /// The plugin's metrics.
+    /// The plugin's metrics, as an administrator's token gets them.
     pub fn metrics(&self) -> String {
-        let pod = self.run("kubectl -n gpu-dra get pods -l gpu-dra-component=kubelet-plugin -o name");
-        let name = pod.trim_start_matches("pod/");
-        self.run(&format!("kubectl get --raw /api/v1/namespaces/gpu-dra/pods/{name}:8080/proxy/metrics"))
+        let admin = "kubectl create serviceaccount admin --dry-run=client -o yaml | kubectl apply -f - >/dev/null
+            kubectl create clusterrolebinding admin --clusterrole cluster-admin --serviceaccount default:admin \
+                --dry-run=client -o yaml | kubectl apply -f - >/dev/null";
+        let scrape = self.scrape("--insecure-skip-tls-verify --token $(kubectl create token admin)");
+        self.wait_for(&format!("{admin}\n{scrape}"), |_| true)
+    }
+
+    /// The shell line that reads the plugin's TLS port, with these flags for `kubectl`.
+    pub fn scrape(&self, flags: &str) -> String {
+        let address =
+            self.run("kubectl -n gpu-dra get pods -l gpu-dra-component=kubelet-plugin -o jsonpath={..podIP}");
+        format!("kubectl --kubeconfig /dev/null --server https://{address}:8443 {flags} get --raw /metrics")
     }
 
     /// Runs a command of `gpu-sim` on the node's simulated hardware.

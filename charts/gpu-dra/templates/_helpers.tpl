@@ -103,3 +103,84 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- define "gpu-dra.openShift" -}}
 {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
 {{- end }}
+
+{{- define "gpu-dra.shares" -}}
+{{- $isOn := ne (get .Values.featureGates "ConsumableShares" | toString) "false" }}
+{{- if and $isOn .Values.consumableShares (ne (toString .Values.consumableShares) "disabled") }}on{{ end }}
+{{- end }}
+
+{{/* The port on which a token opens the tenant labels, or nothing. The default is here for `--reuse-values`. */}}
+{{- define "gpu-dra.metricsTlsPort" -}}
+{{- with .Values.kubeletPlugin.metrics }}
+{{- if and .enabled (not .anonymousTenantLabels) }}{{ .tlsPort | default 8443 }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/*
+The next three features have rights that only the admission policy can confine to a node, so each needs that too.
+*/}}
+{{- define "gpu-dra.replacesMpsPods" -}}
+{{- if and .Values.admissionPolicy.enabled (include "gpu-dra.mps" .) }}on{{ end }}
+{{- end }}
+
+{{- define "gpu-dra.removesResources" -}}
+{{- if and .Values.admissionPolicy.enabled .Values.extendedResources.enabled (not .Values.kubeletPlugin.ignoreDevicePlugins) }}on{{ end }}
+{{- end }}
+
+{{/* The namespaces that have MPS Deployments of the Go driver, joined by commas. */}}
+{{- define "gpu-dra.goDriverNamespaces" -}}
+{{- if .Values.admissionPolicy.enabled }}
+{{- $namespaces := compact (list .Values.goDriverNamespace) }}
+{{- if and (include "gpu-dra.mps" .) (not $namespaces) }}
+{{- range (lookup "apps/v1" "Deployment" "" "").items }}
+{{- $isPrivileged := dig "spec" "template" "spec" "hostPID" false . }}
+{{- if and $isPrivileged (hasPrefix "mps-control-daemon-" .metadata.name) }}
+{{- $namespaces = append $namespaces .metadata.namespace }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- $namespaces | uniq | sortAlpha | join "," }}
+{{- end }}
+{{- end }}
+
+{{/*
+A role and its binding. Takes the root context, and a `kind`, `name`, `account` and `rules`, and perhaps a `namespace`
+and `annotations`. Each rule lists an API group, a resource, its verbs, and perhaps the objects' names.
+*/}}
+{{- define "gpu-dra.role" -}}
+{{- $root := first . }}
+{{- $role := last . }}
+{{- $metadata := merge (pick $role "name" "namespace" "annotations") (dict "labels" (include "gpu-dra.labels" $root | fromYaml)) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role.kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules:
+  {{- range $role.rules }}
+  - apiGroups: [{{ index . 0 | quote }}]
+    resources: [{{ index . 1 }}]
+    verbs: [{{ index . 2 }}]
+    {{- with slice . 3 }}
+    resourceNames: {{ toJson . }}
+    {{- end }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role.kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $role.kind }}, name: {{ quote $role.name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ quote $role.account }}, namespace: {{ include "gpu-dra.namespace" $root | quote }}}
+{{- end }}
+
+{{- define "gpu-dra.unprivileged" -}}
+securityContext:
+  runAsNonRoot: true
+  {{- if not (include "gpu-dra.openShift" .) }}
+  runAsUser: 65532
+  {{- end }}
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}

@@ -11,7 +11,13 @@ spec:
     resourceRules:
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
-      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
+      {{- if include "gpu-dra.replacesMpsPods" . }}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE, DELETE]}
+      {{- end }}
+      {{- if include "gpu-dra.goDriverNamespaces" . }}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [deployments], operations: [DELETE]}
+      {{- end }}
   matchConditions:
     - name: is-the-plugin
       expression: request.userInfo.username == 'system:serviceaccount:{{ include "gpu-dra.namespace" . }}:{{ include "gpu-dra.pluginAccount" . }}'
@@ -23,6 +29,10 @@ spec:
       expression: dyn(oldObject)
     - name: after
       expression: dyn(object)
+    - name: keepsMetadata
+      expression: >-
+        ['annotations', 'ownerReferences', 'finalizers'].all(field,
+        variables.after.metadata[?field] == variables.before.metadata[?field])
   validations:
     - expression: variables.node != ''
       message: the plugin needs a token that is bound to a pod on a node
@@ -42,6 +52,30 @@ spec:
       reason: Forbidden
     - expression: request.resource.resource != 'nodes' || request.name == variables.node
       messageExpression: "'the plugin on ' + variables.node + ' may change only that Node'"
+      reason: Forbidden
+    - expression: >-
+        request.resource.resource != 'nodes' || request.?subResource.orValue('') != 'status' ||
+        variables.keepsMetadata && variables.after.metadata.?labels == variables.before.metadata.?labels &&
+        [variables.before, variables.after].all(node, node.status.all(field, field in ['capacity', 'allocatable']
+        ? node.status[field].all(name, variables.after.status[?field][?name] == variables.before.status[?field][?name] ||
+          name.startsWith('nvidia.com/') && variables.before.status[?field][?name].orValue('') == '0' &&
+          !variables.after.status[?field][?name].hasValue())
+        : variables.after.status[?field] == variables.before.status[?field]))
+      message: in a Node's status the plugin may only remove nvidia.com resources that are 0
+      reason: Forbidden
+    - expression: >-
+        request.resource.resource != 'pods' ||
+        variables.before.spec.?nodeName.orValue('') == variables.node &&
+        variables.before.metadata.?ownerReferences.orValue([]).exists(owner, owner.name == '{{ include "gpu-dra.fullname" . }}-mps') &&
+        (request.operation == 'DELETE' || variables.after.spec == variables.before.spec && variables.keepsMetadata &&
+        [variables.before, variables.after].all(pod, pod.metadata.labels.all(label, label == 'pod-template-generation' ||
+        variables.after.metadata.labels[?label] == variables.before.metadata.labels[?label])))
+      messageExpression: "'the plugin on ' + variables.node + ' may only delete the MPS pod of that node, or label its generation'"
+      reason: Forbidden
+    - expression: >-
+        request.resource.resource != 'deployments' || request.name.startsWith('mps-control-daemon-') &&
+        variables.before.spec.template.spec.?nodeName.orValue('') == variables.node
+      messageExpression: "'the plugin on ' + variables.node + ' may delete only the MPS Deployments of that node'"
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,7 +1,6 @@
 {{- /* Makes no object. It refuses, all at once, the values that the schema can't explain. */}}
 {{- $values := .Values | toYaml | fromYaml }}
 {{- $gates := $values.featureGates | default dict }}
-{{- $shares := and $values.consumableShares (ne (toString $values.consumableShares) "disabled") (dig "ConsumableShares" true $gates) }}
 {{- $mpsLabels := merge (include "gpu-dra.mpsSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) }}
 {{- $withPluginSelector := merge (include "gpu-dra.pluginSelector" . | fromYaml) $mpsLabels }}
 
@@ -38,8 +37,12 @@
 
   (list (and $values.mps.enabled (not (dig "MPSSupport" true $gates)))
     "mps.enabled: featureGates.MPSSupport=false says the opposite. Remove one")
-  (list (and (include "gpu-dra.mpsForShares" .) (not (and (include "gpu-dra.mps" .) $shares)))
+  (list (and (include "gpu-dra.mpsForShares" .) (not (and (include "gpu-dra.mps" .) (include "gpu-dra.shares" .))))
     "mps.forShares: it needs mps.enabled and consumableShares")
+  (list (and (include "gpu-dra.mpsForShares" .) (not $values.mps.shareAcrossNamespaces))
+    "mps.forShares: shares of one GPU get one MPS daemon and so one /dev/shm, where they can read each other's data, whatever their namespaces. To accept that, set mps.shareAcrossNamespaces=true")
+  (list (deepEqual ($values.health).xids list)
+    "health.xids: an empty list would turn every XID off. Remove the value for the defaults, or set it to none")
   (list (and (include "gpu-dra.mps" .) (deepEqual $withPluginSelector $mpsLabels))
     "selectorLabelsOverride: it selects the MPS pods too. Add a label that only the plugin's have")
   (list (and (or $values.prometheus.podMonitor.enabled $values.prometheus.rules.enabled) (not $values.kubeletPlugin.metrics.enabled))

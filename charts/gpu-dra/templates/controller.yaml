@@ -41,15 +41,7 @@ spec:
               "LEADER_ELECTION_LEASE_LOCK_NAMESPACE" $namespace
               "POOL_LINGER_TIME" $controller.poolLingerSeconds
               "LOG_VERBOSITY" .Values.logVerbosity) | trim | nindent 12 }}
-          securityContext:
-            runAsNonRoot: true
-            {{- if not (include "gpu-dra.openShift" .) }}
-            runAsUser: 65532
-            {{- end }}
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+          {{- include "gpu-dra.unprivileged" . | nindent 10 }}
           {{- include "gpu-dra.resources" (list $controller.resources "10m" "64Mi") | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
 ---
@@ -59,32 +51,13 @@ metadata:
   name: {{ $name }}
   namespace: {{ quote $namespace }}
   labels: {{- include "gpu-dra.labels" . | nindent 4 }}
-{{- $rules := dict "ClusterRole" (list
-  (dict "apiGroups" (list "resource.k8s.io") "resources" (list "resourceslices") "verbs" (list "list" "watch" "create" "update" "delete"))
-  (dict "apiGroups" (list "resource.k8s.io") "resources" (list "resourceclaims") "verbs" (list "list" "watch"))
-  (dict "apiGroups" (list "") "resources" (list "nodes") "verbs" (list "list" "watch"))) }}
+{{- include "gpu-dra.role" (list . (dict "kind" "ClusterRole" "name" $name "account" $name "rules" (list
+  (list "resource.k8s.io" "resourceslices" "list, watch, create, update, delete")
+  (list "resource.k8s.io" "resourceclaims" "list, watch")
+  (list "" "nodes" "list, watch")))) }}
 {{- if $elects }}
-{{- $leases := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
-{{- $_ := set $rules "Role" (list
-  (merge (dict "verbs" (list "create")) $leases)
-  (merge (dict "verbs" (list "get" "patch") "resourceNames" (list $name)) $leases)) }}
-{{- end }}
-{{- range $kind, $list := $rules }}
-{{- $metadata := dict "name" $name "labels" (include "gpu-dra.labels" $ | fromYaml) }}
-{{- if eq $kind "Role" }}
-{{- $_ := set $metadata "namespace" $namespace }}
-{{- end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ $kind }}
-metadata: {{- toYaml $metadata | nindent 2 }}
-rules: {{- toYaml $list | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ $kind }}Binding
-metadata: {{- toYaml $metadata | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $namespace }}}
+{{- include "gpu-dra.role" (list . (dict "kind" "Role" "name" $name "namespace" $namespace "account" $name "rules" (list
+  (list "coordination.k8s.io" "leases" "create")
+  (list "coordination.k8s.io" "leases" "get, patch" $name)))) }}
 {{- end }}
 {{- end }}

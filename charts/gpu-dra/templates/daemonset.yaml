@@ -9,6 +9,8 @@
 {{- /* The GPU Operator mounts its root anew on each driver restart. Only a mount of the parent shows that. */}}
 {{- $throughParent := and (not $simulated) (ne $driverRoot "/") }}
 
+{{- $tlsPort := include "gpu-dra.metricsTlsPort" . }}
+{{- $tlsSecret := and $tlsPort $plugin.metrics.tlsSecret }}
 {{- $gates := list }}
 {{- range $gate, $on := include "gpu-dra.gates" . | fromYaml }}
 {{- $gates = append $gates (printf "%s=%t" $gate $on) }}
@@ -22,6 +24,7 @@
   "EXTRA_DEVICE_NODES" (join "," .Values.extraDeviceNodes)
   "PROC_ROOT" ($simulated | ternary "/driver-root/proc" "")
   "SYS_ROOT" ($simulated | ternary "/driver-root/sys" "")
+  "KMSG_PATH" ($simulated | ternary "/driver-root/dev/kmsg" "")
   "KUBELET_REGISTRAR_DIRECTORY_PATH" $registry
   "KUBELET_PLUGINS_DIRECTORY_PATH" $plugins
   "VOLUME_ROOT" $plugin.volumeDirectoryPath
@@ -30,7 +33,15 @@
   "HEALTHCHECK_PORT" $container.healthcheckPort
   "HTTP_ENDPOINT" ($plugin.metrics.enabled | ternary $plugin.metrics.gpuHttpEndpoint "")
   "METRICS_PATH" $plugin.metrics.metricsPath
-  "UNHEALTHY_XIDS" (join "," .Values.health.xids | default "none")
+  "HTTPS_ENDPOINT" ($tlsPort | empty | ternary "" (printf ":%s" $tlsPort))
+  "METRICS_TLS_DIRECTORY" ($tlsSecret | empty | ternary "" "/metrics-tls")
+  "ANONYMOUS_TENANT_LABELS" $plugin.metrics.anonymousTenantLabels
+  "UNHEALTHY_XIDS" (join "," (.Values.health).xids)
+  "FORCE_ROLLOUT" $plugin.forceRollout
+  "MPS_DAEMONSET" (include "gpu-dra.replacesMpsPods" . | empty | ternary "" (printf "%s/%s-mps" (include "gpu-dra.namespace" .) (include "gpu-dra.fullname" .)))
+  "MPS_SHARE_ACROSS_NAMESPACES" .Values.mps.shareAcrossNamespaces
+  "REMOVE_DEVICE_PLUGIN_RESOURCES" (include "gpu-dra.removesResources" . | empty | not)
+  "GO_DRIVER_NAMESPACES" (include "gpu-dra.goDriverNamespaces" .)
   "MIG_LAYOUT" (include "gpu-dra.migLayout" .)
   "MIG_LAYOUT_MODE" .Values.mig.mode
   "CONSUMABLE_SHARES" .Values.consumableShares
@@ -61,13 +72,16 @@ spec:
   {{- if eq ($strategy.type | default "") "OnDelete" }}
   {{- $_ := unset $strategy "rollingUpdate" }}
   {{- else if not (has (dig "rollingUpdate" "maxUnavailable" 0 $strategy | toString) (list "0" "0%")) }}
-  {{- $_ := set $strategy.rollingUpdate "maxSurge" 0 }}
+  {{- /* Without a surge the old pod would be gone before a bad value shows, so that pace goes to the surge. */}}
+  {{- $pace := $strategy.rollingUpdate.maxUnavailable }}
+  {{- $_ := set $strategy "rollingUpdate" ($plugin.forceRollout | default false | ternary
+    (dict "maxSurge" 0 "maxUnavailable" $pace) (dict "maxSurge" $pace "maxUnavailable" 0)) }}
   {{- end }}
   updateStrategy: {{- toYaml $strategy | nindent 4 }}
   template:
     metadata:
       labels: {{- merge (include "gpu-dra.pluginSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) | toYaml | nindent 8 }}
-      {{- with $plugin.podAnnotations }}
+      {{- with merge (include "gpu-dra.mpsChecksum" . | fromYaml) ($plugin.podAnnotations | default dict) }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
@@ -120,6 +134,9 @@ spec:
           {{- if $plugin.metrics.enabled }}
           ports:
             - {name: metrics, containerPort: {{ splitList ":" $plugin.metrics.gpuHttpEndpoint | last }}}
+            {{- with $tlsPort }}
+            - {name: metrics-tls, containerPort: {{ . }}}
+            {{- end }}
           {{- end }}
           {{- if gt (int $container.healthcheckPort) 0 }}
           startupProbe:
@@ -149,7 +166,14 @@ spec:
               readOnly: {{ not $simulated }}
             # Shows the host's mount flags, processes and kubelet state. Its /dev, a mount of its own, stays writable for /dev/char.
             - {name: host-root, mountPath: /host-root, mountPropagation: HostToContainer, readOnly: true}
+            {{- if $tlsSecret }}
+            - {name: metrics-tls, mountPath: /metrics-tls, readOnly: true}
+            {{- end }}
       volumes:
+        {{- with $tlsSecret }}
+        - name: metrics-tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
         {{- range $name, $path := dict
           "registry" $registry
           "state" $state

@@ -1,4 +1,6 @@
-{{- if .Values.prometheus.podMonitor.enabled -}}
+{{- if .Values.prometheus.podMonitor.enabled }}
+{{- $hasTls := include "gpu-dra.metricsTlsPort" . }}
+{{- $reader := printf "%s-metrics-reader" (include "gpu-dra.fullname" .) -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -9,7 +11,21 @@ spec:
   selector:
     matchLabels: {{- include "gpu-dra.pluginSelector" . | nindent 6 }}
   podMetricsEndpoints:
-    - port: metrics
+    - port: {{ $hasTls | empty | ternary "metrics" "metrics-tls" }}
+      {{- if $hasTls }}
+      scheme: https
+      authorization:
+        credentials: {name: {{ $reader }}, key: token}
+      tlsConfig:
+        {{- with .Values.kubeletPlugin.metrics.tlsSecret }}
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+        serverName: {{ include "gpu-dra.fullname" $ }}-metrics
+        {{- else }}
+        # Each plugin makes its own certificate. The token can read nothing but metrics.
+        insecureSkipVerify: true
+        {{- end }}
+      {{- end }}
       path: {{ quote .Values.kubeletPlugin.metrics.metricsPath }}
       interval: {{ .Values.prometheus.podMonitor.interval }}
       # A metric's namespace and pod are a device's holder's, and must not become the plugin's.

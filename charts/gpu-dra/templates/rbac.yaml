@@ -42,6 +42,21 @@ rules:
     resources: [pods]
     verbs: [list, watch]
   {{- end }}
+  {{- if include "gpu-dra.removesResources" . }}
+  # To remove a departed device plugin's nvidia.com/gpu.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  {{- end }}
+  {{- if include "gpu-dra.metricsTlsPort" . }}
+  # To tell who may read the tenants' names in the metrics.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  {{- end }}
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
@@ -59,6 +74,16 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "gpu-dra.pluginAccount" . | quote }}
     namespace: {{ include "gpu-dra.namespace" . | quote }}
+{{- $own := dict "kind" "Role" "account" (include "gpu-dra.pluginAccount" .) }}
+{{- if include "gpu-dra.replacesMpsPods" . }}
+{{- include "gpu-dra.role" (list . (merge (dict "name" (printf "%s-mps" $name) "namespace" (include "gpu-dra.namespace" .) "rules" (list
+  (list "apps" "daemonsets" "get" (printf "%s-mps" (include "gpu-dra.fullname" .)))
+  (list "" "pods" "list, patch, delete"))) $own)) }}
+{{- end }}
+{{- range include "gpu-dra.goDriverNamespaces" . | splitList "," | compact }}
+{{- include "gpu-dra.role" (list $ (merge (dict "name" (printf "%s-takeover" $name) "namespace" . "rules" (list
+  (list "apps" "deployments" "list, delete"))) $own)) }}
+{{- end }}
 {{- if include "gpu-dra.openShift" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,6 +1,6 @@
 //! Faults as plain values: what each is, and its taint.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use k8s_openapi::api::resource::v1::{DeviceTaint, DeviceToleration};
@@ -12,6 +12,11 @@ use crate::devices::Site;
 
 pub const REMAP_FAILED: u64 = 64;
 const FELL_OFF_THE_BUS: u64 = 79;
+/// Stands for a fault that only the driver's recovery action shows.
+pub const RECOVERY_ACTION_CHANGED: u64 = 154;
+pub const DEFAULT_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
+/// The defaults of release 0.1.0, with the best stand-in first. It lifts a stored XID that is not on its list.
+const FIRST_DEFAULT_XIDS: [u64; 8] = [120, 119, 140, 95, 74, 48, 79, 64];
 const KINDS: [&str; 3] = ["xid", "gpu-lost", "hung"];
 const EFFECT: &str = "NoSchedule";
 
@@ -31,7 +36,11 @@ pub struct Fault {
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Cause {
     Xid {
+        /// Use [`Cause::xid`], since this may be a stand-in.
         code: u64,
+        /// The real one, where `code` is a stand-in.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reported_code: Option<u64>,
         /// The load of the driver that reported it.
         driver_load: String,
         /// The annotation's entries for the GPU at that time, which were about earlier faults.
@@ -43,6 +52,20 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// `listed` are the XIDs that count. One that would not after a rollback is stored under one that does.
+    pub fn of_xid(
+        xid: u64,
+        listed: &BTreeSet<u64>,
+        driver_load: String,
+        earlier_repairs: Vec<String>,
+    ) -> Self {
+        let is_later =
+            DEFAULT_XIDS.contains(&xid) && !FIRST_DEFAULT_XIDS.contains(&xid) || !listed.contains(&xid);
+        let stand_in = FIRST_DEFAULT_XIDS.into_iter().find(|code| is_later && listed.contains(code));
+        let (code, reported_code) = stand_in.map_or((xid, None), |code| (code, Some(xid)));
+        Self::Xid { code, reported_code, driver_load, earlier_repairs }
+    }
+
     /// The last part of its taint's key.
     pub fn kind(&self) -> &'static str {
         let [xid, lost, hung] = KINDS;
@@ -54,15 +77,16 @@ impl Cause {
     }
 
     pub fn xid(&self) -> Option<u64> {
-        if let Self::Xid { code, .. } = self { Some(*code) } else { None }
+        if let Self::Xid { code, reported_code, .. } = self { reported_code.or(Some(*code)) } else { None }
     }
 }
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Xid { code, .. } => {
-                write!(f, "XID {code}{}", meaning(*code).map(|m| format!(" ({m})")).unwrap_or_default())
+            Self::Xid { .. } => {
+                let code = self.xid().unwrap_or_default();
+                write!(f, "XID {code}{}", meaning(code).map(|m| format!(" ({m})")).unwrap_or_default())
             }
             Self::Lost(error) => write!(f, "the GPU is lost ({error})"),
             Self::Hung => f.write_str("calls to the GPU hang"),
@@ -72,14 +96,23 @@ impl fmt::Display for Cause {
 
 fn meaning(xid: u64) -> Option<&'static str> {
     Some(match xid {
+        46 => "the GPU stopped processing",
         48 => "double-bit ECC error",
+        62 => "microcontroller halt",
         REMAP_FAILED => "a row remap failed",
-        74 => "NVLink error",
+        74 | 144..=150 | 155 => "NVLink error",
         FELL_OFF_THE_BUS => "fell off the bus",
         95 => "uncontained ECC error",
+        109 => "context switch timeout",
+        110 => "security fault",
         119 => "GSP timeout",
         120 => "GSP error",
+        136 => "link training failed",
         140 => "unrecovered ECC error",
+        143 => "initialisation error",
+        RECOVERY_ACTION_CHANGED => "the GPU needs recovery",
+        156 => "resource retirement",
+        158 => "fatal timeout",
         _ => return None,
     })
 }
@@ -100,7 +133,7 @@ impl Fault {
 
     /// A complete look that lacks its GPU means that the card was taken out. The fault is kept, since it may come back.
     pub fn concerns(&self, inventory: &Inventory) -> bool {
-        inventory.lacks_devices || inventory.gpu(&self.site.gpu).is_some()
+        inventory.lacks_devices || inventory.unlisted > 0 || inventory.gpu(&self.site.gpu).is_some()
     }
 }
 
@@ -121,6 +154,27 @@ pub fn tolerates(toleration: &DeviceToleration, taint: &DeviceTaint) -> bool {
     allows(&toleration.key, &taint.key)
         && allows(&toleration.effect, &taint.effect)
         && (has_value || toleration.operator.as_deref() == Some("Exists"))
+}
+
+/// The GPUs whose faults are known. No other is published or prepared, since it may have failed unseen.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Checked {
+    /// The other pod of a rollout checks them, or health checks are off.
+    Elsewhere,
+    /// By UUID.
+    Gpus(BTreeSet<String>),
+}
+
+impl Default for Checked {
+    fn default() -> Self {
+        Self::Gpus(BTreeSet::new())
+    }
+}
+
+impl Checked {
+    pub fn covers(&self, gpu: &str) -> bool {
+        if let Self::Gpus(gpus) = self { gpus.contains(gpu) } else { true }
+    }
 }
 
 /// Oldest first.

@@ -44,6 +44,8 @@ fn run(command: Command) -> Result<(), Fatal> {
         Command::Volume(VolumeCommand::Build(options)) => commands::volume::build(&options),
         Command::Volume(VolumeCommand::Env(options)) => commands::volume::env(&options),
         Command::Cdi(CdiCommand::Generate(options)) => commands::cdi::generate(&options),
+        Command::CleanNode(options) => plugin::clean_up::run(*options),
+        Command::HelmHook(hook) => commands::helm_hooks::run(hook),
         Command::NvmlWorker => Ok(nvidia::serve_worker()?),
         Command::InRoot { root, command } => Err(node::exec_in_root(&root, &command).into()),
     }

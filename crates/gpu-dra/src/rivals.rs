@@ -1,10 +1,11 @@
 //! NVIDIA's device plugin and the Go driver, which would hand out the same GPUs as this driver.
 //!
 //! A live socket says that a device plugin runs, and the kubelet's checkpoint what it offers and what pods
-//! have of it. The checkpoint outlives both, so it never counts alone.
+//! have of it. One whose socket is away may be restarting, so it keeps its GPUs until it is gone for good.
 
 mod checkpoint;
 mod device_id;
+mod finder;
 #[cfg(test)]
 mod tests;
 
@@ -13,19 +14,16 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use driver_volume::Stamp;
 use nvidia::{Gpu, Kernel};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use self::checkpoint::Checkpoint;
+pub use self::checkpoint::is_gpu_resource;
 use self::device_id::DeviceId;
-use crate::cli::NodeOptions;
+pub use self::finder::Finder;
 use crate::host::{pod_of, processes};
 
-/// A kubelet with another root directory keeps its device plugins here all the same.
-const DEVICE_PLUGIN_ROOT: &str = "/var/lib/kubelet";
-const DIRECTORY: &str = "device-plugins";
 const KUBELET_SOCKET: &str = "kubelet.sock";
 
 /// What device plugins have of the node's GPUs at one moment.
@@ -35,6 +33,10 @@ pub struct DevicePlugins {
     offered: BTreeMap<String, BTreeSet<DeviceId>>,
     /// By the UID of the running pod.
     held: BTreeMap<String, BTreeSet<DeviceId>>,
+    /// The GPUs of one that is not live, and why they count all the same.
+    expected: Option<(Rivalry, BTreeSet<DeviceId>)>,
+    /// The IDs that the kubelet has from it, which may be none. `None` if it knows no GPU resource.
+    registered: Option<Vec<String>>,
     /// Why the checkpoint can't be read. A live plugin then has all GPUs, and no pod is known.
     pub checkpoint_error: Option<String>,
 }
@@ -46,43 +48,33 @@ pub enum Rivalry {
     Offered { socket: String },
     #[error("the pod with UID {pod} has it from a device plugin")]
     Held { pod: String },
+    #[error("the device plugin's pod {pod} is on this node, and may hand it out at any moment")]
+    Starting { pod: String },
+    #[error("a device plugin had it, and may only be restarting")]
+    Away,
+    #[error("a device plugin may have it, since the kubelet's device-plugins directory can't be listed: {0}")]
+    Unknown(String),
 }
 
 impl DevicePlugins {
-    /// Those of the host that `node` describes.
-    pub fn on(node: &NodeOptions) -> io::Result<Self> {
-        let kubelet_root = node.resolve_on_host(DEVICE_PLUGIN_ROOT.as_ref());
-        Self::find(&kubelet_root, &node.through_host_root("/proc".as_ref()), &node.kernel())
-    }
-
-    /// Goes stale when a device plugin starts: that makes a socket, and then the kubelet writes its checkpoint.
-    pub fn stamp(node: &NodeOptions) -> Stamp {
-        let mut stamp = Stamp::default();
-        stamp.add(node.resolve_on_host(DEVICE_PLUGIN_ROOT.as_ref()).join(DIRECTORY));
-        stamp
-    }
-
     /// Both paths are as this process sees them. It never waits for a plugin or touches a GPU, and reads
     /// `host_proc` only if the checkpoint lists a pod with a GPU. Fails if the sockets can't be listed.
-    pub fn find(kubelet_root: &Path, host_proc: &Path, kernel: &Kernel) -> io::Result<Self> {
-        let directory = kubelet_root.join(DIRECTORY);
-        let sockets = live_sockets(&directory)?;
-        let (checkpoint, checkpoint_error) = match Checkpoint::read(&directory) {
+    fn find(directory: &Path, host_proc: &Path, kernel: &Kernel) -> io::Result<Self> {
+        let sockets = live_sockets(directory)?;
+        let (checkpoint, checkpoint_error) = match Checkpoint::read(directory) {
             Ok(checkpoint) => (checkpoint, None),
             Err(error) => {
                 (Checkpoint::default(), (error.kind() != ErrorKind::NotFound).then(|| error.to_string()))
             }
         };
-        let by_index = kernel.bound_addresses();
-        let parse = |ids: Vec<&str>| -> BTreeSet<_> {
-            let known = ids.iter().map(|id| DeviceId::parse(id, &by_index));
-            known.chain(ids.is_empty().then_some(DeviceId::Unknown)).collect()
-        };
         let offered = offers(&sockets, &checkpoint).into_iter();
         let held = still_running(checkpoint.held(), host_proc).into_iter();
+        let registered = checkpoint.registered_gpus().into_iter().map(String::from);
         Ok(Self {
-            offered: offered.map(|(socket, ids)| (socket.into(), parse(ids))).collect(),
-            held: held.map(|(pod, ids)| (pod.into(), parse(ids))).collect(),
+            offered: offered.map(|(socket, ids)| (socket.into(), parse_all(&ids, kernel))).collect(),
+            held: held.map(|(pod, ids)| (pod.into(), parse_all(&ids, kernel))).collect(),
+            expected: None,
+            registered: checkpoint.knows_gpus().then(|| registered.collect()),
             checkpoint_error,
         })
     }
@@ -97,14 +89,37 @@ impl DevicePlugins {
         self.held.keys().map(String::as_str)
     }
 
+    /// Why a plugin that is not live still counts.
+    pub fn expected(&self) -> Option<&Rivalry> {
+        self.expected.as_ref().map(|(reason, _)| reason)
+    }
+
+    /// Whether none runs or is expected, and the kubelet has forgotten its resources.
+    pub fn are_gone(&self) -> bool {
+        self.offered.is_empty()
+            && self.expected.is_none()
+            && self.registered.is_none()
+            && self.checkpoint_error.is_none()
+    }
+
     /// `None` if no part of this GPU is a device plugin's.
     pub fn rivalry(&self, gpu: &Gpu) -> Option<Rivalry> {
+        let has_it = |ids: &BTreeSet<DeviceId>| ids.iter().any(|id| id.may_be_on(gpu));
         let user = |users: &BTreeMap<String, BTreeSet<DeviceId>>| {
-            users.iter().find(|(_, ids)| ids.iter().any(|id| id.may_be_on(gpu))).map(|(name, _)| name.clone())
+            users.iter().find(|(_, ids)| has_it(ids)).map(|(name, _)| name.clone())
         };
         let offered = user(&self.offered).map(|socket| Rivalry::Offered { socket });
-        offered.or_else(|| user(&self.held).map(|pod| Rivalry::Held { pod }))
+        let expected =
+            self.expected.as_ref().filter(|(_, ids)| has_it(ids)).map(|(reason, _)| reason.clone());
+        offered.or_else(|| user(&self.held).map(|pod| Rivalry::Held { pod })).or(expected)
     }
+}
+
+/// Without any ID, it may be any GPU.
+fn parse_all(ids: &[impl AsRef<str>], kernel: &Kernel) -> BTreeSet<DeviceId> {
+    let by_index = kernel.bound_addresses();
+    let known = ids.iter().map(|id| DeviceId::parse(id.as_ref(), &by_index));
+    known.chain(ids.is_empty().then_some(DeviceId::Unknown)).collect()
 }
 
 /// Each NVIDIA plugin's socket, and the IDs that the kubelet has from it.
@@ -146,8 +161,9 @@ pub fn live_sockets(directory: &Path) -> io::Result<Vec<String>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         other => other?,
     };
-    let is_socket = |entry: &std::fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_socket());
-    let names = entries.flatten().filter(is_socket).filter_map(|entry| entry.file_name().into_string().ok());
+    let may_be_socket = |entry: &std::fs::DirEntry| entry.file_type().map_or(true, |kind| kind.is_socket());
+    let entries = entries.collect::<io::Result<Vec<_>>>()?.into_iter();
+    let names = entries.filter(may_be_socket).filter_map(|entry| entry.file_name().into_string().ok());
     let mut live: Vec<_> =
         names.filter(|name| name != KUBELET_SOCKET && may_be_listening(&directory.join(name))).collect();
     live.sort();

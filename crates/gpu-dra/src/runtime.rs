@@ -16,15 +16,41 @@ impl Stop {
         self,
         work: impl Future<Output = Result<Infallible, Fatal>>,
     ) -> Result<(), Fatal> {
-        let [mut terminate, mut interrupt] = self.0;
-        let outcome = tokio::select! {
-            failure = work => failure.map(drop),
-            _ = terminate.recv() => Ok(()),
-            _ = interrupt.recv() => Ok(()),
-        };
+        let outcome = self.or_outcome_of(work).await;
         tracing::info!("stopping");
-        outcome
+        outcome.transpose().map(drop)
     }
+
+    /// `None` if a signal comes first.
+    pub async fn or_outcome_of<T>(self, work: impl Future<Output = T>) -> Option<T> {
+        let [mut terminate, mut interrupt] = self.0;
+        tokio::select! {
+            outcome = work => Some(outcome),
+            _ = terminate.recv() => None,
+            _ = interrupt.recv() => None,
+        }
+    }
+}
+
+/// Ends the process if the thread or task that holds it panics. The probes would pass without that part, and a
+/// restart mends it.
+pub struct Vital(pub &'static str);
+
+impl Drop for Vital {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            tracing::error!("{} has hit a bug, so the process ends", self.0);
+            std::process::exit(1);
+        }
+    }
+}
+
+/// Runs a task that is [`Vital`].
+pub fn spawn_vital<T>(name: &'static str, task: impl Future<Output = T> + Send + 'static) {
+    tokio::spawn(async move {
+        let _vital = Vital(name);
+        task.await;
+    });
 }
 
 pub fn run(main: impl AsyncFnOnce(Stop) -> Result<(), Fatal>) -> Result<(), Fatal> {
@@ -38,4 +64,38 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<kube::Client, Fatal> {
     Ok(kubelet_plugin::connect(kubeconfig)
         .await
         .map_err(|cause| format!("no access to a cluster: {cause}"))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vital_thread_or_task_takes_the_process_with_it() {
+        const PART: &str = "PANICKING_PART";
+        match std::env::var(PART).as_deref() {
+            Ok("thread") => {
+                let thread = std::thread::spawn(|| {
+                    let _vital = Vital("a thread");
+                    panic!("a bug");
+                });
+                drop(thread.join());
+            }
+            Ok(_) => {
+                let main = async |_| {
+                    spawn_vital::<()>("a task", async { panic!("a bug") });
+                    tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+                    Ok(())
+                };
+                run(main).unwrap();
+            }
+            Err(_) => {
+                for part in ["thread", "task"] {
+                    let mut own = std::process::Command::new(std::env::current_exe().unwrap());
+                    let ended = own.arg("a_vital_thread_or_task").env(PART, part).output().unwrap();
+                    assert_eq!(ended.status.code(), Some(1), "{ended:?}");
+                }
+            }
+        }
+    }
 }

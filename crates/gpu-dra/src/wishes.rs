@@ -1,6 +1,6 @@
 //! What operators ask of the plugin through its Node. A copy on disk stands in while the API server is away.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kubelet_plugin::{NodeMetadata, OwnNode};
@@ -12,6 +12,8 @@ use crate::claims::replace;
 const MAINTENANCE: &str = "gpu.nvidia.com/maintenance";
 pub const EXCLUDE: &str = "gpu.nvidia.com/exclude";
 pub const REPAIRED: &str = "gpu.nvidia.com/repaired";
+/// The GPU Operator's label, which operators may set without it too.
+pub const DEVICE_PLUGIN: &str = "nvidia.com/gpu.deploy.device-plugin";
 
 const UPGRADE_STATE: &str = "nvidia.com/gpu-driver-upgrade-state";
 /// From the pods' deletion to the new driver's start. Before that, jobs run on for hours and need the watch.
@@ -39,10 +41,13 @@ pub struct Wishes {
     pub excluded: Vec<String>,
     /// Names and UUIDs, each perhaps with an `@` and any text that makes the entry a new one.
     pub repaired: Vec<String>,
+    /// Whether a label says that no device plugin is to run here.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub bars_device_plugin: bool,
 }
 
 impl Wishes {
-    pub fn of(NodeMetadata { labels, annotations }: &NodeMetadata) -> Self {
+    pub fn of(NodeMetadata { labels, annotations, .. }: &NodeMetadata) -> Self {
         let list = |key| {
             let entries = annotations
                 .get(key)
@@ -60,7 +65,15 @@ impl Wishes {
             maintenance: asked.map(|_| format!("the annotation {MAINTENANCE}")).or_else(by_label),
             excluded: list(EXCLUDE),
             repaired: list(REPAIRED),
+            bars_device_plugin: labels
+                .get(DEVICE_PLUGIN)
+                .is_some_and(|value| value.eq_ignore_ascii_case("false")),
         }
+    }
+
+    /// As the copy on disk has them. A damaged one counts as none.
+    pub fn stored(copy: &Path) -> Self {
+        std::fs::read(copy).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
     }
 
     /// The entries that call this GPU repaired.
@@ -73,11 +86,8 @@ impl Wishes {
     /// `None` for the moment that it takes to read the Node.
     pub fn follow(mut own_node: OwnNode, copy: PathBuf) -> watch::Receiver<Option<Self>> {
         let (latest, wishes) = watch::channel(None);
-        tokio::spawn(async move {
-            let mut saved: Self = std::fs::read(&copy)
-                .ok()
-                .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-                .unwrap_or_default();
+        crate::runtime::spawn_vital("the watch on the Node", async move {
+            let mut saved = Self::stored(&copy);
             let _ = tokio::time::timeout(FIRST_READ_LIMIT, own_node.metadata.wait_for(Option::is_some)).await;
             loop {
                 let now =

@@ -14,6 +14,7 @@ pub(crate) enum Action {
     Setup(Setup),
     Mps(Mps),
     Grant(Grant),
+    Refuse(Refuse),
 }
 
 impl Action {
@@ -30,6 +31,10 @@ impl Action {
                 Some(Self::Mps(Mps))
             }
             Some("grant") => Some(Self::Grant(Grant::parse(arguments, warnings)?)),
+            Some("refuse") => {
+                let reason = arguments.next().ok_or(Error::Usage("refuse needs a reason"))?;
+                Some(Self::Refuse(Refuse { reason: reason.to_string_lossy().into() }))
+            }
             _ => {
                 warnings.ignore("command", &command);
                 None
@@ -123,6 +128,11 @@ pub struct Grant {
 }
 
 impl Grant {
+    /// Whether a hook with these arguments is one.
+    pub fn is_in(arguments: &[String]) -> bool {
+        arguments.get(1).is_some_and(|command| command == "grant")
+    }
+
     /// The arguments for a CDI spec, from `argv[0]` on.
     pub fn to_arguments(&self) -> Vec<String> {
         let devices = self.devices.iter().flat_map(|device| ["--device".into(), device.to_string()]);
@@ -140,6 +150,20 @@ impl Grant {
             }
         }
         Ok(Self { devices })
+    }
+}
+
+/// Fails the start of a container whose device is unfit. For a `createRuntime` hook.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refuse {
+    /// What the user is told.
+    pub reason: String,
+}
+
+impl Refuse {
+    /// The arguments for a CDI spec, from `argv[0]` on.
+    pub fn to_arguments(&self) -> Vec<String> {
+        [PROGRAM, "refuse", &self.reason].map(String::from).into()
     }
 }
 

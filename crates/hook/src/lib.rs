@@ -1,5 +1,6 @@
 //! `gpu-dra-hook`: the one OCI hook. [`Setup`] makes an unchanged image load the driver, [`Mps`] connects
-//! a container to its MPS daemon, and [`Grant`] lets it open its devices under enforcement.
+//! a container to its MPS daemon, [`Grant`] lets it open its devices under enforcement, and [`Refuse`] keeps
+//! it off an unhealthy device.
 //!
 //! The hook runs as root before `pivot_root`, on files that the image's author chose. So it runs and
 //! loads nothing, reads no variable, and reaches the image only through [`driver_volume::Root`].
@@ -32,7 +33,7 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-pub use arguments::{Grant, Mps, Setup};
+pub use arguments::{Grant, Mps, Refuse, Setup};
 
 use crate::arguments::Action;
 use crate::report::Reporter;
@@ -47,6 +48,7 @@ pub const STAGING: &str = "/.gpu-dra";
 const USAGE: &str = "\
 usage: gpu-dra-hook setup --volume DIR [--staged] [--bind PATH]... [--no-compat] < OCI-STATE
        gpu-dra-hook mps < OCI-STATE
+       gpu-dra-hook refuse REASON < OCI-STATE
        gpu-dra-hook grant [--device c:MAJOR:MINOR]... < OCI-STATE";
 
 /// Why the container must not start.
@@ -66,6 +68,8 @@ enum Error {
     Cuda(String),
     #[error("MPS could not work in this container: {0}")]
     Mps(String),
+    #[error("{0}")]
+    Refused(String),
     #[error("cannot grant the container its devices: {0}")]
     Grant(#[from] device_cgroup::Error),
 }
@@ -77,6 +81,12 @@ pub fn main() -> ExitCode {
         Some(Action::Setup(options)) => setup::run(&options, &mut reporter, &mut warnings),
         Some(Action::Mps(_)) => mps::run(&mut reporter, &mut warnings),
         Some(Action::Grant(grant)) => grant::run(&grant, &mut reporter, &mut warnings),
+        Some(Action::Refuse(Refuse { reason })) => {
+            if let Ok(config) = oci::State::read(io::stdin().lock()).and_then(|state| state.config()) {
+                reporter.add_termination_log(&config.mounts);
+            }
+            Err(Error::Refused(reason))
+        }
         None => Ok(()),
     });
     warnings.0.iter().for_each(|warning| eprintln!("{PROGRAM}: warning: {warning}"));

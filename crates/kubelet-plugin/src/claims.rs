@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use k8s_openapi::api::resource::v1::{
-    AllocatedDeviceStatus, DeviceAllocationResult, ResourceClaim, ResourceClaimStatus,
+    AllocatedDeviceStatus, DeviceAllocationResult, DeviceRequestAllocationResult, ResourceClaim,
 };
-use kube::api::{ListParams, ObjectMeta, Patch, PatchParams};
+use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
+use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{ClaimRef, describe};
@@ -80,28 +81,47 @@ impl Claims {
         })
     }
 
-    /// Makes these the driver's entries in the claim's `status.devices`. It tries once.
+    /// Makes these the driver's entries in the claim's `status.devices`. It tries once, and a conflict
+    /// with another writer counts as [`ClaimError::Unreachable`].
     pub async fn set_device_status(
         &self,
         claim: &ClaimRef,
         driver: &str,
         devices: Vec<AllocatedDeviceStatus>,
     ) -> Result<(), ClaimError> {
-        // With its UID, a later claim of the same name is refused.
-        let metadata =
-            ObjectMeta { name: Some(claim.name.clone()), uid: Some(claim.uid.clone()), ..Default::default() };
-        let status = Some(ResourceClaimStatus { devices: Some(devices), ..Default::default() });
-        let patch = Patch::Apply(ResourceClaim { metadata, status, ..Default::default() });
-        let (api, as_driver) = (
-            Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace),
-            PatchParams::apply(driver).force(),
+        let found = self.read(claim).await?;
+        if found.uid().as_ref() != Some(&claim.uid) {
+            return Err(ClaimError::Missing);
+        }
+        let version = found.resource_version();
+        let stored = found.status.and_then(|status| status.devices).unwrap_or_default();
+        let own = stored.iter().enumerate().filter(|(_, entry)| entry.driver == driver);
+        if own.clone().map(|(_, entry)| entry).eq(&devices) {
+            return Ok(());
+        }
+        // An apply would encode the claim's opaque parameters anew, which the server takes for a change to its
+        // spec, and a merge patch would rewrite other drivers' entries.
+        let mut steps = vec![json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version})];
+        steps.extend(stored.is_empty().then(|| json!({"op": "add", "path": "/status/devices", "value": []})));
+        steps.extend(
+            own.rev().map(|(at, _)| json!({"op": "remove", "path": format!("/status/devices/{at}")})),
         );
+        steps.extend(
+            devices.iter().map(|entry| json!({"op": "add", "path": "/status/devices/-", "value": entry})),
+        );
+        let steps =
+            serde_json::from_value(steps.into()).map_err(|cause| ClaimError::Refused(cause.to_string()))?;
+        let (patch, api) = (
+            Patch::<()>::Json(steps),
+            Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace),
+        );
+        let as_driver = PatchParams { field_manager: Some(driver.into()), ..Default::default() };
         match tokio::time::timeout(self.patience, api.patch_status(&claim.name, &as_driver, &patch)).await {
             Ok(Ok(_)) => Ok(()),
-            Ok(Err(kube::Error::Api(status))) if status.code == 409 || is_absence_of(claim, &status) => {
-                Err(ClaimError::Missing)
-            }
-            Ok(Err(kube::Error::Api(status))) if status.code < 500 && ![404, 429].contains(&status.code) => {
+            Ok(Err(kube::Error::Api(status))) if is_absence_of(claim, &status) => Err(ClaimError::Missing),
+            Ok(Err(kube::Error::Api(status)))
+                if status.code < 500 && ![404, 409, 429].contains(&status.code) =>
+            {
                 Err(ClaimError::Refused(status.message))
             }
             Ok(Err(error)) => Err(ClaimError::Unreachable(describe(&error))),
@@ -113,6 +133,27 @@ impl Claims {
     ///
     /// The API server can't select claims by node, so this reads them all. Use it sparingly.
     pub async fn allocated_in(&self, driver: &str, pool: &str) -> Result<Vec<(String, String)>, String> {
+        self.collect(|claim| {
+            let name = format!("{}/{}", claim.namespace().unwrap_or_default(), claim.name_any());
+            let ours = results_of(claim).filter(|result| result.driver == driver && result.pool == pool);
+            ours.map(|result| (result.device.clone(), name.clone())).collect()
+        })
+        .await
+    }
+
+    /// The namespace and name of each pod, or other user, of a claim with one of the driver's devices. It reads
+    /// all claims too.
+    pub async fn users_of(&self, driver: &str) -> Result<Vec<String>, String> {
+        self.collect(|claim| {
+            let is_ours = results_of(claim).any(|result| result.driver == driver);
+            let users =
+                claim.status.iter().filter(|_| is_ours).flat_map(|status| &status.reserved_for).flatten();
+            users.map(|user| format!("{}/{}", claim.namespace().unwrap_or_default(), user.name)).collect()
+        })
+        .await
+    }
+
+    async fn collect<T>(&self, extract: impl Fn(&ResourceClaim) -> Vec<T>) -> Result<Vec<T>, String> {
         let (api, mut page, mut found) =
             (Api::<ResourceClaim>::all(self.client.clone()), ListParams::default().limit(500), Vec::new());
         loop {
@@ -120,14 +161,7 @@ impl Claims {
                 .await
                 .map_err(|_| "no answer in time")?;
             let list = answer.map_err(|error| describe(&error))?;
-            for claim in list.items {
-                let name = format!("{}/{}", claim.namespace().unwrap_or_default(), claim.name_any());
-                let results =
-                    claim.status.and_then(|status| status.allocation?.devices?.results).unwrap_or_default();
-                let ours =
-                    results.into_iter().filter(|result| result.driver == driver && result.pool == pool);
-                found.extend(ours.map(|result| (result.device, name.clone())));
-            }
+            found.extend(list.items.iter().flat_map(&extract));
             page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
             if page.continue_token.is_none() {
                 return Ok(found);
@@ -157,6 +191,11 @@ impl Claims {
         }
         Err(ClaimError::Unreachable(cause))
     }
+}
+
+fn results_of(claim: &ResourceClaim) -> impl Iterator<Item = &DeviceRequestAllocationResult> {
+    let allocation = claim.status.iter().flat_map(|status| &status.allocation);
+    allocation.flat_map(|allocation| &allocation.devices).flat_map(|devices| &devices.results).flatten()
 }
 
 /// A proxy, or a server that is not serving this API yet, says 404 too, but names no claim.

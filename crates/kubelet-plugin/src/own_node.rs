@@ -19,6 +19,8 @@ pub struct NodeMetadata {
     pub labels: BTreeMap<String, String>,
     /// Its annotations.
     pub annotations: BTreeMap<String, String>,
+    /// The resources of which its status has a capacity of 0, as after a device plugin has gone.
+    pub empty_resources: Vec<String>,
 }
 
 /// Watches this one Node, and no other.
@@ -39,7 +41,10 @@ impl OwnNode {
             .applied_objects();
         tokio::spawn(nodes.for_each(move |node| {
             match node.map(|node| {
-                Some(NodeMetadata { labels: node.labels().clone(), annotations: node.annotations().clone() })
+                let capacity = node.status.iter().flat_map(|status| &status.capacity).flatten();
+                let empty = capacity.filter(|(_, amount)| amount.0 == "0").map(|(name, _)| name.clone());
+                let (labels, annotations) = (node.labels().clone(), node.annotations().clone());
+                Some(NodeMetadata { labels, annotations, empty_resources: empty.collect() })
             }) {
                 Ok(now) => drop(latest.send_if_modified(|known| std::mem::replace(known, now) != *known)),
                 Err(error) if latest.borrow().is_none() => {
@@ -50,6 +55,16 @@ impl OwnNode {
             std::future::ready(())
         }));
         Self { metadata, nodes: Api::all(client.clone()), driver: driver.into(), name: name.into() }
+    }
+
+    /// Takes extended resources out of the Node's status.
+    pub async fn remove_resources(&self, names: &[String]) -> Result<(), String> {
+        let gone = BTreeMap::from_iter(names.iter().map(|name| (name, ())));
+        let patch = Patch::Merge(serde_json::json!({"status": {"capacity": gone, "allocatable": gone}}));
+        let as_driver = PatchParams { field_manager: Some(self.driver.clone()), ..Default::default() };
+        let answer =
+            tokio::time::timeout(WRITE_LIMIT, self.nodes.patch_status(&self.name, &as_driver, &patch)).await;
+        answer.map_err(|_| "no answer in time")?.map(drop).map_err(|error| crate::describe(&error))
     }
 
     /// Makes these the driver's labels on the Node. One that it set before goes, unless someone else sets it too.

@@ -120,6 +120,13 @@ impl Directory {
         Ok(ids)
     }
 
+    /// A lock during which no daemon can be wished for. `None` if one is, or has yet to end.
+    pub fn lock_if_idle(&self) -> Result<Option<File>, Error> {
+        self.create()?;
+        let lock = files::lock(&self.wishes())?;
+        Ok(self.ids()?.is_empty().then_some(lock))
+    }
+
     /// What a client mounts and names in `CUDA_MPS_PIPE_DIRECTORY`, once the daemon is ready.
     pub fn pipe_directory(&self, id: &str) -> Result<PathBuf, Error> {
         Ok(self.place(id)?.pipe())

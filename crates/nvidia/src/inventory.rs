@@ -32,6 +32,10 @@ pub struct Inventory {
     pub problems: Vec<String>,
     /// Why each GPU that did not answer is left out, by NVML's index.
     pub silent: BTreeMap<u32, NvmlError>,
+    /// How many GPUs NVML has counted, with those that are left out.
+    pub listed: usize,
+    /// How many more the PCI bus has.
+    pub unlisted: usize,
     /// Whether a problem cost a GPU or a partition, and not only a detail.
     pub lacks_devices: bool,
 }
@@ -120,6 +124,8 @@ impl Inventory {
             channels: Channels::of(kernel),
             problems: system.failed_queries,
             silent: BTreeMap::new(),
+            listed: system.gpu_count as usize,
+            unlisted: 0,
             lacks_devices: false,
         };
         let requests =
@@ -139,9 +145,29 @@ impl Inventory {
         if session.has_made_way() { Err(NvmlError::MadeWay) } else { Ok(inventory) }
     }
 
+    /// Reports the GPUs that NVML does not even count. `bus` has those that it should.
+    pub fn compare_with(&mut self, bus: &[PciAddress]) {
+        self.unlisted = bus.len().saturating_sub(self.listed);
+        let is_missing = |address: &&PciAddress| {
+            self.unlisted > 0 && self.gpus.iter().all(|gpu| gpu.pci_address != Some(**address))
+        };
+        let missing = Vec::from_iter(bus.iter().filter(is_missing));
+        self.problems.extend(missing.iter().map(|address| {
+            format!(
+                "the GPU at {address} {LEFT_OUT}: it is on the PCI bus, but the driver does not show it. See \
+                 `dmesg` and reboot, or exclude it if it is not meant for this driver"
+            )
+        }));
+    }
+
     /// Whether one of the [`problems`](Self::problems) has cost a GPU or a partition.
     pub fn costs_a_device(problem: &str) -> bool {
         problem.contains(LEFT_OUT)
+    }
+
+    /// Whether it has cost a partition.
+    pub fn costs_a_partition(problem: &str) -> bool {
+        Self::costs_a_device(problem) && problem.starts_with("partition ")
     }
 
     /// The GPU with this UUID.

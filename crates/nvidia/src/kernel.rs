@@ -140,7 +140,12 @@ impl Kernel {
         let drm: Vec<_> = self.bound_addresses().into_iter().map(|gpu| (gpu, self.drm_nodes(gpu))).collect();
         let gpus = numbered(&self.proc.join(CAPABILITIES), "gpu");
         let partitions: Vec<_> = gpus.into_iter().map(|gpu| (gpu, self.mig_instances(gpu))).collect();
-        format!("{:?}", (self.driver_load(), self.majors(), drm, partitions))
+        format!("{:?}", (self.driver_load(), self.majors(), drm, partitions, self.has_nvswitches()))
+    }
+
+    /// Whether the driver has taken an NVSwitch.
+    pub fn has_nvswitches(&self) -> bool {
+        !list(&self.proc.join("driver/nvidia-nvswitch/devices")).is_empty()
     }
 
     /// What it says of the driver and its GPUs, by paths that start with `proc` or `sys`. A link gives its target.
@@ -229,6 +234,23 @@ impl Kernel {
         list(&self.proc.join("driver/nvidia/gpus")).iter().filter_map(|name| name.parse().ok()).collect()
     }
 
+    /// NVIDIA's GPUs on the PCI bus, but for virtual functions and those that are kept for virtual machines.
+    pub fn gpus_on_the_bus(&self) -> Vec<PciAddress> {
+        let is_a_gpu = |address: &PciAddress| {
+            let device = self.pci_device(*address);
+            let is_passed_through = |driver: PathBuf| {
+                driver.ends_with("pci-stub")
+                    || driver.to_string_lossy().replace('_', "-").ends_with("vfio-pci")
+            };
+            read(&device.join("vendor")).is_some_and(|vendor| vendor == "0x10de")
+                && read(&device.join("class")).is_some_and(|class| class.starts_with("0x03"))
+                && fs::read_link(device.join("physfn")).is_err()
+                && !fs::read_link(device.join("driver")).is_ok_and(is_passed_through)
+        };
+        let all = list(&self.sys.join("bus/pci/devices"));
+        all.iter().filter_map(|name| name.parse().ok()).filter(is_a_gpu).collect()
+    }
+
     pub(crate) fn bound_gpu(&self, address: PciAddress) -> BoundGpu {
         let text = read_from_driver(self.proc.join(format!("driver/nvidia/gpus/{address}/information")))
             .unwrap_or_default();
@@ -250,7 +272,7 @@ impl Kernel {
     }
 
     /// The GPU's `cardN` and `renderDN`, which exist only with the `nvidia-drm` module.
-    pub(crate) fn drm_nodes(&self, address: PciAddress) -> Vec<(String, DeviceNumber)> {
+    pub fn drm_nodes(&self, address: PciAddress) -> Vec<(String, DeviceNumber)> {
         let directory = self.pci_device(address).join("drm");
         let names = list(&directory)
             .into_iter()

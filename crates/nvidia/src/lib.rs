@@ -7,10 +7,12 @@
 mod fabric;
 mod inventory;
 mod kernel;
+mod kernel_log;
 mod mig;
 mod nvlink;
 mod nvml;
 mod pci;
+mod recovery;
 mod sentinel;
 mod settings;
 mod usage;
@@ -18,12 +20,14 @@ mod usage;
 pub use fabric::{Channels, Fabric, Unregistered};
 pub use inventory::{Gpu, Inventory, Remap};
 pub use kernel::{Capability, DeviceNumber, Kernel, Majors};
+pub use kernel_log::{KernelLog, Logged};
 pub use mig::{
     ComputeInstance, Effort, GpuInstance, Mig, MigEditor, MigError, MigProfile, Partition, Placement,
     Resources,
 };
 pub use nvml::{Deadlines, Exchange, Nvml, NvmlError, Transcript, serve_worker};
 pub use pci::PciAddress;
+pub use recovery::RecoveryAction;
 pub use sentinel::{Sentinel, Sign};
 pub use settings::{ComputeMode, SettingError, Settings, TimeSlice};
 pub use usage::{GpuUsage, Memory, PartitionUsage, ProcessUsage, Utilization};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::mig::Mig;
 use crate::nvml::protocol::{Request, Which, XidFacts};
 use crate::nvml::{Access, Session, Ticket};
-use crate::{Fabric, Gpu, Inventory, Nvml, NvmlError, Placement};
+use crate::{Fabric, Gpu, Inventory, Nvml, NvmlError, Placement, RecoveryAction};
 
 /// This and the deadline of a query bound the time in which a hang is noticed.
 const PULSE_INTERVAL: Duration = Duration::from_secs(3);
@@ -37,8 +37,8 @@ pub enum Sign {
         /// The GPU instance that it was traced to.
         placement: Option<Placement>,
     },
-    /// A GPU was asked something trivial.
-    Pulse(String, Result<(), NvmlError>),
+    /// A GPU was asked something trivial. The answer has its recovery action, if the driver has one.
+    Pulse(String, Result<Option<RecoveryAction>, NvmlError>),
     /// XIDs may go unnoticed, for this reason.
     Deaf(String),
 }
@@ -229,7 +229,7 @@ impl Sentinel {
             None => self.ask_each(false, ROUND_LIMIT)?,
         };
         self.all_have_answered =
-            self.pending.is_empty() && signs.iter().all(|sign| matches!(sign, Sign::Pulse(_, Ok(()))));
+            self.pending.is_empty() && signs.iter().all(|sign| matches!(sign, Sign::Pulse(_, Ok(_))));
         Ok(signs)
     }
 
@@ -252,20 +252,23 @@ impl Sentinel {
 
     /// An XID whose instance can't be found counts against the whole GPU.
     fn trace(&mut self, xid: &XidFacts) -> Option<Sign> {
-        let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?;
-        let locate = |instance_id| {
-            let request = Request::Locate { index: gpu.index, instance_id };
-            let is_paused = self.unlocated_at.get(&gpu.index).is_some_and(|at| at.elapsed() < LOCATE_PAUSE);
-            let is_answering = !is_paused && !self.pending.contains_key(&gpu.index);
-            let asked = is_answering.then(|| self.session.ask_briefly(request, PULSE_INTERVAL));
-            if let Some(None) = asked {
-                self.unlocated_at.insert(gpu.index, Instant::now());
-            }
-            let asked = asked.flatten().and_then(Result::ok);
-            let known = gpu.mig.instances.iter().find(|instance| instance.id == instance_id);
-            asked.or(known.map(|instance| instance.placement))
-        };
-        Some(Sign::Xid { gpu: gpu.uuid.clone(), code: xid.code, placement: xid.instance_id.and_then(locate) })
+        let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?.uuid.clone();
+        let placement = xid.instance_id.and_then(|id| self.locate(&gpu, id));
+        Some(Sign::Xid { gpu, code: xid.code, placement })
+    }
+
+    /// Where a GPU instance is now, or else where it was when the watch began.
+    pub fn locate(&mut self, uuid: &str, instance_id: u32) -> Option<Placement> {
+        let gpu = self.gpus.iter().find(|gpu| gpu.uuid == uuid)?;
+        let request = Request::Locate { index: gpu.index, instance_id };
+        let is_paused = self.unlocated_at.get(&gpu.index).is_some_and(|at| at.elapsed() < LOCATE_PAUSE);
+        let is_answering = !is_paused && !self.pending.contains_key(&gpu.index);
+        let asked = is_answering.then(|| self.session.ask_briefly(request, PULSE_INTERVAL));
+        if let Some(None) = asked {
+            self.unlocated_at.insert(gpu.index, Instant::now());
+        }
+        let known = gpu.mig.instances.iter().find(|instance| instance.id == instance_id);
+        asked.flatten().and_then(Result::ok).or(known.map(|instance| instance.placement))
     }
 
     /// Subscribes to each GPU or takes its pulse, unless it has a question already. One that is neither quick

@@ -183,7 +183,12 @@ fn a_confirmation_that_hangs_costs_no_gpu_its_pulse() {
     let mut watch = host.confirming_watch(&inventory);
     host.node.fail("nvmlDeviceGetMigMode", Effect::Hang, Some(0)).unwrap();
     assert!(!watch.confirms(&inventory));
-    let pulses = Vec::from_iter(inventory.gpus.iter().map(|gpu| Sign::Pulse(gpu.uuid.clone(), Ok(()))));
+    let pulses = Vec::from_iter(
+        inventory
+            .gpus
+            .iter()
+            .map(|gpu| Sign::Pulse(gpu.uuid.clone(), Ok(Some(nvidia::RecoveryAction::NONE)))),
+    );
     assert_eq!(watch.signs().unwrap(), pulses);
 }
 
@@ -250,4 +255,14 @@ fn a_gpu_that_has_not_said_where_an_instance_is_is_not_asked_for_each_further_xi
         assert_eq!(wait_for_xid(&mut watch, code), None);
         host.node.repair().unwrap();
     }
+}
+
+#[test]
+fn a_gpu_without_room_for_an_instance_says_so_in_words() {
+    let host = Host::new(1, Nvlink::None);
+    host.node.partition(0, "7g.80gb").unwrap();
+    let library = host.library();
+    let refusal = MigEditor::new(&host.nvml, &library, &host.uuids[0])
+        .create(19, nvidia::Placement { start: 0, size: 1 });
+    assert!(refusal.unwrap_err().to_string().ends_with("too few free resources (NVML's code 23)"));
 }

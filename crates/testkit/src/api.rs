@@ -261,14 +261,15 @@ impl State {
                 node["metadata"]["labels"] = body["metadata"]["labels"].take();
                 Ok(self.store("/api/v1/nodes", node))
             }
-            // The same, for a claim whose devices' status has no other manager.
             Method::PATCH if path.contains("/resourceclaims/") => {
                 let path = path.strip_suffix("/status").ok_or(StatusCode::FORBIDDEN)?;
                 let mut claim = self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND)?;
-                if claim["metadata"]["uid"] != body["metadata"]["uid"] {
+                let (before, refused) = (version(&claim), StatusCode::UNPROCESSABLE_ENTITY);
+                let steps: json_patch::Patch = serde_json::from_value(body).or(Err(refused))?;
+                json_patch::patch(&mut claim, &steps).or(Err(refused))?;
+                if version(&claim) != before {
                     return Err(StatusCode::CONFLICT);
                 }
-                claim["status"]["devices"] = body["status"]["devices"].take();
                 Ok(self.store(path.rsplit_once('/').unwrap().0, claim))
             }
             Method::DELETE => self.remove(path).ok_or(StatusCode::NOT_FOUND),

@@ -98,6 +98,7 @@ impl Host {
                 ("HOST_ROOT", "host"),
                 ("PROC_ROOT", "root/proc"),
                 ("SYS_ROOT", "root/sys"),
+                ("KMSG_PATH", "root/dev/kmsg"),
                 ("CDI_ROOT", "cdi"),
                 ("KUBELET_REGISTRAR_DIRECTORY_PATH", "registry"),
                 ("KUBELET_PLUGINS_DIRECTORY_PATH", "plugins"),

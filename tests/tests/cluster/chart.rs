@@ -28,7 +28,7 @@ const NOT_HONOURED: [&str; 18] = [
 fn the_default_values_give_a_ready_pod_with_least_rights_and_no_shell() {
     let cluster = Cluster::with("");
     cluster.devices(0);
-    cluster.wait_for_log("no NVIDIA driver under /driver-root");
+    cluster.wait_for_log("no NVIDIA driver under /. Tried");
 
     let rights = |account: &str| {
         cluster.run(&format!(
@@ -36,7 +36,8 @@ fn the_default_values_give_a_ready_pod_with_least_rights_and_no_shell() {
         ))
     };
     let (ours, anyones) = (rights("gpu-dra-kubelet-plugin"), rights("default"));
-    let mut granted: Vec<_> = ours.lines().filter(|line| !anyones.contains(line)).collect();
+    let mut granted: Vec<_> =
+        ours.lines().filter(|line| !anyones.lines().any(|other| other == *line)).collect();
     granted.sort_unstable();
     let slices = "resourceslices.resource.k8s.io [] [] [list watch create update delete]";
     assert_eq!(
@@ -44,10 +45,13 @@ fn the_default_values_give_a_ready_pod_with_least_rights_and_no_shell() {
         [
             "events.events.k8s.io [] [] [create patch]",
             "nodes [] [] [get list watch]",
+            "nodes/status [] [] [patch]",
             "resourceclaims.resource.k8s.io [] [] [get]",
             "resourceclaims.resource.k8s.io/driver [] [gpu.nvidia.com] [associated-node:patch]",
             "resourceclaims.resource.k8s.io/status [] [] [patch]",
-            slices
+            slices,
+            "subjectaccessreviews.authorization.k8s.io [] [] [create]",
+            "tokenreviews.authentication.k8s.io [] [] [create]",
         ]
     );
 
@@ -89,6 +93,10 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         ("consumableShares=half", "unlimited"),
         ("extendedResources.migProfiles={10gb}", "migProfiles"),
         ("mps.enabled=true,mps.forShares=multi-user", "needs mps.enabled and consumableShares"),
+        (
+            "mps.enabled=true,consumableShares=4,mps.forShares=multi-user",
+            "set mps.shareAcrossNamespaces=true",
+        ),
         ("mps.enabled=true,featureGates.MPSSupport=false", "says the opposite"),
         (
             r"mps.enabled=true,selectorLabelsOverride.'app\.kubernetes\.io/name'=gpu-dra",
@@ -104,6 +112,23 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
     for (name, _) in NOT_HONOURED.iter().filter_map(|value| value.split_once('=')) {
         assert_has(&refusals, format!("\n- {name}"));
     }
+
+    let with_xids = |value: &str| format!("echo '{{health: {{xids: {value}}}}}' | {template} -f -");
+    assert_has(
+        complaint_of(&mut cluster.command(&with_xids("[]"))),
+        "an empty list would turn every XID off",
+    );
+    assert_eq!(
+        ["", "none"].map(|value| cluster.run(&with_xids(value)).contains("UNHEALTHY_XIDS")),
+        [false, true]
+    );
+    assert!(!cluster.run(template).contains("pre-delete"), "kubectl apply would run the clean-up");
+    let least = "--set extendedResources.enabled=false,kubeletPlugin.metrics.anonymousTenantLabels=true -s templates/rbac.yaml";
+    let rights = cluster.run(&format!("{template} {least}"));
+    assert!(
+        ["nodes/status", "reviews", "pods", "deployments"].iter().all(|right| !rights.contains(right)),
+        "{rights}"
+    );
 
     let bare_off =
         format!("echo '{{enforcement: {{mode: off}}, mps: {{forShares: off}}}}' | {template} -f -");
@@ -129,7 +154,7 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
     let applied: serde_json::Value = serde_json::from_str(&applied).unwrap();
     assert_eq!(
         applied["spec"]["updateStrategy"]["rollingUpdate"],
-        serde_json::json!({"maxSurge": 0, "maxUnavailable": "100%"})
+        serde_json::json!({"maxSurge": "100%", "maxUnavailable": 0})
     );
     let pod = applied["spec"]["template"]["spec"].to_string();
     for part in [
@@ -163,4 +188,25 @@ fn the_plain_manifests_are_the_charts_and_the_server_accepts_them() {
     cluster.run("kubectl get namespace gpu-dra || kubectl create namespace gpu-dra");
     cluster.run("kubectl apply -f deploy/gpu-dra.yaml; kubectl -n gpu-dra rollout status daemonset/gpu-dra-kubelet-plugin --timeout=3m");
     cluster.run("kubectl delete -f deploy/gpu-dra.yaml");
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn shares_need_their_feature_gate_at_the_install() {
+    let mut cluster = Cluster::empty();
+    let install = format!(
+        "helm install gpu-dra charts/gpu-dra -n gpu-dra --create-namespace {SIMULATED} --set consumableShares=memory"
+    );
+    if cluster.has_gate("DRAConsumableCapacity") {
+        cluster.run(&install);
+    } else {
+        let refusal = "feature gate DRAConsumableCapacity is off";
+        assert_has(cluster.run(&format!("! {install} 2>&1")), refusal);
+        cluster.uninstall();
+        cluster.run(&format!("{install} --no-hooks"));
+        cluster
+            .wait_for("kubectl describe node node-1", |node| node.contains("no device is offered in shares"));
+        cluster.devices(8);
+    }
+    cluster.uninstall();
 }

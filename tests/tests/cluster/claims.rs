@@ -156,3 +156,19 @@ fn the_slices_come_back_after_a_kubelet_restart() {
     cluster.start_pod("after", |_| {});
     assert_eq!(cluster.uuids_in("after").len(), 1);
 }
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn a_claim_whose_parameters_came_with_spaces_and_unsorted_keys_gets_its_status() {
+    let cluster = Cluster::with(SIMULATED);
+    let parameters = r#"{"kind": "GpuConfig", "apiVersion": "resource.nvidia.com/v1beta1"}"#;
+    let devices = json!({"requests": [{"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}],
+        "config": [{"opaque": {"driver": "gpu.nvidia.com", "parameters": "raw"}}]});
+    let claim = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "raw-json"}, "spec": {"devices": devices}});
+    let claim = claim.to_string().replace(r#""raw""#, parameters);
+    cluster.run(&format!("echo '{claim}' | kubectl create --raw /apis/resource.k8s.io/v1/namespaces/default/resourceclaims -f -"));
+    cluster.start_pod("a", |spec| {
+        spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": "raw-json"}])
+    });
+    assert_eq!(cluster.reported("raw-json"), [json!({"uuid": cluster.uuids_in("a")[0]})]);
+}

@@ -80,6 +80,7 @@ fn a_device_plugin_counts_while_it_lives_and_its_pod_while_that_runs() {
     let cluster = Cluster::with(SIMULATED);
     cluster.devices(8);
     let uuid = devices(&cluster)["gpus"][2]["uuid"].as_str().unwrap().to_owned();
+    cluster.run("kubectl label node node-1 nvidia.com/gpu.deploy.device-plugin-");
     let plugin = DevicePlugin::start(&cluster, &[&format!("{uuid}::0"), &format!("{uuid}::1")]);
     assert_eq!(failures(&cluster), "device-plugin: gpu-2: the device plugin at nvidia-gpu.sock hands it out");
     assert!(cluster.devices(7).iter().all(|device| device["name"] != "gpu-2"));
@@ -98,7 +99,15 @@ fn a_device_plugin_counts_while_it_lives_and_its_pod_while_that_runs() {
     );
     assert_eq!(cluster.published().len(), 7);
 
+    // The kubelet has not forgotten it. The label stays, so that later tests need not wait for that.
     cluster.delete_workloads();
-    assert_eq!(failures(&cluster), "");
+    assert_eq!(
+        failures(&cluster),
+        "device-plugin: gpu-2: a device plugin had it, and may only be restarting"
+    );
+    cluster.wait_for("kubectl describe node node-1", |node| node.contains("may only be restarting"));
+    assert_eq!(cluster.published().len(), 7);
+    cluster.run("kubectl label node node-1 nvidia.com/gpu.deploy.device-plugin=false");
+    wait_for("its end", || failures(&cluster), String::is_empty);
     cluster.devices(8);
 }

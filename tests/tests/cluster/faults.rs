@@ -1,8 +1,8 @@
-//! Faults, restarts and rollouts under real pods.
+//! Faults, restarts and the takeover under real pods.
 
 use e2e::{Cluster, SIMULATED, program};
 use serde_json::{Value, json};
-use testkit::{assert_has, wait_for};
+use testkit::{assert_has, complaint_of, wait_for};
 
 const PLUGIN: &str = "kubectl -n gpu-dra get pods -l gpu-dra-component=kubelet-plugin";
 const STATE: &str = "/var/lib/kubelet/plugins/gpu.nvidia.com";
@@ -15,15 +15,6 @@ fn sim(cluster: &Cluster, command: &str, arguments: &str) {
 fn device_of(cluster: &Cluster, pod: &str) -> String {
     let variable = cluster.exec(pod, "env | grep GPU_DRA_UUID_");
     variable["GPU_DRA_UUID_".len()..].split('=').next().unwrap().to_lowercase().replace('_', "-")
-}
-
-fn restart_container(cluster: &Cluster, pod: &str) {
-    let id = format!(
-        "kubectl get pod {pod} -o jsonpath='{{.status.containerStatuses[0].state.running.startedAt}} {{.status.containerStatuses[0].restartCount}}'"
-    );
-    let before = cluster.wait_for(&id, |status| !status.starts_with(' '));
-    cluster.command(&format!("kubectl exec {pod} -- kill 1")).output().unwrap();
-    cluster.wait_for(&id, |status| !status.starts_with(' ') && status != before);
 }
 
 /// It runs with the default feature gates of 1.34 too, where there are neither taints nor health in a pod's status.
@@ -70,8 +61,12 @@ fn a_sick_gpu_shows_in_its_pod_an_event_and_a_metric_and_gets_no_other_pod() {
     let events = cluster
         .wait_for("kubectl describe node node-1", |events| events.contains("gpu-0 is off offer: XID 48"));
 
+    cluster.command("kubectl exec a -- kill 1").output().unwrap();
+    let status = "kubectl get pod a -o jsonpath={.status.containerStatuses}";
+    cluster.wait_for(status, |status| status.contains("gpu-0 has become unhealthy: XID 48"));
+
     sim(&cluster, "repair", "");
-    let remedy = events.rsplit("or with: ").next().unwrap().lines().next().unwrap();
+    let remedy = events.rsplit("a reset with: ").next().unwrap().lines().next().unwrap();
     cluster.run(remedy);
     wait_for("the offer", on_offer, |devices| devices.len() == 8);
     cluster.run("kubectl annotate node node-1 gpu.nvidia.com/repaired-");
@@ -92,51 +87,11 @@ fn running_and_starting_pods_outlast_a_restart_of_each_component() {
         pods.push((component.into(), cluster.uuids_in(component)));
         cluster.devices(8);
     }
-    restart_container(&cluster, "running");
+    cluster.restart_container("running");
     for (at, (pod, uuids)) in pods.iter().enumerate() {
         assert_eq!((&cluster.uuids_in(pod), uuids.len()), (uuids, 1));
         assert!(pods[..at].iter().all(|(_, other)| other != uuids));
     }
-    cluster.delete_workloads();
-    cluster.assert_no_claim_is_left();
-}
-
-#[test]
-#[ignore = "needs the cluster: run hack/test"]
-fn no_pod_start_fails_while_the_chart_rolls_forward_and_back() {
-    let mut cluster = Cluster::with(SIMULATED);
-    cluster.start_pod("kept", |_| {});
-    let uuids = cluster.uuids_in("kept");
-    cluster.run("kubectl delete events --all");
-
-    let mut started = 0;
-    for roll in [
-        format!("upgrade gpu-dra charts/gpu-dra {SIMULATED} --set logVerbosity=5"),
-        "rollback gpu-dra".into(),
-    ] {
-        let old = cluster.run(&format!("{PLUGIN} -o name"));
-        cluster.run(&format!("helm -n gpu-dra {roll}"));
-        let mut overlapped = false;
-        loop {
-            let plugins = cluster.run(&format!("{PLUGIN} -o name"));
-            overlapped |= plugins.lines().count() == 2;
-            started += 1;
-            cluster.start_pod(&format!("p{started}"), |_| {});
-            assert_ne!(cluster.uuids_in(&format!("p{started}")), uuids);
-            cluster.run(&format!("kubectl delete pod p{started} --wait=false"));
-            if !plugins.contains(&old) {
-                break;
-            }
-        }
-        assert!(overlapped);
-    }
-    assert_eq!(
-        cluster.run("kubectl get events -o name --field-selector reason=FailedPrepareDynamicResources"),
-        ""
-    );
-    restart_container(&cluster, "kept");
-    assert_eq!(cluster.uuids_in("kept"), uuids);
-    cluster.install(SIMULATED);
     cluster.delete_workloads();
     cluster.assert_no_claim_is_left();
 }
@@ -186,7 +141,7 @@ fn the_go_drivers_release_hands_over_its_classes_and_a_running_pod() {
     cluster.start_pod("a", |_| {});
     let (uuids, device) = (cluster.uuids_in("a"), device_of(&cluster, "a"));
     let uid = cluster.run("kubectl get resourceclaims -o jsonpath='{.items[0].metadata.uid}'");
-    cluster.run("helm uninstall gpu-dra -n gpu-dra");
+    cluster.run("helm uninstall gpu-dra -n gpu-dra --no-hooks");
     cluster.wait_for(&format!("{PLUGIN} -o name"), str::is_empty);
 
     // From here the node's files are as if the Go driver had prepared the pod.
@@ -200,20 +155,38 @@ fn the_go_drivers_release_hands_over_its_classes_and_a_running_pod() {
     ));
     cluster.run("helm install go-driver tests/fixtures/go-driver-chart -n gpu-dra --wait");
 
-    cluster.start_install(&format!("{SIMULATED} --take-ownership --force-conflicts"));
+    let deployment = |claim: &str, node: &str| {
+        let (name, labels) = (format!("mps-control-daemon-{claim}-1a2b3"), json!({"claim": claim}));
+        let pod = json!({"nodeName": node, "hostPID": true, "containers": [{"name": "a", "image": "debian:stable-slim"}]});
+        cluster.apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name, "namespace": "kube-public"},
+            "spec": {"replicas": 0, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}}));
+        name
+    };
+    let [ended, elsewhere] = ["1", "2"].map(|digit| format!("00000000-0000-0000-0000-00000000000{digit}"));
+    let [held, _, elsewhere] = [(&uid, "node-1"), (&ended, "node-1"), (&elsewhere, "node-2")]
+        .map(|(claim, node)| deployment(claim, node));
+    let deployments = "kubectl -n kube-public get deployments -o jsonpath={.items[*].metadata.name}";
+
+    let flags = format!("{SIMULATED} --set mps.enabled=true");
+    cluster.start_install(&format!("{flags} --take-ownership --force-conflicts"));
     cluster.wait_for_log("the Go driver is still running");
     cluster.run("helm uninstall go-driver -n gpu-dra");
-    cluster.install(SIMULATED);
+    cluster.install(&flags);
     let owners = r#"kubectl get deviceclass gpu.nvidia.com mig.nvidia.com -o jsonpath='{..annotations.meta\.helm\.sh/release-name}'"#;
     assert_eq!(cluster.run(owners), "gpu-dra gpu-dra");
 
     cluster.wait_for_log("took over 1 of the Go driver's claims");
     cluster.wait_for("ls /var/run/cdi", |names| !names.contains(".yaml"));
-    restart_container(&cluster, "a");
+    cluster.restart_container("a");
     assert_eq!(cluster.uuids_in("a"), uuids);
     cluster.start_pod("b", |_| {});
     assert_ne!(cluster.uuids_in("b"), uuids);
+    assert_has(cluster.wait_for(deployments, |names| names.split(' ').count() == 2), held);
+    let theirs = format!("{} -n kube-public delete deployment {elsewhere}", cluster.kubectl_as_plugin());
+    assert_has(complaint_of(&mut cluster.command(&theirs)), "only the MPS Deployments of that node");
     cluster.delete_workloads();
+    cluster.wait_for(deployments, |names| names == elsewhere);
+    cluster.run("kubectl -n kube-public delete deployments --all");
     cluster.assert_no_claim_is_left();
     cluster.uninstall();
 }

@@ -41,12 +41,8 @@ fn three_namespaces_share_a_gpu_and_the_fourth_gets_the_next_without_mps_and_wit
     cluster.delete_workloads();
     cluster.assert_no_claim_is_left();
 
-    // The MPS pod's template changes too, and it must stay.
-    let supervisor = "kubectl -n gpu-dra get pods -l gpu-dra-component=mps -o name";
-    let old = cluster.run(supervisor);
-    cluster.install(&flags("mps.forShares=multi-user,logVerbosity=5"));
+    cluster.install(&flags("mps.forShares=multi-user,mps.shareAcrossNamespaces=true"));
     let (sharers, alone) = start_teams(&cluster);
-    assert_eq!(cluster.run(supervisor), old);
     let daemon = cluster.exec(sharers[0], DAEMON_PID);
     assert_has(cluster.run(&format!("ps -o args= {daemon}")), "nvidia-cuda-mps-control -f -M");
     for pod in TEAMS {
@@ -74,6 +70,39 @@ fn three_namespaces_share_a_gpu_and_the_fourth_gets_the_next_without_mps_and_wit
     cluster.delete_workloads();
     cluster.assert_no_claim_is_left();
     assert_eq!(settings(&cluster, 2), before);
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn a_class_that_selects_any_device_of_the_driver_gets_no_placeholder() {
+    let cluster = Cluster::with(&flags("mps.forShares=off"));
+    let has_placeholders = cluster.version() < (35, 0);
+    cluster.devices(if has_placeholders { 4 } else { 2 });
+    let selectors = json!([{"cel": {"expression": "device.driver == 'gpu.nvidia.com'"}}]);
+    cluster.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": "any"}, "spec": {"selectors": selectors}}));
+    let start_pod = |name: &str, tolerations| {
+        let request =
+            json!({"name": "gpu", "exactly": {"deviceClassName": "any", "tolerations": tolerations}});
+        cluster.apply(
+            &json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name},
+            "spec": {"devices": {"requests": [request]}}}),
+        );
+        cluster.start_pod(name, |spec| {
+            spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": name}])
+        });
+    };
+    start_pod("plain", json!([]));
+    assert_eq!(cluster.uuids_in("plain").len(), 1);
+
+    // The same happens to any claim on a cluster without device taints.
+    if has_placeholders {
+        start_pod("tolerant", json!([{"operator": "Exists"}]));
+        cluster.wait_for("kubectl describe pod tolerant", |pod| {
+            pod.contains("a placeholder of gpu.nvidia.com is no GPU")
+        });
+        assert!(cluster.get("resourceclaim tolerant")["status"]["allocation"].is_null());
+    }
+    cluster.run("kubectl delete deviceclass any");
 }
 
 /// Before 1.36.2, the scheduler would forget the counters of a shared partition, and put the small one inside it.

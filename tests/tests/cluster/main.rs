@@ -15,5 +15,7 @@ mod imex;
 mod mig;
 mod nodes;
 mod restarts;
+mod rollouts;
 mod sharing;
 mod status;
+mod uninstall;

@@ -69,3 +69,24 @@ fn with_the_wrong_kubelet_root_the_pod_is_not_ready_and_names_the_cause() {
     assert_eq!(cluster.get("-n gpu-dra daemonset gpu-dra-kubelet-plugin")["status"]["numberReady"], 0);
     assert_eq!(cluster.run("kubectl get resourceslices -o name"), "");
 }
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_metrics_port_serves_the_certificate_of_a_secret() {
+    let mut cluster = Cluster::empty();
+    let directory = tempfile::tempdir().unwrap();
+    let files = directory.path().display();
+    cluster.run(&format!(
+        "cd {files}; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout tls.key -out tls.crt \
+             -subj /CN=m -addext subjectAltName=DNS:gpu-dra-metrics
+         kubectl create namespace gpu-dra || true; kubectl -n gpu-dra create secret tls own --cert tls.crt --key tls.key"
+    ));
+    cluster.install("--set kubeletPlugin.metrics.tlsSecret=own,kubeletPlugin.metrics.tlsPort=8443");
+    let scrape = cluster.scrape(&format!(
+        "--certificate-authority {files}/tls.crt --tls-server-name gpu-dra-metrics --token a"
+    ));
+    // The refusal shows that the handshake has worked.
+    assert_has(testkit::complaint_of(&mut cluster.command(&scrape)), "must be logged in");
+    cluster.uninstall();
+    cluster.run("kubectl -n gpu-dra delete secret own");
+}

@@ -63,9 +63,12 @@ impl Containers {
 
     /// Whether a claim is worth a census, which reads a file of every process.
     pub fn may_have_pods(&self, record: &Record) -> bool {
-        let is_known = |claims: Vec<KubeletClaim>| claims.iter().any(|claim| claim.uid == record.uid);
-        !record.pods.is_empty()
-            || self.kubelet_claims().map_or_else(|error| error.kind() != ErrorKind::NotFound, is_known)
+        !record.pods.is_empty() || self.kubelet_may_know(&record.uid)
+    }
+
+    pub fn kubelet_may_know(&self, uid: &str) -> bool {
+        let is_known = |claims: Vec<KubeletClaim>| claims.iter().any(|claim| claim.uid == uid);
+        self.kubelet_claims().map_or_else(|error| error.kind() != ErrorKind::NotFound, is_known)
     }
 
     /// The UIDs of the pods that the kubelet knows for each claim, by the claim's.

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use cdi::SpecDir;
 use kubelet_plugin::Events;
+use tokio::sync::watch;
 
 use super::partitions::Partitioner;
 use super::record::Unreadable;
 use super::{GpuSettings, HeldDevice, Ledger, Record, StateError};
+use crate::faults::Faults;
 use crate::node::{DeviceNode, Node};
 use crate::specs::{self, BaseSpec, GrantHook};
 
@@ -22,6 +24,9 @@ pub struct ClaimFiles {
     /// The installed hook that sets a container up.
     pub setup_hook: PathBuf,
     pub daemons: mps::Directory,
+    /// Whether claims of different namespaces may have one MPS daemon.
+    pub mps_across_namespaces: bool,
+    pub faults: watch::Receiver<Faults>,
     pub kernel: nvidia::Kernel,
     pub events: Events,
 }
@@ -45,7 +50,9 @@ impl ClaimFiles {
     }
 
     fn set_up(&self, record: &mut Record, node: &Node) -> Result<(), StateError> {
-        let _gpus = self.ledger.acquire(record)?;
+        let _gpus = self.ledger.lock_if_free(record)?;
+        self.check_namespaces(record)?;
+        self.ledger.write(record)?;
         Partitioner::new(&self.ledger, &self.kernel, node).realise(record)?;
         self.gpus_to_settle(record).into_iter().try_for_each(|gpu| self.ledger.settle(gpu, node))?;
         self.want_daemons(record, node)?;
@@ -136,9 +143,13 @@ impl ClaimFiles {
     }
 
     /// Mends a prepared claim's record and writes its spec again, since the kubelet won't ask before a
-    /// container restarts. Takes the claim's lock; if that is held, its holder sees to both.
-    pub fn restore(&self, uid: &str, node: Option<&Node>) -> Result<(), StateError> {
-        let Some(_lock) = self.ledger.try_lock_claim(uid)? else { return Ok(()) };
+    /// container restarts. Takes the claim's lock, and returns false if that is held.
+    pub fn restore(&self, uid: &str, node: Option<&Node>) -> Result<bool, StateError> {
+        let Some(_lock) = self.ledger.try_lock_claim(uid)? else { return Ok(false) };
+        self.restore_locked(uid, node).map(|()| true)
+    }
+
+    fn restore_locked(&self, uid: &str, node: Option<&Node>) -> Result<(), StateError> {
         let Some(mut record) = self.mended_record(uid)? else { return Ok(()) };
         // After a reboot the kubelet does ask, and the hardware has to be checked first.
         if record.boot_id != self.boot_id() || self.ledger.is_ended(uid) {
@@ -186,7 +197,9 @@ impl ClaimFiles {
     }
 
     fn write_spec(&self, record: &Record, node: Option<&Node>) -> Result<(), StateError> {
-        let Some(spec) = specs::claim::spec(record, node, &self.setup_hook) else { return Ok(()) };
+        let faults = self.faults.borrow().clone();
+        let refusal = |device: &HeldDevice| device.check(&faults, node).err().map(|cause| cause.to_string());
+        let Some(spec) = specs::claim::spec(record, node, &self.setup_hook, refusal) else { return Ok(()) };
         Ok(self.specs.write(&specs::claim::file_name(&record.uid), &self.hook.apply(spec)).map(drop)?)
     }
 

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use super::ledger::{at, remove, sync_parent};
 use super::record::Stage;
 use super::{Ledger, StateError};
-use crate::devices::{Site, is_on};
+use crate::devices::{Site, gpu_name, is_on};
 use crate::node::Node;
 
 impl Ledger {
@@ -24,7 +24,15 @@ impl Ledger {
         for gpu in node.inventory.gpus.iter_mut().chain(&mut node.unresponsive) {
             let fixed_in = fs::read_to_string(self.directory.join(format!("mig/{}.fixed", gpu.uuid)));
             gpu.mig.switchable &= !fixed_in.is_ok_and(|boot_id| boot_id == node.boot_id);
-            for mut record in self.records_on(&gpu.uuid)? {
+            for record in self.read_holders(&gpu.uuid)? {
+                let mut record = match record {
+                    Ok(record) => record,
+                    Err(cause) => {
+                        node.holdings.withheld.push(Site::whole(&gpu.uuid));
+                        node.holdings.unreadable.push(format!("{} is not offered: {cause}", gpu_name(gpu)));
+                        continue;
+                    }
+                };
                 record.enter_boot(&node.boot_id);
                 let (holdings, is_ended) = (&mut node.holdings, self.is_ended(&record.uid));
                 for device in record.owned().filter(|device| device.uuid == gpu.uuid) {

@@ -31,6 +31,8 @@ pub enum StateError {
     Record(PathBuf, Unreadable),
     #[error("{device} is held by claim {holder}; it is free when that claim's pods are gone")]
     Held { device: String, holder: String, holder_uid: String },
+    #[error("the claim with UID {0} may share it, and its record can't be read: {1}")]
+    UnknownHolder(String, String),
     #[error("cannot change the settings of {0}: {1}")]
     Setting(String, nvidia::SettingError),
     #[error(transparent)]
@@ -84,7 +86,11 @@ impl Ledger {
 
     /// Waits to become the one instance that publishes and cleans up.
     pub async fn lock_ownership(&self) -> Result<Lock, StateError> {
-        locks::poll(Duration::from_millis(250), || self.lock_file("owner", Lock::if_free)).await
+        locks::poll(Duration::from_millis(250), || self.try_lock_ownership()).await
+    }
+
+    pub fn try_lock_ownership(&self) -> Result<Option<Lock>, StateError> {
+        self.lock_file("owner", Lock::if_free)
     }
 
     /// For [`nvidia::Nvml::taking_turns_in`].
@@ -133,13 +139,19 @@ impl Ledger {
 
     /// Takes all of the record's devices or none, and returns their GPUs' locks. It reads only their state.
     pub fn acquire(&self, record: &Record) -> Result<Vec<Lock>, StateError> {
+        let locks = self.lock_if_free(record)?;
+        self.write(record).map(|()| locks)
+    }
+
+    /// The locks of the record's GPUs, if no other claim is in its way.
+    pub(super) fn lock_if_free(&self, record: &Record) -> Result<Vec<Lock>, StateError> {
         let locks = self.lock_gpus(record)?;
         for device in record.owned() {
             if let Some((holder, holder_uid)) = self.rival(device, &record.uid)? {
                 return Err(StateError::Held { device: device.name.clone(), holder, holder_uid });
             }
         }
-        self.write(record).map(|()| locks)
+        Ok(locks)
     }
 
     /// Every GPU that any claim has ever held.
@@ -147,9 +159,17 @@ impl Ledger {
         list(&self.directory.join("holders"))
     }
 
-    /// The readable records of the claims that own any part of a GPU.
+    /// The records of the claims that own any part of a GPU. It fails unless all of them are known.
     pub fn records_on(&self, gpu: &str) -> Result<Vec<Record>, StateError> {
-        Ok(self.holders(gpu)?.iter().filter_map(|uid| self.read(uid).ok()?).collect())
+        self.read_holders(gpu)?.into_iter().collect()
+    }
+
+    /// The same, with an error for each record that can't be read.
+    pub fn read_holders(&self, gpu: &str) -> Result<Vec<Result<Record, StateError>>, StateError> {
+        let read = |uid: String| {
+            self.read(&uid).map_err(|cause| StateError::UnknownHolder(uid, cause.to_string())).transpose()
+        };
+        Ok(self.holders(gpu)?.into_iter().filter_map(read).collect())
     }
 
     /// The claims that own any part of a GPU.

@@ -5,6 +5,7 @@
 
 mod adopted;
 mod channels;
+mod checks;
 pub mod containers;
 mod files;
 mod holdings;
@@ -38,9 +39,10 @@ pub use sharing::{GpuSettings, HeldMps, MPS_DIRECTORY, SharingPolicy};
 use status::StatusQueue;
 use tokio::sync::watch;
 
-use crate::faults::Faults;
+use crate::faults::Checked;
 use crate::host::cri::CdiCheck;
 use crate::node::{Node, NodeState};
+use crate::rivals::Finder;
 
 /// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
 const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);
@@ -57,8 +59,8 @@ pub enum Error {
     State(#[from] StateError),
     #[error("this node can't hand out GPUs now: {0}")]
     Unavailable(String),
-    #[error("{0} can't be used now: {1}")]
-    Unregistered(String, String),
+    #[error(transparent)]
+    Unusable(#[from] checks::Unusable),
     #[error("{0}")]
     CdiIsOff(String),
     #[error("its containers are still running")]
@@ -83,7 +85,9 @@ pub struct Preparer {
     pub cdi_check: Option<Arc<CdiCheck>>,
     pub own_node: OwnNode,
     pub node: watch::Receiver<NodeState>,
-    pub faults: watch::Receiver<Faults>,
+    pub checked: watch::Receiver<Checked>,
+    /// `None` if they are to be ignored.
+    pub device_plugins: Option<Arc<Finder>>,
     pub files: Arc<ClaimFiles>,
 }
 

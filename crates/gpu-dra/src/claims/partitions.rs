@@ -177,6 +177,11 @@ impl<'a> Partitioner<'a> {
             return Ok(Vec::new());
         }
         let mut others = self.ledger.records_on(&device.uuid)?;
+        let is_unknown =
+            |other: &&Record| other.salvaged && other.uid != record.uid && !self.ledger.is_ended(&other.uid);
+        if let Some(other) = others.iter().find(is_unknown) {
+            return Err(StateError::UnknownHolder(other.uid.clone(), "it and its copy are damaged".into()));
+        }
         others.retain(|other| {
             other.uid != record.uid
                 && other.boot_id == record.boot_id

@@ -6,7 +6,6 @@ use kubelet_plugin::{Allocation, ClaimRef};
 use super::record::{HeldChannel, HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
 use super::sharing::{SharingPolicy, SharingRefusal};
 use crate::devices::{Catalogue, Kind, Use};
-use crate::faults::Faults;
 use crate::{DRIVER_NAME, imex};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,8 +28,6 @@ pub enum Refusal {
         "the claim was prepared with other devices than it has now; delete its pods, so that those are released"
     )]
     Reallocated,
-    #[error("{device} has become unhealthy: {cause}. Recreate the pod, so that it gets another")]
-    Unhealthy { device: String, cause: String },
     #[error(
         "the Go driver prepared this claim in a way that this driver can't repeat after a reboot; recreate the pod"
     )]
@@ -45,7 +42,6 @@ pub struct Planner<'a> {
     pub node_name: &'a str,
     pub boot_id: &'a str,
     pub catalogue: Catalogue<'a>,
-    pub faults: &'a Faults,
     pub sharing: &'a SharingPolicy,
     pub on_demand: bool,
 }
@@ -63,6 +59,11 @@ impl Planner<'_> {
             Some(_) => return Err(Refusal::Reallocated),
             None => Record::new(&claim.uid, self.boot_id, self.devices(allocation)?),
         };
+        let results =
+            allocation.devices.results.iter().flatten().filter(|result| result.driver == DRIVER_NAME);
+        for (device, result) in record.devices.iter_mut().zip(results) {
+            device.tolerations = result.tolerations.clone().unwrap_or_default();
+        }
         (record.namespace, record.name) = (claim.namespace.clone(), claim.name.clone());
         record.pods =
             allocation.pods.iter().map(|pod| Pod { name: pod.name.clone(), uid: pod.uid.clone() }).collect();
@@ -86,8 +87,8 @@ impl Planner<'_> {
             return Err(Refusal::OtherNode { device, pool, node: self.node_name.into() });
         }
         let configs = api::entries(DRIVER_NAME, allocation.config.as_deref().unwrap_or_default())?;
-        let device = |result: &&_| self.device(result).and_then(|held| self.healthy(held, result));
-        let mut devices: Vec<_> = results.iter().map(device).collect::<Result<_, _>>()?;
+        let mut devices: Vec<_> =
+            results.iter().map(|result| self.device(result)).collect::<Result<_, _>>()?;
         self.sharing.plan(&mut devices, &results, &configs, self.catalogue.inventory)?;
         Ok(devices)
     }
@@ -112,19 +113,6 @@ impl Planner<'_> {
             }
         }
         Ok(record)
-    }
-
-    /// The scheduler may have chosen the device just before its fault. A claim can ask for that, to diagnose it.
-    fn healthy(
-        &self,
-        held: HeldDevice,
-        result: &DeviceRequestAllocationResult,
-    ) -> Result<HeldDevice, Refusal> {
-        let (site, tolerations) = (held.site(), result.tolerations.as_deref().unwrap_or_default());
-        match self.faults.at(&site).find(|fault| !held.admin_access && !fault.is_tolerated_by(tolerations)) {
-            Some(fault) => Err(Refusal::Unhealthy { device: held.name, cause: fault.cause.to_string() }),
-            None => Ok(held),
-        }
     }
 
     fn usage(&self) -> Use {

@@ -7,7 +7,7 @@ use kubelet_plugin::{Allocation, ClaimError, ClaimRef, PreparedDevice};
 use tokio::time::{Instant, sleep};
 
 use super::locks::Lock;
-use super::plan::{Planner, Refusal};
+use super::plan::Planner;
 use super::{Error, Preparer, Record, StateError};
 use crate::node::Node;
 use crate::specs;
@@ -68,11 +68,7 @@ impl Preparer {
                     }
                     next_reclaim = Instant::now() + RECLAIM_INTERVAL;
                 }
-                Err(
-                    Error::State(StateError::Held { .. })
-                    | Error::Refused(Refusal::Unhealthy { .. })
-                    | Error::Unregistered(..),
-                ) => {}
+                Err(Error::State(StateError::Held { .. }) | Error::Unusable(_)) => {}
                 _ => return outcome,
             }
             if Instant::now() >= deadline {
@@ -92,14 +88,12 @@ impl Preparer {
         let node = self.node().await?;
         node.check_has_cuda().map_err(|cause| Error::Unavailable(cause.to_string()))?;
         let mut record = self.plan(claim, allocation, &node)?;
+        self.check_devices(&record, &node).await?;
         if record.channels().next().is_some() {
+            // First, since asking for the fabric starts NVML, and a held channel is tried many times.
+            let planned = record.clone();
+            self.change(lock, move |files| files.ledger.lock_if_free(&planned).map(drop)).await?;
             self.resolve_channels(&mut record, &node).await?;
-        }
-        // Also for an earlier record: after a reboot, the kubelet is quicker than the fabric manager.
-        if let Some((device, cause)) =
-            record.owned().find_map(|device| Some((device, node.unregistered.get(&device.uuid)?)))
-        {
-            return Err(Error::Unregistered(device.name.clone(), cause.clone()));
         }
         let prepared = record.devices.iter().map(|device| PreparedDevice {
             request: device.request.clone(),
@@ -123,12 +117,11 @@ impl Preparer {
         node: &Node,
     ) -> Result<Record, Error> {
         let earlier = self.files.mended_record(&claim.uid)?.filter(|record| !record.salvaged);
-        let (boot_id, faults) = (self.files.boot_id(), self.faults.borrow());
+        let boot_id = self.files.boot_id();
         let planner = Planner {
             node_name: &self.node_name,
             boot_id: &boot_id,
             catalogue: node.catalogue(),
-            faults: &faults,
             sharing: &self.sharing,
             on_demand: self.on_demand,
         };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::resource::v1::DeviceAllocationResult;
+use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceToleration};
 use nvidia::{Placement, TimeSlice};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -19,7 +19,7 @@ const VERSION: u32 = 2;
 /// A claim has at most 32 devices, which take about 10 KiB.
 pub const MAX_BYTES: u64 = 1 << 20;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     version: u32,
@@ -54,7 +54,7 @@ pub struct Pod {
 }
 
 /// One allocation result.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HeldDevice {
     /// As allocated, with any subrequest.
@@ -77,6 +77,9 @@ pub struct HeldDevice {
     pub time_slice: Option<TimeSlice>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mps: Option<HeldMps>,
+    /// The faults in spite of which its containers may start.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<DeviceToleration>,
     /// The IDs that the Go driver gave the kubelet, which keeps them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adopted_ids: Vec<String>,

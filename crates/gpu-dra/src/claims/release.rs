@@ -33,7 +33,12 @@ impl Preparer {
             Ok(Err(
                 error @ (Error::Unavailable(_)
                 | Error::StillRunning
-                | Error::State(StateError::Mig(..) | StateError::Setting(..) | StateError::Mps(_))),
+                | Error::State(
+                    StateError::Mig(..)
+                    | StateError::Setting(..)
+                    | StateError::Mps(_)
+                    | StateError::UnknownHolder(..),
+                )),
             )) => error.to_string(),
             Ok(outcome) => return outcome,
             Err(_) => format!("that takes over {UNDO_PATIENCE:?}"),
@@ -70,7 +75,8 @@ impl Preparer {
         record.enter_boot(&files.boot_id());
         // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
         if self.containers.may_have_pods(&record)
-            && let Some(census) = self.census().await.filter(|census| census.may_run(&record))
+            && let census = self.census().await.ok_or(Error::StillRunning)?
+            && census.may_run(&record)
         {
             // The kubelet forgets the claim's pods as soon as its unprepare has returned.
             let unrecorded = census.unrecorded_pods(&record);
@@ -119,6 +125,12 @@ impl Preparer {
             Err(cause) => tracing::debug!(uid, "cannot yet finish the release of a claim: {cause}"),
         }
         outcome.is_ok()
+    }
+
+    /// Whether a claim may still be in use here, also one of the Go driver's that could not be taken over.
+    pub fn may_hold(&self, uid: &str) -> bool {
+        let ledger = &self.files.ledger;
+        ledger.awaits_takeover() || ledger.has(uid) || self.containers.kubelet_may_know(uid)
     }
 
     pub(super) async fn census(&self) -> Option<Census> {

@@ -17,9 +17,9 @@ pub use logging::Logging;
 pub use mig::{LayoutMode, MigOptions};
 pub use node::{HostSocket, NodeOptions, absolute};
 pub use places::PlaceOptions;
-pub use plugin::{MpsForShares, PluginOptions, Shares};
+pub use plugin::{HealthOptions, MpsForShares, PluginOptions, Shares};
 
-use crate::commands::{cdi, completions, devices, doctor, mps, status, validate, volume};
+use crate::commands::{cdi, completions, devices, doctor, helm_hooks, mps, status, validate, volume};
 
 /// A Kubernetes DRA driver for NVIDIA GPUs.
 #[derive(Parser)]
@@ -47,6 +47,11 @@ pub enum Command {
     /// CDI specs, for Podman and Docker hosts
     #[command(subcommand)]
     Cdi(CdiCommand),
+    /// Remove what the plugin has left on this node. It takes the plugin's flags
+    CleanNode(Box<PluginOptions>),
+    /// What the chart's hooks run
+    #[command(hide = true, subcommand)]
+    HelmHook(helm_hooks::Hook),
     /// The child process that has NVML loaded
     #[command(hide = true)]
     NvmlWorker,

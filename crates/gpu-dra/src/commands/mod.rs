@@ -4,6 +4,7 @@ pub mod cdi;
 pub mod completions;
 pub mod devices;
 pub mod doctor;
+pub mod helm_hooks;
 mod local;
 pub mod mps;
 mod selector;

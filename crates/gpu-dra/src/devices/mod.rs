@@ -21,6 +21,8 @@ pub use site::Site;
 /// What the records add to a look at the hardware.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Holdings {
+    /// A message for each holder whose record can't be read. All of its GPU is withheld.
+    pub unreadable: Vec<String>,
     /// The instances that were made for claims, by GPU UUID. They go when their claims do.
     pub made: BTreeSet<(String, Placement)>,
     /// GPUs that a claim holds under the name they had before a reboot. The scheduler takes them for free.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use driver_volume::Stamp;
 use kubelet_plugin::RuntimeStatus;
 use tokio::sync::Mutex;
+use tokio::time::error::Elapsed;
 
 use crate::cli::NodeOptions;
 
@@ -27,7 +28,9 @@ pub enum Cdi {
 impl Cdi {
     /// Asks the containerd that has the node's pods. The kubelet may be part of another program, as in k3s, so its
     /// flags would not name the socket. `stamp` gets the sockets, which a restart replaces.
-    pub async fn ask(node: &NodeOptions, stamp: &mut Stamp) -> Option<Self> {
+    ///
+    /// It fails if there is no answer, and a containerd that may be that one is too slow.
+    pub async fn ask(node: &NodeOptions, stamp: &mut Stamp) -> Result<Option<Self>, Elapsed> {
         let table = std::fs::read(node.through_host_root("/proc/1/net/unix".as_ref())).unwrap_or_default();
         let sockets = Vec::from_iter(
             sockets_in(&String::from_utf8_lossy(&table)).iter().map(|path| node.resolve_on_host(path)),
@@ -35,10 +38,15 @@ impl Cdi {
         sockets.iter().for_each(|socket| stamp.add(socket));
         let asked =
             sockets.iter().map(|socket| tokio::time::timeout(ANSWER_LIMIT, RuntimeStatus::ask(socket)));
-        let runtimes = futures::future::join_all(asked).await.into_iter().flatten().flatten();
+        let (answered, silent): (Vec<_>, Vec<_>) =
+            futures::future::join_all(asked).await.into_iter().partition(Result::is_ok);
+        let runtimes = answered.into_iter().flatten().flatten();
         let answers: Option<Vec<_>> =
             runtimes.filter(|runtime| runtime.has_pods).map(|runtime| Self::of(&runtime)).collect();
-        answers?.into_iter().min_by_key(|answer| *answer != Self::On)
+        match answers.into_iter().flatten().min_by_key(|answer| *answer != Self::On) {
+            None => silent.into_iter().find_map(Result::err).map_or(Ok(None), Err),
+            answer => Ok(answer),
+        }
     }
 
     fn of(RuntimeStatus { name, version, config, .. }: &RuntimeStatus) -> Option<Self> {
@@ -83,6 +91,7 @@ struct Last {
     sockets: Stamp,
     asked_at: Option<Instant>,
     was_on: bool,
+    was_silent: bool,
 }
 
 impl CdiCheck {
@@ -98,16 +107,21 @@ impl CdiCheck {
         {
             let mut sockets = Stamp::default();
             let answer = Cdi::ask(&self.node, &mut sockets).await;
-            let was_on = answer == Some(Cdi::On);
+            let (was_on, was_silent) = (answer == Ok(Some(Cdi::On)), answer.is_err());
             *last = Last {
-                definite: answer.or(last.definite.take()),
+                definite: answer.unwrap_or_default().or(last.definite.take()),
                 sockets,
                 asked_at: Some(Instant::now()),
                 was_on,
+                was_silent,
             };
         }
-        let Some(Cdi::Off { cause, fix }) = &last.definite else { return None };
-        Some(format!("{cause}; {fix}. If this is wrong, set the Helm value kubeletPlugin.skipCdiCheck"))
+        let cause = match &last.definite {
+            Some(Cdi::Off { cause, fix }) => format!("{cause}; {fix}"),
+            None if last.was_silent => "containerd does not answer whether CDI is on".into(),
+            _ => return None,
+        };
+        Some(format!("{cause}. If this is wrong, set the Helm value kubeletPlugin.skipCdiCheck"))
     }
 }
 

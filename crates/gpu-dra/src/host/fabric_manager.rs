@@ -1,4 +1,4 @@
-//! The fabric manager's mode.
+//! The fabric manager's process, and its mode.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,18 +12,25 @@ const PROCESS_NAME: &str = "nv-fabricmanage";
 const USUAL_CONFIG: &str = "/usr/share/nvidia/nvswitch/fabricmanager.cfg";
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
+/// Its directory in the host's `/proc`.
+pub fn process(host_proc: &Path) -> Option<PathBuf> {
+    let is_it = |process: &PathBuf| {
+        fs::read_to_string(process.join("comm")).is_ok_and(|name| name.trim_end() == PROCESS_NAME)
+    };
+    processes(host_proc).ok()?.map(|(_, process)| process).find(is_it)
+}
+
 /// Whether it has `FABRIC_MODE=1`, in which a GPU registers only when its partition of the fabric is activated.
 ///
 /// The file of the running process counts, which may be in a container. Otherwise the first under `roots` does.
 pub fn shares_nvswitches(host_proc: &Path, roots: &[PathBuf]) -> bool {
     let read =
         |root: &Path, path: &str| Root::open(root).and_then(|root| root.read(path, MAX_CONFIG_BYTES)).ok();
-    let of_process = |(_, process): (u32, PathBuf)| {
-        fs::read_to_string(process.join("comm")).ok().filter(|name| name.trim_end() == PROCESS_NAME)?;
+    let of_process = |process: PathBuf| {
         let arguments = fs::read_to_string(process.join("cmdline")).ok()?;
         read(&process.join("root"), flag_value(&arguments, &["-c", "--config"]).unwrap_or(USUAL_CONFIG))
     };
-    let running = processes(host_proc).into_iter().flatten().find_map(of_process);
+    let running = process(host_proc).and_then(of_process);
     let config =
         running.or_else(|| roots.iter().find_map(|root| read(root, USUAL_CONFIG))).unwrap_or_default();
     mode(&String::from_utf8_lossy(&config)) == Some("1")

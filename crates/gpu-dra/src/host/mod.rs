@@ -2,9 +2,8 @@
 
 mod container_runtime;
 pub mod cri;
-mod fabric_manager;
+pub mod fabric_manager;
 mod processes;
 
 pub use container_runtime::Runtime;
-pub use fabric_manager::shares_nvswitches;
 pub use processes::{flag_value, host_processes, pod_of, pod_of_cgroup, processes};

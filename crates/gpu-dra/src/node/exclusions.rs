@@ -23,6 +23,20 @@ impl Exclusions {
         library: &Path,
         kernel: &Kernel,
     ) -> Result<(Nvml, Inventory), NvmlError> {
+        let (nvml, mut inventory) = self.ask_nvml(nvml, library, kernel)?;
+        let mut bus = kernel.gpus_on_the_bus();
+        self.seen.extend(&bus);
+        bus.retain(|address| !self.covers(*address));
+        inventory.compare_with(&bus);
+        Ok((nvml, inventory))
+    }
+
+    fn ask_nvml(
+        &mut self,
+        nvml: &Nvml,
+        library: &Path,
+        kernel: &Kernel,
+    ) -> Result<(Nvml, Inventory), NvmlError> {
         let mut all = kernel.bound_addresses();
         for uuid in self.entries.iter().filter(|entry| entry.starts_with("GPU-")) {
             if !self.addresses.contains_key(uuid) {

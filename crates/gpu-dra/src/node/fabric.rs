@@ -2,23 +2,36 @@
 
 use std::collections::BTreeMap;
 
+use driver_volume::Stamp;
 use nvidia::{Gpu, Inventory, Unregistered};
 
 use crate::cli::NodeOptions;
-use crate::host::shares_nvswitches;
+use crate::host::fabric_manager;
 
-/// The cause and the fix for each, by UUID.
-pub fn unregistered(inventory: &Inventory, options: &NodeOptions) -> BTreeMap<String, String> {
+const NO_MANAGER: &str = "the node has NVSwitches, but nv-fabricmanager is not running";
+
+/// The cause and the fix for each, by UUID. `stamp` gets the fabric manager's process, where only that tells.
+pub fn unregistered(
+    inventory: &Inventory,
+    options: &NodeOptions,
+    stamp: &mut Stamp,
+) -> BTreeMap<String, String> {
     let [proc, root] = ["/proc", "/"].map(|path| options.through_host_root(path.as_ref()));
-    let is_starting = |gpu: &&Gpu| gpu.unregistered == Some(Unregistered::Starting);
-    let waiting_is_usual = inventory.gpus.iter().any(|gpu| is_starting(&gpu))
-        && shares_nvswitches(&proc, &[options.driver_root(), root]);
+    let is_starting = |gpu: &Gpu| gpu.unregistered == Some(Unregistered::Starting);
+    let waiting_is_usual = inventory.gpus.iter().any(is_starting)
+        && fabric_manager::shares_nvswitches(&proc, &[options.driver_root(), root]);
+    // Before Hopper, NVML has no fabric state. MIG mode turns a GPU's NVLinks off.
+    let has_no_state = |gpu: &Gpu| !gpu.has_fabric && !gpu.mig.enabled;
+    let lacks_manager = inventory.gpus.iter().any(has_no_state)
+        && options.kernel().has_nvswitches()
+        && fabric_manager::process(&proc).map(|process| stamp.add(process)).is_none();
     let describe = |gpu: &Gpu| {
-        let cause = gpu.unregistered.as_ref()?;
-        Some((
-            gpu.uuid.clone(),
-            format!("{cause}, and until it has, CUDA fails with error 802. Check nvidia-fabricmanager"),
-        ))
+        let cause = match &gpu.unregistered {
+            Some(_) if waiting_is_usual && is_starting(gpu) => return None,
+            Some(cause) => cause.to_string(),
+            None => (lacks_manager && has_no_state(gpu)).then_some(NO_MANAGER)?.into(),
+        };
+        Some((gpu.uuid.clone(), format!("{cause}, so CUDA fails with error 802. Check nvidia-fabricmanager")))
     };
-    inventory.gpus.iter().filter(|gpu| !(waiting_is_usual && is_starting(gpu))).filter_map(describe).collect()
+    inventory.gpus.iter().filter_map(describe).collect()
 }

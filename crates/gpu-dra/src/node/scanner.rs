@@ -100,7 +100,11 @@ impl Scanner {
     fn assemble(&mut self, files: &mut Stamp, warnings: &mut Vec<String>) -> Result<Node, Unavailable> {
         let (seen_at, kernel) = (Instant::now(), self.options.kernel());
         let driver_load = kernel.driver_load();
-        let found = self.options.search().find();
+        let mut found = self.options.search().find();
+        if let Err(not_found) = &mut found {
+            // The path inside the pod means nothing to whoever has to mend it.
+            not_found.root = self.options.host_driver_root();
+        }
         files.clone_from(found.as_ref().map_or_else(|not_found| &not_found.stamp, |driver| driver.stamp()));
         let modprobe = found.as_ref().ok().and_then(|driver| driver.host_program("nvidia-modprobe"));
 
@@ -138,7 +142,7 @@ impl Scanner {
             driver_load,
             unresponsive: Vec::new(),
             boot_id: kernel.boot_id().unwrap_or_default(),
-            unregistered: super::fabric::unregistered(&inventory, &self.options),
+            unregistered: super::fabric::unregistered(&inventory, &self.options, files),
             inventory,
             holdings: Holdings::default(),
             nvml,

@@ -11,12 +11,12 @@ use tokio::sync::watch;
 
 use super::repartition;
 use crate::claims::Ledger;
-use crate::cli::{LayoutMode, MigOptions, NodeOptions};
+use crate::cli::{LayoutMode, MigOptions};
 use crate::devices::{Use, gpu_name, is_on};
 use crate::layout::{self, Layout, Target, Verdict};
 use crate::news::News;
 use crate::node::{Node, NodeState};
-use crate::rivals::DevicePlugins;
+use crate::rivals::Finder;
 use crate::{DRIVER_NAME, Fatal};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -59,8 +59,8 @@ pub struct Layouts {
     pub ledger: Ledger,
     pub events: Events,
     pub published: watch::Receiver<Option<Pool>>,
-    /// Where to look for device plugins, unless they are to be ignored.
-    pub rivals_on: Option<NodeOptions>,
+    /// `None` if they are to be ignored.
+    pub device_plugins: Option<Arc<Finder>>,
 }
 
 /// A GPU that has been withdrawn.
@@ -181,14 +181,10 @@ impl Layouts {
             None => pass.allocated.insert(self.claims.allocated_in(DRIVER_NAME, &self.node_name).await),
         };
         let allocated = allocated.clone().map_err(|cause| format!("cannot list the claims: {cause}"))?;
-        let (ledger, rivals_on) = (self.ledger.clone(), self.rivals_on.clone());
-        let apply = move || {
-            let rivals = rivals_on.as_ref().map(DevicePlugins::on).transpose();
-            let rivals = rivals.map_err(|cause| format!("cannot look for device plugins: {cause}"))?;
-            match rivals.and_then(|rivals| rivals.rivalry(&gpu)) {
-                Some(rivalry) => Err(rivalry.into()),
-                None => repartition::apply(&node, &ledger, &gpu, &target, allocated),
-            }
+        let (ledger, finder) = (self.ledger.clone(), self.device_plugins.clone());
+        let apply = move || match finder.and_then(|finder| finder.find().rivalry(&gpu)) {
+            Some(rivalry) => Err(rivalry.into()),
+            None => repartition::apply(&node, &ledger, &gpu, &target, allocated),
         };
         tokio::task::spawn_blocking(apply).await?
     }

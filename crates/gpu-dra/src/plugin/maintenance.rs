@@ -49,8 +49,10 @@ pub async fn run(
 fn holders(files: &ClaimFiles, proc: &Path) -> Vec<String> {
     let uids = BTreeSet::from_iter(files.ledger.uids().unwrap_or_default());
     let uids = uids.into_iter().filter(|uid| !files.ledger.is_ended(uid));
-    let claims = uids.filter_map(|uid| files.ledger.read(&uid).ok()?);
-    let claims = claims.map(|record| format!("claim {} is still prepared", record.title()));
+    let title = |uid: String| {
+        files.ledger.read(&uid).map_or(Some(format!("with UID {uid}")), |record| Some(record?.title()))
+    };
+    let claims = uids.filter_map(title).map(|title| format!("claim {title} is still prepared"));
     let has_the_driver_open = |(_, process): &(u32, PathBuf)| {
         let open = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
         open.filter_map(|fd| fs::read_link(fd.path()).ok())

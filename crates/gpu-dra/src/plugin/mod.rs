@@ -1,17 +1,21 @@
 //! `gpu-dra plugin`: joins the parts, and runs until it is told to stop.
 
+pub mod clean_up;
 mod enforcement;
 mod health;
 mod labels;
 mod layouts;
 mod maintenance;
 mod metrics;
+mod migration;
 mod monitor;
+mod mps_pod;
 mod offer;
 mod owner;
 mod pace;
 mod repartition;
 mod retention;
+mod rollout;
 mod service;
 mod takeover;
 mod upkeep;
@@ -31,6 +35,7 @@ use self::health::{Register, Watcher};
 use self::layouts::{Layouts, Policy};
 use self::metrics::Metrics;
 use self::monitor::Monitor;
+use self::mps_pod::MpsPod;
 use self::offer::Offering;
 use self::owner::Owner;
 use self::pace::Pace;
@@ -40,10 +45,11 @@ use self::takeover::Takeover;
 use crate::claims::containers::Containers;
 use crate::claims::{ClaimFiles, Ledger, MPS_DIRECTORY, Preparer, SharingPolicy};
 use crate::cli::{MpsForShares, PluginOptions};
-use crate::faults::Faults;
+use crate::faults::{Checked, Faults};
 use crate::host::cri::CdiCheck;
 use crate::node::{HOOK_FILE, NodeState, Scanner};
-use crate::runtime::{self, Stop};
+use crate::rivals::Finder;
+use crate::runtime::{self, Stop, spawn_vital};
 use crate::specs::BaseSpec;
 use crate::wishes::Wishes;
 use crate::{DRIVER_NAME, Fatal};
@@ -66,7 +72,10 @@ async fn serve(options: &PluginOptions, stop: Stop) -> Result<(), Fatal> {
     let events = Events::start(&client, DRIVER_NAME, &options.node_name);
     let status = watch::Sender::<Option<Status>>::new(None);
     if let Some(port) = options.probe_port() {
-        tokio::spawn(kubelet_plugin::serve_probes(listen("probes", None, port).await?, status.subscribe()));
+        spawn_vital(
+            "the probes",
+            kubelet_plugin::serve_probes(listen("probes", None, port).await?, status.subscribe()),
+        );
     }
     let takeover = Takeover {
         plugin_directory: options.plugin_directory(),
@@ -123,6 +132,8 @@ async fn assemble(
     let enforcement = Enforcement::new(options, client, metrics.clone());
     let nvml = options.node.nvml().taking_turns_in(ledger.lock_directory());
     let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
+    let publisher = Publisher::new(client, DRIVER_NAME, name).reporting_to(events.clone());
+    let scanner = rollout::wait_for_a_driver(options, scanner, &publisher, &faults, &events).await?;
     if ledger.uids().is_ok_and(|claims| !claims.is_empty()) {
         // The first look tries again, and reports a failure.
         let _ = scanner.install_hook();
@@ -137,6 +148,8 @@ async fn assemble(
         setup_hook: options.volume_root().join(HOOK_FILE),
         specs,
         daemons: options.node.mps_directory(&options.volume_root().join(MPS_DIRECTORY)),
+        mps_across_namespaces: options.sharing.mps_share_across_namespaces,
+        faults: faults.clone(),
         kernel: options.node.kernel(),
         events: events.clone(),
     });
@@ -158,29 +171,25 @@ async fn assemble(
         proc: options.node.through_host_root("/proc".as_ref()),
         kubelet_state: options.node.through_host_root(&options.kubelet_state()),
     };
-    if let Some((address, port)) = options.http_endpoint.0 {
-        let sources = metrics::Sources {
-            node_name: name.clone(),
-            metrics: metrics.clone(),
-            ledger: ledger.clone(),
-            states: states.clone(),
-            faults: faults.clone(),
-            health: health.clone(),
-            meter: Arc::new(metrics::Meter::new(containers.clone())),
-            kubepods: enforcement.hook().root,
-        };
-        tokio::spawn(metrics::serve(
-            listen("metrics", address, port).await?,
-            options.metrics_path.clone(),
-            sources,
-        ));
-    }
+    let sources = metrics::Sources {
+        node_name: name.clone(),
+        metrics: metrics.clone(),
+        ledger: ledger.clone(),
+        states: states.clone(),
+        faults: faults.clone(),
+        health: health.clone(),
+        meter: Arc::new(metrics::Meter::new(containers.clone())),
+        kubepods: enforcement.hook().root,
+    };
+    serve_metrics(options, client, sources).await?;
     let cdi_check = (!options.skip_cdi_check).then(|| Arc::new(CdiCheck::new(options.node.clone())));
     tokio::spawn(warn_if_cdi_is_off(cdi_check.clone(), states.clone(), events.clone()));
 
     let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
-    let publisher = Publisher::new(client, DRIVER_NAME, name);
-    let rivals_on = (!options.ignore_device_plugins).then(|| options.node.clone());
+    let device_plugins = (!options.ignore_device_plugins)
+        .then(|| Arc::new(Finder::new(&options.node, &directory, wishes.clone())));
+    let checked =
+        watch::Sender::new(if register.is_some() { Checked::default() } else { Checked::Elsewhere });
     let layouts = Layouts {
         policy: Policy { on_demand: gates.dynamic_mig(), options: options.mig.clone() },
         node_name: name.clone(),
@@ -189,15 +198,17 @@ async fn assemble(
         ledger,
         events: events.clone(),
         published: publisher.published(),
-        rivals_on: rivals_on.clone(),
+        device_plugins: device_plugins.clone(),
     };
     let watcher = register.map(|register| Watcher {
         register,
-        xids: options.health.xids(),
+        options: options.health.clone(),
+        kernel: options.node.kernel(),
+        checked: checked.clone(),
         node_name: name.clone(),
         states: states.clone(),
         confirmed_at,
-        wishes,
+        wishes: wishes.clone(),
         events,
         metrics: metrics.clone(),
     });
@@ -219,14 +230,31 @@ async fn assemble(
         cdi_check,
         own_node,
         node: states,
-        faults,
+        checked: checked.subscribe(),
+        device_plugins,
         files,
     });
-    tokio::spawn(preparer.clone().write_statuses());
-    let offering = Offering { policy: layouts.policy.clone(), shares: options.shares(), rivals_on };
+    spawn_vital("the writer of claims' status", preparer.clone().write_statuses());
+    let offering = Offering {
+        policy: layouts.policy.clone(),
+        shares: options.shares(),
+        device_plugin_grace: Duration::from_secs(options.device_plugin_grace_time.into()),
+        wishes,
+    };
     let labels_clique = options.gpu_clique_label_enabled;
     let service = Service { preparer: preparer.clone(), metrics, health };
+    let mps_pod = options.mps_daemonset.clone().map(|daemon_set| MpsPod {
+        client: client.clone(),
+        daemon_set,
+        node_name: name.clone(),
+        daemons: preparer.files.daemons.clone(),
+        events: preparer.files.events.clone(),
+    });
     let owner = Owner {
+        client: client.clone(),
+        mps_pod,
+        removes_device_plugin_resources: options.remove_device_plugin_resources,
+        go_driver_namespaces: options.go_driver_namespaces.clone(),
         preparer,
         publisher,
         offering,
@@ -238,6 +266,29 @@ async fn assemble(
         enforcement,
     };
     Ok((service, owner))
+}
+
+async fn serve_metrics(
+    options: &PluginOptions,
+    client: &kube::Client,
+    sources: metrics::Sources,
+) -> Result<(), Fatal> {
+    let (name, options) = (&options.node_name, &options.metrics);
+    let endpoint = |tls| metrics::Endpoint {
+        path: options.metrics_path.clone(),
+        sources: sources.clone(),
+        is_open: options.anonymous_tenant_labels,
+        tls,
+    };
+    if let Some((address, port)) = options.http_endpoint.0 {
+        spawn_vital("the metrics endpoint", endpoint(None).serve(listen("metrics", address, port).await?));
+    }
+    if let Some((address, port)) = options.https_endpoint.0 {
+        let certificate = metrics::Certificate::new(options.metrics_tls_directory.as_deref(), name)?;
+        let endpoint = endpoint(Some((certificate, metrics::Reviewer::new(client, name))));
+        spawn_vital("the TLS endpoint", endpoint.serve(listen("metrics over TLS", address, port).await?));
+    }
+    Ok(())
 }
 
 /// Before any pod runs into it, and only on a node that has GPUs.

@@ -16,10 +16,13 @@ use crate::devices::gpu_name;
 use crate::faults::Faults;
 use crate::news::News;
 use crate::node::{Look, Node, NodeState, Scanner};
+use crate::runtime::{Vital, spawn_vital};
 use crate::wishes::{self, Wishes};
 
 /// A look during which a partition came or went is taken again, but steady churn must not hide the node.
 const MAX_DISCARDED_LOOKS: u32 = 2;
+/// So many scans in a row may fail, within about 7 s, while the last good one stands.
+const MAX_FAILED_SCANS: u32 = 3;
 
 pub struct Monitor {
     pub scanner: Scanner,
@@ -37,6 +40,8 @@ struct Reported {
     warnings: News,
     events: News,
     unregistered: News,
+    /// The warnings of the scan before.
+    last_warnings: Vec<String>,
     had_gpus: bool,
 }
 
@@ -54,7 +59,7 @@ impl Monitor {
         let (mut wishes, mut faults, mut claims) =
             (self.wishes.clone(), self.faults.clone(), self.files.ledger.own_changes());
         let (call, calls) = mpsc::sync_channel(1);
-        tokio::spawn(async move {
+        spawn_vital("the monitor's calls", async move {
             loop {
                 tokio::select! {
                     Ok(()) = wishes.changed() => {}
@@ -69,7 +74,8 @@ impl Monitor {
     }
 
     fn run(mut self, states: &watch::Sender<NodeState>, calls: &mpsc::Receiver<()>) {
-        let (mut reported, mut discarded) = (Reported::default(), 0);
+        let _vital = Vital("the monitor");
+        let (mut reported, mut discarded, mut failed) = (Reported::default(), 0, 0);
         loop {
             let _answered = calls.try_recv();
             let wishes = self.wishes.borrow().clone();
@@ -94,13 +100,22 @@ impl Monitor {
                 };
                 doubt_new_instances(node, earlier);
             }
-            drop(earlier);
             discarded = 0;
             let state = node.and_then(|node| self.adopt(node)).map_err(|cause| cause.to_string());
 
             self.pace.note_look(begun, state.as_deref().ok(), &self.faults.borrow());
-            self.report(state.as_deref(), warnings, &mut reported);
-            states.send_replace(state.map_or_else(NodeState::Unavailable, NodeState::Ready));
+            failed = if state.is_ok() { 0 } else { failed + 1 };
+            let is_same_driver = |earlier: &Node| earlier.driver_load == self.files.kernel.driver_load();
+            match state {
+                Err(cause) if failed <= MAX_FAILED_SCANS && earlier.ready().is_some_and(is_same_driver) => {
+                    tracing::warn!("a scan has failed, so the last one stands for now: {cause}");
+                }
+                state => {
+                    self.report(state.as_deref(), warnings, &mut reported);
+                    states.send_replace(state.map_or_else(NodeState::Unavailable, NodeState::Ready));
+                }
+            }
+            drop(earlier);
 
             std::thread::sleep(SHORTEST_PAUSE);
             while let Some(pause) = self.pace.pause()
@@ -146,8 +161,12 @@ impl Monitor {
             Err(reason) => events.push(format!("no GPU is offered: {reason}")),
             Ok(Node { inventory, holdings, unregistered, .. }) => {
                 reported.had_gpus = true;
+                // A partition that is destroyed during a scan has lost its files, and the next scan lacks it too.
+                let last = std::mem::replace(&mut reported.last_warnings, warnings.clone());
+                warnings.retain(|warning| !Inventory::costs_a_partition(warning) || last.contains(warning));
                 (events, warnings) =
                     warnings.into_iter().partition(|warning| Inventory::costs_a_device(warning));
+                events.extend(holdings.unreadable.iter().cloned());
                 if matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
                     warnings.push(inventory.fabric.to_string());
                 }

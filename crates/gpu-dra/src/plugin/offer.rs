@@ -12,13 +12,14 @@ use tokio::time::{Instant, sleep};
 use super::layouts::Policy;
 use crate::Fatal;
 use crate::claims::Preparer;
-use crate::cli::{NodeOptions, Shares};
+use crate::cli::Shares;
 use crate::devices::{Site, Use, gpu_name, make_shareable, sort_for_packing};
-use crate::faults::Faults;
+use crate::faults::{Checked, Faults};
 use crate::layout::Layout;
 use crate::news::News;
 use crate::node::{Node, NodeState};
 use crate::rivals::DevicePlugins;
+use crate::wishes::{DEVICE_PLUGIN, Wishes};
 
 /// For what no channel announces: device plugins, and which NVLink groups are in use.
 const POLL: Duration = Duration::from_secs(3);
@@ -28,16 +29,15 @@ const QUIET_POLL: Duration = Duration::from_secs(60);
 pub struct Offering {
     pub policy: Policy,
     pub shares: Shares,
-    /// Where to look for device plugins, unless they are to be ignored.
-    pub rivals_on: Option<NodeOptions>,
+    /// How long a device plugin must be away to count as gone.
+    pub device_plugin_grace: Duration,
+    pub wishes: watch::Receiver<Option<Wishes>>,
 }
 
 /// What is polled.
 #[derive(Default, PartialEq)]
 struct Others {
     device_plugins: DevicePlugins,
-    /// Why they can't be looked for.
-    failure: Option<String>,
     /// The GPUs that have a holder. It is left empty where that can't change their order.
     held: BTreeSet<String>,
     /// Where there is nothing else to follow, this tells when to look again.
@@ -50,32 +50,36 @@ impl Offering {
         preparer: &Preparer,
         pool: watch::Sender<Option<Pool>>,
     ) -> Result<Infallible, Fatal> {
-        let (mut states, mut faults) = (preparer.node.clone(), preparer.faults.clone());
+        let (mut states, mut faults) = (preparer.node.clone(), preparer.files.faults.clone());
+        let (mut checks, mut wishes) = (preparer.checked.clone(), self.wishes.clone());
         let (mut metadata, mut rivalries) = (preparer.own_node.metadata.clone(), News::default());
         loop {
             // One state for both, or a node that has just become ready would be offered with no look for rivals.
             let state = states.borrow_and_update().clone();
+            wishes.mark_unchanged();
             let others = self.others(&state, preparer).await?;
             let layout = metadata
                 .borrow_and_update()
                 .as_ref()
                 .map(|node| self.policy.layout(&node.annotations).unwrap_or_default());
-            let known = faults.borrow_and_update().clone();
+            // In this order, since a GPU counts as checked only after its faults are known.
+            let (checked, known) = (checks.borrow_and_update().clone(), faults.borrow_and_update().clone());
             let wanted = match (&state, layout) {
                 (NodeState::Unknown, _) | (_, None) => None,
                 (NodeState::Unavailable(_) | NodeState::Maintenance(_), _) => Some(Pool::default()),
-                (NodeState::Ready(node), Some(layout)) => Some(self.pool(node, &known, &layout, &others)),
+                (NodeState::Ready(node), Some(layout)) => {
+                    Some(self.pool(node, &known, &checked, &layout, &others))
+                }
             };
             pool.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
 
             let gpus = state.ready().into_iter().flat_map(|node| &node.inventory.gpus);
             let contested = gpus.filter_map(|gpu| {
                 let rivalry = others.device_plugins.rivalry(gpu)?;
-                Some(format!("{} is not offered: {rivalry}. Keep the device plugin off this node, and let its pods end", gpu_name(gpu)))
+                Some(format!("{} is not offered: {rivalry}. Take the device plugin off this node, label the node {DEVICE_PLUGIN}=false, and let its pods end", gpu_name(gpu)))
             });
-            let unknown = others.failure.iter().map(|cause| format!("a device plugin would go unnoticed, since the kubelet's device-plugins directory can't be listed: {cause}"));
             rivalries
-                .among(contested.chain(unknown).collect())
+                .among(contested.collect())
                 .for_each(|message| preparer.files.events.warn("DevicePluginRunning", message));
             drop(state);
 
@@ -83,6 +87,8 @@ impl Offering {
                 changed = states.changed() => changed.map_err(|_| "the node's monitor has stopped")?,
                 changed = metadata.changed() => changed?,
                 Ok(()) = faults.changed() => {}
+                Ok(()) = checks.changed() => {}
+                Ok(()) = wishes.changed() => {}
                 changed = self.change_from(&others, preparer) => changed?,
             }
         }
@@ -104,8 +110,12 @@ impl Offering {
     }
 
     async fn others(&self, state: &NodeState, preparer: &Preparer) -> Result<Others, Fatal> {
-        let NodeState::Ready(node) = state.clone() else { return Ok(Others::default()) };
-        let (rivals_on, ledger) = (self.rivals_on.clone(), preparer.files.ledger.clone());
+        let (finder, ledger) = (preparer.device_plugins.clone(), preparer.files.ledger.clone());
+        let NodeState::Ready(node) = state.clone() else {
+            finder.inspect(|finder| finder.note_no_driver());
+            return Ok(Others::default());
+        };
+        let grace = self.device_plugin_grace;
         // Moving a GPU that is cut on demand would rewrite every slice.
         let has_order = !self.policy.on_demand;
         let look = move || {
@@ -114,15 +124,11 @@ impl Offering {
             let follows_holders = has_order && groups.len() > 1;
             let is_held =
                 |uuid: &String| follows_holders && ledger.holders(uuid).is_ok_and(|all| !all.is_empty());
-            let stamp = rivals_on.as_ref().map(DevicePlugins::stamp).unwrap_or_default();
-            let found =
-                rivals_on.map_or_else(|| Ok(DevicePlugins::default()), |host| DevicePlugins::on(&host));
-            let is_quiet =
-                !follows_holders && found.as_ref().is_ok_and(|found| *found == DevicePlugins::default());
+            let stamp = finder.as_ref().map(|finder| finder.stamp()).unwrap_or_default();
+            let found = finder.map(|finder| finder.follow(grace)).unwrap_or_default();
             Others {
-                quiet: is_quiet.then_some(stamp),
-                failure: found.as_ref().err().map(ToString::to_string),
-                device_plugins: found.unwrap_or_default(),
+                quiet: (!follows_holders && found == DevicePlugins::default()).then_some(stamp),
+                device_plugins: found,
                 held: gpus.map(|gpu| gpu.uuid.clone()).filter(is_held).collect(),
             }
         };
@@ -130,13 +136,21 @@ impl Offering {
     }
 
     /// A GPU that does not answer stays in the pool only with a taint that says so.
-    fn pool<'a>(&self, node: &'a Node, faults: &Faults, layout: &Layout, others: &Others) -> Pool {
+    fn pool<'a>(
+        &self,
+        node: &'a Node,
+        faults: &Faults,
+        checked: &Checked,
+        layout: &Layout,
+        others: &Others,
+    ) -> Pool {
         let is_tainted_whole = |uuid: &str| faults.iter().any(|fault| fault.site == Site::whole(uuid));
         let tainted = node.unresponsive.iter().filter(|gpu| is_tainted_whole(&gpu.uuid));
         let mut gpus: Vec<_> = node.inventory.gpus.iter().chain(tainted).collect();
         sort_for_packing(&mut gpus, &others.held);
         let usage = |gpu: &'a nvidia::Gpu| match others.device_plugins.rivalry(gpu) {
             Some(_) => (gpu, Use::Withdrawn),
+            None if !checked.covers(&gpu.uuid) && !is_tainted_whole(&gpu.uuid) => (gpu, Use::Withdrawn),
             None if node.unregistered.contains_key(&gpu.uuid) => (gpu, Use::Withdrawn),
             None => (gpu, self.policy.usage(layout, gpu)),
         };

@@ -9,15 +9,21 @@ use tokio::sync::watch;
 use super::enforcement::Enforcement;
 use super::health::Watcher;
 use super::layouts::Layouts;
+use super::mps_pod::MpsPod;
 use super::offer::Offering;
 use super::retention::Retention;
 use super::takeover::Takeover;
 use super::upkeep::Upkeep;
-use super::{labels, maintenance};
+use super::{labels, maintenance, migration};
 use crate::Fatal;
 use crate::claims::Preparer;
+use crate::faults::Checked;
 
 pub struct Owner {
+    pub client: kube::Client,
+    pub mps_pod: Option<MpsPod>,
+    pub removes_device_plugin_resources: bool,
+    pub go_driver_namespaces: Vec<String>,
     pub preparer: Arc<Preparer>,
     pub publisher: Publisher,
     pub offering: Offering,
@@ -37,6 +43,10 @@ impl Owner {
         let turn = async {
             // Devices that the kubelet can't prepare would only attract pods that never start.
             server.registered().await;
+            if let Some(lock) = files.ledger.try_lock_ownership()? {
+                return Ok(lock);
+            }
+            self.watcher.iter().for_each(|watcher| drop(watcher.checked.send_replace(Checked::Elsewhere)));
             files.ledger.lock_ownership().await
         };
         let ownership = tokio::select! {
@@ -57,6 +67,9 @@ impl Owner {
             never = self.publisher.run(wanted) => Ok(never),
             never = self.preparer.clone().tidy_up() => Ok(never),
             never = self.takeover.warn_if_it_returns() => Ok(never),
+            Some(never) = async { Some(self.mps_pod?.keep_current().await) } => Ok(never),
+            never = migration::delete_mps_deployments(&self.preparer, &self.client, &self.go_driver_namespaces) => Ok(never),
+            failure = migration::remove_device_plugin_resources(&self.preparer), if self.removes_device_plugin_resources => failure,
             failure = watch_and_offer => failure,
             failure = self.enforcement.run(self.preparer.clone(), ownership.clone()) => failure,
             failure = labels::run(node.clone(), own_node.clone()), if self.labels_clique => failure,

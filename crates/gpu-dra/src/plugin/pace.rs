@@ -46,6 +46,7 @@ impl Pace {
             !node.inventory.lacks_devices
                 && !node.inventory.gpus.is_empty()
                 && node.holdings.renamed.is_empty()
+                && node.holdings.unreadable.is_empty()
         });
         self.looked_at = begun;
         let Some(Node { inventory, unregistered, .. }) = complete else {

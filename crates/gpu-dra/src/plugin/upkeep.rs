@@ -1,5 +1,6 @@
 //! Keeps the CDI specs in place, and removes old volumes.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::retention::Retention;
 use crate::Fatal;
 use crate::claims::{ClaimFiles, StateError};
+use crate::faults::Faults;
 use crate::news::News;
 use crate::node::NodeState;
 
@@ -18,14 +20,21 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// While the node and the base spec stay as they are.
 const SETTLED_INTERVAL: Duration = Duration::from_secs(60);
 
+/// What a claim's spec depends on besides its record.
+#[derive(Default, PartialEq)]
+struct SpecInputs {
+    faults: Faults,
+    driver_load: Option<String>,
+    unregistered: BTreeMap<String, String>,
+}
+
 pub struct Upkeep {
     files: Arc<ClaimFiles>,
     retention: Arc<Retention>,
     /// How the base spec looked when the claims' specs were last checked. Whatever empties the CDI
     /// directory takes that file too, so one `stat` stands in for one for each claim.
     restored_at: Option<Stamp>,
-    /// The load of the driver at that time.
-    restored_for: Option<String>,
+    restored_for: SpecInputs,
     /// The claims that are yet to be checked, or to be tried again.
     due: Vec<String>,
     reported: News,
@@ -37,7 +46,7 @@ impl Upkeep {
             files,
             retention,
             restored_at: None,
-            restored_for: None,
+            restored_for: SpecInputs::default(),
             due: Vec::new(),
             reported: News::default(),
         }
@@ -50,7 +59,11 @@ impl Upkeep {
             (is_settled, self) = tokio::task::spawn_blocking(move || (self.round(&state), self)).await?;
             let due = Instant::now() + if is_settled { SETTLED_INTERVAL } else { Duration::ZERO };
             sleep(INTERVAL).await;
-            while Instant::now() < due && !node.has_changed()? && self.has_same_base_spec() {
+            while Instant::now() < due
+                && !node.has_changed()?
+                && self.has_same_base_spec()
+                && *self.files.faults.borrow() == self.restored_for.faults
+            {
                 sleep(INTERVAL).await;
             }
         }
@@ -74,15 +87,19 @@ impl Upkeep {
         // A new stamp may be of a file that has gone since the sync.
         let is_undisturbed = self.has_same_base_spec();
         failures.extend(self.restore_claims(state).into_iter().map(Fatal::from));
-        let is_settled = is_undisturbed && failures.is_empty() && !has_old_volumes;
+        let is_settled = is_undisturbed && failures.is_empty() && self.due.is_empty() && !has_old_volumes;
         let failures = failures.iter().map(ToString::to_string).collect();
         self.reported.among(failures).for_each(|failure| tracing::warn!("{failure}"));
         is_settled
     }
 
     fn restore_claims(&mut self, state: &NodeState) -> Vec<StateError> {
-        let driver_load = state.ready().map(|node| node.driver_load.clone());
-        if !self.has_same_base_spec() || self.restored_for != driver_load {
+        let inputs = SpecInputs {
+            faults: self.files.faults.borrow().clone(),
+            driver_load: state.ready().map(|node| node.driver_load.clone()),
+            unregistered: state.ready().map(|node| node.unregistered.clone()).unwrap_or_default(),
+        };
+        if !self.has_same_base_spec() || self.restored_for != inputs {
             let stamp = self.files.base.stamp();
             self.due = match self.files.ledger.uids() {
                 Ok(uids) => uids,
@@ -90,11 +107,14 @@ impl Upkeep {
             };
             // An adopted claim's spec can't be written before the first look.
             let has_looked = !matches!(state, NodeState::Unknown);
-            (self.restored_at, self.restored_for) = (has_looked.then_some(stamp), driver_load);
+            (self.restored_at, self.restored_for) = (has_looked.then_some(stamp), inputs);
         }
         let mut errors = Vec::new();
         self.due.retain(|uid| {
-            let Err(error) = self.files.restore(uid, state.ready()) else { return false };
+            let error = match self.files.restore(uid, state.ready()) {
+                Ok(is_done) => return !is_done,
+                Err(error) => error,
+            };
             // What a GPU refuses is left to the janitor's slower pace: each try may interrupt the watch on all.
             let is_the_gpus = matches!(error, StateError::Mig(..) | StateError::Setting(..));
             errors.push(error);

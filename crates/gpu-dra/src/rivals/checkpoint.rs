@@ -50,6 +50,12 @@ impl Checkpoint {
         self.ids(is_gpu)
     }
 
+    /// The kubelet keeps a resource for five minutes after its plugin has gone, perhaps without its devices.
+    pub fn knows_gpus(&self) -> bool {
+        let mut resources = self.registered_devices.iter().flat_map(BTreeMap::keys);
+        resources.any(|resource| is_gpu_resource(resource)) || !self.registered_gpus().is_empty()
+    }
+
     /// The IDs of each pod's GPUs, by its UID.
     pub fn held(&self) -> BTreeMap<&str, Vec<&str>> {
         let mut held = BTreeMap::<_, Vec<_>>::new();
@@ -72,9 +78,13 @@ impl Checkpoint {
 
 /// NVIDIA's network cards are in the same domain, and a GPU resource can be given any name.
 fn is_gpu(resource: &str, id: &str) -> bool {
-    resource.strip_prefix(VENDOR).is_some_and(|name| {
-        ["gpu", "gpu.shared"].contains(&name)
-            || name.starts_with("mig-")
-            || ["GPU-", "MIG-"].iter().any(|kind| id.starts_with(kind))
-    })
+    is_gpu_resource(resource)
+        || resource.starts_with(VENDOR) && ["GPU-", "MIG-"].iter().any(|kind| id.starts_with(kind))
+}
+
+/// Whether it has one of the device plugin's usual names.
+pub fn is_gpu_resource(resource: &str) -> bool {
+    resource
+        .strip_prefix(VENDOR)
+        .is_some_and(|name| ["gpu", "gpu.shared"].contains(&name) || name.starts_with("mig-"))
 }

@@ -26,7 +26,7 @@ impl Kubelet {
 
     fn look(&self) -> DevicePlugins {
         let proc = self.0.path().join("proc");
-        DevicePlugins::find(self.0.path(), &proc, &Kernel::new(&proc, &proc)).unwrap()
+        DevicePlugins::find(&self.0.path().join("device-plugins"), &proc, &Kernel::new(&proc, &proc)).unwrap()
     }
 }
 
@@ -35,11 +35,11 @@ fn only(user: &str, id: DeviceId) -> BTreeMap<String, BTreeSet<DeviceId>> {
 }
 
 #[test]
-fn registered_gpus_count_only_while_a_plugin_listens() {
+fn registered_gpus_are_offered_only_while_a_plugin_listens() {
     let kubelet = Kubelet::with(json!({"RegisteredDevices": {"nvidia.com/gpu": [UUID]}}));
     let _own = kubelet.listen(KUBELET_SOCKET);
     testkit::write(kubelet.0.path().join("device-plugins/nvidia.sock"), "no socket");
-    assert_eq!(kubelet.look(), DevicePlugins::default());
+    assert_eq!(kubelet.look().live().count(), 0);
 
     // Of two, the one with NVIDIA's name is taken for it.
     let _other = kubelet.listen("other.sock");
@@ -53,7 +53,7 @@ fn a_socket_that_was_left_behind_is_no_plugin() {
     let kubelet = Kubelet::with(json!({"RegisteredDevices": {"nvidia.com/gpu": [UUID]}}));
     drop(kubelet.listen("nvidia-gpu.sock"));
     // Another test's child may have the listener open until it executes its program.
-    testkit::wait_until("no plugin", || kubelet.look() == DevicePlugins::default());
+    testkit::wait_until("no plugin", || kubelet.look().offered.is_empty());
 }
 
 #[test]

@@ -32,15 +32,25 @@ pub fn own_id(uid: &str, device: &str) -> String {
     cdi::qualified_name(KIND, &device_name(uid, device))
 }
 
-/// It is a function of the record alone, unless that is adopted: the Go driver's IDs don't lead to the base
+/// It needs no `node`, unless the record is adopted: the Go driver's IDs don't lead to the base
 /// spec, so this one needs all of its edits too. `None` if the node does not show those now.
-pub fn spec(record: &Record, node: Option<&Node>, hook: &Path) -> Option<Spec> {
+///
+/// The kubelet does not ask before a restart or a later pod, so a device with a `refusal` gets a hook that fails.
+pub fn spec(
+    record: &Record,
+    node: Option<&Node>,
+    hook: &Path,
+    refusal: impl Fn(&HeldDevice) -> Option<String>,
+) -> Option<Spec> {
     let stands_alone = record.is_adopted();
     // Two requests may name one device if one has admin access. The other knows more, and comes last.
     let admin_first = record.devices.iter().filter(|device| device.admin_access).chain(record.owned());
     let distinct: BTreeMap<_, _> = admin_first.map(|device| (name_of(&record.uid, device), device)).collect();
     let device = |(name, held): (String, &HeldDevice)| {
         let mut edits = own_edits(held);
+        edits
+            .hooks
+            .extend(refusal(held).map(|reason| edits::hook(hook, hook::Refuse { reason }.to_arguments())));
         if stands_alone {
             edits.device_nodes.extend(edits::held(node?, held)?.device_nodes);
         }

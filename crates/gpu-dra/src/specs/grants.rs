@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 use std::path::PathBuf;
 
-use cdi::{ContainerEdits, HookName, Spec, SpecDir};
+use cdi::{ContainerEdits, Spec, SpecDir};
 use device_cgroup::{Cgroup, Device, Error, Rules};
 
 use super::edits;
@@ -22,7 +22,7 @@ impl GrantHook {
     pub fn apply(&self, mut spec: Spec) -> Spec {
         let is_needed = LazyCell::new(|| self.is_needed());
         for edits in spec.devices.iter_mut().map(|device| &mut device.container_edits) {
-            edits.hooks.retain(|hook| hook.hook_name != HookName::CreateRuntime);
+            edits.hooks.retain(|hook| !hook::Grant::is_in(&hook.args));
             let grant = hook::Grant { devices: numbers(edits).collect() };
             if !grant.devices.is_empty() && *is_needed {
                 edits.hooks.push(edits::hook(&self.program, grant.to_arguments()));

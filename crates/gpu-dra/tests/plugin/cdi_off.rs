@@ -51,3 +51,16 @@ fn only_a_definite_off_from_the_runtime_that_has_the_pods_refuses() {
         }
     }
 }
+
+#[test]
+fn a_runtime_that_has_never_answered_in_time_may_have_cdi_off() {
+    let host = host_with("l4", 1);
+    drop(containerd(&host, true));
+    let (socket, claim) = (host.path(format!("host{SOCKET}")), host.claim("a", &["gpu-0"]));
+    let _silent = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    let (_plugin, kubelet) = host.start(&[]);
+    assert_has(kubelet.prepare(&claim).unwrap_err(), "containerd does not answer");
+    std::fs::remove_file(socket).unwrap();
+    let _on = containerd(&host, true);
+    kubelet.prepare(&claim).unwrap();
+}

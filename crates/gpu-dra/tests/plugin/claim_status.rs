@@ -35,6 +35,25 @@ fn each_device_has_its_uuid_once_and_a_made_partition_its_parents_too() {
 }
 
 #[test]
+fn another_drivers_entry_stays_and_an_unchanged_status_is_not_written_again() {
+    let host = host_with("l4", 1);
+    let (plugin, kubelet) = host.start(&[]);
+    let (claim, foreign) =
+        (host.claim("a", &["gpu-0"]), json!({"driver": "nic", "pool": "p", "device": "d", "later": 1}));
+    let stale = json!({"driver": "gpu.nvidia.com", "pool": NODE, "device": "gpu-0", "data": {"uuid": "old"}});
+    host.edit_claim(&claim, |claim| claim["status"]["devices"] = json!([stale, foreign]));
+    kubelet.prepare(&claim).unwrap();
+    let entries = wait_for("the write", || wait_for_status(&host, "a"), |entries| entries[0] == foreign);
+    assert_eq!((&entries[1]["data"]["uuid"], entries.get(2)), (&json!(host.uuid(0)), None));
+
+    drop(plugin);
+    let (_plugin, kubelet) = host.start(&[]);
+    kubelet.prepare(&claim).and_then(|_| kubelet.prepare(&crate::admin_claim(&host, "b", "gpu-0"))).unwrap();
+    wait_for_status(&host, "b");
+    assert_eq!(attempts(&host), 2);
+}
+
+#[test]
 fn no_prepare_waits_for_a_write_and_a_failed_one_is_made_up_for() {
     let host = host_with("l4", 2);
     let (plugin, kubelet) = host.start(&["--kube-api-timeout=40"]);

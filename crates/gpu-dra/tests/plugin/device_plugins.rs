@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixListener;
 
 use serde_json::json;
-use testkit::{Host, write};
+use testkit::{Host, assert_has, write};
 
 use crate::{NOTHING, host_with};
 
@@ -14,6 +14,71 @@ fn device_plugin(host: &Host, pod: &str) -> UnixListener {
     let data = json!({"RegisteredDevices": {"nvidia.com/gpu": [host.uuid(0)]}, "PodDeviceEntries": [entry]});
     write(directory.join("kubelet_internal_checkpoint"), json!({"Data": data}).to_string());
     UnixListener::bind(directory.join("nvidia-gpu.sock")).unwrap()
+}
+
+/// As the kubelet does it five minutes after a plugin has gone.
+fn forget_device_plugin(host: &Host) {
+    let checkpoint = host.path("host/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
+    write(checkpoint, json!({"Data": {"RegisteredDevices": {}}}).to_string());
+}
+
+fn bar_device_plugin(host: &Host) {
+    host.label(json!({"nvidia.com/gpu.deploy.device-plugin": "false"}));
+}
+
+#[test]
+fn one_that_restarts_keeps_its_gpus_also_through_a_reboot_until_its_pod_and_its_resource_are_gone() {
+    let (host, flags) = (host_with("l4", 2), ["--device-plugin-grace-time=1"]);
+    let rival = device_plugin(&host, "ended");
+    let (plugin, kubelet) = host.start(&flags);
+    host.wait_for_devices(&["gpu-1"]);
+    drop(rival);
+    host.wait_for_event("gpu-0 is not offered: a device plugin had it, and may only be restarting");
+    let claim = host.claim("a", &["gpu-0"]);
+    assert_has(kubelet.prepare(&claim).unwrap_err(), "gpu-0 can't be used now: a device plugin had it");
+
+    drop(plugin);
+    host.sim().reboot().unwrap();
+    host.api.wipe_slices();
+    forget_device_plugin(&host);
+    let pod = host.path("host/var/log/pods/gpus_nvdp-nvidia-device-plugin-x7k2p_1234");
+    std::fs::create_dir_all(&pod).unwrap();
+    let (_plugin, kubelet) = host.start(&flags);
+    host.wait_for_event("the device plugin's pod gpus/nvdp-nvidia-device-plugin-x7k2p is on this node");
+    host.wait_for_devices(&["gpu-1"]);
+    assert!(kubelet.prepare(&claim).is_err());
+
+    std::fs::remove_dir(pod).unwrap();
+    host.wait_for_devices(&["gpu-0", "gpu-1"]);
+    kubelet.prepare(&claim).unwrap();
+}
+
+#[test]
+fn one_that_has_yet_to_start_counts_by_its_pod_but_a_tenants_pod_does_not() {
+    let host = host_with("l4", 1);
+    let pods = host.path("host/var/log/pods");
+    for pod in ["tenant_nvidia-device-plugin-a_1", "gpu-operator_nvidia-device-plugin-validator-a_2"] {
+        std::fs::create_dir_all(pods.join(pod)).unwrap();
+    }
+    let _running = host.start(&[]);
+    host.wait_for_devices(&["gpu-0"]);
+    std::fs::create_dir(pods.join("gpu-operator_nvidia-device-plugin-daemonset-a_3")).unwrap();
+    host.wait_for_devices(&[]);
+    bar_device_plugin(&host);
+    host.wait_for_devices(&["gpu-0"]);
+}
+
+#[test]
+fn a_directory_that_cannot_be_listed_may_have_one() {
+    let host = host_with("l4", 1);
+    let directory = host.path("host/var/lib/kubelet/device-plugins");
+    write(&directory, "no directory");
+    let (_plugin, kubelet) = host.start(&[]);
+    host.wait_for_event("gpu-0 is not offered: a device plugin may have it");
+    host.wait_for_devices(&[]);
+    assert_has(kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap_err(), "can't be listed");
+    std::fs::remove_file(directory).unwrap();
+    host.wait_for_devices(&["gpu-0"]);
 }
 
 #[test]
@@ -27,6 +92,7 @@ fn its_gpus_are_withheld_until_it_and_its_pods_are_gone() {
     host.wait_for_devices(&["gpu-1"]);
     host.wait_for_event("gpu-0 is not offered: the device plugin at nvidia-gpu.sock hands it out");
     drop(rival);
+    bar_device_plugin(&host);
     host.wait_for_event(&format!("gpu-0 is not offered: the pod with UID {}", pod.uid));
     host.wait_for_devices(&["gpu-1"]);
     drop(pod);
@@ -54,5 +120,6 @@ fn its_gpus_are_not_repartitioned_under_it() {
     host.wait_for_event("not yet repartitioned: the device plugin at nvidia-gpu.sock hands it out");
     assert_eq!(host.sim().partitions(0).unwrap(), NOTHING);
     drop(rival);
+    bar_device_plugin(&host);
     host.wait_for_devices(&["gpu-0-mig-7g80gb-0-0"]);
 }

@@ -95,3 +95,20 @@ fn a_fabric_manager_with_mode_1_may_start_after_the_plugin() {
     write(host.path("host/usr/share/nvidia/nvswitch/fabricmanager.cfg"), "FABRIC_MODE=1");
     host.wait_for_devices(&["gpu-0"]);
 }
+
+#[test]
+fn a100s_with_nvswitches_are_schedulable_only_while_a_fabric_manager_runs() {
+    let host = host_with("a100", 1);
+    let _running = host.start(&[]);
+    host.wait_for_devices(&["gpu-0"]);
+    write(host.path("root/proc/driver/nvidia-nvswitch/devices/0000:c4:00.0/information"), "");
+    host.wait_for_devices(&[]);
+    host.wait_for_event(
+        "gpu-0 is unschedulable: the node has NVSwitches, but nv-fabricmanager is not running",
+    );
+
+    write(host.path("host/proc/9/comm"), "nv-fabricmanage\n");
+    host.wait_for_devices(&["gpu-0"]);
+    std::fs::remove_dir_all(host.path("host/proc/9")).unwrap();
+    host.wait_for_devices(&[]);
+}

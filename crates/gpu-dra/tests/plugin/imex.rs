@@ -149,3 +149,16 @@ fn a_node_without_a_wider_fabric_or_without_channels_serves_gpus_and_keeps_other
     );
     assert_eq!(host.labels(), labels);
 }
+
+#[test]
+fn a_prepare_that_waits_for_a_held_channel_starts_no_nvml() {
+    let host = host_with("gb200", 1);
+    let (_plugin, kubelet) = host.start(&["--device-wait-time=1"]);
+    kubelet.prepare(&claim_of(&host, "job", CLIQUE, 7)).unwrap();
+    // Any new worker would find no fabric, and the error would say so.
+    host.sim().fail("nvmlInit", Effect::Unknown, None).unwrap();
+    assert_has(
+        kubelet.prepare(&claim_of(&host, "next", CLIQUE, 7)).unwrap_err(),
+        "is held by claim default/job",
+    );
+}

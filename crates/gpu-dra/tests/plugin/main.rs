@@ -30,6 +30,7 @@ use serde_json::Value;
 use testkit::Host;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_gpu-dra");
+const TENANT_LABELS: &str = "--anonymous-tenant-labels";
 
 fn host_with(profile: &str, gpus: u32) -> Host {
     let host = Host::bare(PROGRAM);

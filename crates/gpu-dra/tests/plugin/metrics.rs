@@ -4,8 +4,9 @@ use gpu_sim::{Effect, Process};
 use serde_json::{Value, json};
 use testkit::{Host, Pod, assert_has, result};
 
-use crate::host_with;
 use crate::mig::{ON_DEMAND, first_uuid, small};
+use crate::sharing::share_claim_in;
+use crate::{TENANT_LABELS, host_with};
 
 const METRICS: &str = "--http-endpoint=127.0.0.1:0";
 
@@ -17,7 +18,7 @@ fn run(host: &Host, gpu: usize, instance: Option<u32>, pod: &Pod, memory_mib: u3
 #[test]
 fn usage_goes_to_the_claim_and_pod_that_cause_it() {
     let host = host_with("h100", 3);
-    let (plugin, kubelet) = host.start(&[METRICS, ON_DEMAND, "--consumable-shares=memory"]);
+    let (plugin, kubelet) = host.start(&[METRICS, TENANT_LABELS, ON_DEMAND, "--consumable-shares=memory"]);
     let share = |name: &str| {
         let mut result = result("gpu", "gpu-2");
         result["shareID"] = name.into();
@@ -71,7 +72,7 @@ fn a_query_that_hangs_costs_a_scrape_only_the_usage() {
 #[test]
 fn the_manual_has_every_metric_and_label() {
     let host = host_with("l4", 1);
-    let (plugin, kubelet) = host.start(&[METRICS]);
+    let (plugin, kubelet) = host.start(&[METRICS, TENANT_LABELS]);
     kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
     let (metrics, manual) = (plugin.get("/metrics"), include_str!("../../../../docs/metrics.md"));
     let families =
@@ -102,7 +103,7 @@ fn json_logs_carry_the_claim_of_a_failure() {
 #[test]
 fn a_claims_later_pod_is_charged_to_it_and_a_stranger_on_its_gpu_is_not() {
     let host = host_with("h100", 1);
-    let (plugin, kubelet) = host.start(&[METRICS]);
+    let (plugin, kubelet) = host.start(&[METRICS, TENANT_LABELS]);
     let claim = host.claim("a", &["gpu-0"]);
     let (_first, later, stranger) = (host.run_pod(&claim), host.start_process(), host.start_process());
     kubelet.prepare(&claim).unwrap();
@@ -117,4 +118,26 @@ fn a_claims_later_pod_is_charged_to_it_and_a_stranger_on_its_gpu_is_not() {
     );
     plugin.wait_for_metric(&format!("nvidia_dra_claim_memory_used_bytes{{{labels}}} 1048576.0"));
     assert!(!plugin.get("/metrics").contains(&stranger.uid));
+}
+
+#[test]
+fn an_anonymous_scrape_has_every_series_summed_and_no_tenants_name() {
+    let host = host_with("h100", 1);
+    let (plugin, kubelet) = host.start(&[METRICS, "--consumable-shares=4"]);
+    let start = |name, memory_mib| {
+        let claim = share_claim_in(&host, "default", name, "gpu-0", json!({"shares": "1"}), &[]);
+        let pod = host.run_pod(&claim);
+        kubelet.prepare(&claim).unwrap();
+        run(&host, 0, None, &pod, memory_mib);
+        pod
+    };
+    let _pods = [start("secret-a", 1), start("secret-b", 2)];
+    host.sim().xid(0, 48).unwrap();
+
+    let device = format!(r#"device="gpu-0",uuid="{}""#, host.uuid(0));
+    plugin.wait_for_metric(&format!("nvidia_dra_claim_memory_used_bytes{{{device}}} 3145728.0"));
+    plugin.wait_for_metric(r#"nvidia_dra_device_holders{device="gpu-0"} 2"#);
+    plugin.wait_for_metric(r#"nvidia_dra_unhealthy_device_holders{device="gpu-0"} 2"#);
+    let scrape = plugin.get("/metrics");
+    assert!(!scrape.contains("secret") && !scrape.contains("default"), "{scrape}");
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
 use kube::Client;
+use kube::api::ListParams;
 pub use layout::{Partitionable, Pool};
 pub use shares::is_placeholder;
 use tokio::sync::watch;
@@ -37,6 +38,21 @@ impl Publisher {
     /// A publisher for this driver on this node.
     pub fn new(client: &Client, driver: &str, node: &str) -> Self {
         Self { writer: Writer::new(client, driver, node), published: watch::Sender::new(None) }
+    }
+
+    /// Has it raise an Event where the cluster lacks a feature that the pool needs.
+    #[must_use]
+    pub fn reporting_to(mut self, events: crate::Events) -> Self {
+        self.writer.events = Some(events);
+        self
+    }
+
+    /// Whether the API server has any device of this driver and node, from whichever instance.
+    pub async fn has_devices(&self) -> Result<bool, String> {
+        let (slices, own) = (self.writer.slices(), ListParams::default().fields(&self.writer.selector()));
+        let listed = timeout(SYNC_LIMIT, slices.list(&own)).await.map_err(|_| "no answer in time")?;
+        let slices = listed.map_err(|error| crate::describe(&error))?.items;
+        Ok(slices.iter().any(|slice| slice.spec.devices.iter().flatten().next().is_some()))
     }
 
     /// The pool that the API server is known to have. `None` while that is in doubt.

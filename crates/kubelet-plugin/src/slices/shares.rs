@@ -1,11 +1,13 @@
 //! Keeps two faults of older schedulers away from devices that several claims may have.
 
-use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity};
+use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity, DeviceTaint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 
 use super::layout::{Layout, Pool};
 
-/// The `type` attribute of a device that only fills a place in a slice. No class may select it.
+/// The `type` attribute of a device that only fills a place in a slice.
 const PLACEHOLDER: &str = "placeholder";
 
 /// The minor and the patch of a version of Kubernetes 1.
@@ -35,19 +37,35 @@ pub(super) fn loses_shares(pool: &Pool, version: Version) -> bool {
     version < COUNTS_COUNTERS && pool.partitionable.iter().flat_map(|group| &group.devices).any(is_shared)
 }
 
-/// Makes a pool one that the scheduler of this version allocates rightly.
-pub(super) fn adapt(pool: &mut Pool, layout: Layout, version: Version) {
+pub(super) fn unshare(device: &mut Device) {
+    device.allow_multiple_allocations = None;
+    device.capacity.iter_mut().flatten().for_each(|(_, capacity)| capacity.request_policy = None);
+}
+
+/// Keeps a class that does not test `type` off a placeholder.
+pub(super) fn placeholder_taint(driver: &str) -> DeviceTaint {
+    // With a time of its own, since the server would add one.
+    let time_added = Some(Time(Timestamp::UNIX_EPOCH));
+    DeviceTaint {
+        key: format!("{driver}/{PLACEHOLDER}"),
+        effect: "NoSchedule".into(),
+        value: None,
+        time_added,
+    }
+}
+
+/// Makes a pool one that the scheduler of this version allocates rightly. Each placeholder gets `taint`.
+pub(super) fn adapt(pool: &mut Pool, layout: Layout, version: Version, taint: Option<DeviceTaint>) {
     if loses_shares(pool, version) {
-        for device in pool.partitionable.iter_mut().flat_map(|group| &mut group.devices) {
-            device.allow_multiple_allocations = None;
-            device.capacity.iter_mut().flatten().for_each(|(_, capacity)| capacity.request_policy = None);
-        }
+        pool.partitionable.iter_mut().flat_map(|group| &mut group.devices).for_each(unshare);
     }
     if version < CHECKS_THE_RIGHT_DEVICE {
         let groups = pool.partitionable.iter().filter(|_| layout == Layout::WithoutCounters);
         let independent = pool.devices.iter().chain(groups.flat_map(|group| &group.without_counters));
         let placeholders = placeholders(&Vec::from_iter(independent.filter(|device| is_shared(device))));
-        pool.devices.splice(..0, placeholders);
+        let taints = taint.map(|taint| vec![taint]);
+        pool.devices
+            .splice(..0, placeholders.into_iter().map(|device| Device { taints: taints.clone(), ..device }));
     }
 }
 
@@ -87,7 +105,7 @@ mod tests {
         };
         let adapted = |layout, version| {
             let mut pool = Pool { devices: vec![shared.clone(); 2], partitionable: vec![group.clone()] };
-            adapt(&mut pool, layout, version);
+            adapt(&mut pool, layout, version, None);
             (
                 pool.devices.iter().take_while(|device| is_placeholder(device)).count(),
                 is_shared(&pool.partitionable[0].devices[0]),

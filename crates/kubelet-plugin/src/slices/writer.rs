@@ -10,7 +10,7 @@ use super::changes::{self, Changes};
 use super::layout::{Layout, Pool};
 use super::limits;
 use super::shares::{self, Version};
-use crate::describe;
+use crate::{Events, describe};
 
 const NEWEST: Version = (u32::MAX, 0);
 
@@ -22,6 +22,9 @@ pub(super) struct Writer {
     layout: Option<Layout>,
     /// The same for taints.
     keeps_taints: bool,
+    /// The same for devices that several claims may have.
+    keeps_shares: bool,
+    pub(super) events: Option<Events>,
     /// Its version, if a pool has depended on that.
     version: Option<Version>,
     /// Whether all of this is to be asked again.
@@ -39,6 +42,8 @@ impl Writer {
             node: node.into(),
             layout: None,
             keeps_taints: true,
+            keeps_shares: true,
+            events: None,
             version: None,
             is_in_doubt: false,
             rewritten: Vec::new(),
@@ -91,7 +96,7 @@ impl Writer {
             self.ask_version(pool).await.map_err(|error| describe(&error))?;
         }
         let layout = self.choose_layout(pool).await.map_err(|error| describe(&error))?;
-        self.keeps_taints = self.would_keep_taints(pool).await.map_err(|error| describe(&error))?;
+        self.try_features(pool).await.map_err(|error| describe(&error))?;
         self.is_in_doubt = false;
         let changes = self.changes(&stored, pool, layout)?;
         self.layout = Some(layout).filter(|_| !pool.partitionable.is_empty()).or(self.layout);
@@ -100,8 +105,14 @@ impl Writer {
 
     fn changes(&mut self, stored: &[ResourceSlice], pool: &Pool, layout: Layout) -> Result<Changes, String> {
         let mut pool = pool.clone();
-        pool.retain(|device| self.keeps_taints || device.taints.is_none());
-        shares::adapt(&mut pool, layout, self.version.unwrap_or(NEWEST));
+        pool.retain(|device| {
+            if !self.keeps_shares {
+                shares::unshare(device);
+            }
+            self.keeps_taints || device.taints.is_none()
+        });
+        let taint = self.keeps_taints.then(|| shares::placeholder_taint(&self.driver));
+        shares::adapt(&mut pool, layout, self.version.unwrap_or(NEWEST), taint);
         let wanted = pool.slices(&self.driver, &self.node, layout);
         limits::check(&wanted, layout)?;
         self.rewritten.retain(|(sent, _)| wanted.iter().any(|(_, spec)| spec == sent));
@@ -121,9 +132,9 @@ impl Writer {
     async fn ask_version(&mut self, pool: &Pool) -> kube::Result<()> {
         let version = self.read_version().await?;
         if self.version.replace(version) != Some(version) && shares::loses_shares(pool, version) {
-            tracing::warn!(
-                "partitionable devices are not offered in shares: before Kubernetes 1.36.2 the scheduler \
-                 would give out overlapping ones"
+            self.warn(
+                "partitionable devices are not offered in shares, so a request for part of one takes all of it: \
+                 before Kubernetes 1.36.2 the scheduler would give out overlapping ones"
             );
         }
         Ok(())
@@ -151,22 +162,44 @@ impl Writer {
             }
         };
         if self.layout != Some(Layout::WithoutCounters) {
-            tracing::warn!(
+            self.warn(&format!(
                 "partitionable devices are not published, only devices that don't overlap: {reason}"
-            );
+            ));
         }
         Ok(Layout::WithoutCounters)
     }
 
-    /// A device whose taint was dropped would look healthy.
-    async fn would_keep_taints(&self, pool: &Pool) -> kube::Result<bool> {
-        let Some(tainted) = pool.all_devices().find(|device| device.taints.is_some()) else {
-            return Ok(true);
+    /// A device whose taint was dropped would look healthy, and one whose shares were would go whole to any request.
+    async fn try_features(&mut self, pool: &Pool) -> kube::Result<()> {
+        let has_shares = pool.all_devices().any(shares::is_shared);
+        if !has_shares && pool.all_devices().all(|device| device.taints.is_none()) {
+            return Ok(());
+        }
+        let device = Device {
+            name: "trial".into(),
+            taints: Some(vec![shares::placeholder_taint(&self.driver)]),
+            allow_multiple_allocations: Some(true),
+            ..Default::default()
         };
-        let device = Device { name: "trial".into(), taints: tainted.taints.clone(), ..Default::default() };
         let (_, trial) =
             Pool::new(vec![device]).slices(&self.driver, &self.node, Layout::WithoutCounters).remove(0);
-        Ok(has_taints(&self.dry_run(trial).await?))
+        let stored = self.dry_run(trial).await?;
+        self.keeps_taints = has_taints(&stored);
+        let keeps_shares = !has_shares || stored.devices.iter().flatten().any(shares::is_shared);
+        if std::mem::replace(&mut self.keeps_shares, keeps_shares) && !keeps_shares {
+            self.warn(
+                "no device is offered in shares, so a request for part of one takes all of it: the API server \
+                 drops that field. Turn on the cluster's feature gate DRAConsumableCapacity",
+            );
+        }
+        Ok(())
+    }
+
+    fn warn(&self, message: &str) {
+        match &self.events {
+            Some(events) => events.warn("ClusterFeatureMissing", message),
+            None => tracing::warn!("{message}"),
+        }
     }
 
     async fn dry_run(&self, spec: ResourceSliceSpec) -> kube::Result<ResourceSliceSpec> {

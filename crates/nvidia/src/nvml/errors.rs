@@ -4,7 +4,23 @@ use nvml_wrapper::error::NvmlError;
 
 /// Names the call that failed.
 pub(super) fn named<T>(call: &str, answer: Result<T, NvmlError>) -> Result<T, String> {
-    answer.map_err(|error| format!("{call}: {error}"))
+    answer.map_err(|error| describe(call, &error))
+}
+
+/// nvml-wrapper knows none of the later codes.
+pub(super) fn describe(call: &str, error: &NvmlError) -> String {
+    let NvmlError::UnexpectedVariant(code) = error else { return format!("{call}: {error}") };
+    let meaning = match code {
+        23 => "the GPU has too few free resources",
+        24 => "that clock frequency is not supported",
+        25 => "the driver does not know this version of the call",
+        26 => "the driver has deprecated the call",
+        27 => "the system is not ready",
+        28 => "no GPU was found",
+        29 => "the GPU is not in a state that allows it",
+        _ => "an error or a value that this release does not know",
+    };
+    format!("{call}: {meaning} (NVML's code {code})")
 }
 
 /// `None` for a profile, a link or a feature that this card lacks.

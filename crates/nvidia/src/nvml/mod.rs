@@ -4,6 +4,7 @@ mod compute_mode;
 mod errors;
 mod links;
 mod mig;
+mod probe;
 pub(crate) mod protocol;
 mod queries;
 mod ranges;

@@ -42,11 +42,11 @@ pub(crate) enum Request {
     SetMode { gpu: String, enabled: bool },
     /// Answered by `()`.
     Change { gpu: String, change: MigChange },
-    /// Asks the GPU something trivial. Answered by `()`.
+    /// Asks the firmware something trivial. Answered by a [`RecoveryAction`](crate::RecoveryAction), if the driver has one.
     Pulse { index: u32 },
     /// Has the worker collect this GPU's XIDs. Answered by `()`.
     Subscribe { index: u32 },
-    /// Answered by a list of [`XidFacts`], as soon as there is one, after `wait`, or when the next is asked.
+    /// Answered by a list of [`XidFacts`], as soon as any event has come, after `wait`, or when the next is asked.
     Xids { wait: Duration },
     /// Answered by a GPU instance's [`Placement`].
     Locate { index: u32, instance_id: u32 },

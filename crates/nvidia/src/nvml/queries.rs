@@ -7,7 +7,7 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU as VGPU_GUEST;
 
-use super::errors::is_unsupported;
+use super::errors::{describe, is_unsupported};
 use super::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
 use super::{mig, raw};
 use crate::Remap;
@@ -29,7 +29,7 @@ impl Library {
             NvmlError::LibRmVersionMismatch => {
                 "the library and the loaded kernel module differ in version".into()
             }
-            other => format!("nvmlInit_v2: {other}"),
+            other => describe("nvmlInit_v2", &other),
         })
     }
 
@@ -38,7 +38,7 @@ impl Library {
         Ok(SystemFacts {
             gpu_count: match &self.only {
                 Some(only) => only.len().try_into().unwrap_or(u32::MAX),
-                None => nvml.device_count().map_err(|error| format!("nvmlDeviceGetCount_v2: {error}"))?,
+                None => nvml.device_count().map_err(|error| describe("nvmlDeviceGetCount_v2", &error))?,
             },
             driver_version: queries.ask("nvmlSystemGetDriverVersion", nvml.sys_driver_version())?,
             cuda_version: queries.ask("nvmlSystemGetCudaDriverVersion", raw::cuda_version(nvml))?,
@@ -50,14 +50,14 @@ impl Library {
         let nvml = &self.nvml;
         let at = |address: &String| {
             nvml.device_by_pci_bus_id(address.as_str())
-                .map_err(|e| format!("nvmlDeviceGetHandleByPciBusId_v2: {e}"))
+                .map_err(|e| describe("nvmlDeviceGetHandleByPciBusId_v2", &e))
         };
         match (which, &self.only) {
             (Which::Index(index), None) => {
-                nvml.device_by_index(index).map_err(|e| format!("nvmlDeviceGetHandleByIndex_v2: {e}"))
+                nvml.device_by_index(index).map_err(|e| describe("nvmlDeviceGetHandleByIndex_v2", &e))
             }
             (Which::Uuid(uuid), None) => {
-                nvml.device_by_uuid(uuid).map_err(|e| format!("nvmlDeviceGetHandleByUUID: {e}"))
+                nvml.device_by_uuid(uuid).map_err(|e| describe("nvmlDeviceGetHandleByUUID", &e))
             }
             (Which::Index(index), Some(only)) => {
                 at(only.get(index as usize).ok_or("there is no such GPU")?)
@@ -73,14 +73,6 @@ impl Library {
                 .find(|gpu| gpu.uuid().is_ok_and(|found| found == uuid))
                 .ok_or(format!("{uuid} is excluded, or does not answer")),
         }
-    }
-}
-
-/// NVML keeps no copy of this answer, so the question reaches the kernel's driver.
-pub(super) fn pulse(gpu: &Device<'_>) -> Result<(), String> {
-    match raw::total_memory(gpu) {
-        Err(error) if !is_unsupported(&error) => Err(format!("nvmlDeviceGetMemoryInfo: {error}")),
-        _ => Ok(()),
     }
 }
 
@@ -126,7 +118,7 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
 pub(super) fn fabric(gpu: &Device<'_>) -> Result<Option<FabricFacts>, String> {
     match raw::fabric(gpu) {
         Err(error) if is_unsupported(&error) => Ok(None),
-        other => other.map(Some).map_err(|error| format!("nvmlDeviceGetGpuFabricInfo: {error}")),
+        other => other.map(Some).map_err(|error| describe("nvmlDeviceGetGpuFabricInfo", &error)),
     }
 }
 
@@ -142,10 +134,10 @@ impl Optional {
         match answer {
             Ok(value) => return Ok(Some(value)),
             Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => {
-                return Err(format!("{call}: {error}"));
+                return Err(describe(call, &error));
             }
             Err(error) if is_unsupported(&error) => {}
-            Err(error) => self.failed.push(format!("{call}: {error}")),
+            Err(error) => self.failed.push(describe(call, &error)),
         }
         Ok(None)
     }

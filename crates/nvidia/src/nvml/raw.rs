@@ -5,7 +5,7 @@
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{
-    nvmlDevice_t, nvmlDeviceAddressingMode_t, nvmlGpuFabricInfo_t,
+    nvmlDevice_t, nvmlDeviceAddressingMode_t, nvmlFieldValue_t, nvmlGpuFabricInfo_t,
     nvmlGpuP2PCapsIndex_enum_NVML_P2P_CAPS_INDEX_NVLINK as P2P_OVER_NVLINK,
     nvmlGpuP2PStatus_enum_NVML_P2P_STATUS_OK as P2P_OK,
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as LINK_TO_SWITCH, nvmlMemory_t,
@@ -13,7 +13,7 @@ use nvml_wrapper_sys::bindings::{
 };
 
 use super::protocol::FabricFacts;
-use crate::Remap;
+use crate::{RecoveryAction, Remap};
 
 /// A call that fills in one value about a device.
 type Query<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
@@ -65,6 +65,22 @@ pub(super) fn remap(gpu: &Device<'_>) -> Result<Remap, NvmlError> {
         (0, 1..) => Remap::Pending,
         (0, 0) => Remap::Settled,
     })
+}
+
+/// `None` where the driver lacks that field, as before 565.
+pub(super) fn recovery_action(gpu: &Device<'_>) -> Result<Option<RecoveryAction>, NvmlError> {
+    const FIELD: u32 = 230;
+    let call = nvml_sym(gpu.nvml().lib().nvmlDeviceGetFieldValues.as_ref())?;
+    // SAFETY: zeros are a valid field, the handle is live, and the call fills in one field, of which every value is plain bits.
+    unsafe {
+        let mut field = nvmlFieldValue_t { fieldId: FIELD, ..std::mem::zeroed() };
+        nvml_try(call(gpu.handle(), 1, &raw mut field))?;
+        match nvml_try(field.nvmlReturn) {
+            Ok(()) => Ok(Some(RecoveryAction(field.value.uiVal))),
+            Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
 }
 
 /// The first version of the call, which every driver with a fabric has.

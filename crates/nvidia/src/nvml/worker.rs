@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::protocol::{Numbered, Request, Which};
 use super::queries::{self, Library};
 use super::xids::Listener;
-use super::{compute_mode, links, mig, usage};
+use super::{compute_mode, links, mig, probe, usage};
 
 static LIBRARY: OnceLock<Library> = OnceLock::new();
 static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();
@@ -54,7 +54,7 @@ fn answer(request: Request) -> Result<Value, String> {
             encode(LIBRARY.get_or_init(|| library).system()?)
         }
         Request::InTurn(requests) => encode(Vec::from_iter(requests.into_iter().map(answer))),
-        Request::Pulse { index } => queries::pulse(&device(Which::Index(index))?).and_then(encode),
+        Request::Pulse { index } => probe::probe(&device(Which::Index(index))?, index).and_then(encode),
         Request::Subscribe { index } => {
             let listener = LISTENER.get_or_init(|| Listener::start(&library()?.nvml)).as_ref()?;
             listener.subscribe(&device(Which::Index(index))?, index).and_then(encode)

@@ -11,9 +11,12 @@ use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{nvmlEventData_t, nvmlEventSet_t};
 
+use super::errors::describe;
 use super::protocol::XidFacts;
 
 const XID_EVENTS: u64 = 0x8;
+/// "GPU unavailable" and "recovery action changed", from driver 565. They have no data, and only call for a probe.
+const RECOVERY_EVENTS: u64 = 0x4000 | 0x8000;
 const WHOLE_GPU: u32 = u32::MAX;
 const WAIT_MILLISECONDS: u32 = 5000;
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
@@ -40,6 +43,8 @@ struct Heard {
     /// By handle, since a lost GPU no longer tells who it is.
     indexes: HashMap<usize, u32>,
     xids: Vec<XidFacts>,
+    /// Whether any event has come since the last `take`.
+    has_news: bool,
     failure: Option<String>,
     /// Counts the calls to `take`. A later one ends the wait of an earlier one.
     takes: u64,
@@ -53,10 +58,16 @@ impl Listener {
             // SAFETY: the call writes one handle.
             nvml_try(unsafe { call(&raw mut set) }).map(|()| EventSet(set))
         };
-        let heard =
-            Heard { indexes: HashMap::new(), xids: Vec::new(), failure: None, takes: 0, at: Instant::now() };
+        let heard = Heard {
+            indexes: HashMap::new(),
+            xids: Vec::new(),
+            has_news: false,
+            failure: None,
+            takes: 0,
+            at: Instant::now(),
+        };
         let listener = Arc::new(Self {
-            set: create().map_err(|error| format!("nvmlEventSetCreate: {error}"))?,
+            set: create().map_err(|error| describe("nvmlEventSetCreate", &error))?,
             heard: Mutex::new(heard),
             news: Condvar::new(),
         });
@@ -69,10 +80,16 @@ impl Listener {
         // SAFETY: the handle is only compared, and passed back to NVML while `gpu` is live.
         let handle = unsafe { gpu.handle() };
         self.heard().indexes.insert(handle.addr(), index);
+        let mut supported = 0;
+        if let Ok(call) = &gpu.nvml().lib().nvmlDeviceGetSupportedEventTypes {
+            // SAFETY: the handle is live, and the call writes one mask.
+            unsafe { call(handle, &raw mut supported) };
+        }
+        let kinds = XID_EVENTS | supported & RECOVERY_EVENTS;
         nvml_sym(gpu.nvml().lib().nvmlDeviceRegisterEvents.as_ref())
             // SAFETY: both handles are live.
-            .and_then(|call| nvml_try(unsafe { call(handle, XID_EVENTS, self.set.0) }))
-            .map_err(|error| format!("nvmlDeviceRegisterEvents: {error}"))
+            .and_then(|call| nvml_try(unsafe { call(handle, kinds, self.set.0) }))
+            .map_err(|error| describe("nvmlDeviceRegisterEvents", &error))
     }
 
     pub(super) fn take(&self, wait: Duration) -> Result<Vec<XidFacts>, String> {
@@ -80,9 +97,9 @@ impl Listener {
         heard.takes += 1;
         let own = heard.takes;
         self.news.notify_all();
-        let waited =
-            self.news.wait_timeout_while(heard, wait, |heard| heard.xids.is_empty() && heard.takes == own);
+        let waited = self.news.wait_timeout_while(heard, wait, |heard| !heard.has_news && heard.takes == own);
         let mut heard = waited.unwrap_or_else(PoisonError::into_inner).0;
+        heard.has_news = false;
         match &heard.failure {
             _ if !heard.xids.is_empty() => Ok(std::mem::take(&mut heard.xids)),
             Some(failure) => Err(failure.clone()),
@@ -96,17 +113,20 @@ impl Listener {
             let event = self.next_event(nvml);
             let mut heard = self.heard();
             (heard.at, heard.failure) = (Instant::now(), None);
+            if event.is_ok() {
+                heard.has_news = true;
+                self.news.notify_all();
+            }
             match event {
                 Ok(event) if event.eventType & XID_EVENTS != 0 && heard.xids.len() < MAX_QUEUED => {
                     let (code, instance_id) = (event.eventData, Some(event.gpuInstanceId));
                     let instance_id = instance_id.filter(|id| *id != WHOLE_GPU);
                     let index = heard.indexes.get(&event.device.addr()).copied();
                     heard.xids.extend(index.map(|index| XidFacts { index, code, instance_id }));
-                    self.news.notify_all();
                 }
                 Ok(_) | Err(NvmlError::Timeout) => {}
                 Err(error) => {
-                    heard.failure = Some(format!("nvmlEventSetWait_v2: {error}"));
+                    heard.failure = Some(describe("nvmlEventSetWait_v2", &error));
                     drop(heard);
                     std::thread::sleep(Duration::from_secs(1));
                 }

@@ -17,13 +17,9 @@ fn slice(name: &str, driver: &str, place: Value) -> Value {
 #[ignore = "needs the cluster: run hack/test"]
 fn a_plugin_may_write_its_own_nodes_objects_and_no_others() {
     let cluster = super::cluster();
-    let pod = cluster
-        .run("kubectl -n gpu-dra get pods -l gpu-dra-component=kubelet-plugin -o jsonpath={..metadata.uid}");
-    let uid = pod.split(' ').next().unwrap();
-    let plugin =
-        format!("kubectl --token $(cat /var/lib/kubelet/pods/{uid}/volumes/*projected/*/token) {DRY}");
+    let plugin = cluster.kubectl_as_plugin();
     let create = |object: Value| format!("echo '{object}' | {plugin} create -f -");
-    // As the plugin writes it. `kubectl patch` would read the status first, which the plugin may not.
+    // `kubectl patch` would read the status first, which the plugin may not.
     let status = |name: &str, status: Value| {
         let claim = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name}, "status": status});
         format!(

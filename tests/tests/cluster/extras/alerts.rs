@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use testkit::{assert_has, wait_for};
+use testkit::{assert_has, complaint_of, wait_for};
 
 fn is_of_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
@@ -26,25 +26,35 @@ fn has_series(scrape: &str, selector: &str, labels: &[&str]) -> bool {
 #[ignore = "needs the cluster: run hack/test"]
 fn each_metric_and_label_that_an_alert_uses_is_in_a_scrape() {
     let cluster = super::cluster();
-    let render = |template: &str| -> Value {
-        serde_json::from_str(&cluster.run(&format!(
-            "helm template gpu-dra charts/gpu-dra -n gpu-dra --kube-version 1.34.0 {} -s templates/{template}.yaml \
-             --set prometheus.rules.enabled=true,prometheus.podMonitor.enabled=true | kubectl label --local -f - -o json a=b",
-            super::flags()
-        )))
-        .unwrap()
+    let template = format!(
+        "helm template gpu-dra charts/gpu-dra -n gpu-dra --kube-version 1.34.0 {} \
+         --set prometheus.rules.enabled=true,prometheus.podMonitor.enabled=true",
+        super::flags()
+    );
+    let render = |file: &str| -> Value {
+        let line = format!("{template} -s templates/{file}.yaml | kubectl label --local -f - -o json a=b");
+        serde_json::from_str(&cluster.run(&line)).unwrap()
     };
     let monitor = &render("podmonitor")["spec"];
     let (label, value) = monitor["selector"]["matchLabels"].as_object().unwrap().iter().next().unwrap();
     let pods = cluster.get(&format!("-n gpu-dra pods -l {label}={}", value.as_str().unwrap()));
     let [pod] = &pods["items"].as_array().unwrap()[..] else { panic!("it selects {pods}") };
-    let (endpoint, port) = (&monitor["podMetricsEndpoints"][0], &pod["spec"]["containers"][0]["ports"][0]);
+    let (endpoint, port) = (&monitor["podMetricsEndpoints"][0], &pod["spec"]["containers"][0]["ports"][1]);
     assert_eq!(endpoint["port"], port["name"]);
-    let [name, path] = [&pod["metadata"]["name"], &endpoint["path"]].map(|text| text.as_str().unwrap());
-    let scrape = format!(
-        "kubectl get --raw /api/v1/namespaces/gpu-dra/pods/{name}:{}/proxy{path}",
-        port["containerPort"]
+    assert_eq!(
+        (&port["containerPort"], &endpoint["path"], &endpoint["scheme"]),
+        (&json!(8443), &json!("/metrics"), &json!("https"))
     );
+    let reader = format!("{template} -s templates/metrics-reader.yaml");
+    cluster.run(&format!("{reader} | kubectl apply -f -"));
+    let [secret, key] =
+        ["name", "key"].map(|field| endpoint["authorization"]["credentials"][field].as_str().unwrap());
+    let token = cluster.wait_for(
+        &format!("kubectl -n gpu-dra get secret {secret} -o jsonpath={{.data.{key}}} | base64 -d"),
+        |token| !token.is_empty(),
+    );
+    let scrape = cluster.scrape(&format!("--insecure-skip-tls-verify --token {token}"));
+    cluster.wait_for(&scrape, |_| true);
 
     // Some series exist only while something is wrong: a pod opens another's GPU, and its own falls sick.
     cluster.start_pod("a", |spec| spec["containers"][0]["securityContext"] = json!({"privileged": true}));
@@ -74,6 +84,31 @@ fn each_metric_and_label_that_an_alert_uses_is_in_a_scrape() {
     };
     wait_for("the alerts' series", missing, Vec::is_empty);
 
+    let name = pod["metadata"]["name"].as_str().unwrap();
+    let anonymous =
+        cluster.run(&format!("kubectl get --raw /api/v1/namespaces/gpu-dra/pods/{name}:8080/proxy/metrics"));
+    assert!(
+        wanted.iter().all(|(selector, _)| has_series(&anonymous, selector, &[]))
+            && !anonymous.contains("pod=")
+    );
+    for (token, refusal) in [
+        ("$(kubectl create token default)", "may not get nodes/metrics of node-1"),
+        ("made-up", "must be logged in"),
+    ] {
+        let line = cluster.scrape(&format!("--insecure-skip-tls-verify --token {token}"));
+        assert_has(complaint_of(&mut cluster.command(&line)), refusal);
+    }
+    let rights = |account: &str| {
+        cluster.run(&format!(
+            "kubectl auth can-i --list --as system:serviceaccount:gpu-dra:{account} | tr -s ' '"
+        ))
+    };
+    let (own, anyones) = (rights(secret), rights("default"));
+    assert_eq!(
+        Vec::from_iter(own.lines().filter(|line| !anyones.contains(line))),
+        ["nodes/metrics [] [] [get]"]
+    );
+
     cluster.delete_workloads();
     cluster.simulate("reboot", "");
     cluster.wait_for(&scrape, |scrape| {
@@ -83,4 +118,5 @@ fn each_metric_and_label_that_an_alert_uses_is_in_a_scrape() {
             .count()
             == 4
     });
+    cluster.run(&format!("{reader} | kubectl delete --ignore-not-found -f -"));
 }

@@ -48,6 +48,28 @@ impl Record {
 }
 
 impl ClaimFiles {
+    /// A daemon's clients have one `/dev/shm`. Claims that have it already keep it, or each would wait for the
+    /// other. The caller holds the record's GPUs' locks.
+    pub(in crate::claims) fn check_namespaces(&self, record: &Record) -> Result<(), StateError> {
+        for (id, members) in record.daemons() {
+            let device = members[0].0;
+            if self.mps_across_namespaces || self.ledger.holders(&device.uuid)?.contains(&record.uid) {
+                continue;
+            }
+            let is_foreign =
+                |other: &Record| other.namespace != record.namespace && other.daemons().contains_key(id);
+            if let Some(other) = self.ledger.records_on(&device.uuid)?.into_iter().find(is_foreign) {
+                let holder = format!(
+                    "with UID {} of another namespace, which would share its /dev/shm under MPS (see the Helm \
+                     value mps.shareAcrossNamespaces)",
+                    other.uid
+                );
+                return Err(StateError::Held { device: device.name.clone(), holder, holder_uid: other.uid });
+            }
+        }
+        Ok(())
+    }
+
     /// The caller holds the record's GPUs' locks.
     pub(in crate::claims) fn want_daemons(&self, record: &Record, node: &Node) -> Result<(), MpsError> {
         for (id, members) in record.daemons() {

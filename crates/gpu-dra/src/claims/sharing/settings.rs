@@ -70,8 +70,10 @@ impl Ledger {
 
     /// What has to be restored on a GPU. If that is unreadable, the driver's defaults are the best guess.
     pub fn earlier_settings(&self, gpu: &str, driver_load: impl FnOnce() -> String) -> GpuSettings {
-        let Ok(bytes) = fs::read(self.settings_path(gpu)) else { return GpuSettings::default() };
-        match serde_json::from_slice::<Earlier>(&bytes) {
+        match fs::read(self.settings_path(gpu))
+            .and_then(|bytes| Ok(serde_json::from_slice::<Earlier>(&bytes)?))
+        {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => GpuSettings::default(),
             Ok(earlier) if earlier.driver_load == driver_load() => earlier.settings,
             Ok(_) => GpuSettings::default(),
             Err(_) => {

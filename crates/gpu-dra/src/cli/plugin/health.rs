@@ -1,37 +1,55 @@
 //! Flags for health checks.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::Args;
 
+use crate::faults::{DEFAULT_XIDS, RECOVERY_ACTION_CHANGED};
+
 #[derive(Args, Clone, Debug)]
 pub struct HealthOptions {
-    /// The XIDs that take a device off offer. Any other only raises an Event
-    #[arg(long, env = "UNHEALTHY_XIDS", default_value = "48,64,74,79,95,119,120,140", value_name = "LIST")]
+    /// The XIDs that make a device unschedulable, or none. Empty means those that NVIDIA calls fatal
+    #[arg(long, env = "UNHEALTHY_XIDS", default_value = "", value_name = "LIST")]
     unhealthy_xids: Xids,
-    /// XIDs to take out of that list
+    /// XIDs to take out of that list. With 154, the driver's recovery action is ignored
     #[arg(long, env = "ADDITIONAL_XIDS_TO_IGNORE", default_value = "", value_name = "LIST")]
     additional_xids_to_ignore: Xids,
+    /// The kernel's log
+    #[arg(long, env = "KMSG_PATH", default_value = "/dev/kmsg", value_name = "FILE")]
+    pub kmsg_path: PathBuf,
 }
 
 impl HealthOptions {
     pub fn xids(&self) -> BTreeSet<u64> {
-        &self.unhealthy_xids.0 - &self.additional_xids_to_ignore.0
+        let listed = self.unhealthy_xids.0.clone().unwrap_or(DEFAULT_XIDS.into());
+        listed.into_iter().filter(|xid| !self.ignores(*xid)).collect()
+    }
+
+    pub fn follows_recovery_action(&self) -> bool {
+        !self.xids().is_empty() && !self.ignores(RECOVERY_ACTION_CHANGED)
+    }
+
+    fn ignores(&self, xid: u64) -> bool {
+        self.additional_xids_to_ignore.0.as_ref().is_some_and(|ignored| ignored.contains(&xid))
     }
 }
 
+/// `None` for an empty text.
 #[derive(Clone, Debug)]
-struct Xids(BTreeSet<u64>);
+struct Xids(Option<BTreeSet<u64>>);
 
 impl FromStr for Xids {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let entries = text.split(',').map(str::trim).filter(|entry| !["", "none"].contains(entry));
-        let number = |entry: &str| {
+        let entries = text.split(|c: char| ",;".contains(c) || c.is_whitespace());
+        let entries = Vec::from_iter(entries.filter(|entry| !entry.is_empty()));
+        let number = |entry: &&str| {
             entry.parse().map_err(|_| format!("{entry:?} is not an XID; give numbers, as in 48,79, or none"))
         };
-        entries.map(number).collect::<Result<_, _>>().map(Self)
+        let numbers = entries.iter().filter(|entry| !entry.eq_ignore_ascii_case("none")).map(number);
+        Ok(Self(Some(numbers.collect::<Result<_, _>>()?).filter(|_| !entries.is_empty())))
     }
 }

@@ -2,16 +2,16 @@
 
 mod enforcement;
 mod health;
+mod metrics;
 mod sharing;
 
-use std::net::IpAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use clap::Args;
 
 use self::enforcement::EnforcementOptions;
-use self::health::HealthOptions;
+pub use self::health::HealthOptions;
+use self::metrics::MetricsOptions;
 use self::sharing::SharingOptions;
 pub use self::sharing::{MpsForShares, Shares};
 use super::gates::FeatureGates;
@@ -59,18 +59,29 @@ pub struct PluginOptions {
     #[arg(long, env = "DEVICE_WAIT_TIME", default_value_t = 35, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(..=40))]
     pub device_wait_time: u64,
-    /// Where to serve metrics, as in :8080 or 127.0.0.1:8080; empty for nowhere
-    #[arg(long, env = "HTTP_ENDPOINT", default_value = "", value_name = "ADDRESS")]
-    pub http_endpoint: Endpoint,
-    /// The metrics' path
-    #[arg(long, env = "METRICS_PATH", default_value = "/metrics", value_name = "PATH")]
-    pub metrics_path: String,
+    #[command(flatten)]
+    pub metrics: MetricsOptions,
+    /// Register even without a driver that works, while the earlier pod of a rollout still serves GPUs
+    #[arg(long, env = "FORCE_ROLLOUT")]
+    pub force_rollout: bool,
+    /// The DaemonSet whose pod on this node is replaced when it is outdated and has no client
+    #[arg(long, env = "MPS_DAEMONSET", value_name = "NAMESPACE/NAME", value_parser = namespaced_name)]
+    pub mps_daemonset: Option<(String, String)>,
+    /// Take a device plugin's resources out of the Node's status once it has gone
+    #[arg(long, env = "REMOVE_DEVICE_PLUGIN_RESOURCES")]
+    pub remove_device_plugin_resources: bool,
+    /// Where to delete the Go driver's MPS Deployments of this node, once their claims have ended
+    #[arg(long, env = "GO_DRIVER_NAMESPACES", value_delimiter = ',', value_name = "LIST")]
+    pub go_driver_namespaces: Vec<String>,
     /// The Go driver's gates, as in A=true,B=false
     #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
     pub feature_gates: FeatureGates,
     /// Offer also the GPUs that a device plugin hands out. Two pods may then get the same one
     #[arg(long, env = "IGNORE_DEVICE_PLUGINS")]
     pub ignore_device_plugins: bool,
+    /// Seconds for which a device plugin must be away before it counts as gone for good
+    #[arg(long, env = "DEVICE_PLUGIN_GRACE_TIME", default_value_t = 300, value_name = "SECONDS")]
+    pub device_plugin_grace_time: u32,
     /// Prepare claims even if containerd says that CDI is off
     #[arg(long, env = "SKIP_CDI_CHECK")]
     pub skip_cdi_check: bool,
@@ -119,27 +130,9 @@ impl PluginOptions {
     }
 }
 
-/// An address, unless any will do, and a port.
-#[derive(Clone, Copy, Debug)]
-pub struct Endpoint(pub Option<(Option<IpAddr>, u16)>);
-
-impl FromStr for Endpoint {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse = || {
-            let (host, port) = text.rsplit_once(':')?;
-            let address = match host {
-                "" => None,
-                "localhost" => Some(IpAddr::from([127, 0, 0, 1])),
-                _ => Some(host.trim_matches(['[', ']']).parse().ok()?),
-            };
-            Some((address, port.parse().ok()?))
-        };
-        let endpoint = (!text.is_empty())
-            .then(|| parse().ok_or("expected a port, as in :8080, with or without an IP address"));
-        endpoint.transpose().map(Self)
-    }
+fn namespaced_name(text: &str) -> Result<(String, String), &'static str> {
+    let (namespace, name) = text.trim().split_once('/').ok_or("expected NAMESPACE/NAME")?;
+    Ok((namespace.into(), name.into()))
 }
 
 /// The name goes into field selectors and object names.

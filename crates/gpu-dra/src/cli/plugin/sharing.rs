@@ -13,6 +13,9 @@ pub struct SharingOptions {
     /// Run each claim that has part of a device under MPS, with limits from its share
     #[arg(long, env = "MPS_FOR_SHARES", default_value = "off", value_name = "MODE")]
     pub mps_for_shares: MpsForShares,
+    /// Let claims of different namespaces have one MPS daemon, and so one /dev/shm
+    #[arg(long, env = "MPS_SHARE_ACROSS_NAMESPACES")]
+    pub mps_share_across_namespaces: bool,
 }
 
 /// What the scheduler counts of a device that several claims may have.

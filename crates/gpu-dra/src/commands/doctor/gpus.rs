@@ -43,9 +43,9 @@ fn answers(Gpus { inventory, strays }: &Gpus, local: &Local<'_>) -> Vec<Finding>
         true => note(format!("{entry} in the annotation {EXCLUDE} matches no GPU")),
         false => note(format!("{entry} is excluded, and was not checked")),
     }));
-    let unregistered = fabric::unregistered(inventory, local.node);
+    let unregistered = fabric::unregistered(inventory, local.node, &mut Default::default());
     findings.extend(inventory.gpus.iter().filter_map(|gpu| {
-        let cause = gpu.unregistered.as_ref().filter(|_| unregistered.contains_key(&gpu.uuid))?;
+        let cause = unregistered.get(&gpu.uuid)?;
         let fix =
             "start nvidia-fabricmanager, of the driver's version; its log says why a GPU does not register";
         Some(failed(format!("{} is unschedulable: {cause}", gpu_name(gpu)), fix))

@@ -68,10 +68,10 @@ pub fn run(options: &Options) -> Result<(), Fatal> {
     // The plugin's copy is stale while no plugin runs.
     if let Ok(Answers { node: Ok(node), .. }) = &answers {
         let (labels, annotations) = (node.labels().clone(), node.annotations().clone());
-        local.wishes = Wishes::of(&NodeMetadata { labels, annotations });
+        local.wishes = Wishes::of(&NodeMetadata { labels, annotations, ..Default::default() });
     }
 
-    let cdi = runtime.block_on(Cdi::ask(&options.node, &mut Stamp::default()));
+    let cdi = runtime.block_on(Cdi::ask(&options.node, &mut Stamp::default())).unwrap_or_default();
     let found = local.node.search().find();
     let report = examine(options, &local, &found, &node_name, &answers, cdi);
     if let Some(path) = &options.bundle {

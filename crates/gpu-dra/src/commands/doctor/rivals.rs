@@ -11,7 +11,7 @@ use super::runtime::Runtimes;
 use crate::commands::local::Local;
 use crate::devices::gpu_name;
 use crate::host::Runtime;
-use crate::rivals::{self, DevicePlugins};
+use crate::rivals::{self, Finder, Rivalry};
 
 const HOOK_DIRECTORIES: [&str; 3] =
     ["/usr/share/containers/oci/hooks.d", "/etc/containers/oci/hooks.d", "/run/containers/oci/hooks.d"];
@@ -19,13 +19,14 @@ const MAX_HOOK_BYTES: u64 = 64 << 10;
 const LEAK: &str = "so an image that sets NVIDIA_VISIBLE_DEVICES gets GPUs without a claim";
 
 pub fn device_plugin(local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Finding> {
-    let plugins = match DevicePlugins::on(local.node) {
-        Ok(plugins) => plugins,
-        Err(cause) => return vec![unchecked(format!("cannot list the kubelet's device plugins: {cause}"))],
-    };
+    let wishes = tokio::sync::watch::channel(Some(local.wishes.clone())).1;
+    let plugins = Finder::new(local.node, &local.directory, wishes).find();
+    if let Some(Rivalry::Unknown(cause)) = plugins.expected() {
+        return vec![unchecked(format!("cannot list the kubelet's device plugins: {cause}"))];
+    }
     let (live, pods) =
         (plugins.live().collect::<Vec<_>>().join(", "), plugins.pods().collect::<Vec<_>>().join(", "));
-    if live.is_empty() && pods.is_empty() {
+    if live.is_empty() && pods.is_empty() && plugins.expected().is_none() {
         return vec![match &plugins.checkpoint_error {
             None => ok("none hands out GPUs, and no pod has a GPU from one"),
             Some(cause) => {
@@ -33,14 +34,18 @@ pub fn device_plugin(local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Fi
             }
         }];
     }
-    let fix = match live.is_empty() {
+    let fix = match live.is_empty() && plugins.expected().is_none() {
         true => "let the pods end that have GPUs from it, or delete them",
         false => {
-            "take the device plugin off this node (GPU Operator: label it nvidia.com/gpu.deploy.device-plugin=false)"
+            "take the device plugin off this node, and label the node nvidia.com/gpu.deploy.device-plugin=false"
         }
     };
     let Some(inventory) = inventory else {
-        let users = if live.is_empty() { format!("pods with the UIDs {pods}") } else { live };
+        let users = match plugins.expected() {
+            Some(reason) => reason.to_string(),
+            None if live.is_empty() => format!("pods with the UIDs {pods}"),
+            None => live,
+        };
         return vec![failed(format!("a device plugin's GPUs are in use here: {users}"), fix)];
     };
     let contested =

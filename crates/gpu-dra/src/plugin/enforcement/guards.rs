@@ -1,9 +1,7 @@
 //! Which devices need a claim.
 
 use device_cgroup::{Device, Guard, Kind};
-use nvidia::Majors;
-
-use crate::node::Node;
+use nvidia::{Kernel, Majors};
 
 /// Linux reserves it for NVIDIA, so it is guarded even before the driver loads.
 const GPU_MAJOR: u32 = 195;
@@ -18,16 +16,11 @@ pub struct Guarded {
 }
 
 impl Guarded {
-    /// While the driver is loaded but does not answer, the DRM nodes stay as they were last seen.
-    pub fn update(&mut self, majors: Majors, node: Option<&Node>) {
-        if let Some(node) = node {
-            let nodes = node.inventory.gpus.iter().chain(&node.unresponsive).flat_map(|gpu| &gpu.drm_nodes);
-            self.drm_nodes =
-                nodes.map(|(name, at)| (Device::character(at.major, at.minor), name.clone())).collect();
-        } else if majors.gpu().is_none() {
-            self.drm_nodes.clear();
-        }
-        self.majors = majors;
+    /// It asks only the kernel, so it needs neither the driver's files nor a GPU that answers.
+    pub fn of(kernel: &Kernel) -> Self {
+        let nodes = kernel.bound_addresses().into_iter().flat_map(|gpu| kernel.drm_nodes(gpu));
+        let drm_nodes = nodes.map(|(name, at)| (Device::character(at.major, at.minor), name)).collect();
+        Self { majors: kernel.majors(), drm_nodes }
     }
 
     pub fn guards(&self) -> Vec<Guard> {
@@ -62,5 +55,21 @@ impl Guarded {
 
     fn channels(&self) -> Option<u32> {
         self.majors.named("nvidia-caps-imex-channels")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn drm_nodes_are_guarded_without_the_drivers_files() {
+        let root = tempfile::tempdir().unwrap();
+        gpu_sim::Node::create(root.path(), &gpu_sim::Hardware::new("l4", 2).unwrap()).unwrap();
+        std::fs::remove_dir_all(root.path().join("usr")).unwrap();
+        let guarded = Guarded::of(&Kernel::new(root.path().join("proc"), root.path().join("sys")));
+        let render_node = Device::character(226, 129);
+        assert!(guarded.guards().contains(&Guard::Device(render_node)));
+        assert_eq!(guarded.name_of(render_node), "/dev/dri/renderD129");
     }
 }

@@ -104,8 +104,8 @@ impl Keeper {
     ) -> Result<Duration, Error> {
         let (files, state) = (self.preparer.files.clone(), self.preparer.node.borrow().clone());
         let has_looked = !matches!(state, NodeState::Unknown);
-        self.guarded.update(files.kernel.majors(), state.ready());
-        let rules = self.rules(has_looked)?;
+        self.guarded = Guarded::of(&files.kernel);
+        let rules = self.rules()?;
         if matches!(self.stage, Stage::Unhooked) {
             match files.refresh_hooks() {
                 Ok(true) => self.stage = Stage::Hooked(Instant::now()),
@@ -136,7 +136,7 @@ impl Keeper {
     }
 
     /// The rules, in as strict a mode as is wanted and safe.
-    fn rules(&mut self, has_looked: bool) -> Result<Rules, Error> {
+    fn rules(&mut self) -> Result<Rules, Error> {
         let found = match Rules::find(&self.place.root) {
             // After a rollback. Starting over costs a few seconds without rules, and no pod its devices.
             Err(device_cgroup::Error::UnknownFormat(_)) => Rules::remove(&self.place.root).map(|_| None)?,
@@ -154,8 +154,7 @@ impl Keeper {
             (Mode::Enforce, Stage::Unhooked | Stage::Hooked(_)) => rules.mode(),
             (wanted, _) => wanted,
         };
-        // Before the first look, an earlier process knew more of the guards.
-        let is_stale = has_looked && self.installed != Some(self.policy(mode));
+        let is_stale = self.installed != Some(self.policy(mode));
         if mode != rules.mode() || is_stale { self.install(mode) } else { Ok(rules) }
     }
 

@@ -24,11 +24,11 @@ use self::report::Report;
 use super::Metrics;
 use crate::Fatal;
 use crate::claims::{Preparer, StateError};
-use crate::cli::PluginOptions;
+use crate::cli::{NodeOptions, PluginOptions};
 use crate::specs::GrantHook;
 
 /// Not the other hook's file, which an overlapping pod of an older release would replace.
-const HOOK_FILE: &str = "gpu-dra-grant-hook";
+pub const HOOK_FILE: &str = "gpu-dra-grant-hook";
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -129,6 +129,16 @@ async fn keep(mut keeper: Keeper, client: &kube::Client, node_name: &str) -> Res
             Ok(pause) => drop(tokio::time::timeout(pause, watched.changed()).await),
             Err(cause) => return Ok(cause),
         }
+    }
+}
+
+/// For an uninstall.
+pub fn remove_rules(node: &NodeOptions) -> Result<(), Fatal> {
+    let removed =
+        Place::find(&node.through_host_root("/".as_ref())).and_then(|place| Ok(Rules::remove(&place.root)?));
+    match removed {
+        Err(error) if !error.is_final() => Err(format!("cannot remove enforcement's rules: {error}").into()),
+        _ => Ok(()),
     }
 }
 

@@ -1,7 +1,9 @@
 //! Which GPUs are sick. One instance watches them and keeps the list; every instance reads it.
 
+mod judge;
 mod report;
 mod watcher;
+mod xid_log;
 
 use std::convert::Infallible;
 use std::path::PathBuf;

@@ -9,6 +9,7 @@ use crate::claims::Ledger;
 use crate::devices::{Site, Use};
 use crate::faults::Faults;
 use crate::node::NodeState;
+use crate::runtime::{Vital, spawn_vital};
 
 /// Follows the node and its faults, on the current runtime.
 pub fn report(
@@ -19,15 +20,15 @@ pub fn report(
     mut faults: watch::Receiver<Faults>,
 ) -> watch::Receiver<Vec<DeviceHealth>> {
     let (latest, report) = watch::channel(Vec::new());
-    tokio::spawn(async move {
+    spawn_vital("the report of the devices' health", async move {
         loop {
             let (state, known) = (states.borrow_and_update().clone(), faults.borrow_and_update().clone());
             let ledger = ledger.clone();
-            let Ok(devices) =
-                tokio::task::spawn_blocking(move || devices(&state, &known, &ledger, on_demand)).await
-            else {
-                return;
+            let list = move || {
+                let _vital = Vital("the report of the devices' health");
+                devices(&state, &known, &ledger, on_demand)
             };
+            let Ok(devices) = tokio::task::spawn_blocking(list).await else { return };
             let now = devices.into_iter().map(|(device, health)| DeviceHealth {
                 pool: node_name.clone(),
                 device,
@@ -49,7 +50,7 @@ fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger, on_demand: bool)
         NodeState::Ready(node) if node.inventory.gpu(&site.gpu).is_some() => {
             node.unregistered.get(&site.gpu).cloned().map_or(Health::Healthy, Health::Unhealthy)
         }
-        NodeState::Ready(node) if node.inventory.silent.is_empty() => {
+        NodeState::Ready(node) if node.inventory.silent.is_empty() && node.inventory.unlisted == 0 => {
             Health::Unknown("the GPU is excluded, or gone".into())
         }
         NodeState::Ready(node) => Health::Unhealthy(node.inventory.problems.join("; ")),
@@ -81,7 +82,9 @@ fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger, on_demand: bool)
         })
     };
     for gpu in ledger.indexed_gpus().unwrap_or_default().iter().filter(|gpu| !is_listed(gpu)) {
-        for record in ledger.records_on(gpu).unwrap_or_default().iter().filter(|record| !record.salvaged) {
+        for record in
+            ledger.read_holders(gpu).into_iter().flatten().flatten().filter(|record| !record.salvaged)
+        {
             let held = record.owned().filter(|device| device.uuid == *gpu && device.channel.is_none());
             sites.extend(held.map(|device| (device.name.clone(), device.site())));
         }

@@ -10,7 +10,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
 use super::state::gauge;
-use super::{Labels, labels};
+use super::{Audience, Labels, labels};
 
 /// Pods' names are without number, so further series are counted together, with empty labels.
 const MAX_SERIES: usize = 1000;
@@ -38,11 +38,11 @@ impl UnclaimedOpens {
         *count == 1
     }
 
-    pub(super) fn register(&self, registry: &mut Registry) {
+    pub(super) fn register(&self, registry: &mut Registry, audience: Audience) {
         let family = Family::<Labels, Counter>::default();
         let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         for (series, (count, _)) in all.iter().filter(|(_, (_, last))| last.elapsed() < SERIES_LIFE) {
-            family.get_or_create(series).inc_by(*count);
+            family.get_or_create(&audience.redact(series.clone())).inc_by(*count);
         }
         registry.register(
             "unclaimed_device_opens",

@@ -1,4 +1,4 @@
-//! The metrics' HTTP endpoint.
+//! The metrics' HTTP and HTTPS endpoints.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,54 +6,82 @@ use std::time::Duration;
 
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
-use super::Sources;
+use super::{Audience, Certificate, Reviewer, Sources};
 
 /// Any pod can reach this port, and must not be able to use up the plugin's descriptors.
 const MAX_CONNECTIONS: usize = 16;
 const CONNECTION_LIMIT: Duration = Duration::from_secs(15);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub async fn serve(listener: TcpListener, path: String, sources: Sources) {
-    let (slots, path) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::<str>::from(path));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let (path, sources) = (path.clone(), sources.clone());
-        let service = hyper::service::service_fn(move |request: Request<Incoming>| {
-            answer((request.uri().path() == &*path).then(|| sources.clone()))
-        });
-        let connection = hyper::server::conn::http1::Builder::new()
-            .keep_alive(false)
-            .serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move {
-            let _ = tokio::time::timeout(CONNECTION_LIMIT, connection).await;
-            drop(slot);
-        });
-    }
+pub struct Endpoint {
+    pub path: String,
+    pub sources: Sources,
+    /// Whether a caller without a token sees the tenants' names too.
+    pub is_open: bool,
+    /// A token counts only over TLS.
+    pub tls: Option<(Certificate, Reviewer)>,
 }
 
-async fn answer(sources: Option<Sources>) -> Result<Response<Full<Bytes>>, Infallible> {
-    let text = match sources {
-        Some(sources) => tokio::task::spawn_blocking(move || sources.scrape())
-            .await
-            .or(Err(StatusCode::INTERNAL_SERVER_ERROR)),
-        None => Err(StatusCode::NOT_FOUND),
-    };
-    let mut response = Response::new(Full::default());
-    match text {
-        Ok(text) => {
-            response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(OPEN_METRICS));
-            *response.body_mut() = text.into();
+impl Endpoint {
+    pub async fn serve(self, listener: TcpListener) {
+        let (slots, endpoint) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(self));
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let endpoint = endpoint.clone();
+            tokio::spawn(async move {
+                let _ = tokio::time::timeout(CONNECTION_LIMIT, endpoint.accept(stream)).await;
+                drop(slot);
+            });
         }
-        Err(status) => *response.status_mut() = status,
     }
-    Ok(response)
+
+    async fn accept(&self, stream: TcpStream) -> Option<()> {
+        let Some((certificate, _)) = &self.tls else { return self.converse(stream).await };
+        let acceptor = certificate.acceptor().inspect_err(|cause| tracing::warn!("{cause}")).ok()?;
+        self.converse(acceptor.accept(stream).await.ok()?).await
+    }
+
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<()> {
+        let service = hyper::service::service_fn(|request| self.answer(request));
+        let mut http = hyper::server::conn::http1::Builder::new();
+        http.keep_alive(false).serve_connection(TokioIo::new(stream), service).await.ok()
+    }
+
+    async fn answer(&self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+        let mut response = Response::new(Full::default());
+        match self.scrape(&request).await {
+            Ok(text) => {
+                response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(OPEN_METRICS));
+                *response.body_mut() = text.into();
+            }
+            Err((status, reason)) => (*response.status_mut(), *response.body_mut()) = (status, reason.into()),
+        }
+        Ok(response)
+    }
+
+    async fn scrape(&self, request: &Request<Incoming>) -> Result<String, (StatusCode, String)> {
+        if request.uri().path() != self.path {
+            return Err((StatusCode::NOT_FOUND, String::new()));
+        }
+        let audience = match (&self.tls, request.headers().get(AUTHORIZATION)) {
+            _ if self.is_open => Audience::Operator,
+            (Some((_, reviewer)), Some(header)) => {
+                reviewer.check(header.to_str().unwrap_or_default()).await.map(|()| Audience::Operator)?
+            }
+            _ => Audience::Anyone,
+        };
+        let sources = self.sources.clone();
+        let scraped = tokio::task::spawn_blocking(move || sources.scrape(audience)).await;
+        scraped.or(Err((StatusCode::INTERNAL_SERVER_ERROR, String::new())))
+    }
 }

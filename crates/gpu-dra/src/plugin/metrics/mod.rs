@@ -1,19 +1,23 @@
 //! Prometheus metrics. Those that the Go driver has keep their names and labels.
 
+mod access;
 mod enforcement;
 mod http;
 mod state;
+mod tls;
 mod usage;
 
 use std::time::Instant;
 
-pub use http::serve;
+pub use access::Reviewer;
+pub use http::Endpoint;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 pub use state::Sources;
+pub use tls::Certificate;
 pub use usage::Meter;
 
 use self::enforcement::UnclaimedOpens;
@@ -23,6 +27,21 @@ type Labels = Vec<(&'static str, String)>;
 
 fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
     pairs.map(|(name, value)| (name, value.into())).into()
+}
+
+/// Who a scrape is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Audience {
+    /// Any pod may be asking, so series are summed over the labels that name tenants.
+    Anyone,
+    Operator,
+}
+
+impl Audience {
+    fn redact(self, mut labels: Labels) -> Labels {
+        labels.retain(|(name, _)| self == Self::Operator || !["namespace", "claim", "pod"].contains(name));
+        labels
+    }
 }
 
 /// What is counted as it happens. The rest is read at each scrape.
@@ -66,11 +85,13 @@ impl Metrics {
         Self { prepare, unprepare, unclaimed_opens, requests, durations, in_flight, xids }
     }
 
-    pub fn count_xid(&self, gpu: &str, uuid: &str, code: u64) {
-        self.xids.get_or_create(&labels([("gpu", gpu), ("uuid", uuid), ("xid", &code.to_string())])).inc();
+    pub fn count_xids(&self, gpu: &str, uuid: &str, code: u64, count: u64) {
+        self.xids
+            .get_or_create(&labels([("gpu", gpu), ("uuid", uuid), ("xid", &code.to_string())]))
+            .inc_by(count);
     }
 
-    fn register(&self, registry: &mut Registry) {
+    fn register(&self, registry: &mut Registry, audience: Audience) {
         registry.register("requests", "Claims that were prepared or unprepared", self.requests.clone());
         registry.register("request_duration_seconds", "How long that took", self.durations.clone());
         registry.register(
@@ -79,7 +100,7 @@ impl Metrics {
             self.in_flight.clone(),
         );
         registry.register("xid_errors", "XID errors, whether or not they count as faults", self.xids.clone());
-        self.unclaimed_opens.register(registry);
+        self.unclaimed_opens.register(registry, audience);
         for Operation { name, errors, .. } in [&self.prepare, &self.unprepare] {
             let labels = [
                 ("driver".into(), DRIVER_NAME.into()),

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
-use super::{Labels, Metrics, enforcement, labels};
+use super::{Audience, Labels, Metrics, enforcement, labels};
 use crate::DRIVER_NAME;
 use crate::claims::{HeldDevice, Ledger};
 use crate::devices::gpu_name;
@@ -30,11 +30,11 @@ pub struct Sources {
 
 impl Sources {
     /// It reads every record, so it may block.
-    pub(super) fn scrape(&self) -> String {
+    pub(super) fn scrape(&self, audience: Audience) -> String {
         let mut registry = Registry::with_prefix("nvidia_dra");
-        self.metrics.register(&mut registry);
+        self.metrics.register(&mut registry, audience);
         self.register_health(&mut registry);
-        self.register_claims(&mut registry);
+        self.register_claims(&mut registry, audience);
         enforcement::register_mode(&mut registry, self.kubepods.as_ref());
         let mut text = String::new();
         // Writing to a string can't fail.
@@ -75,7 +75,7 @@ impl Sources {
             faults.iter().filter(is_here).map(of_fault),
         );
 
-        let silent = state.ready().map_or(0, |node| node.inventory.silent.len());
+        let silent = state.ready().map_or(0, |node| node.inventory.silent.len() + node.inventory.unlisted);
         gauge(
             registry,
             "unresponsive_gpus",
@@ -84,7 +84,7 @@ impl Sources {
         );
     }
 
-    fn register_claims(&self, registry: &mut Registry) {
+    fn register_claims(&self, registry: &mut Registry, audience: Audience) {
         let ledger = &self.ledger;
         let mut records: Vec<_> =
             ledger.uids().into_iter().flatten().filter_map(|uid| ledger.read(&uid).ok()?).collect();
@@ -99,7 +99,7 @@ impl Sources {
 
         let node =
             if let NodeState::Ready(node) = &*self.states.borrow() { Some(node.clone()) } else { None };
-        self.meter.register(registry, node.as_ref(), &records);
+        self.meter.register(registry, node.as_ref(), &records, audience);
 
         let of_type =
             |kind| labels([("node", &self.node_name), ("driver", DRIVER_NAME), ("device_type", kind)]);
@@ -124,8 +124,9 @@ impl Sources {
                     ("claim", &record.name),
                     ("pod", pod),
                 ];
-                holders.push((labels(holder), 1));
-                sick.extend(unhealthy.contains(&&device.name).then(|| (labels(holder), 1)));
+                let holder = (audience.redact(labels(holder)), 1);
+                sick.extend(unhealthy.contains(&&device.name).then(|| holder.clone()));
+                holders.push(holder);
             }
         }
         gauge(registry, "device_holders", "The claims and pods that hold each device", holders);

@@ -11,7 +11,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::{Labels, labels};
+use super::{Audience, Labels, labels};
 use crate::claims::Record;
 use crate::claims::containers::Containers;
 use crate::host::pod_of;
@@ -80,6 +80,7 @@ impl Meter {
         registry: &mut Registry,
         node: Option<&Arc<Node>>,
         records: &[Record],
+        audience: Audience,
     ) {
         let [total, used, busy, claim_used, claim_busy] = [
             ("device_memory_total_bytes", "A device's memory"),
@@ -93,16 +94,16 @@ impl Meter {
             registry.register(name, help, family.clone());
             family
         });
-        let set = |family: &Gauges, labels: &Labels, value: Option<f64>| {
-            value.map(|value| family.get_or_create(labels).set(value))
+        let add = |family: &Gauges, labels: &Labels, value: Option<f64>| {
+            value.map(|value| family.get_or_create(labels).inc_by(value))
         };
         let Some(node) = node else { return };
         let kubelets = self.containers.pods_by_claim();
         for device in self.read(node).iter().flat_map(|gpu| devices_of(gpu, node)) {
             let own = labels([("device", &device.name), ("uuid", device.uuid)]);
-            set(&total, &own, device.memory.map(|memory| memory.total_bytes as f64));
-            set(&used, &own, device.memory.map(|memory| memory.used_bytes as f64));
-            set(&busy, &own, device.utilization);
+            add(&total, &own, device.memory.map(|memory| memory.total_bytes as f64));
+            add(&used, &own, device.memory.map(|memory| memory.used_bytes as f64));
+            add(&busy, &own, device.utilization);
 
             let holds_it = |record: &&Record| record.owned().any(|held| held.own_uuid() == Some(device.uuid));
             let holders: Vec<_> = records.iter().filter(holds_it).collect();
@@ -111,9 +112,10 @@ impl Meter {
             for ((namespace, claim, pod), bytes) in users {
                 let user = [own.clone(), labels([("namespace", namespace), ("claim", claim), ("pod", &pod)])]
                     .concat();
+                let user = audience.redact(user);
                 let all = device.memory.filter(|_| is_alone).map(|memory| memory.used_bytes);
-                set(&claim_used, &user, Some(all.unwrap_or(bytes) as f64));
-                set(&claim_busy, &user, device.utilization.filter(|_| is_alone));
+                add(&claim_used, &user, Some(all.unwrap_or(bytes) as f64));
+                add(&claim_busy, &user, device.utilization.filter(|_| is_alone));
             }
         }
     }

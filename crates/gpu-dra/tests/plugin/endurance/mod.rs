@@ -1,6 +1,7 @@
 //! Long runs. CI takes short ones, and variables make them longer.
 
 mod churn;
+mod device_plugin;
 mod model;
 mod random_faults;
 

@@ -12,7 +12,7 @@ pub const OPERATORS_LAYOUT: &str = "3g.40gb@0 3g.40gb@4";
 #[derive(Clone, Debug)]
 pub struct Hardware {
     pub name: String,
-    gpu: usize,
+    pub gpu: usize,
     slices: Range<u32>,
     /// As the simulator lists it. `None` for a whole GPU.
     partition: Option<String>,
@@ -60,11 +60,17 @@ pub enum Phase {
     Gone,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    None,
+    TimeSlicing,
+    Mps,
+}
+
 pub struct Workload {
     pub claim: Claim,
     pub hardware: Vec<Hardware>,
-    /// Whether it asks for long time slices.
-    pub is_sliced: bool,
+    pub sharing: Sharing,
     pub phase: Phase,
     /// The first answer, which the kubelet keeps.
     pub devices: Option<Vec<Device>>,
@@ -97,34 +103,45 @@ pub fn check_no_device_has_two_owners(workloads: &[Workload]) {
     }
 }
 
+/// The first of its partitions, settings and MPS daemons that the node does not have.
+pub fn what_it_lacks(host: &Host, workload: &Workload) -> Option<String> {
+    let state = host.sim().state().unwrap();
+    let wishes = names_in(host.state("mps-daemons/wishes"));
+    let read = |id| std::fs::read_to_string(host.state("mps-daemons/wishes").join(id)).unwrap_or_default();
+    let served: String = wishes.iter().map(read).collect();
+    workload.hardware.iter().find_map(|Hardware { name, gpu, slices, partition }| {
+        let gpu = &state.gpus[*gpu];
+        let instance =
+            gpu.mig.instances.iter().find(|(_, it)| it.start == slices.start && !it.computes.is_empty());
+        let found = instance.map(|(_, it)| format!("{}@{}", it.shape.unwrap().name, it.start));
+        let uuid = instance.map_or(gpu.uuid.clone(), |(id, _)| gpu_sim::model::mig::uuid(&gpu.uuid, *id, 0));
+        let (is_sliced, is_exclusive) = (gpu.settings.time_slice != 0, gpu.settings.compute_mode != 0);
+        let has_mps = workload.sharing == Sharing::Mps;
+        if (gpu.mig.enabled, &found) != (partition.is_some(), partition) {
+            Some(name.clone())
+        } else if (is_sliced, is_exclusive)
+            != (workload.sharing == Sharing::TimeSlicing, has_mps && partition.is_none())
+        {
+            Some(format!("the settings of {name}"))
+        } else {
+            (has_mps && !served.contains(&uuid)).then(|| format!("the MPS daemon of {name}"))
+        }
+    })
+}
+
 /// Their hardware is as they got it, and a container that restarted would get the same again.
 pub fn check_running_pods_keep_their_devices(
     host: &Host,
     workloads: &mut [Workload],
     specs_may_be_missing: bool,
 ) {
-    let state = host.sim().state().unwrap();
-    for workload in workloads {
+    for workload in workloads.iter_mut().filter(|workload| workload.is_running()) {
+        assert_eq!(what_it_lacks(host, workload), None, "for {}", workload.claim.name);
         let Phase::Running(_, first) = &mut workload.phase else { continue };
-        for Hardware { name, gpu, slices, partition } in &workload.hardware {
-            let mig = &state.gpus[*gpu].mig;
-            let instance = mig
-                .instances
-                .values()
-                .find(|instance| instance.start == slices.start && !instance.computes.is_empty());
-            let found =
-                instance.map(|instance| format!("{}@{}", instance.shape.unwrap().name, instance.start));
-            assert_eq!(
-                (mig.enabled, &found),
-                (partition.is_some(), partition),
-                "{} lost {name}",
-                workload.claim.name
-            );
-            let is_sliced = state.gpus[*gpu].settings != Default::default();
-            assert_eq!(is_sliced, workload.is_sliced, "the settings of {name}, for {}", workload.claim.name);
-        }
         match host.edits(workload.devices.as_ref().unwrap()) {
-            Some(edits) => {
+            Some(mut edits) => {
+                // That hook comes and goes with a fault.
+                edits["hooks"].as_array_mut().unwrap().retain(|hook| hook["args"][1] != "refuse");
                 assert_eq!(first.get_or_insert(edits.clone()), &edits, "for {}", workload.claim.name)
             }
             None => assert!(specs_may_be_missing, "the IDs of {} don't resolve", workload.claim.name),
@@ -157,6 +174,8 @@ pub fn wait_until_the_node_is_as_new(host: &Host) {
         let is_whole = host.sim().state().unwrap().gpus[..OPERATORS_GPU]
             .iter()
             .all(|gpu| (&gpu.mig, gpu.settings) == (&Default::default(), Default::default()));
-        is_whole && host.claim_files().is_empty() && names_in(host.path("cdi")).len() == 1
+        let has_no_daemon =
+            ["wishes", "run"].iter().all(|name| names_in(host.state("mps-daemons").join(name)).is_empty());
+        is_whole && has_no_daemon && host.claim_files().is_empty() && names_in(host.path("cdi")).len() == 1
     });
 }

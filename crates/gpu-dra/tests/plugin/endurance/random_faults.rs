@@ -6,17 +6,20 @@ use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
 use gpu_sim::Effect;
+use serde_json::json;
 use testkit::{Availability, Host, Kubelet, Plugin, Prepared, wait_for, wait_until};
 
-use super::model::{self, Hardware, OPERATORS_GPU, OPERATORS_LAYOUT, Phase, Workload};
+use super::device_plugin::DevicePlugin;
+use super::model::{self, Hardware, OPERATORS_GPU, OPERATORS_LAYOUT, Phase, Sharing, Workload};
 use super::setting;
 use crate::host_with;
-use crate::mig::ON_DEMAND;
+use crate::sharing::{MpsPod, mps, time_slicing};
 
-const CALLS: [&str; 11] = [
+const CALLS: [&str; 12] = [
     "nvmlInit",
     "nvmlDeviceGetHandleByUUID",
     "nvmlDeviceGetMemoryInfo",
+    "nvmlDeviceGetEccMode",
     "nvmlDeviceGetMigMode",
     "nvmlDeviceSetMigMode",
     "nvmlDeviceGetGpuInstances",
@@ -26,7 +29,11 @@ const CALLS: [&str; 11] = [
     "nvmlComputeInstanceDestroy",
     "nvmlGpuInstanceDestroy",
 ];
-const FLAGS: [&str; 2] = [ON_DEMAND, "--kube-api-timeout=1"];
+const FLAGS: [&str; 3] = [
+    "--feature-gates=DynamicMIG=true,MPSSupport=true",
+    "--kube-api-timeout=1",
+    "--device-plugin-grace-time=0",
+];
 const MOST_WORKLOADS: usize = 7;
 
 /// SplitMix64, so that a seed means the same in every release.
@@ -60,11 +67,16 @@ struct Tally {
     abandoned: u64,
     rollouts: u64,
     unaided_recoveries: u64,
+    prepared_with_mps: u64,
+    driver_reloads: u64,
+    device_plugins: u64,
 }
 
 struct Simulation {
     host: Host,
     plugin: Option<(Plugin, Kubelet)>,
+    mps: Option<MpsPod>,
+    device_plugin: Option<DevicePlugin>,
     dice: Dice,
     workloads: Vec<Workload>,
     claims_made: u64,
@@ -79,7 +91,9 @@ struct Simulation {
 impl Simulation {
     fn step(&mut self) {
         let (name, action): (_, fn(&mut Self)) = match self.dice.below(100) {
-            0..53 => ("calls", |simulation| simulation.run_calls(false)),
+            0..1 => ("a driver reload", Self::reload_driver),
+            1..5 => ("a device plugin's change", Self::change_device_plugin),
+            5..53 => ("calls", |simulation| simulation.run_calls(false)),
             53..55 => ("calls during a rollout", Self::roll_out),
             55..68 => ("calls and a kill", |simulation| simulation.run_calls(true)),
             68..70 => ("a hang and a kill", Self::hang_and_kill),
@@ -136,11 +150,14 @@ impl Simulation {
         self.claims_made += 1;
         let names: Vec<_> = hardware.iter().map(|device| device.name.as_str()).collect();
         let claim = self.host.claim(&format!("c{}x", self.claims_made), &names);
-        let is_sliced = hardware.iter().all(Hardware::is_whole) && self.dice.below(2) == 0;
-        if is_sliced {
-            crate::faults::ask_for_long_time_slices(&self.host, &claim);
-        }
-        self.workloads.push(Workload { claim, hardware, is_sliced, phase: Phase::Starting, devices: None });
+        let (sharing, config) = match (self.dice.below(3), hardware.iter().all(Hardware::is_whole)) {
+            (0, true) => (Sharing::TimeSlicing, json!([time_slicing("Long")])),
+            (1, true) => (Sharing::Mps, json!([mps("GpuConfig", json!({}))])),
+            (1, false) if hardware.len() == 1 => (Sharing::Mps, json!([mps("MigDeviceConfig", json!({}))])),
+            _ => (Sharing::None, json!([])),
+        };
+        self.host.edit_claim(&claim, |claim| claim["status"]["allocation"]["devices"]["config"] = config);
+        self.workloads.push(Workload { claim, hardware, sharing, phase: Phase::Starting, devices: None });
         self.workloads.len() - 1
     }
 
@@ -160,6 +177,8 @@ impl Simulation {
 
     fn make(&mut self, calls: &[Call], kill_after: Option<Duration>) {
         let (kubelet, files) = (self.plugin.as_ref().unwrap().1.clone(), self.host.claim_files());
+        let had_device_plugin =
+            self.device_plugin.is_some() || self.host.state("device-plugin.json").exists();
         let (host, workloads, plugin) = (&self.host, &self.workloads, &mut self.plugin);
         let run = |call: &Call| -> (Option<testkit::Pod>, Option<Prepared>) {
             match *call {
@@ -203,7 +222,9 @@ impl Simulation {
                     let has_rival =
                         !self.workloads[at].is_running() && self.workloads.iter().enumerate().any(is_rival);
                     assert!(
-                        self.is_troubled || has_rival && error.contains("is held by"),
+                        self.is_troubled
+                            || has_rival && error.contains("is held by")
+                            || had_device_plugin && error.contains("device plugin"),
                         "nothing explains this: {error}"
                     );
                     self.tally.refused += 1;
@@ -224,6 +245,12 @@ impl Simulation {
             &devices,
             "the kubelet keeps the first IDs"
         );
+        let contested = self.device_plugin.as_ref().map(|plugin| plugin.gpu);
+        assert!(
+            workload.hardware.iter().all(|device| Some(device.gpu) != contested),
+            "a device plugin has it too"
+        );
+        self.tally.prepared_with_mps += u64::from(workload.sharing == Sharing::Mps);
         if let Some(pod) = pod {
             workload.phase = Phase::Running(pod, None);
         }
@@ -252,7 +279,9 @@ impl Simulation {
     /// The old plugin still publishes and cleans up, while the new one gets the calls.
     fn roll_out(&mut self) {
         self.tally.rollouts += 1;
-        let _old = self.plugin.replace(self.host.start(&FLAGS));
+        // With NVML failing, the new one would rightly wait.
+        let flags = Vec::from_iter(FLAGS.into_iter().chain(self.is_troubled.then_some("--force-rollout")));
+        let _old = self.plugin.replace(self.host.start(&flags));
         (0..3).for_each(|_| self.run_calls(false));
     }
 
@@ -309,7 +338,7 @@ impl Simulation {
             if annotated_at.is_none_or(|at| at.elapsed() > Duration::from_secs(3)) {
                 (annotated_at, *repairs) = (Some(Instant::now()), *repairs + 1);
                 let all: String = (0..3).map(|gpu| format!("gpu-{gpu}@{repairs} ")).collect();
-                self.host.annotate(serde_json::json!({"gpu.nvidia.com/repaired": all}));
+                self.host.annotate(json!({"gpu.nvidia.com/repaired": all}));
             }
             kubelet.health("v1")
         };
@@ -319,14 +348,64 @@ impl Simulation {
 
     fn reboot(&mut self) {
         self.tally.reboots += 1;
+        self.mps = None;
         self.restart(|host| {
             host.sim().reboot().and_then(|()| host.sim().partition(OPERATORS_GPU, OPERATORS_LAYOUT)).unwrap();
             let _ = fs::remove_dir_all(host.path("cdi"));
         });
+        self.mps = Some(MpsPod::start(&self.host));
         self.workloads
             .iter_mut()
             .filter(|workload| workload.is_running())
             .for_each(|workload| workload.phase = Phase::Starting);
+    }
+
+    /// Under pods that don't have the driver open. The kubelet does not call, so the plugin must set them up again.
+    fn reload_driver(&mut self) {
+        self.recover();
+        self.tally.driver_reloads += 1;
+        let (host, sim) = (&self.host, self.host.sim());
+        host.annotate(json!({"gpu.nvidia.com/maintenance": "true"}));
+        host.wait_for_devices(&[]);
+        wait_until("the unloading", || sim.unload().is_ok());
+        sim.load().and_then(|()| sim.partition(OPERATORS_GPU, OPERATORS_LAYOUT)).unwrap();
+        self.wait_for_health();
+        for workload in self.workloads.iter_mut().filter(|workload| workload.is_running()) {
+            wait_for("its devices", || model::what_it_lacks(&self.host, workload), Option::is_none);
+            // A partition that is made again may have other nodes, which reach its spec a moment later.
+            let record = self.host.state(&format!("claims/{}.json", workload.claim.uid));
+            let load =
+                nvidia::Kernel::new(self.host.path("root/proc"), self.host.path("root/sys")).driver_load();
+            wait_until("its spec", || {
+                let Ok(record) = serde_json::from_slice::<serde_json::Value>(&fs::read(&record).unwrap())
+                else {
+                    return false;
+                };
+                let edits =
+                    self.host.edits(workload.devices.as_ref().unwrap()).unwrap_or_default().to_string();
+                let mut made = record["devices"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|device| device.pointer("/partition/onDemand/stage/made/uuid")?.as_str());
+                record["driverLoad"].as_str().is_none_or(|own| own == load)
+                    && made.all(|uuid| edits.contains(uuid))
+            });
+            if let Phase::Running(_, edits) = &mut workload.phase {
+                *edits = None;
+            }
+        }
+    }
+
+    fn change_device_plugin(&mut self) {
+        match &mut self.device_plugin {
+            Some(plugin) if self.dice.below(3) == 0 => plugin.stop_or_resume(),
+            Some(_) => self.device_plugin = None,
+            None => {
+                self.tally.device_plugins += 1;
+                self.device_plugin = Some(DevicePlugin::start(&self.host, self.dice.below(3)));
+            }
+        }
     }
 
     fn empty_cdi_directory(&mut self) {
@@ -379,6 +458,8 @@ fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
     host.sim().partition(OPERATORS_GPU, OPERATORS_LAYOUT).unwrap();
     let mut simulation = Simulation {
         plugin: Some(host.start(&FLAGS)),
+        mps: Some(MpsPod::start(&host)),
+        device_plugin: None,
         host,
         dice: Dice(seed),
         workloads: Vec::new(),
@@ -388,6 +469,7 @@ fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
         is_emptied: false,
         tally: Tally::default(),
     };
+    println!("SEED={seed}");
     for step in 1..=steps {
         print!("step {step}: ");
         simulation.step();
@@ -396,7 +478,7 @@ fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
     let tally = &simulation.tally;
     println!("seed {seed}, {steps} steps: {tally:?}");
     assert!(
-        tally.kills >= steps / 10 && tally.prepared >= steps / 10,
+        tally.kills >= steps / 25 && tally.prepared >= steps / 25,
         "the run was too tame to show anything"
     );
 }

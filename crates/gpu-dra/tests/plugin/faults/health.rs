@@ -18,7 +18,7 @@ fn watches(plugin: &testkit::Plugin) -> usize {
 #[test]
 fn an_xid_taints_its_gpu_alone_and_reaches_the_kubelet_an_event_and_a_metric() {
     let host = host_with("h100", 2);
-    let (plugin, kubelet) = host.start(&[METRICS]);
+    let (plugin, kubelet) = host.start(&[METRICS, crate::TENANT_LABELS]);
     host.wait_for_devices(&["gpu-0", "gpu-1"]);
     let claim = host.claim("a", &["gpu-1"]);
     let (_pod, devices) = (host.run_pod(&claim), kubelet.prepare(&claim).unwrap());
@@ -40,7 +40,7 @@ fn an_xid_taints_its_gpu_alone_and_reaches_the_kubelet_an_event_and_a_metric() {
     plugin.wait_for_metric(
         r#"nvidia_dra_unhealthy_device_holders{device="gpu-1",namespace="default",claim="a",pod="a-pod"} 1"#,
     );
-    assert_eq!(kubelet.prepare(&claim).unwrap(), devices, "the pod that has it may restart");
+    assert!(host.edits(&devices).is_some(), "the claim keeps it");
 }
 
 #[test]
@@ -68,12 +68,13 @@ fn the_usual_xids_count_and_any_other_only_raises_an_event() {
 #[test]
 fn the_list_of_xids_is_the_operators() {
     let host = host_with("l4", 3);
-    let running = host.start(&["--unhealthy-xids=94, 48", "--additional-xids-to-ignore=48"]);
+    let running = host.start(&["--unhealthy-xids=94, 48", "--additional-xids-to-ignore=48;154"]);
     wait_for_count(&host, 3);
     [48, 79, 94].into_iter().enumerate().for_each(|(gpu, code)| host.sim().xid(gpu, code).unwrap());
     wait_for_taints(&host, &["gpu-2 xid=94"]);
 
     drop(running);
+    host.sim().repair().unwrap();
     let _running = host.start(&[]);
     wait_for_taints(&host, &[]);
 }
@@ -101,9 +102,7 @@ fn an_xid_in_a_partition_costs_only_what_overlaps_it() {
     let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
     wait_for_count(&host, 28);
     kubelet.prepare(&host.claim("a", &[&small(6)])).unwrap();
-    // A GPU is not watched during its own mode change, and the others are.
-    let is_noticed = || host.sim().xid_in(0, Some(13), 95).is_ok() && host.state("faults.json").exists();
-    wait_until("the watch after the mode change", is_noticed);
+    host.sim().xid_in(0, Some(13), 95).unwrap();
     host.sim().xid_in(1, Some(2), 48).unwrap();
     let mut tainted =
         wait_for("the taints", || taints(&host.devices().unwrap_or_default()), |all| all.len() == 7);
@@ -206,6 +205,7 @@ fn the_annotation_that_the_event_gives_works_at_once_but_not_on_a_failed_remap()
     };
     let entries: Vec<String> = wait_for("two Events", entries, |entries: &Vec<_>| entries.len() == 2);
 
+    host.sim().repair().unwrap();
     host.annotate(json!({"gpu.nvidia.com/repaired": entries.join(",")}));
     host.wait_for_event("gpu-1 answers, but stays off offer: a row remap has failed");
     wait_for_taints(&host, &["gpu-1 xid=64"]);
@@ -229,7 +229,9 @@ fn a_lost_gpu_costs_no_other_and_returns_when_it_answers_with_no_remap_pending()
     assert_has(&health["gpu-2"], "Unhealthy: the GPU is lost");
     assert!(host.edits(&held).is_some());
 
-    host.sim().update(|state| (state.gpus[2].lost, state.gpus[2].remap_pending) = (false, true)).unwrap();
+    let reset_in_part =
+        |gpu: &mut gpu_sim::Gpu| (gpu.lost, gpu.recovery_action, gpu.remap_pending) = (false, 0, true);
+    host.sim().update(|state| reset_in_part(&mut state.gpus[2])).unwrap();
     host.wait_for_event("gpu-2 answers, but stays off offer: a row remap is pending");
     wait_for_taints(&host, &["gpu-2 gpu-lost"]);
     host.sim().repair().unwrap();
@@ -242,7 +244,7 @@ fn a_hung_gpu_is_tainted_while_the_others_are_served_and_watched() {
     let host = host_with("h100", 3);
     let (plugin, kubelet) = host.start(&["--nvml-timeout=4", "--healthcheck-port=0"]);
     wait_for_count(&host, 3);
-    host.sim().fail("nvmlDeviceGetMemoryInfo", Effect::Hang, Some(0)).unwrap();
+    host.sim().fail("nvmlDeviceGetEccMode", Effect::Hang, Some(0)).unwrap();
     wait_for_taints(&host, &["gpu-0 hung"]);
     host.wait_for_event("gpu-0 is off offer: calls to the GPU hang");
 
@@ -324,6 +326,7 @@ fn a_failed_remap_is_not_taken_for_mended_because_partitions_hide_it() {
     wait_for_count(&host, 1);
     host.sim().remap(0, true).and_then(|()| host.sim().xid(0, 64)).unwrap();
     wait_for_taints(&host, &[&format!("{} xid=64", small(0))]);
+    host.sim().repair().unwrap();
     host.annotate(json!({"gpu.nvidia.com/repaired": "gpu-0"}));
     host.wait_for_event("its row remaps can't be checked while it has partitions");
     assert_eq!(taints(&host.devices().unwrap()).len(), 1);

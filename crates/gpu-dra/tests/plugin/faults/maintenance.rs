@@ -151,7 +151,8 @@ fn excluded_gpus_are_left_out_and_unopened_and_no_other_claim_is_disturbed() {
     host.sim().xid(3, 48).unwrap();
     host.wait_for_event("gpu-3 is off offer");
     std::thread::sleep(Duration::from_secs(2));
-    assert_eq!((names_in(&opened), host.edits(&devices)), (vec!["3".into()], edits));
+    let nodes = |edits: Option<serde_json::Value>| edits.unwrap()["deviceNodes"].take();
+    assert_eq!((names_in(&opened), nodes(host.edits(&devices))), (vec!["3".into()], nodes(edits)));
 
     host.annotate(json!({}));
     wait_for_count(&host, 104);

@@ -2,9 +2,14 @@
 
 mod abandoned;
 mod damage;
+mod earlier_release;
 mod health;
 mod maintenance;
+mod missed;
+mod rollouts;
 mod takeover;
+mod unhealthy_starts;
+mod unknown_holders;
 mod upgrades;
 
 use serde_json::{Value, json};

@@ -5,9 +5,9 @@ use std::fs;
 use serde_json::{Value, json};
 use testkit::{Host, assert_has, names_in, wait_until};
 
-use crate::mig::{ON_DEMAND, partitions, small};
+use crate::mig::{ON_DEMAND, partitions};
 use crate::sharing::MpsPod;
-use crate::{NOTHING, PROGRAM, each, host_with};
+use crate::{each, host_with};
 
 /// A node with the hardware that the samples in `tests/records` were written on.
 fn host_of_the_samples() -> Host {
@@ -71,32 +71,4 @@ fn a_later_releases_fields_survive_a_rollback_that_rewrites_the_record() {
     assert_eq!(kubelet.prepare(&claim).unwrap(), devices);
     assert_eq!((&stored()["added"], &stored()["devices"][0]["added"]), (&later["added"], &json!(true)));
     assert_ne!(stored()["pods"], later["pods"]);
-}
-
-/// With `EARLIER_RELEASE` set to another build of `gpu-dra`, that one takes the first and the last turn.
-#[test]
-fn claims_live_through_a_rollout_and_a_rollback() {
-    let earlier = std::env::var("EARLIER_RELEASE").unwrap_or(PROGRAM.into());
-    let mut host = host_with("h100", 1);
-    // Each release mounts the driver in its own way.
-    let own_edits = |host: &testkit::Host, devices: &[testkit::Device]| {
-        let edits = host.edits(devices).unwrap();
-        ["deviceNodes", "env"].map(|list| edits[list].clone())
-    };
-    let (mut running, mut held) = (None, Vec::new());
-    for (slice, program) in (0..).zip([&earlier, PROGRAM, &earlier, PROGRAM]) {
-        host.switch_to(program);
-        let (plugin, kubelet) = host.start(&[ON_DEMAND]);
-        let claim = host.claim(&format!("c{slice}"), &[&small(slice)]);
-        let devices = kubelet.prepare(&claim).unwrap();
-        held.push((own_edits(&host, &devices), claim, devices));
-        running.replace((plugin, kubelet.clone())).into_iter().for_each(|(old, _)| old.terminate());
-        for (edits, claim, devices) in &held {
-            assert_eq!((&kubelet.prepare(claim).unwrap(), &own_edits(&host, devices)), (devices, edits));
-        }
-    }
-    let (_plugin, kubelet) = running.unwrap();
-    held.iter().for_each(|(_, claim, _)| kubelet.unprepare(claim).unwrap());
-    assert_eq!((partitions(&host, 0).len(), names_in(host.state("damaged")).len()), (0, 0));
-    assert_eq!(host.claim_files(), NOTHING);
 }

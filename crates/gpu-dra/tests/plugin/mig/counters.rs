@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use gpu_sim::model::mig::Mig;
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::{Config, RngSeed, TestRunner, contextualize_config};
 use serde_json::{Value, json};
 use testkit::Host;
 
@@ -67,12 +67,12 @@ fn the_counters_allow_exactly_the_sets_that_fit_on_the_card() {
                 card.create(state.gpus[0].profile, state.gpus[0].profile.shapes.last().unwrap(), 0).is_ok()
             }
         };
-        let mut runner = TestRunner::new(Config {
+        let mut runner = TestRunner::new(contextualize_config(Config {
             rng_seed: RngSeed::Fixed(1),
             failure_persistence: None,
             cases: 500,
             ..Config::default()
-        });
+        }));
         let orders = Just((0..devices.len()).collect::<Vec<_>>()).prop_shuffle();
         let outcome = runner.run(&orders, |order| {
             let (mut left, mut card) = (counters.clone(), state.gpus[0].mig.clone());
@@ -147,6 +147,7 @@ fn a_server_that_drops_counters_never_gets_overlapping_devices() {
     let (plugin, _) = host.start(&[ON_DEMAND]);
     host.wait_for_devices(&["gpu-0", "gpu-1-mig-3g40gb-9-0"]);
     plugin.wait_for_log("the API server drops their counters");
+    host.wait_for_event("the API server drops their counters");
     std::thread::sleep(std::time::Duration::from_secs(2));
-    assert_eq!(host.api.writes(), 2, "one dry run, and the one slice that it led to");
+    assert_eq!(host.api.writes(), 3, "one dry run, the one slice that it led to, and the Event");
 }

@@ -111,7 +111,8 @@ fn after_a_kill_at_any_step_the_next_call_finishes_or_undoes_the_work() {
             }
             let hanging = || std::fs::read_to_string(host.path("root").join(gpu_sim::model::state::HANGING));
             wait_until(call, || {
-                hanging().is_ok_and(|hanging| hanging == call) && instances(&host) == reached
+                hanging().is_ok_and(|hanging| hanging.lines().any(|line| line == call))
+                    && instances(&host) == reached
             });
             drop(plugin);
         });
@@ -217,4 +218,24 @@ fn a_gpu_that_turns_out_to_need_a_reset_is_no_longer_offered_in_parts() {
     host.wait_for_devices(&["gpu-0"]);
     host.sim().reboot().unwrap();
     wait_for_count(&host, 26);
+}
+
+#[test]
+fn tearing_down_many_partitions_raises_no_event() {
+    let host = host_with("h100", 3);
+    let (plugin, kubelet) = host.start(&[ON_DEMAND]);
+    let claims_of = |gpu| {
+        let claim = |at| host.claim(&format!("c{gpu}-{at}"), &[&format!("gpu-{gpu}-mig-1g10gb-19-{at}")]);
+        Vec::from_iter((0..7).map(claim))
+    };
+    let claims = [0, 1, 2].map(claims_of);
+    claims.iter().flatten().for_each(|claim| drop(kubelet.prepare(claim).unwrap()));
+    // A scan asks this between listing a GPU's partitions and reading their capability files.
+    host.sim().fail("nvmlDeviceGetRemappedRows", Effect::Delay(250), None).unwrap();
+    std::thread::scope(|scope| {
+        for of_gpu in &claims {
+            scope.spawn(|| of_gpu.iter().for_each(|claim| kubelet.unprepare(claim).unwrap()));
+        }
+    });
+    assert!(!plugin.log().contains("is left out"));
 }

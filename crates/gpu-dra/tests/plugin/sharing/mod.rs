@@ -16,7 +16,7 @@ use testkit::{Claim, Host, Kubelet, names_in, result};
 
 use crate::NOTHING;
 
-const MPS: &str = "--feature-gates=MPSSupport=true";
+pub const MPS: &str = "--feature-gates=MPSSupport=true";
 const MPS_ON_DEMAND: &str = "--feature-gates=MPSSupport=true,DynamicMIG=true";
 
 /// The time slice and the compute mode of a new GPU.
@@ -29,11 +29,11 @@ fn config(kind: &str, sharing: Value) -> Value {
     json!({"source": "FromClaim", "opaque": {"driver": "gpu.nvidia.com", "parameters": parameters}})
 }
 
-fn time_slicing(interval: &str) -> Value {
+pub fn time_slicing(interval: &str) -> Value {
     config("GpuConfig", json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": interval}}))
 }
 
-fn mps(kind: &str, settings: Value) -> Value {
+pub fn mps(kind: &str, settings: Value) -> Value {
     config(kind, json!({"strategy": "MPS", "mpsConfig": settings}))
 }
 
@@ -42,7 +42,7 @@ fn with(mut object: Value, field: &str, value: Value) -> Value {
     object
 }
 
-fn claim(host: &Host, name: &str, device: &str, config: Value) -> Claim {
+pub fn claim(host: &Host, name: &str, device: &str, config: Value) -> Claim {
     host.claim_with(name, json!({"results": [result("gpu", device)], "config": [config]}))
 }
 
@@ -53,18 +53,29 @@ fn share(id: &str, device: &str, consumed: Value) -> Value {
 
 /// A claim for a share, in a namespace that has its name too.
 fn share_claim(host: &Host, name: &str, device: &str, consumed: Value, configs: &[Value]) -> Claim {
-    let claim = Claim { namespace: name.into(), name: name.into(), uid: format!("uid-{name}") };
+    share_claim_in(host, name, name, device, consumed, configs)
+}
+
+pub fn share_claim_in(
+    host: &Host,
+    namespace: &str,
+    name: &str,
+    device: &str,
+    consumed: Value,
+    configs: &[Value],
+) -> Claim {
+    let claim = Claim { namespace: namespace.into(), name: name.into(), uid: format!("uid-{name}") };
     let devices = json!({"results": [share(name, device, consumed)], "config": configs});
-    let metadata = json!({"name": name, "namespace": name, "uid": claim.uid});
+    let metadata = json!({"name": name, "namespace": namespace, "uid": claim.uid});
     host.api.put(
-        &format!("/apis/resource.k8s.io/v1/namespaces/{name}/resourceclaims"),
+        &format!("/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims"),
         json!({"metadata": metadata, "spec": {}, "status": {"allocation": {"devices": devices}}}),
     );
     claim
 }
 
 /// A GPU's time slice and compute mode.
-fn settings(host: &Host, gpu: usize) -> (&'static str, &'static str) {
+pub fn settings(host: &Host, gpu: usize) -> (&'static str, &'static str) {
     use gpu_sim::model::sharing::{COMPUTE_MODES, TIME_SLICES};
     let Settings { time_slice, compute_mode } = host.sim().settings(gpu).unwrap();
     (TIME_SLICES[time_slice as usize], COMPUTE_MODES[compute_mode as usize])

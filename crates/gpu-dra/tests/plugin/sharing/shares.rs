@@ -104,3 +104,17 @@ fn a_shared_partition_is_made_for_the_first_claim_and_destroyed_after_the_last()
     finish(&host, &kubelet, &[&second], &[UNTOUCHED]);
     assert_eq!((partitions(&host, 0).len(), mig_mode(&host, 0)), (0, (false, false)));
 }
+
+#[test]
+fn a_cluster_that_drops_shares_is_reported_and_gets_no_placeholder() {
+    let host = host_with("l4", 2);
+    host.api.admit_with(|object| {
+        for device in object.pointer_mut("/spec/devices").and_then(|d| d.as_array_mut()).into_iter().flatten()
+        {
+            device.as_object_mut().unwrap().remove("allowMultipleAllocations");
+        }
+    });
+    let _running = host.start(&[BY_MEMORY]);
+    host.wait_for_event("Turn on the cluster's feature gate DRAConsumableCapacity");
+    host.wait_for_devices(&["gpu-0", "gpu-1"]);
+}

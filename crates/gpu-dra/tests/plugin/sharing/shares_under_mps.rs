@@ -7,7 +7,8 @@ use super::*;
 use crate::host_with;
 use crate::mig::{partitions, small};
 
-const BY_MEMORY: [&str; 3] = [MPS, "--consumable-shares=memory", "--mps-for-shares=multi-user"];
+const ACROSS: &str = "--mps-share-across-namespaces";
+const BY_MEMORY: [&str; 4] = [MPS, ACROSS, "--consumable-shares=memory", "--mps-for-shares=multi-user"];
 
 /// Its thread percentage and its memory limit.
 fn limits_of(client: &Client) -> String {
@@ -53,7 +54,7 @@ fn counted_shares_divide_threads_and_memory_and_all_of_them_need_no_daemon() {
     let host = host_with("h100", 2);
     let _pod = MpsPod::start(&host);
     let (_plugin, kubelet) =
-        host.start(&[MPS_ON_DEMAND, "--consumable-shares=4", "--mps-for-shares=single-user"]);
+        host.start(&[MPS_ON_DEMAND, ACROSS, "--consumable-shares=4", "--mps-for-shares=single-user"]);
     let cases = [
         ("a", small(0), json!({"shares": "1", "memory": "0"}), "25 0=2496M"),
         ("b", small(0), json!({"shares": "2", "memory": "1Gi"}), "50 0=1024M"),
@@ -103,4 +104,28 @@ fn what_one_daemon_cannot_serve_is_refused() {
     }
     finish(&host, &kubelet, &[&first], &[UNTOUCHED; 2]);
     assert_has(complaint_of(host.command().arg("plugin").args(&BY_MEMORY[1..])), "needs the feature gate");
+}
+
+#[test]
+fn two_namespaces_meet_on_a_daemon_only_with_the_administrators_consent() {
+    let host = host_with("l4", 1);
+    let (_pod, (plugin, kubelet)) = (MpsPod::start(&host), host.start(&[MPS, "--consumable-shares=4"]));
+    let share = |namespace, name| {
+        share_claim_in(
+            &host,
+            namespace,
+            name,
+            "gpu-0",
+            json!({"shares": "1"}),
+            &[mps("GpuConfig", json!({}))],
+        )
+    };
+    let (ours, colleague, stranger) = (share("a", "ours"), share("a", "colleague"), share("b", "stranger"));
+    kubelet.prepare(&ours).and_then(|_| kubelet.prepare(&colleague)).unwrap();
+    assert_has(kubelet.prepare(&stranger).unwrap_err(), "mps.shareAcrossNamespaces");
+
+    drop(plugin);
+    let (_plugin, kubelet) = host.start(&[MPS, "--consumable-shares=4", ACROSS]);
+    kubelet.prepare(&stranger).unwrap();
+    finish(&host, &kubelet, &[&ours, &colleague, &stranger], &[UNTOUCHED]);
 }

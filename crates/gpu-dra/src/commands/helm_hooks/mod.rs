@@ -1,0 +1,46 @@
+//! What the chart's hooks run.
+
+mod uninstall;
+
+use k8s_openapi::api::resource::v1::ResourceClaimTemplate;
+use kube::Api;
+use kube::api::PostParams;
+use serde_json::json;
+
+use crate::{Fatal, runtime};
+
+#[derive(clap::Subcommand)]
+pub enum Hook {
+    /// Fails if the cluster would give a whole device to a request for part of one
+    CheckShares,
+    /// Cleans up the nodes and the cluster
+    Uninstall(uninstall::Options),
+    /// Waits for a signal, since a DaemonSet's pod must have a container that keeps running
+    Idle,
+}
+
+pub fn run(hook: Hook) -> Result<(), Fatal> {
+    runtime::run(async |stop| match hook {
+        Hook::CheckShares => stop.or_outcome_of(check_shares()).await.ok_or("stopped")?,
+        Hook::Uninstall(options) => stop.or_outcome_of(uninstall::run(options)).await.ok_or("stopped")?,
+        Hook::Idle => stop.or_failure_of(std::future::pending()).await,
+    })
+}
+
+/// With the gate off, the API server drops the request's amount without an error.
+async fn check_shares() -> Result<(), Fatal> {
+    let request = json!({"deviceClassName": crate::DRIVER_NAME, "capacity": {"requests": {"memory": "1Gi"}}});
+    let spec = json!({"spec": {"devices": {"requests": [{"name": "trial", "exactly": request}]}}});
+    let trial = serde_json::from_value(json!({"metadata": {"generateName": "dry-run-"}, "spec": spec}))?;
+    let templates = Api::<ResourceClaimTemplate>::default_namespaced(runtime::connect(None).await?);
+    let stored = templates.create(&PostParams { dry_run: true, ..Default::default() }, &trial).await;
+    let stored = stored
+        .map_err(|error| format!("cannot try a request for a share: {}", kubelet_plugin::describe(&error)))?;
+    let requests = stored.spec.spec.devices.into_iter().flat_map(|devices| devices.requests).flatten();
+    match requests.filter_map(|request| request.exactly?.capacity).next() {
+        Some(_) => Ok(()),
+        None => Err("consumableShares is set, but the cluster's feature gate DRAConsumableCapacity is off, so a request for \
+                     part of a GPU would take all of it. Turn that gate on, or remove the value"
+            .into()),
+    }
+}

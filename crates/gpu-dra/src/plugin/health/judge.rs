@@ -1,0 +1,352 @@
+//! Turns what the GPUs and the kernel log show into faults, and lifts those that are over.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kubelet_plugin::Events;
+use nvidia::{Gpu, NvmlError, Placement, RecoveryAction, Remap, Sentinel, Sign};
+
+use super::Register;
+use super::xid_log::{LoggedXid, XidLog};
+use crate::cli::HealthOptions;
+use crate::devices::{Site, gpu_name};
+use crate::faults::{Cause, Fault, Faults, RECOVERY_ACTION_CHANGED, REMAP_FAILED};
+use crate::node::Node;
+use crate::plugin::Metrics;
+use crate::wishes::{REPAIRED, Wishes};
+
+/// A workload that keeps crashing must not flood the API server.
+const EVENT_INTERVAL: Duration = Duration::from_secs(300);
+
+/// The recovery action of each GPU that has just answered, if its driver has one. By UUID.
+type Answers = BTreeMap<String, Option<RecoveryAction>>;
+
+pub struct Judge {
+    register: Register,
+    log: XidLog,
+    /// The XIDs that make devices unschedulable.
+    xids: BTreeSet<u64>,
+    follows_recovery_action: bool,
+    node_name: String,
+    events: Events,
+    metrics: Arc<Metrics>,
+    faults: Faults,
+    /// The faults that have no Event yet.
+    news: Vec<Fault>,
+    /// By GPU. Only a later scan can show that a fault is over.
+    raised_at: HashMap<String, Instant>,
+    /// Each GPU's last XID that is fatal only if a recovery action follows, and when that came.
+    suspects: HashMap<String, (u64, Instant)>,
+    said_at: HashMap<String, Instant>,
+}
+
+/// What one round goes by.
+pub struct Round<'a> {
+    /// The scan that the watch began with.
+    pub watched: &'a Node,
+    /// The latest scan of the same load of the driver. Without one every GPU fails, and none is at fault.
+    pub latest: Option<&'a Node>,
+    pub wishes: Wishes,
+}
+
+impl Judge {
+    pub fn new(
+        mut register: Register,
+        options: &HealthOptions,
+        node_name: String,
+        events: Events,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let loaded = register.load().inspect_err(|cause| {
+            let message = format!(
+                "{} is unreadable, so the faults are taken anew from the kernel log and the GPUs: {cause}",
+                register.path.display()
+            );
+            events.warn("FaultsDamaged", &message);
+        });
+        register.is_saved = loaded.is_ok();
+        if options.xids().is_empty() {
+            events.warn(
+                "GpuUnwatched",
+                "no XID makes a GPU unhealthy, since health.xids (--unhealthy-xids) is none",
+            );
+        }
+        let progress_file = register.path.with_file_name("kernel-log.json");
+        let faults = register.faults.borrow().clone();
+        Self {
+            log: XidLog::new(options.kmsg_path.clone(), progress_file, loaded.is_ok()),
+            xids: options.xids(),
+            follows_recovery_action: options.follows_recovery_action(),
+            faults,
+            register,
+            node_name,
+            events,
+            metrics,
+            news: Vec::new(),
+            raised_at: HashMap::new(),
+            suspects: HashMap::new(),
+            said_at: HashMap::new(),
+        }
+    }
+
+    /// No GPU is watched for now, so any may be reset unseen.
+    pub fn note_gap(&mut self) {
+        self.log.note_gap();
+    }
+
+    /// Nothing is stored unless `is_owner` still holds afterwards.
+    pub fn judge(
+        &mut self,
+        signs: Vec<Sign>,
+        round: &Round<'_>,
+        sentinel: Option<&mut Sentinel>,
+        is_owner: impl FnOnce() -> bool,
+    ) {
+        let answer = |sign: &Sign| match sign {
+            Sign::Pulse(gpu, Ok(action)) => Some((gpu.clone(), *action)),
+            _ => None,
+        };
+        let answers: Answers = signs.iter().filter_map(answer).collect();
+        let has_log = self.read_log(round, &answers, sentinel);
+        signs.into_iter().for_each(|sign| self.heed(sign, round, has_log));
+        self.heed_recovery_actions(round, &answers);
+        if let Some(latest) = round.latest {
+            self.heed_scan(latest, round);
+            self.lift(latest, &answers, &round.wishes);
+        }
+        if is_owner() {
+            self.register.store(&self.faults);
+            if self.register.is_saved {
+                self.log.save();
+            }
+        }
+        for fault in std::mem::take(&mut self.news) {
+            if self.faults.iter().any(|kept| kept.cause == fault.cause) {
+                let action = answers.get(&fault.site.gpu).copied().flatten();
+                self.events.warn("GpuUnhealthy", &self.describe(&fault, action));
+            }
+        }
+    }
+
+    /// Returns whether the log can be read.
+    fn read_log(
+        &mut self,
+        round: &Round<'_>,
+        answers: &Answers,
+        mut sentinel: Option<&mut Sentinel>,
+    ) -> bool {
+        let node = round.latest.unwrap_or(round.watched);
+        let read = self.log.read(&node.boot_id, &round.wishes.repaired);
+        if let Err(cause) = &read {
+            let path = self.log.source.display();
+            let message = format!("XIDs may go unnoticed: cannot read the kernel log {path}: {cause}");
+            self.warn_rarely("GpuUnwatched", message);
+        }
+        let gpu_of = |xid: &LoggedXid| {
+            let mut gpus = node.inventory.gpus.iter().chain(&node.unresponsive);
+            gpus.find(|gpu| gpu.pci_address.is_some_and(|address| address.to_string() == xid.address))
+        };
+        self.log.note_unwatched(|xid| gpu_of(xid).is_none());
+        // Only a GPU that answers can tell its recovery action, or where a new instance is.
+        let is_due = |xid: &LoggedXid| {
+            let needs_an_answer = xid.is_replayed || xid.instance_id.is_some();
+            gpu_of(xid).is_some_and(|gpu| !needs_an_answer || answers.contains_key(&gpu.uuid))
+        };
+        for xid in self.log.take(is_due) {
+            let Some(gpu) = gpu_of(&xid) else { continue };
+            self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, xid.code, xid.count);
+            if xid.is_replayed && !self.still_stands(&xid, gpu, answers, &round.wishes) {
+                continue;
+            }
+            let locate = |id| {
+                let known = gpu.mig.instances.iter().find(|instance| instance.id == id);
+                let asked = sentinel.as_mut().and_then(|sentinel| sentinel.locate(&gpu.uuid, id));
+                asked.or(known.map(|instance| instance.placement))
+            };
+            let placement = xid.instance_id.and_then(locate);
+            self.heed_xid(gpu, placement, xid.code, round);
+        }
+        read.is_ok()
+    }
+
+    /// Whether no reset or repair has followed a replayed XID.
+    fn still_stands(&self, xid: &LoggedXid, gpu: &Gpu, answers: &Answers, wishes: &Wishes) -> bool {
+        let repairs = wishes.repairs_of(&gpu_name(gpu), &gpu.uuid);
+        let is_unrepaired = repairs.iter().all(|entry| xid.earlier_repairs.contains(entry));
+        (self.xids.contains(&xid.code) || may_be_fatal(xid.code))
+            && answers.get(&gpu.uuid).copied().flatten().map_or(is_unrepaired, RecoveryAction::is_a_fault)
+    }
+
+    fn heed(&mut self, sign: Sign, round: &Round<'_>, has_log: bool) {
+        match sign {
+            Sign::Pulse(_, Ok(_)) => {}
+            Sign::Pulse(gpu, Err(error)) => {
+                if let Some(gpu) = round.watched.inventory.gpu(&gpu).filter(|_| round.latest.is_some()) {
+                    self.raise(gpu, None, cause_of(&error));
+                }
+            }
+            Sign::Xid { gpu, code, placement } => {
+                let Some(gpu) = round.watched.inventory.gpu(&gpu) else { return };
+                // The log has each XID once, and NVML may have none or one for each channel.
+                if !has_log {
+                    self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, code, 1);
+                }
+                self.heed_xid(gpu, placement, code, round);
+            }
+            Sign::Deaf(cause) => self.warn_rarely("GpuUnwatched", format!("XIDs may go unnoticed: {cause}")),
+        }
+    }
+
+    fn heed_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
+        match code {
+            // Also logged when the action goes back to none. The probe reads the action itself.
+            RECOVERY_ACTION_CHANGED => {}
+            _ if self.xids.contains(&code) => self.raise_xid(gpu, placement, code, round),
+            _ => {
+                self.suspects.extend(may_be_fatal(code).then(|| (gpu.uuid.clone(), (code, Instant::now()))));
+                let unless = if may_be_fatal(code) { ", unless the driver asks for a recovery" } else { "" };
+                self.warn_rarely(
+                    "GpuXid",
+                    format!("{} reported XID {code}, and stays on offer{unless}", gpu_name(gpu)),
+                );
+            }
+        }
+    }
+
+    fn heed_recovery_actions(&mut self, round: &Round<'_>, answers: &Answers) {
+        self.suspects.retain(|_, (_, at)| at.elapsed() < EVENT_INTERVAL);
+        for gpu in &round.watched.inventory.gpus {
+            let action = answers.get(&gpu.uuid).copied().flatten();
+            let Some(action) = action.filter(|action| *action != RecoveryAction::NONE) else { continue };
+            if !(action.is_a_fault() && self.follows_recovery_action) {
+                self.warn_rarely("GpuXid", format!("{} stays on offer, though {action}", gpu_name(gpu)));
+            } else if !self.has_xid_fault(gpu, |_| true) {
+                let code = self.suspects.remove(&gpu.uuid).map_or(RECOVERY_ACTION_CHANGED, |(code, _)| code);
+                self.raise_xid(gpu, None, code, round);
+            }
+        }
+    }
+
+    fn heed_scan(&mut self, latest: &Node, round: &Round<'_>) {
+        for gpu in &latest.unresponsive {
+            if let Some(error) = latest.inventory.silent.get(&gpu.index) {
+                self.raise(gpu, None, cause_of(error));
+            }
+        }
+        // Its XID may be from an earlier boot.
+        for gpu in latest.inventory.gpus.iter().filter(|gpu| gpu.remap == Some(Remap::Failed)) {
+            if self.xids.contains(&REMAP_FAILED) && !self.has_xid_fault(gpu, |code| code == REMAP_FAILED) {
+                self.raise_xid(gpu, None, REMAP_FAILED, round);
+            }
+        }
+    }
+
+    fn has_xid_fault(&self, gpu: &Gpu, is_wanted: impl Fn(u64) -> bool) -> bool {
+        let whole = Site::whole(&gpu.uuid);
+        self.faults.iter().any(|fault| fault.site == whole && fault.cause.xid().is_some_and(&is_wanted))
+    }
+
+    fn raise_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
+        let repairs = round.wishes.repairs_of(&gpu_name(gpu), &gpu.uuid);
+        self.raise(
+            gpu,
+            placement,
+            Cause::of_xid(code, &self.xids, round.watched.driver_load.clone(), repairs),
+        );
+    }
+
+    fn raise(&mut self, gpu: &Gpu, placement: Option<Placement>, cause: Cause) {
+        let since = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
+        let fault =
+            Fault { site: Site { gpu: gpu.uuid.clone(), placement }, name: gpu_name(gpu), since, cause };
+        if self.faults.raise(fault.clone()) {
+            self.raised_at.insert(gpu.uuid.clone(), Instant::now());
+            self.news.push(fault);
+        }
+    }
+
+    fn lift(&mut self, node: &Node, answers: &Answers, wishes: &Wishes) {
+        let mut obstacles = Vec::new();
+        let is_over = |fault: &mut Fault| {
+            let Some(gpu) = node.inventory.gpu(&fault.site.gpu) else { return false };
+            let (name, xid) = (gpu_name(gpu), fault.cause.xid());
+            let is_listed =
+                xid.is_some_and(|code| code != RECOVERY_ACTION_CHANGED && self.xids.contains(&code));
+            // A faulty GPU answers too, so an XID needs more than that.
+            if let Cause::Xid { driver_load, earlier_repairs, .. } = &mut fault.cause {
+                let repairs = wishes.repairs_of(&name, &gpu.uuid);
+                earlier_repairs.retain(|entry| repairs.contains(entry));
+                let is_unrepaired = repairs.iter().all(|entry| earlier_repairs.contains(entry));
+                if is_listed && *driver_load == node.driver_load && is_unrepaired {
+                    return false;
+                }
+            }
+            let is_scan_older = self.raised_at.get(&gpu.uuid).is_some_and(|at| node.seen_at <= *at);
+            let Some(action) = answers.get(&gpu.uuid).filter(|_| !is_scan_older) else { return false };
+            let action = action.filter(|action| self.follows_recovery_action && action.is_a_fault());
+            let obstacle = match (action, gpu.remap) {
+                // The fault's own Event has said that.
+                (Some(_), _) if xid.is_some() && !is_listed => return false,
+                (Some(action), _) => action.to_string(),
+                _ if xid.is_some_and(|code| !is_listed && !comes_from_action(code)) => return true,
+                (_, Some(Remap::Untold)) if xid == Some(REMAP_FAILED) => {
+                    "its row remaps can't be checked while it has partitions; remove them".into()
+                }
+                (_, Some(Remap::Settled | Remap::Untold)) => return true,
+                (_, Some(Remap::Pending)) => "a row remap is pending; reset the GPU, or reboot".into(),
+                (_, Some(Remap::Failed)) => "a row remap has failed; replace the GPU".into(),
+                (_, None) => "it does not tell the state of its row remaps".into(),
+            };
+            obstacles.push(format!("{name} answers, but stays off offer: {obstacle}"));
+            false
+        };
+        for Fault { name, cause, .. } in self.faults.lift(is_over) {
+            self.events.note("GpuRecovered", &format!("{name} has recovered from this: {cause}"));
+        }
+        obstacles.into_iter().for_each(|obstacle| self.warn_rarely("GpuUnhealthy", obstacle));
+    }
+
+    fn describe(&self, Fault { site, name, since, cause }: &Fault, action: Option<RecoveryAction>) -> String {
+        let part =
+            site.placement.map(|at| format!("the partition at slice {} of ", at.start)).unwrap_or_default();
+        let action = action.filter(|action| action.is_a_fault());
+        let asked = action.map(|action| format!(", and {action}")).unwrap_or_default();
+        let remedy = match cause.xid() {
+            Some(code) if code != RECOVERY_ACTION_CHANGED && self.xids.contains(&code) => format!(
+                "It returns after a reboot or a driver reload, or after a reset with: kubectl annotate --overwrite node {} {REPAIRED}={name}@{}",
+                self.node_name,
+                since.0.as_second()
+            ),
+            Some(_) => "It returns when that is done".into(),
+            None => "It returns when it answers again".into(),
+        };
+        format!("{part}{name} is off offer: {cause}{asked}. {remedy}")
+    }
+
+    pub fn warn_rarely(&mut self, reason: &str, message: String) {
+        self.said_at.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
+        if !self.said_at.contains_key(&message) {
+            self.events.warn(reason, &message);
+            self.said_at.insert(message, Instant::now());
+        }
+    }
+}
+
+/// A context switch timeout, and NVLink 5's errors, are often harmless.
+fn may_be_fatal(xid: u64) -> bool {
+    matches!(xid, 109 | 144..=150)
+}
+
+fn comes_from_action(xid: u64) -> bool {
+    xid == RECOVERY_ACTION_CHANGED || may_be_fatal(xid)
+}
+
+fn cause_of(error: &NvmlError) -> Cause {
+    match error {
+        NvmlError::Hung(_) | NvmlError::Stuck => Cause::Hung,
+        other => Cause::Lost(other.to_string()),
+    }
+}

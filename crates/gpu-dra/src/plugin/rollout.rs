@@ -1,0 +1,72 @@
+//! Halts a rollout whose new pod would take the node's GPUs away.
+//!
+//! The DaemonSet keeps the old pod until the new one is ready, and ready means registered. So the new pod does
+//! not register while it lacks a usable driver and the old one still serves GPUs.
+
+use std::path::Path;
+use std::time::Duration;
+
+use kubelet_plugin::{Events, Publisher};
+use tokio::sync::{oneshot, watch};
+
+use crate::Fatal;
+use crate::cli::{NodeOptions, PluginOptions};
+use crate::faults::Faults;
+use crate::news::News;
+use crate::node::{Scanner, Unavailable};
+use crate::wishes::Wishes;
+
+const RETRY: Duration = Duration::from_secs(3);
+
+/// Gives the scanner back when this pod may go on. Until then it has changed no CDI spec.
+pub async fn wait_for_a_driver(
+    options: &PluginOptions,
+    mut scanner: Scanner,
+    publisher: &Publisher,
+    faults: &watch::Receiver<Faults>,
+    events: &Events,
+) -> Result<Scanner, Fatal> {
+    let (directory, mut reported) = (options.plugin_directory(), News::default());
+    while !options.force_rollout && has_a_peer(&directory) && publisher.has_devices().await != Ok(false) {
+        let wishes = Wishes::stored(&directory.join("wishes.json"));
+        if wishes.maintenance.is_some() {
+            break;
+        }
+        scanner.exclude(&wishes.excluded);
+        let (node, has_faults) = (options.node.clone(), faults.borrow().iter().next().is_some());
+        // Not a blocking task, for which a stopping process would wait while NVML hangs.
+        let (done, outcome) = oneshot::channel();
+        std::thread::Builder::new()
+            .spawn(move || drop(done.send((obstacle(&node, &mut scanner, has_faults), scanner))))?;
+        let cause;
+        (cause, scanner) = outcome.await?;
+        let Some(cause) = cause else { break };
+        let message = format!(
+            "the rollout halts here, and the earlier pod keeps serving: the new one finds no usable driver at the \
+             host's {} (Helm value nvidiaDriverRoot). Correct the values, or set kubeletPlugin.forceRollout. {cause}",
+            options.node.host_driver_root().display()
+        );
+        reported.among(vec![message]).for_each(|message| events.warn("RolloutHalted", message));
+        tokio::time::sleep(RETRY).await;
+    }
+    Ok(scanner)
+}
+
+fn has_a_peer(directory: &Path) -> bool {
+    let sockets = crate::rivals::live_sockets(directory).unwrap_or_default();
+    sockets.iter().any(|socket| socket.ends_with("@plugin.sock"))
+}
+
+fn obstacle(options: &NodeOptions, scanner: &mut Scanner, has_faults: bool) -> Option<String> {
+    // A saved volume would hide a wrong root until the next driver upgrade.
+    if options.search().find().is_err_and(|not_found| not_found.other_version.is_none()) {
+        return Some("That directory has none of the driver's files".into());
+    }
+    let cause = match scanner.look().node {
+        // A faulty GPU can keep NVML from starting, and the new release may be the one that copes.
+        Err(Unavailable::Nvml(..)) if has_faults => return None,
+        Ok(node) if node.inventory.gpus.is_empty() && !has_faults => "NVML shows no usable GPU".into(),
+        other => other.and_then(|node| node.check_has_cuda()).err()?.to_string(),
+    };
+    Some(format!("The cause: {cause}"))
+}

@@ -1,0 +1,58 @@
+//! Whether a GPU's firmware answers, and what the driver says that the GPU needs.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use nvml_wrapper::Device;
+use nvml_wrapper::error::NvmlError;
+
+use super::errors::{describe, is_unsupported};
+use super::raw;
+use crate::RecoveryAction;
+
+type Answer = Result<Option<RecoveryAction>, String>;
+/// A GPU's last answer, and when it came. The lock is held during a probe.
+type Latest = Arc<Mutex<Option<(Instant, Answer)>>>;
+type Call = fn(&Device<'_>) -> Result<(), NvmlError>;
+
+/// The first that a card supports is its probe. The first two need the firmware, and the last only the kernel module.
+const CALLS: [(&str, Call); 3] = [
+    ("nvmlDeviceGetEccMode", |gpu| gpu.is_ecc_enabled().map(drop)),
+    ("nvmlDeviceGetPcieReplayCounter", |gpu| gpu.pcie_replay_counter().map(drop)),
+    ("nvmlDeviceGetMemoryInfo", |gpu| raw::total_memory(gpu).map(drop)),
+];
+
+/// A call that times out logs XID 119, and three of those mark a GPU for reset. So a request that comes
+/// during a probe gets that probe's answer.
+pub(super) fn probe(gpu: &Device<'_>, index: u32) -> Answer {
+    static GPUS: Mutex<BTreeMap<u32, Latest>> = Mutex::new(BTreeMap::new());
+    let asked_at = Instant::now();
+    let latest = GPUS.lock().unwrap_or_else(PoisonError::into_inner).entry(index).or_default().clone();
+    let mut latest = latest.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, answer)) = latest.as_ref().filter(|(at, _)| *at > asked_at) {
+        return answer.clone();
+    }
+    let answer = ask(gpu);
+    *latest = Some((Instant::now(), answer.clone()));
+    answer
+}
+
+fn ask(gpu: &Device<'_>) -> Answer {
+    let is_not_offered = |error: &NvmlError| {
+        is_unsupported(error) || matches!(error, NvmlError::InvalidArg | NvmlError::NoPermission)
+    };
+    let action = match raw::recovery_action(gpu) {
+        Err(error) if is_not_offered(&error) => None,
+        other => other.map_err(|error| describe("nvmlDeviceGetFieldValues", &error))?,
+    };
+    // Its firmware may be dead, and the answer is known already.
+    if action.is_some_and(RecoveryAction::is_a_fault) {
+        return Ok(action);
+    }
+    let mut answers = CALLS.iter().map(|(name, call)| (name, call(gpu)));
+    match answers.find(|(_, answer)| !answer.as_ref().is_err_and(is_not_offered)) {
+        Some((name, Err(error))) => Err(describe(name, &error)),
+        _ => Ok(action),
+    }
+}

@@ -1,0 +1,36 @@
+//! What the driver says must be done about a GPU.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// NVML's field 230, from driver 565.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecoveryAction(pub(crate) u32);
+
+impl RecoveryAction {
+    /// Nothing must be done.
+    pub const NONE: Self = Self(0);
+    const RECOVER_IMEX_DOMAIN: Self = Self(5);
+
+    /// Whether the GPU itself is unfit for new work until that is done.
+    pub fn is_a_fault(self) -> bool {
+        ![Self::NONE, Self::RECOVER_IMEX_DOMAIN].contains(&self)
+    }
+}
+
+impl fmt::Display for RecoveryAction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let action = match self.0 {
+            0 => "nothing",
+            1 => "a reset of the GPU",
+            2 | 7 => "a reboot",
+            3 => "the end of its peer-to-peer jobs",
+            4 => "a reset of the GPU after its jobs",
+            5 => "a recovery of the IMEX domain",
+            6 => "a reset of its PCIe bus",
+            unknown => return write!(f, "the driver asks for recovery action {unknown}"),
+        };
+        write!(f, "the driver asks for {action}")
+    }
+}
