@@ -28,11 +28,11 @@ rules:
   # To write each prepared device's UUID. Kubernetes 1.36 and later ask for the second rule too.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status]
-    verbs: [patch]
+    verbs: [update]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/driver]
     resourceNames: [gpu.nvidia.com]
-    verbs: ["associated-node:patch"]
+    verbs: ["associated-node:update"]
   # For its own node's UID, annotations and clique label.
   - apiGroups: [""]
     resources: [nodes]
@@ -487,6 +487,27 @@ spec:
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  labels:
+    app.kubernetes.io/instance: gpu-dra
+    app.kubernetes.io/name: gpu-dra
+    app.kubernetes.io/version: 0.1.0
+  name: gpu-dra-uninstall
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices], operations: [DELETE]}
+  matchConditions:
+    - name: is-the-hook
+      expression: request.userInfo.username == 'system:serviceaccount:gpu-dra:gpu-dra-uninstall'
+  validations:
+    - expression: oldObject.spec.driver == 'gpu.nvidia.com' && !has(oldObject.spec.nodeName)
+      message: the uninstall may delete only the IMEX pools of gpu.nvidia.com
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpu-dra-own-node
@@ -496,4 +517,16 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: gpu-dra-own-node
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: gpu-dra
+    app.kubernetes.io/name: gpu-dra
+    app.kubernetes.io/version: 0.1.0
+  name: gpu-dra-uninstall
+spec:
+  policyName: gpu-dra-uninstall
   validationActions: [Deny]

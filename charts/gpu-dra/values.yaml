@@ -70,8 +70,8 @@ enforcement:
 admissionPolicy:
   enabled: true
 
-# Where the Go driver has its MPS Deployments, each of which is deleted after its claim. With MPS on, Helm finds
-# them by itself, but `helm template` can't.
+# Where the Go driver has its MPS Deployments, each of which is deleted after its claim. Helm finds them
+# by itself, but `helm template` can't.
 goDriverNamespace: ""
 
 uninstall:

@@ -131,7 +131,7 @@ The next three features have rights that only the admission policy can confine t
 {{- define "gpu-dra.goDriverNamespaces" -}}
 {{- if .Values.admissionPolicy.enabled }}
 {{- $namespaces := compact (list .Values.goDriverNamespace) }}
-{{- if and (include "gpu-dra.mps" .) (not $namespaces) }}
+{{- if not $namespaces }}
 {{- range (lookup "apps/v1" "Deployment" "" "").items }}
 {{- $isPrivileged := dig "spec" "template" "spec" "hostPID" false . }}
 {{- if and $isPrivileged (hasPrefix "mps-control-daemon-" .metadata.name) }}
@@ -183,4 +183,20 @@ securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
   seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* A ValidatingAdmissionPolicy up to its spec, after its binding. Takes the root context and the end of its name. */}}
+{{- define "gpu-dra.policy" -}}
+{{- $name := printf "%s-%s" (include "gpu-dra.fullname" (first .)) (last .) }}
+{{- $metadata := dict "name" $name "labels" (include "gpu-dra.labels" (first .) | fromYaml) -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- toYaml $metadata | nindent 2 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- toYaml $metadata | nindent 2 }}
 {{- end }}

@@ -39,9 +39,9 @@ volumes:
   {{- end }}
 {{- end }}
 
-{{/* On the MPS pod, it tells the plugin that the pod is outdated. On the plugin's, it makes it check at once. */}}
+{{/* It tells the plugin whether an MPS pod is outdated. A change restarts the plugin, which then checks at once. */}}
 {{- define "gpu-dra.mpsChecksum" -}}
 {{- if include "gpu-dra.mps" . -}}
-checksum/mps-pod: {{ list (include "gpu-dra.mpsPod" .) (include "gpu-dra.labels" .) | toJson | sha256sum | trunc 16 | quote }}
+{{- list (include "gpu-dra.mpsPod" .) (include "gpu-dra.labels" .) | toJson | sha256sum | trunc 16 }}
 {{- end }}
 {{- end }}

@@ -17,7 +17,7 @@
   (list (dig "webhook" "enabled" false $values)
     "webhook.enabled: there is no webhook. Check manifests with `gpu-dra validate`")
   (list (dig "kubeletPlugin" "networkPolicy" "enabled" false $values)
-    "kubeletPlugin.networkPolicy.enabled: this chart makes no NetworkPolicy. Write one that allows the API server and the metrics port")
+    "kubeletPlugin.networkPolicy.enabled: this chart makes no NetworkPolicy. Write one that allows the API server and both metrics ports")
   (list (dig "controller" "networkPolicy" "enabled" false $values)
     "controller.networkPolicy.enabled: this chart makes no NetworkPolicy. Write one that allows the API server")
   (list (and $values.imex.enabled (dig "controller" "containers" "computeDomain" "resources" "" $values))

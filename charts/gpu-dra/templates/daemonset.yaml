@@ -39,6 +39,7 @@
   "UNHEALTHY_XIDS" (join "," (.Values.health).xids)
   "FORCE_ROLLOUT" $plugin.forceRollout
   "MPS_DAEMONSET" (include "gpu-dra.replacesMpsPods" . | empty | ternary "" (printf "%s/%s-mps" (include "gpu-dra.namespace" .) (include "gpu-dra.fullname" .)))
+  "MPS_POD_CHECKSUM" (include "gpu-dra.mpsChecksum" .)
   "MPS_SHARE_ACROSS_NAMESPACES" .Values.mps.shareAcrossNamespaces
   "REMOVE_DEVICE_PLUGIN_RESOURCES" (include "gpu-dra.removesResources" . | empty | not)
   "GO_DRIVER_NAMESPACES" (include "gpu-dra.goDriverNamespaces" .)
@@ -81,7 +82,7 @@ spec:
   template:
     metadata:
       labels: {{- merge (include "gpu-dra.pluginSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) | toYaml | nindent 8 }}
-      {{- with merge (include "gpu-dra.mpsChecksum" . | fromYaml) ($plugin.podAnnotations | default dict) }}
+      {{- with $plugin.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:

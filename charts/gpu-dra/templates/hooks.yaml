@@ -57,7 +57,7 @@ spec:
       restartPolicy: Never
       serviceAccountName: {{ $name }}
       {{- $placement := pick $.Values.controller "nodeSelector" "affinity" }}
-      {{- $_ := set $placement "tolerations" (concat $.Values.controller.tolerations $.Values.kubeletPlugin.tolerations) }}
+      {{- $_ := set $placement "tolerations" (concat ($.Values.controller.tolerations | default list) ($.Values.kubeletPlugin.tolerations | default list)) }}
       {{- include "gpu-dra.podSettings" (list $ $placement) | trim | nindent 6 }}
       containers:
         - name: hook

@@ -15,6 +15,7 @@ spec:
     metadata:
       # Enforcement exempts the pods that have the plugin's name and instance.
       labels: {{- merge (include "gpu-dra.mpsSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) | toYaml | nindent 8 }}
-      annotations: {{- include "gpu-dra.mpsChecksum" . | nindent 8 }}
+      annotations:
+        checksum/mps-pod: {{ include "gpu-dra.mpsChecksum" . | quote }}
     spec: {{- include "gpu-dra.mpsPod" . | nindent 6 }}
 {{- end }}

@@ -1,11 +1,6 @@
 {{- /* Only Kubernetes 1.34 has placeholders. Without device taints, nothing in a slice can keep a class off them. */}}
-{{- if and .Values.admissionPolicy.enabled (include "gpu-dra.shares" .) (semverCompare "<1.35.0-0" .Capabilities.KubeVersion.Version) }}
-{{- $name := printf "%s-placeholders" (include "gpu-dra.fullname" .) -}}
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: {{ $name }}
-  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+{{- if and .Values.admissionPolicy.enabled (include "gpu-dra.shares" .) }}
+{{ include "gpu-dra.policy" (list . "placeholders") }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -21,13 +16,4 @@ spec:
         a placeholder of gpu.nvidia.com is no GPU, and can't be allocated. Have the DeviceClass select
         device.attributes['gpu.nvidia.com'].type == 'gpu' or 'mig'
       reason: Forbidden
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: {{ $name }}
-  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
-spec:
-  policyName: {{ $name }}
-  validationActions: [Deny]
 {{- end }}

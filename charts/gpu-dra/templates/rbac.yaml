@@ -27,11 +27,11 @@ rules:
   # To write each prepared device's UUID. Kubernetes 1.36 and later ask for the second rule too.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status]
-    verbs: [patch]
+    verbs: [update]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/driver]
     resourceNames: [gpu.nvidia.com]
-    verbs: ["associated-node:patch"]
+    verbs: ["associated-node:update"]
   # For its own node's UID, annotations and clique label.
   - apiGroups: [""]
     resources: [nodes]

@@ -52,7 +52,7 @@ pub enum Rivalry {
     Starting { pod: String },
     #[error("a device plugin had it, and may only be restarting")]
     Away,
-    #[error("a device plugin may have it, since the kubelet's device-plugins directory can't be listed: {0}")]
+    #[error("a device plugin may have it, since {0}")]
     Unknown(String),
 }
 

@@ -161,6 +161,11 @@ pub struct Refuse {
 }
 
 impl Refuse {
+    /// Whether a hook with these arguments is one.
+    pub fn is_in(arguments: &[String]) -> bool {
+        arguments.get(1).is_some_and(|command| command == "refuse")
+    }
+
     /// The arguments for a CDI spec, from `argv[0]` on.
     pub fn to_arguments(&self) -> Vec<String> {
         [PROGRAM, "refuse", &self.reason].map(String::from).into()

@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::resource::v1::{
-    AllocatedDeviceStatus, DeviceAllocationResult, DeviceRequestAllocationResult, ResourceClaim,
-};
-use kube::api::{ListParams, Patch, PatchParams};
+use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceRequestAllocationResult, ResourceClaim};
+use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::{ClaimRef, describe};
+use crate::{ClaimRef, DeviceStatus, describe, device_status};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -87,46 +84,11 @@ impl Claims {
         &self,
         claim: &ClaimRef,
         driver: &str,
-        devices: Vec<AllocatedDeviceStatus>,
+        devices: Vec<DeviceStatus>,
     ) -> Result<(), ClaimError> {
-        let found = self.read(claim).await?;
-        if found.uid().as_ref() != Some(&claim.uid) {
-            return Err(ClaimError::Missing);
-        }
-        let version = found.resource_version();
-        let stored = found.status.and_then(|status| status.devices).unwrap_or_default();
-        let own = stored.iter().enumerate().filter(|(_, entry)| entry.driver == driver);
-        if own.clone().map(|(_, entry)| entry).eq(&devices) {
-            return Ok(());
-        }
-        // An apply would encode the claim's opaque parameters anew, which the server takes for a change to its
-        // spec, and a merge patch would rewrite other drivers' entries.
-        let mut steps = vec![json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version})];
-        steps.extend(stored.is_empty().then(|| json!({"op": "add", "path": "/status/devices", "value": []})));
-        steps.extend(
-            own.rev().map(|(at, _)| json!({"op": "remove", "path": format!("/status/devices/{at}")})),
-        );
-        steps.extend(
-            devices.iter().map(|entry| json!({"op": "add", "path": "/status/devices/-", "value": entry})),
-        );
-        let steps =
-            serde_json::from_value(steps.into()).map_err(|cause| ClaimError::Refused(cause.to_string()))?;
-        let (patch, api) = (
-            Patch::<()>::Json(steps),
-            Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace),
-        );
-        let as_driver = PatchParams { field_manager: Some(driver.into()), ..Default::default() };
-        match tokio::time::timeout(self.patience, api.patch_status(&claim.name, &as_driver, &patch)).await {
-            Ok(Ok(_)) => Ok(()),
-            Ok(Err(kube::Error::Api(status))) if is_absence_of(claim, &status) => Err(ClaimError::Missing),
-            Ok(Err(kube::Error::Api(status)))
-                if status.code < 500 && ![404, 409, 429].contains(&status.code) =>
-            {
-                Err(ClaimError::Refused(status.message))
-            }
-            Ok(Err(error)) => Err(ClaimError::Unreachable(describe(&error))),
-            Err(_) => Err(ClaimError::Unreachable("no answer in time".into())),
-        }
+        let written =
+            tokio::time::timeout(self.patience, device_status::write(&self.client, claim, driver, devices));
+        written.await.unwrap_or_else(|_| Err(ClaimError::Unreachable("no answer in time".into())))
     }
 
     /// The devices of one pool that any claim has been given, each with that claim's name.
@@ -141,11 +103,14 @@ impl Claims {
         .await
     }
 
-    /// The namespace and name of each pod, or other user, of a claim with one of the driver's devices. It reads
+    /// The namespace and name of each pod, or other user, of a claim with a wanted device. It reads
     /// all claims too.
-    pub async fn users_of(&self, driver: &str) -> Result<Vec<String>, String> {
+    pub async fn users_of(
+        &self,
+        is_wanted: impl Fn(&DeviceRequestAllocationResult) -> bool,
+    ) -> Result<Vec<String>, String> {
         self.collect(|claim| {
-            let is_ours = results_of(claim).any(|result| result.driver == driver);
+            let is_ours = results_of(claim).any(&is_wanted);
             let users =
                 claim.status.iter().filter(|_| is_ours).flat_map(|status| &status.reserved_for).flatten();
             users.map(|user| format!("{}/{}", claim.namespace().unwrap_or_default(), user.name)).collect()

@@ -10,6 +10,7 @@
 mod claims;
 mod client;
 mod cri;
+mod device_status;
 mod driver;
 mod events;
 mod health;
@@ -25,6 +26,7 @@ mod sockets;
 pub use claims::{Allocation, ClaimError, Claims, PodRef};
 pub use client::{connect, connect_in_context, watch};
 pub use cri::RuntimeStatus;
+pub use device_status::DeviceStatus;
 pub use driver::{ClaimRef, Driver, PreparedDevice};
 pub use events::Events;
 pub use health::{DeviceHealth, Health};

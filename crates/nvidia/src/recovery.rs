@@ -11,11 +11,13 @@ pub struct RecoveryAction(pub(crate) u32);
 impl RecoveryAction {
     /// Nothing must be done.
     pub const NONE: Self = Self(0);
+    /// The driver has the field, and failed to read it.
+    pub const UNTOLD: Self = Self(u32::MAX);
     const RECOVER_IMEX_DOMAIN: Self = Self(5);
 
     /// Whether the GPU itself is unfit for new work until that is done.
     pub fn is_a_fault(self) -> bool {
-        ![Self::NONE, Self::RECOVER_IMEX_DOMAIN].contains(&self)
+        ![Self::NONE, Self::UNTOLD, Self::RECOVER_IMEX_DOMAIN].contains(&self)
     }
 }
 
@@ -29,6 +31,7 @@ impl fmt::Display for RecoveryAction {
             4 => "a reset of the GPU after its jobs",
             5 => "a recovery of the IMEX domain",
             6 => "a reset of its PCIe bus",
+            u32::MAX => return f.write_str("the driver does not tell whether it needs a recovery"),
             unknown => return write!(f, "the driver asks for recovery action {unknown}"),
         };
         write!(f, "the driver asks for {action}")

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::RUNTIME;
+use crate::{RUNTIME, protobuf};
 
 const SLICES: &str = "/apis/resource.k8s.io/v1/resourceslices";
 
@@ -180,7 +180,8 @@ impl ApiServer {
 
     async fn serve(self, request: Request<Incoming>) -> io::Result<Response<Body>> {
         let (head, body) = request.into_parts();
-        let body = serde_json::from_slice(&body.collect().await.map_err(io::Error::other)?.to_bytes());
+        let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
+        let body = protobuf::decode(&body).or_else(|| serde_json::from_slice(&body).ok());
         let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
         self.state().requests.push(format!("{} {path}", head.method));
         if query.contains("watch=true") {
@@ -210,7 +211,11 @@ impl ApiServer {
             let details = json!({"name": path.trim_end_matches("/status").rsplit('/').next().filter(|_| state.availability_of(path) == Availability::Up)});
             json!({"kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": path, "details": details})
         });
-        send(&chunks, &answer);
+        if head.headers.get("accept").is_some_and(|kind| kind.as_bytes().ends_with(b"protobuf")) {
+            let _ = chunks.send(Ok(Frame::data(protobuf::encode(&answer).into())));
+        } else {
+            send(&chunks, &answer);
+        }
         Ok(response)
     }
 }
@@ -253,6 +258,14 @@ impl State {
             Method::POST if query.contains("dryRun=All") => Ok(body),
             Method::POST if self.objects.contains_key(&path_of(path, &body)) => Err(StatusCode::CONFLICT),
             Method::POST => Ok(self.store(path, body)),
+            Method::PUT if let Some(path) = path.strip_suffix("/status") => {
+                let mut claim = self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND)?;
+                if version(&claim) != version(&body) {
+                    return Err(StatusCode::CONFLICT);
+                }
+                claim["status"]["devices"] = body["status"]["devices"].take();
+                Ok(self.store(path.rsplit_once('/').unwrap().0, claim))
+            }
             Method::PUT if version(&stored.clone()?) != version(&body) => Err(StatusCode::CONFLICT),
             Method::PUT => Ok(self.store(path.rsplit_once('/').unwrap().0, body)),
             // Server-side apply, for a node whose labels have no other manager.
@@ -260,17 +273,6 @@ impl State {
                 let mut node = stored?;
                 node["metadata"]["labels"] = body["metadata"]["labels"].take();
                 Ok(self.store("/api/v1/nodes", node))
-            }
-            Method::PATCH if path.contains("/resourceclaims/") => {
-                let path = path.strip_suffix("/status").ok_or(StatusCode::FORBIDDEN)?;
-                let mut claim = self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND)?;
-                let (before, refused) = (version(&claim), StatusCode::UNPROCESSABLE_ENTITY);
-                let steps: json_patch::Patch = serde_json::from_value(body).or(Err(refused))?;
-                json_patch::patch(&mut claim, &steps).or(Err(refused))?;
-                if version(&claim) != before {
-                    return Err(StatusCode::CONFLICT);
-                }
-                Ok(self.store(path.rsplit_once('/').unwrap().0, claim))
             }
             Method::DELETE => self.remove(path).ok_or(StatusCode::NOT_FOUND),
             _ => Err(StatusCode::METHOD_NOT_ALLOWED),

@@ -172,8 +172,9 @@ impl Host {
     }
 
     /// Has the kubelet's own state show this pod on the claim, of which it does not tell the plugin.
-    pub fn give_to_later_pod(&self, claim: &Claim, pod: &Pod) {
-        let entry = json!({"ClaimUID": claim.uid, "ClaimName": claim.name, "Namespace": claim.namespace, "PodUIDs": {&pod.uid: {}}});
+    pub fn give_to_later_pod(&self, claim: &Claim, pods: &[&Pod]) {
+        let pods = Value::from_iter(pods.iter().map(|pod| (&pod.uid, json!({}))));
+        let entry = json!({"ClaimUID": claim.uid, "ClaimName": claim.name, "Namespace": claim.namespace, "PodUIDs": pods});
         let state = json!({"Data": json!({"ClaimInfoStateList": [entry]}).to_string(), "Checksum": 1});
         crate::write(
             self.path("host").join(self.path("dra_manager_state").strip_prefix("/").unwrap()),

@@ -11,6 +11,7 @@ pub mod grpc;
 mod host;
 mod kubelet;
 mod plugin;
+mod protobuf;
 
 use std::fmt::Debug;
 use std::sync::LazyLock;

@@ -53,6 +53,7 @@ fn only_a_claim_grants_a_device_from_switching_on_to_switching_off() {
     the_host_and_exempt_pods_open_everything(&cluster);
     grants_and_denials_are_reported(&cluster);
     the_rules_need_no_plugin_and_outlive_an_upgrade(&mut cluster);
+    a_plugin_that_restarts_without_a_driver_guards_the_same(&cluster);
 
     switch_to(&mut cluster, "audit");
     an_audit_reports_and_denies_nothing(&cluster);
@@ -179,6 +180,15 @@ fn an_audit_reports_and_denies_nothing(cluster: &Cluster) {
         let blames = |line: &str| line.contains("unclaimed") && line.contains(&format!("pod=\"{pod}\""));
         assert!(!metrics.lines().any(blames), "{metrics}");
     }
+}
+
+fn a_plugin_that_restarts_without_a_driver_guards_the_same(cluster: &Cluster) {
+    cluster.simulate("fail", "--call nvmlInit --with unknown");
+    cluster.run("pkill -KILL -f '^[/a-z]*gpu-dra plugin'");
+    cluster.wait_for_log("nvmlInit");
+    cluster.wait_for_log("enforcement is active");
+    assert_eq!(ask(cluster, "stray", &format!("permitted {GUARDED}")), Devices::new());
+    cluster.simulate("repair", "");
 }
 
 fn flags(mode: &str) -> String {

@@ -167,11 +167,10 @@ fn the_go_drivers_release_hands_over_its_classes_and_a_running_pod() {
         .map(|(claim, node)| deployment(claim, node));
     let deployments = "kubectl -n kube-public get deployments -o jsonpath={.items[*].metadata.name}";
 
-    let flags = format!("{SIMULATED} --set mps.enabled=true");
-    cluster.start_install(&format!("{flags} --take-ownership --force-conflicts"));
+    cluster.start_install(&format!("{SIMULATED} --take-ownership --force-conflicts"));
     cluster.wait_for_log("the Go driver is still running");
     cluster.run("helm uninstall go-driver -n gpu-dra");
-    cluster.install(&flags);
+    cluster.install(SIMULATED);
     let owners = r#"kubectl get deviceclass gpu.nvidia.com mig.nvidia.com -o jsonpath='{..annotations.meta\.helm\.sh/release-name}'"#;
     assert_eq!(cluster.run(owners), "gpu-dra gpu-dra");
 

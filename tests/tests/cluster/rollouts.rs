@@ -125,5 +125,16 @@ fn an_upgrade_waits_for_no_mps_client_and_the_mps_pod_is_replaced_after_the_last
     assert_ne!(cluster.exec("mps-a", DAEMON_PID), "");
     assert_eq!(cluster.run(MPS_POD), new);
     cluster.delete_workloads();
+
+    // The plugin that stays checks when its container starts again.
+    let plugin = cluster.run(PLUGIN);
+    cluster.run(&format!("{UPGRADE} {flags},image.tag=typo"));
+    cluster.run("pkill -KILL -f '^[/a-z]*gpu-dra plugin'");
+    cluster.wait_for(&format!("kubectl -n gpu-dra logs {plugin} -c gpus --previous"), |_| true);
+    cluster.run(&format!("kubectl -n gpu-dra wait {plugin} --for condition=Ready"));
+    cluster.run("kubectl apply -f deploy/sharing/mps.yaml");
+    assert_ne!(cluster.exec("mps-a", DAEMON_PID), "");
+    assert_eq!(cluster.run(MPS_POD), new);
+    cluster.delete_workloads();
     cluster.assert_no_claim_is_left();
 }

@@ -32,7 +32,17 @@ fn it_fails_under_claims_and_then_leaves_nothing_but_on_a_node_that_it_cannot_re
     let refusal = cluster.run(&format!("! {UNINSTALL}"));
     assert_has(refusal, "without the plugin: default/mps-a, default/mps-b. Delete them");
     assert!(!can_open_an_unclaimed_gpu(&cluster));
+    cluster.run(
+        "helm rollback gpu-dra -n gpu-dra $(helm list -n gpu-dra --uninstalling --no-headers | cut -f3)",
+    );
+    assert_has(cluster.run("helm status gpu-dra -n gpu-dra"), "STATUS: deployed");
     cluster.run("kubectl delete pods mps-a mps-b");
+
+    let as_hook = "kubectl --as system:serviceaccount:gpu-dra:gpu-dra-uninstall --as-group system:masters";
+    let line = format!(
+        "! {as_hook} delete resourceslices --field-selector spec.nodeName=node-1 --dry-run=server 2>&1"
+    );
+    assert_has(cluster.run(&line), "may delete only the IMEX pools");
 
     // No kubelet runs its pods. The taint keeps the hook's own pod away.
     let taints = json!([{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}]);
@@ -49,14 +59,13 @@ fn it_fails_under_claims_and_then_leaves_nothing_but_on_a_node_that_it_cannot_re
     let report = cluster.run(UNINSTALL);
     let events = cluster.run("kubectl get events --field-selector reason=NotCleanedUp");
     cluster.run("kubectl delete node down; kubectl -n gpu-dra delete pods --field-selector spec.nodeName=down --force");
-    assert_has(
-        &report,
-        "1 of 2 nodes are clean\nnode down was not cleaned up: it could not be reached in time",
-    );
+    assert_has(&report, "1 of 2 nodes are clean");
+    assert_has(&report, "node down was not cleaned up: it could not be reached in time");
     assert_has(events, "node/down");
 
     assert!(can_open_an_unclaimed_gpu(&cluster));
-    assert_eq!(cluster.run(&format!("{FILES} ! -type s; kubectl get resourceslices -o name")), "");
+    assert_eq!(cluster.run(&format!("{FILES} ! -type s")), "");
+    cluster.wait_for("kubectl get resourceslices -o name", str::is_empty);
     assert!(!cluster.get("node node-1")["metadata"]["labels"].to_string().contains("nvidia.com/gpu.clique"));
     let left =
         "kubectl get clusterroles,clusterrolebindings,roles,serviceaccounts,jobs,pods -n gpu-dra -o name";
@@ -66,7 +75,7 @@ fn it_fails_under_claims_and_then_leaves_nothing_but_on_a_node_that_it_cannot_re
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
 fn forced_it_keeps_what_running_pods_need() {
-    let mut cluster = Cluster::with(SIMULATED);
+    let mut cluster = Cluster::with(&format!("{SIMULATED} --set controller.tolerations=null"));
     cluster.start_pod("a", |_| {});
     let uuids = cluster.uuids_in("a");
     cluster.forget_release();

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::{Error, HeldDevice, Preparer, Record};
 use crate::faults::Faults;
 use crate::node::Node;
+use crate::rivals::DevicePlugins;
 
 /// The health watch wakes the GPUs first, which takes up to 3 s for each.
 const FIRST_CHECK_LIMIT: Duration = Duration::from_secs(30);
@@ -25,7 +26,12 @@ pub enum Unusable {
 
 impl HeldDevice {
     /// A claim can tolerate a fault, to diagnose it. Admin access needs no healthy device.
-    pub(super) fn check(&self, faults: &Faults, node: Option<&Node>) -> Result<(), Unusable> {
+    pub(super) fn check(
+        &self,
+        faults: &Faults,
+        device_plugins: &DevicePlugins,
+        node: Option<&Node>,
+    ) -> Result<(), Unusable> {
         if self.admin_access {
             return Ok(());
         }
@@ -33,30 +39,32 @@ impl HeldDevice {
             return Err(Unusable::Unhealthy(self.name.clone(), fault.cause.to_string()));
         }
         // After a reboot, the kubelet is quicker than the fabric manager.
-        let unregistered = node.and_then(|node| node.unregistered.get(&self.uuid));
-        unregistered.map_or(Ok(()), |cause| Err(Unusable::NotNow(self.name.clone(), cause.clone())))
+        let unregistered = node.and_then(|node| node.unregistered.get(&self.uuid).cloned());
+        let contested = || Some(device_plugins.rivalry(node?.inventory.gpu(&self.uuid)?)?.to_string());
+        unregistered
+            .or_else(contested)
+            .map_or(Ok(()), |cause| Err(Unusable::NotNow(self.name.clone(), cause)))
     }
 }
 
 impl Preparer {
     pub(super) async fn check_devices(&self, record: &Record, node: &Arc<Node>) -> Result<(), Error> {
-        let gpus = || record.owned().filter_map(|device| Some((device, node.inventory.gpu(&device.uuid)?)));
-        let not_now = |device: &HeldDevice, cause: String| Unusable::NotNow(device.name.clone(), cause);
         let mut checked = self.checked.clone();
-        for (device, gpu) in gpus() {
+        for device in record.owned().filter(|device| node.inventory.gpu(&device.uuid).is_some()) {
             let waited =
-                timeout(FIRST_CHECK_LIMIT, checked.wait_for(|checked| checked.covers(&gpu.uuid))).await;
+                timeout(FIRST_CHECK_LIMIT, checked.wait_for(|checked| checked.covers(&device.uuid))).await;
             if !waited.is_ok_and(|found| found.is_ok()) {
-                return Err(not_now(device, "its health has not been checked yet".into()).into());
+                return Err(Unusable::NotNow(
+                    device.name.clone(),
+                    "its health has not been checked yet".into(),
+                )
+                .into());
             }
         }
-        record.devices.iter().try_for_each(|device| device.check(&self.files.faults.borrow(), Some(node)))?;
-
-        let Some(finder) = self.device_plugins.clone() else { return Ok(()) };
-        let found = spawn_blocking(move || finder.find()).await.map_err(|_| Error::Bug)?;
-        match gpus().find_map(|(device, gpu)| Some(not_now(device, found.rivalry(gpu)?.to_string()))) {
-            Some(refusal) => Err(refusal.into()),
-            None => Ok(()),
-        }
+        let files = self.files.clone();
+        let device_plugins =
+            spawn_blocking(move || files.find_device_plugins()).await.map_err(|_| Error::Bug)?;
+        let faults = self.files.faults.borrow();
+        Ok(record.devices.iter().try_for_each(|device| device.check(&faults, &device_plugins, Some(node)))?)
     }
 }

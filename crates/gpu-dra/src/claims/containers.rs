@@ -1,5 +1,6 @@
 //! Whether a claim's containers still run, as the node itself shows it. The API server may have forgotten them.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -10,6 +11,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{Pod, Record};
+use crate::host::pod_logs::pods_in;
 use crate::host::{pod_of, processes};
 
 const MAX_STATE_BYTES: u64 = 64 << 20;
@@ -21,6 +23,8 @@ pub struct Containers {
     pub proc: PathBuf,
     /// The kubelet's `dra_manager_state`. Only it knows the later pods of a shared claim.
     pub kubelet_state: PathBuf,
+    /// The kubelet's directory that has those pods' names.
+    pub pod_logs: PathBuf,
 }
 
 /// The node at one moment.
@@ -71,10 +75,21 @@ impl Containers {
         self.kubelet_claims().map_or_else(|error| error.kind() != ErrorKind::NotFound, is_known)
     }
 
-    /// The UIDs of the pods that the kubelet knows for each claim, by the claim's.
-    pub fn pods_by_claim(&self) -> BTreeMap<String, Vec<String>> {
-        let pods = |claim: KubeletClaim| (claim.uid, claim.pods.unwrap_or_default().into_keys().collect());
-        self.kubelet_claims().into_iter().flatten().map(pods).collect()
+    /// Gives each record the pods that have its claim now. The kubelet prepares a claim only for its first pod.
+    pub fn update_pods(&self, records: &mut [Record]) {
+        let logged = LazyCell::new(|| pods_in(&self.pod_logs).unwrap_or_default());
+        let pods = |claim: KubeletClaim| Some((claim.uid, claim.pods?));
+        let by_claim: BTreeMap<_, _> = self.kubelet_claims().into_iter().flatten().filter_map(pods).collect();
+        for record in records {
+            let Some(uids) = by_claim.get(&record.uid) else { continue };
+            let named = |uid: &String| {
+                let recorded = record.pods.iter().find(|pod| pod.uid == *uid).map(|pod| &pod.name);
+                let name =
+                    recorded.or_else(|| logged.iter().find(|pod| pod.uid == *uid).map(|pod| &pod.name));
+                Pod { name: name.unwrap_or(uid).clone(), uid: uid.clone() }
+            };
+            record.pods = uids.keys().map(named).collect();
+        }
     }
 
     fn kubelet_claims(&self) -> io::Result<Vec<KubeletClaim>> {

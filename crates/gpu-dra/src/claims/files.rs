@@ -13,6 +13,7 @@ use super::record::Unreadable;
 use super::{GpuSettings, HeldDevice, Ledger, Record, StateError};
 use crate::faults::Faults;
 use crate::node::{DeviceNode, Node};
+use crate::rivals::{DevicePlugins, Finder};
 use crate::specs::{self, BaseSpec, GrantHook};
 
 /// Unless a method says otherwise, the caller holds the claim's lock.
@@ -27,6 +28,8 @@ pub struct ClaimFiles {
     /// Whether claims of different namespaces may have one MPS daemon.
     pub mps_across_namespaces: bool,
     pub faults: watch::Receiver<Faults>,
+    /// `None` if they are to be ignored.
+    pub device_plugins: Option<Arc<Finder>>,
     pub kernel: nvidia::Kernel,
     pub events: Events,
 }
@@ -197,10 +200,23 @@ impl ClaimFiles {
     }
 
     fn write_spec(&self, record: &Record, node: Option<&Node>) -> Result<(), StateError> {
-        let faults = self.faults.borrow().clone();
-        let refusal = |device: &HeldDevice| device.check(&faults, node).err().map(|cause| cause.to_string());
+        let name = specs::claim::file_name(&record.uid);
+        // Without a scan, nothing shows that the reason for a refusal has passed.
+        if node.is_none()
+            && self.specs.read(&name).ok().flatten().is_some_and(|spec| specs::claim::refuses(&spec))
+        {
+            return Ok(());
+        }
+        let (faults, device_plugins) = (self.faults.borrow().clone(), self.find_device_plugins());
+        let refusal = |device: &HeldDevice| {
+            device.check(&faults, &device_plugins, node).err().map(|cause| cause.to_string())
+        };
         let Some(spec) = specs::claim::spec(record, node, &self.setup_hook, refusal) else { return Ok(()) };
-        Ok(self.specs.write(&specs::claim::file_name(&record.uid), &self.hook.apply(spec)).map(drop)?)
+        Ok(self.specs.write(&name, &self.hook.apply(spec)).map(drop)?)
+    }
+
+    pub(super) fn find_device_plugins(&self) -> DevicePlugins {
+        self.device_plugins.as_ref().map(|finder| finder.find()).unwrap_or_default()
     }
 
     /// The claim's record. A damaged one is set aside, and replaced by what can be salvaged.

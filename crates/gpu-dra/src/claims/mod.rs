@@ -42,7 +42,6 @@ use tokio::sync::watch;
 use crate::faults::Checked;
 use crate::host::cri::CdiCheck;
 use crate::node::{Node, NodeState};
-use crate::rivals::Finder;
 
 /// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
 const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);
@@ -86,8 +85,6 @@ pub struct Preparer {
     pub own_node: OwnNode,
     pub node: watch::Receiver<NodeState>,
     pub checked: watch::Receiver<Checked>,
-    /// `None` if they are to be ignored.
-    pub device_plugins: Option<Arc<Finder>>,
     pub files: Arc<ClaimFiles>,
 }
 

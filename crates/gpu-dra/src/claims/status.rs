@@ -5,9 +5,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
-use k8s_openapi::api::resource::v1::AllocatedDeviceStatus;
-use k8s_openapi::apimachinery::pkg::runtime::RawExtension;
-use kubelet_plugin::{ClaimError, ClaimRef};
+use kubelet_plugin::{ClaimError, ClaimRef, DeviceStatus};
 use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -105,18 +103,16 @@ impl Preparer {
         self.claims.set_device_status(&claim, DRIVER_NAME, devices).await
     }
 
-    fn status_of(&self, device: &HeldDevice) -> Option<AllocatedDeviceStatus> {
+    fn status_of(&self, device: &HeldDevice) -> Option<DeviceStatus> {
         let mut data = json!({"uuid": device.own_uuid()?});
         if device.partition.is_some() {
             data["parentUUID"] = device.uuid.clone().into();
         }
-        Some(AllocatedDeviceStatus {
-            driver: DRIVER_NAME.into(),
+        Some(DeviceStatus {
             pool: self.node_name.clone(),
             device: device.name.clone(),
             share_id: device.share_id.clone(),
-            data: Some(RawExtension(data)),
-            ..Default::default()
+            data,
         })
     }
 }

@@ -3,6 +3,7 @@
 mod container_runtime;
 pub mod cri;
 pub mod fabric_manager;
+pub mod pod_logs;
 mod processes;
 
 pub use container_runtime::Runtime;

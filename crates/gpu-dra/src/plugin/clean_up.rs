@@ -56,6 +56,10 @@ pub fn run(options: PluginOptions) -> Result<(), Fatal> {
 /// Returns what had to stay, and why.
 async fn clean(options: &PluginOptions) -> Result<Option<String>, Fatal> {
     let (directory, volume_root) = (options.plugin_directory(), options.volume_root());
+    // The kubelet runs this again until the pod is deleted, and a run that is cut short would leave new files.
+    if IN_PLUGIN_DIRECTORY.iter().all(|name| !directory.join(name).exists()) {
+        return Ok(None);
+    }
     let ledger = Ledger::open(&directory)?;
     let _no_plugin = ledger.lock_ownership().await?;
     enforcement::remove_rules(&options.node)?;

@@ -24,7 +24,7 @@ const UID_LENGTH: usize = 36;
 /// The kubelet leaves a device plugin's resources at 0. The scheduler of 1.34 still takes them for that plugin's,
 /// so pods that ask for `nvidia.com/gpu` would stay Pending.
 pub async fn remove_device_plugin_resources(preparer: &Preparer) -> Result<Infallible, Fatal> {
-    let Some(finder) = &preparer.device_plugins else { return std::future::pending().await };
+    let Some(finder) = &preparer.files.device_plugins else { return std::future::pending().await };
     let (own_node, events) = (&preparer.own_node, &preparer.files.events);
     let (mut metadata, mut reported) = (own_node.metadata.clone(), News::default());
     loop {

@@ -47,6 +47,7 @@ use crate::claims::{ClaimFiles, Ledger, MPS_DIRECTORY, Preparer, SharingPolicy};
 use crate::cli::{MpsForShares, PluginOptions};
 use crate::faults::{Checked, Faults};
 use crate::host::cri::CdiCheck;
+use crate::host::pod_logs::POD_LOGS;
 use crate::node::{HOOK_FILE, NodeState, Scanner};
 use crate::rivals::Finder;
 use crate::runtime::{self, Stop, spawn_vital};
@@ -133,7 +134,8 @@ async fn assemble(
     let nvml = options.node.nvml().taking_turns_in(ledger.lock_directory());
     let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
     let publisher = Publisher::new(client, DRIVER_NAME, name).reporting_to(events.clone());
-    let scanner = rollout::wait_for_a_driver(options, scanner, &publisher, &faults, &events).await?;
+    let scanner =
+        rollout::wait_for_a_driver(options, scanner, &publisher, register.as_ref(), &events).await?;
     if ledger.uids().is_ok_and(|claims| !claims.is_empty()) {
         // The first look tries again, and reports a failure.
         let _ = scanner.install_hook();
@@ -150,6 +152,8 @@ async fn assemble(
         daemons: options.node.mps_directory(&options.volume_root().join(MPS_DIRECTORY)),
         mps_across_namespaces: options.sharing.mps_share_across_namespaces,
         faults: faults.clone(),
+        device_plugins: (!options.ignore_device_plugins)
+            .then(|| Arc::new(Finder::new(&options.node, &directory, wishes.clone()))),
         kernel: options.node.kernel(),
         events: events.clone(),
     });
@@ -170,6 +174,7 @@ async fn assemble(
     let containers = Containers {
         proc: options.node.through_host_root("/proc".as_ref()),
         kubelet_state: options.node.through_host_root(&options.kubelet_state()),
+        pod_logs: options.node.resolve_on_host(POD_LOGS.as_ref()),
     };
     let sources = metrics::Sources {
         node_name: name.clone(),
@@ -186,8 +191,6 @@ async fn assemble(
     tokio::spawn(warn_if_cdi_is_off(cdi_check.clone(), states.clone(), events.clone()));
 
     let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
-    let device_plugins = (!options.ignore_device_plugins)
-        .then(|| Arc::new(Finder::new(&options.node, &directory, wishes.clone())));
     let checked =
         watch::Sender::new(if register.is_some() { Checked::default() } else { Checked::Elsewhere });
     let layouts = Layouts {
@@ -198,7 +201,7 @@ async fn assemble(
         ledger,
         events: events.clone(),
         published: publisher.published(),
-        device_plugins: device_plugins.clone(),
+        device_plugins: files.device_plugins.clone(),
     };
     let watcher = register.map(|register| Watcher {
         register,
@@ -231,7 +234,6 @@ async fn assemble(
         own_node,
         node: states,
         checked: checked.subscribe(),
-        device_plugins,
         files,
     });
     spawn_vital("the writer of claims' status", preparer.clone().write_statuses());
@@ -246,6 +248,7 @@ async fn assemble(
     let mps_pod = options.mps_daemonset.clone().map(|daemon_set| MpsPod {
         client: client.clone(),
         daemon_set,
+        checksum: options.mps_pod_checksum.clone(),
         node_name: name.clone(),
         daemons: preparer.files.daemons.clone(),
         events: preparer.files.events.clone(),

@@ -21,6 +21,8 @@ use crate::news::News;
 /// The DaemonSet controller takes a pod for updated if this label equals that annotation of its DaemonSet.
 const POD_GENERATION: &str = "pod-template-generation";
 const TEMPLATE_GENERATION: &str = "deprecated.daemonset.template.generation";
+/// The chart's annotation, a checksum of the rest of the pod.
+const CHECKSUM: &str = "checksum/mps-pod";
 
 /// The chart restarts the plugin whenever the MPS pod changes, so only the first checks need to be quick.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
@@ -34,6 +36,8 @@ pub struct MpsPod {
     pub client: Client,
     /// The DaemonSet's namespace and name.
     pub daemon_set: (String, String),
+    /// Of the MPS pod that belongs to this plugin's revision of the chart.
+    pub checksum: String,
     pub node_name: String,
     pub daemons: mps::Directory,
     pub events: Events,
@@ -68,17 +72,18 @@ impl MpsPod {
         let set = sets.get(name).await.map_err(|error| describe(&error))?;
         let on_this_node = ListParams::default().fields(&format!("spec.nodeName={}", self.node_name));
         let listed = pods.list(&on_this_node).await.map_err(|error| describe(&error))?;
-        // The chart's annotation is a checksum of the rest of the template.
         let wanted = set
             .spec
-            .iter()
-            .flat_map(|spec| &spec.template.metadata)
-            .flat_map(|pod| &pod.annotations)
-            .flatten();
+            .as_ref()
+            .and_then(|spec| spec.template.metadata.as_ref()?.annotations.as_ref()?.get(CHECKSUM));
+        // Another revision's pod may not even start, as with a mistyped image. Its own plugin will see to it.
+        if wanted != Some(&self.checksum) {
+            return Ok(false);
+        }
         let is_outdated = |pod: &&Pod| {
             pod.owner_references().iter().any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref())
                 && pod.metadata.deletion_timestamp.is_none()
-                && wanted.clone().any(|(key, value)| pod.annotations().get(key) != Some(value))
+                && pod.annotations().get(CHECKSUM) != wanted
         };
         let Some(pod) = listed.items.iter().find(is_outdated) else { return Ok(false) };
 

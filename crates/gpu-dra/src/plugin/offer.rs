@@ -110,7 +110,7 @@ impl Offering {
     }
 
     async fn others(&self, state: &NodeState, preparer: &Preparer) -> Result<Others, Fatal> {
-        let (finder, ledger) = (preparer.device_plugins.clone(), preparer.files.ledger.clone());
+        let (finder, ledger) = (preparer.files.device_plugins.clone(), preparer.files.ledger.clone());
         let NodeState::Ready(node) = state.clone() else {
             finder.inspect(|finder| finder.note_no_driver());
             return Ok(Others::default());

@@ -7,33 +7,42 @@ use std::path::Path;
 use std::time::Duration;
 
 use kubelet_plugin::{Events, Publisher};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::health::Register;
 
 use crate::Fatal;
 use crate::cli::{NodeOptions, PluginOptions};
-use crate::faults::Faults;
 use crate::news::News;
 use crate::node::{Scanner, Unavailable};
 use crate::wishes::Wishes;
 
 const RETRY: Duration = Duration::from_secs(3);
+/// A restart of the kubelet wipes the old pod's slices for a moment, and one of its container takes its socket.
+const PEER_GRACE: Duration = Duration::from_secs(20);
 
 /// Gives the scanner back when this pod may go on. Until then it has changed no CDI spec.
 pub async fn wait_for_a_driver(
     options: &PluginOptions,
     mut scanner: Scanner,
     publisher: &Publisher,
-    faults: &watch::Receiver<Faults>,
+    register: Option<&Register>,
     events: &Events,
 ) -> Result<Scanner, Fatal> {
     let (directory, mut reported) = (options.plugin_directory(), News::default());
-    while !options.force_rollout && has_a_peer(&directory) && publisher.has_devices().await != Ok(false) {
+    let mut halted_at = None::<Instant>;
+    loop {
+        let peer_serves = has_a_peer(&directory) && publisher.has_devices().await != Ok(false);
+        if options.force_rollout || !peer_serves && halted_at.is_none_or(|at| at.elapsed() > PEER_GRACE) {
+            break;
+        }
         let wishes = Wishes::stored(&directory.join("wishes.json"));
         if wishes.maintenance.is_some() {
             break;
         }
         scanner.exclude(&wishes.excluded);
-        let (node, has_faults) = (options.node.clone(), faults.borrow().iter().next().is_some());
+        let (node, has_faults) = (options.node.clone(), register.is_some_and(Register::has_stored_faults));
         // Not a blocking task, for which a stopping process would wait while NVML hangs.
         let (done, outcome) = oneshot::channel();
         std::thread::Builder::new()
@@ -41,6 +50,7 @@ pub async fn wait_for_a_driver(
         let cause;
         (cause, scanner) = outcome.await?;
         let Some(cause) = cause else { break };
+        halted_at = if peer_serves { Some(Instant::now()) } else { halted_at };
         let message = format!(
             "the rollout halts here, and the earlier pod keeps serving: the new one finds no usable driver at the \
              host's {} (Helm value nvidiaDriverRoot). Correct the values, or set kubeletPlugin.forceRollout. {cause}",

@@ -15,6 +15,7 @@ use crate::claims::{ClaimFiles, StateError};
 use crate::faults::Faults;
 use crate::news::News;
 use crate::node::NodeState;
+use crate::rivals::DevicePlugins;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// While the node and the base spec stay as they are.
@@ -24,6 +25,7 @@ const SETTLED_INTERVAL: Duration = Duration::from_secs(60);
 #[derive(Default, PartialEq)]
 struct SpecInputs {
     faults: Faults,
+    device_plugins: Option<DevicePlugins>,
     driver_load: Option<String>,
     unregistered: BTreeMap<String, String>,
 }
@@ -63,10 +65,15 @@ impl Upkeep {
                 && !node.has_changed()?
                 && self.has_same_base_spec()
                 && *self.files.faults.borrow() == self.restored_for.faults
+                && self.device_plugins() == self.restored_for.device_plugins
             {
                 sleep(INTERVAL).await;
             }
         }
+    }
+
+    fn device_plugins(&self) -> Option<DevicePlugins> {
+        self.files.device_plugins.as_ref()?.latest()
     }
 
     fn has_same_base_spec(&self) -> bool {
@@ -96,6 +103,7 @@ impl Upkeep {
     fn restore_claims(&mut self, state: &NodeState) -> Vec<StateError> {
         let inputs = SpecInputs {
             faults: self.files.faults.borrow().clone(),
+            device_plugins: self.device_plugins(),
             driver_load: state.ready().map(|node| node.driver_load.clone()),
             unregistered: state.ready().map(|node| node.unregistered.clone()).unwrap_or_default(),
         };

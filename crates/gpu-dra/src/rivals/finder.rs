@@ -1,8 +1,9 @@
 //! Finds device plugins, also one that is starting or restarting. Its GPUs are kept in `device-plugin.json`,
 //! which outlasts a reboot.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,20 +11,22 @@ use std::time::{Duration, Instant};
 use driver_volume::Stamp;
 use tokio::sync::watch;
 
-use super::{DevicePlugins, Rivalry, parse_all};
+use super::{DeviceId, DevicePlugins, Rivalry, parse_all};
 use crate::claims::replace;
 use crate::cli::NodeOptions;
+use crate::host::pod_logs::{LoggedPod, POD_LOGS, pods_in};
 use crate::wishes::Wishes;
 
 /// A kubelet with another root directory keeps its device plugins here all the same.
 const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
-/// The kubelet has a directory `<namespace>_<name>_<UID>` here for as long as a pod is on the node.
-const POD_LOGS: &str = "/var/log/pods";
 /// Where NVIDIA's manifests put it. A tenant could give any name to a pod elsewhere.
 const USUAL_NAMESPACES: [&str; 4] =
     ["kube-system", "gpu-operator", "nvidia-gpu-operator", "nvidia-device-plugin"];
 /// Pods that are named after it.
 const COMPANIONS: [&str; 4] = ["validator", "feature-discovery", "mps-control", "sandbox"];
+
+/// A prepare that waits asks 20 times a second, and a search may read a file of every process.
+const FRESH_FOR: Duration = Duration::from_secs(1);
 
 pub struct Finder {
     node: NodeOptions,
@@ -31,12 +34,13 @@ pub struct Finder {
     wishes: watch::Receiver<Option<Wishes>>,
     /// Since when neither its socket nor its pod has been seen, while the driver worked.
     away_since: Mutex<Option<Instant>>,
+    latest: Mutex<Option<(Instant, Stamp, DevicePlugins)>>,
 }
 
 impl Finder {
     pub fn new(node: &NodeOptions, plugin_directory: &Path, wishes: watch::Receiver<Option<Wishes>>) -> Self {
         let memory = plugin_directory.join("device-plugin.json");
-        Self { node: node.clone(), memory, wishes, away_since: Mutex::default() }
+        Self { node: node.clone(), memory, wishes, away_since: Mutex::default(), latest: Mutex::default() }
     }
 
     /// Goes stale when a device plugin starts: that makes a pod's directory, a socket, and then a checkpoint.
@@ -47,52 +51,85 @@ impl Finder {
     }
 
     pub fn find(&self) -> DevicePlugins {
-        let (node, kernel) = (&self.node, self.node.kernel());
-        let found = DevicePlugins::find(
-            &node.resolve_on_host(SOCKETS.as_ref()),
-            &node.through_host_root("/proc".as_ref()),
-            &kernel,
-        );
-        let mut found = match found {
-            Ok(found) => found,
+        let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        match latest {
+            Some((at, stamp, found)) if at.elapsed() < FRESH_FOR && stamp.is_current() => found,
+            _ => self.search(),
+        }
+    }
+
+    /// What the last search found. It does no I/O.
+    pub fn latest(&self) -> Option<DevicePlugins> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(.., found)| found.clone())
+    }
+
+    fn search(&self) -> DevicePlugins {
+        let (at, stamp, kernel) = (Instant::now(), self.stamp(), self.node.kernel());
+        let (sockets, proc) =
+            (self.node.resolve_on_host(SOCKETS.as_ref()), self.node.through_host_root("/proc".as_ref()));
+        let found = match DevicePlugins::find(&sockets, &proc, &kernel) {
+            Ok(found) => DevicePlugins { expected: self.expected(&found), ..found },
             Err(cause) => {
-                let expected = Some((Rivalry::Unknown(cause.to_string()), parse_all(&[""; 0], &kernel)));
-                return DevicePlugins { expected, ..Default::default() };
+                let cause = format!("the kubelet's device-plugins directory can't be listed: {cause}");
+                let expected = Some((Rivalry::Unknown(cause), parse_all(&[""; 0], &kernel)));
+                DevicePlugins { expected, ..Default::default() }
             }
         };
-        if found.offered.is_empty() && !self.is_barred() {
-            let registered = found.registered.clone();
-            let ids =
-                registered.clone().filter(|ids| !ids.is_empty()).or_else(|| self.remembered()).or(registered);
-            let starting = self.pod(ids.is_some()).map(|pod| Rivalry::Starting { pod });
-            let reason = starting.or(ids.as_ref().map(|_| Rivalry::Away));
-            found.expected = reason.map(|reason| (reason, parse_all(&ids.unwrap_or_default(), &kernel)));
-        }
+        *self.latest.lock().unwrap_or_else(PoisonError::into_inner) = Some((at, stamp, found.clone()));
         found
     }
 
-    /// The same for the owner, which keeps the file. A plugin is gone for good once a label bars it, or when its
-    /// pod has been away for `grace` and the kubelet has forgotten it.
+    /// The GPUs that no live socket offers, and why they count all the same.
+    fn expected(&self, found: &DevicePlugins) -> Option<(Rivalry, BTreeSet<DeviceId>)> {
+        let known = self.known_ids(found);
+        let mut ids = parse_all(&Vec::from_iter(known.iter().flatten()), &self.node.kernel());
+        if !found.offered.is_empty() {
+            // It has a socket for each resource, and those come and go one by one.
+            ids.retain(|id| found.offered.values().all(|offered| !offered.contains(id)));
+            let is_missing = known.is_some_and(|known| !known.is_empty()) && !ids.is_empty();
+            return is_missing.then_some((Rivalry::Away, ids));
+        }
+        let reason = match (self.pod(known.is_some()), &found.checkpoint_error) {
+            (Ok(Some(pod)), _) => Rivalry::Starting { pod },
+            _ if known.is_none() => return None,
+            (Err(cause), _) => Rivalry::Unknown(format!("{POD_LOGS} can't be listed: {cause}")),
+            (_, Some(cause)) => Rivalry::Unknown(format!("the kubelet's checkpoint can't be read: {cause}")),
+            _ if self.is_barred() => return None,
+            _ => Rivalry::Away,
+        };
+        Some((reason, ids))
+    }
+
+    /// `None` if no device plugin has been seen.
+    fn known_ids(&self, found: &DevicePlugins) -> Option<BTreeSet<String>> {
+        let lists = [found.registered.clone(), self.remembered()];
+        lists.iter().any(Option::is_some).then(|| lists.into_iter().flatten().flatten().collect())
+    }
+
+    /// A search for the owner, which keeps the file. A plugin without a socket and a pod is gone for good once a
+    /// label bars it, or when it has been away for `grace` and the kubelet has forgotten it.
     pub fn follow(&self, grace: Duration) -> DevicePlugins {
-        let found = self.find();
+        let found = self.search();
         let mut away_since = self.away_since.lock().unwrap_or_else(PoisonError::into_inner);
         let is_away = found.expected() == Some(&Rivalry::Away);
         *away_since = is_away.then(|| away_since.unwrap_or_else(Instant::now));
-        let is_forgotten = found.registered.is_none() && found.checkpoint_error.is_none();
-        let has_stayed_away = is_forgotten && away_since.is_some_and(|since| since.elapsed() >= grace);
-        if found.offered.is_empty() && (self.is_barred() || has_stayed_away) {
-            return if fs::remove_file(&self.memory).is_ok() { self.find() } else { found };
+        let live = (!found.offered.is_empty()).then(BTreeSet::new);
+        let kept = if live.is_none() && found.expected.is_none() {
+            None
+        } else if away_since.is_some_and(|since| since.elapsed() >= grace) {
+            found.registered.clone().map(BTreeSet::from_iter).or(live)
+        } else {
+            self.known_ids(&found).or(live)
+        };
+        if kept == self.remembered().map(BTreeSet::from_iter) {
+            return found;
         }
-        if !found.offered.is_empty() || found.registered.is_some() {
-            let (ids, earlier) = (found.registered.clone().unwrap_or_default(), self.remembered());
-            if earlier.is_none_or(|earlier| !ids.is_empty() && earlier != ids) {
-                let write = || replace(&self.memory, &serde_json::to_vec(&ids)?, true);
-                write().unwrap_or_else(|cause| {
-                    tracing::warn!("cannot write {}: {cause}", self.memory.display())
-                });
-            }
-        }
-        found
+        let store = || match &kept {
+            Some(ids) => replace(&self.memory, &serde_json::to_vec(ids)?, true),
+            None => fs::remove_file(&self.memory),
+        };
+        store().unwrap_or_else(|cause| tracing::warn!("cannot update {}: {cause}", self.memory.display()));
+        self.search()
     }
 
     /// A device plugin waits for the driver too, so the time without one does not count.
@@ -115,16 +152,14 @@ impl Finder {
     }
 
     /// The namespace and name of a pod that looks like NVIDIA's device plugin.
-    fn pod(&self, was_seen: bool) -> Option<String> {
-        let is_it = |directory: fs::DirEntry| {
-            let directory = directory.file_name().into_string().ok()?;
-            let (namespace, name) = directory.rsplit_once('_')?.0.split_once('_')?;
-            let is_named_so = name.contains("nvidia")
-                && name.contains("device-plugin")
-                && !COMPANIONS.iter().any(|companion| name.contains(companion));
-            (is_named_so && (was_seen || USUAL_NAMESPACES.contains(&namespace)))
-                .then(|| format!("{namespace}/{name}"))
+    fn pod(&self, was_seen: bool) -> io::Result<Option<String>> {
+        let is_it = |pod: &LoggedPod| {
+            pod.name.contains("nvidia")
+                && pod.name.contains("device-plugin")
+                && !COMPANIONS.iter().any(|companion| pod.name.contains(companion))
+                && (was_seen || USUAL_NAMESPACES.contains(&pod.namespace.as_str()))
         };
-        fs::read_dir(self.node.resolve_on_host(POD_LOGS.as_ref())).ok()?.flatten().filter_map(is_it).min()
+        let pods = pods_in(&self.node.resolve_on_host(POD_LOGS.as_ref()))?;
+        Ok(pods.into_iter().filter(is_it).map(|pod| format!("{}/{}", pod.namespace, pod.name)).min())
     }
 }

@@ -11,6 +11,12 @@ use crate::node::Node;
 
 const KIND: &str = "k8s.gpu.nvidia.com/claim";
 
+/// Whether it keeps containers from starting on one of its devices.
+pub fn refuses(spec: &Spec) -> bool {
+    let mut hooks = spec.devices.iter().flat_map(|device| &device.container_edits.hooks);
+    hooks.any(|hook| hook::Refuse::is_in(&hook.args))
+}
+
 pub fn file_name(uid: &str) -> String {
     cdi::transient_name(KIND, uid)
 }

@@ -38,8 +38,10 @@ fn each_device_has_its_uuid_once_and_a_made_partition_its_parents_too() {
 fn another_drivers_entry_stays_and_an_unchanged_status_is_not_written_again() {
     let host = host_with("l4", 1);
     let (plugin, kubelet) = host.start(&[]);
-    let (claim, foreign) =
-        (host.claim("a", &["gpu-0"]), json!({"driver": "nic", "pool": "p", "device": "d", "later": 1}));
+    let (claim, foreign) = (
+        host.claim("a", &["gpu-0"]),
+        json!({"driver": "nic", "pool": "p", "device": "d", "networkData": {"later": 1}}),
+    );
     let stale = json!({"driver": "gpu.nvidia.com", "pool": NODE, "device": "gpu-0", "data": {"uuid": "old"}});
     host.edit_claim(&claim, |claim| claim["status"]["devices"] = json!([stale, foreign]));
     kubelet.prepare(&claim).unwrap();

@@ -8,7 +8,7 @@ use testkit::{Host, assert_has, write};
 use crate::{NOTHING, host_with};
 
 /// One that offers the first GPU, until it is dropped. `pod` has that GPU.
-fn device_plugin(host: &Host, pod: &str) -> UnixListener {
+pub fn device_plugin(host: &Host, pod: &str) -> UnixListener {
     let directory = host.path("host/var/lib/kubelet/device-plugins");
     let entry = json!({"PodUID": pod, "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"0": [host.uuid(0)]}});
     let data = json!({"RegisteredDevices": {"nvidia.com/gpu": [host.uuid(0)]}, "PodDeviceEntries": [entry]});
@@ -62,10 +62,48 @@ fn one_that_has_yet_to_start_counts_by_its_pod_but_a_tenants_pod_does_not() {
     }
     let _running = host.start(&[]);
     host.wait_for_devices(&["gpu-0"]);
-    std::fs::create_dir(pods.join("gpu-operator_nvidia-device-plugin-daemonset-a_3")).unwrap();
-    host.wait_for_devices(&[]);
+    // Without the GPU Operator, the label stops nothing.
     bar_device_plugin(&host);
+    let pod = pods.join("gpu-operator_nvidia-device-plugin-daemonset-a_3");
+    std::fs::create_dir(&pod).unwrap();
+    host.wait_for_devices(&[]);
+    std::fs::remove_dir(pod).unwrap();
     host.wait_for_devices(&["gpu-0"]);
+}
+
+#[test]
+fn a_resource_whose_socket_is_away_keeps_its_gpus_beside_one_that_is_live() {
+    let host = host_with("l4", 3);
+    let _live = device_plugin(&host, "ended");
+    let register = |resources| {
+        let checkpoint = host.path("host/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
+        write(checkpoint, json!({"Data": {"RegisteredDevices": resources}}).to_string());
+    };
+    register(json!({"nvidia.com/gpu": [host.uuid(0)], "nvidia.com/gpu.shared": [host.uuid(1)]}));
+    let _running = host.start(&["--device-plugin-grace-time=1"]);
+    host.wait_for_event("gpu-1 is not offered: a device plugin had it");
+    host.wait_for_devices(&["gpu-2"]);
+    register(json!({"nvidia.com/gpu": [host.uuid(0)]}));
+    host.wait_for_devices(&["gpu-1", "gpu-2"]);
+}
+
+#[test]
+fn one_that_was_seen_is_not_gone_while_the_kubelets_files_cannot_be_read() {
+    for (file, cause) in [
+        ("host/var/log/pods", "/var/log/pods can't be listed"),
+        (
+            "host/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint",
+            "the kubelet's checkpoint can't be read",
+        ),
+    ] {
+        let host = host_with("l4", 2);
+        let (rival, _running) = (device_plugin(&host, "ended"), host.start(&[]));
+        host.wait_for_devices(&["gpu-1"]);
+        write(host.path(file), "damaged");
+        bar_device_plugin(&host);
+        drop(rival);
+        host.wait_for_event(&format!("gpu-0 is not offered: a device plugin may have it, since {cause}"));
+    }
 }
 
 #[test]

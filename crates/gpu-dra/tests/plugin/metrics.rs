@@ -105,9 +105,9 @@ fn a_claims_later_pod_is_charged_to_it_and_a_stranger_on_its_gpu_is_not() {
     let host = host_with("h100", 1);
     let (plugin, kubelet) = host.start(&[METRICS, TENANT_LABELS]);
     let claim = host.claim("a", &["gpu-0"]);
-    let (_first, later, stranger) = (host.run_pod(&claim), host.start_process(), host.start_process());
+    let (first, later, stranger) = (host.run_pod(&claim), host.start_process(), host.start_process());
     kubelet.prepare(&claim).unwrap();
-    host.give_to_later_pod(&claim, &later);
+    host.give_to_later_pod(&claim, &[&first, &later]);
     run(&host, 0, None, &later, 1);
     run(&host, 0, None, &stranger, 2);
 
@@ -118,6 +118,15 @@ fn a_claims_later_pod_is_charged_to_it_and_a_stranger_on_its_gpu_is_not() {
     );
     plugin.wait_for_metric(&format!("nvidia_dra_claim_memory_used_bytes{{{labels}}} 1048576.0"));
     assert!(!plugin.get("/metrics").contains(&stranger.uid));
+
+    host.give_to_later_pod(&claim, &[&later]);
+    std::fs::create_dir_all(host.path(format!("host/var/log/pods/default_second_{}", later.uid))).unwrap();
+    let text = plugin.get("/metrics");
+    let holders = Vec::from_iter(text.lines().filter(|line| line.starts_with("nvidia_dra_device_holders")));
+    assert_eq!(
+        holders,
+        [r#"nvidia_dra_device_holders{device="gpu-0",namespace="default",claim="a",pod="second"} 1"#]
+    );
 }
 
 #[test]

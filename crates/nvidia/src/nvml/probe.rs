@@ -43,8 +43,12 @@ fn ask(gpu: &Device<'_>) -> Answer {
         is_unsupported(error) || matches!(error, NvmlError::InvalidArg | NvmlError::NoPermission)
     };
     let action = match raw::recovery_action(gpu) {
-        Err(error) if is_not_offered(&error) => None,
-        other => other.map_err(|error| describe("nvmlDeviceGetFieldValues", &error))?,
+        Ok(action) => Some(action),
+        Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => {
+            return Err(describe("nvmlDeviceGetFieldValues", &error));
+        }
+        Err(error) if is_not_offered(&error) || lacks_the_field(gpu) => None,
+        Err(_) => Some(RecoveryAction::UNTOLD),
     };
     // Its firmware may be dead, and the answer is known already.
     if action.is_some_and(RecoveryAction::is_a_fault) {
@@ -55,4 +59,11 @@ fn ask(gpu: &Device<'_>) -> Answer {
         Some((name, Err(error))) => Err(describe(name, &error)),
         _ => Ok(action),
     }
+}
+
+/// An earlier driver may give any error for a field that it does not know.
+fn lacks_the_field(gpu: &Device<'_>) -> bool {
+    let branch =
+        gpu.nvml().sys_driver_version().ok().and_then(|version| version.split('.').next()?.parse().ok());
+    branch.is_some_and(|branch: u32| branch < 565)
 }

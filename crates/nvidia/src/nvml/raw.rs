@@ -67,19 +67,14 @@ pub(super) fn remap(gpu: &Device<'_>) -> Result<Remap, NvmlError> {
     })
 }
 
-/// `None` where the driver lacks that field, as before 565.
-pub(super) fn recovery_action(gpu: &Device<'_>) -> Result<Option<RecoveryAction>, NvmlError> {
+pub(super) fn recovery_action(gpu: &Device<'_>) -> Result<RecoveryAction, NvmlError> {
     const FIELD: u32 = 230;
     let call = nvml_sym(gpu.nvml().lib().nvmlDeviceGetFieldValues.as_ref())?;
     // SAFETY: zeros are a valid field, the handle is live, and the call fills in one field, of which every value is plain bits.
     unsafe {
         let mut field = nvmlFieldValue_t { fieldId: FIELD, ..std::mem::zeroed() };
         nvml_try(call(gpu.handle(), 1, &raw mut field))?;
-        match nvml_try(field.nvmlReturn) {
-            Ok(()) => Ok(Some(RecoveryAction(field.value.uiVal))),
-            Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => Err(error),
-            Err(_) => Ok(None),
-        }
+        nvml_try(field.nvmlReturn).map(|()| RecoveryAction(field.value.uiVal))
     }
 }
 

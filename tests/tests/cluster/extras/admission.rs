@@ -19,12 +19,12 @@ fn a_plugin_may_write_its_own_nodes_objects_and_no_others() {
     let cluster = super::cluster();
     let plugin = cluster.kubectl_as_plugin();
     let create = |object: Value| format!("echo '{object}' | {plugin} create -f -");
-    // `kubectl patch` would read the status first, which the plugin may not.
     let status = |name: &str, status: Value| {
-        let claim = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name}, "status": status});
-        format!(
-            "echo '{claim}' | {plugin} apply --server-side --subresource status --field-manager test -f -"
-        )
+        let mut claim = cluster.get(&format!("resourceclaim {name}"));
+        claim["status"].as_object_mut().unwrap().extend(status.as_object().unwrap().clone());
+        let path =
+            format!("/apis/resource.k8s.io/v1/namespaces/default/resourceclaims/{name}/status?dryRun=All");
+        format!("echo '{claim}' | {} replace --raw {path} -f -", plugin.replace(DRY, ""))
     };
     let label = |node: &str| format!("{plugin} label node {node} tried=yes");
     let on = |node: &str| json!({"nodeName": node});

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use device_cgroup::{Device, Guard, Kind, Mode, Policy, Rules};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
-use proptest::test_runner::{RngSeed, TestRunner};
+use proptest::test_runner::{RngSeed, TestRunner, contextualize_config};
 
 use super::fixture::{MAJOR, Tree};
 
@@ -136,5 +136,7 @@ fn the_kernel_agrees_with_the_model() {
         failure_persistence: None,
         ..Default::default()
     };
-    TestRunner::new(config).run(&(any_policy(), prop::collection::vec(any_change(), 1..16)), check).unwrap();
+    TestRunner::new(contextualize_config(config))
+        .run(&(any_policy(), prop::collection::vec(any_change(), 1..16)), check)
+        .unwrap();
 }

@@ -67,6 +67,9 @@ pub struct PluginOptions {
     /// The DaemonSet whose pod on this node is replaced when it is outdated and has no client
     #[arg(long, env = "MPS_DAEMONSET", value_name = "NAMESPACE/NAME", value_parser = namespaced_name)]
     pub mps_daemonset: Option<(String, String)>,
+    /// It is replaced only while that DaemonSet's pods have this annotation checksum/mps-pod
+    #[arg(long, env = "MPS_POD_CHECKSUM", default_value = "", value_name = "TEXT")]
+    pub mps_pod_checksum: String,
     /// Take a device plugin's resources out of the Node's status once it has gone
     #[arg(long, env = "REMOVE_DEVICE_PLUGIN_RESOURCES")]
     pub remove_device_plugin_resources: bool,

@@ -22,7 +22,7 @@ pub fn device_plugin(local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Fi
     let wishes = tokio::sync::watch::channel(Some(local.wishes.clone())).1;
     let plugins = Finder::new(local.node, &local.directory, wishes).find();
     if let Some(Rivalry::Unknown(cause)) = plugins.expected() {
-        return vec![unchecked(format!("cannot list the kubelet's device plugins: {cause}"))];
+        return vec![unchecked(format!("cannot tell, since {cause}"))];
     }
     let (live, pods) =
         (plugins.live().collect::<Vec<_>>().join(", "), plugins.pods().collect::<Vec<_>>().join(", "));

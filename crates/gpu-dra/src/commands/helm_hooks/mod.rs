@@ -15,15 +15,12 @@ pub enum Hook {
     CheckShares,
     /// Cleans up the nodes and the cluster
     Uninstall(uninstall::Options),
-    /// Waits for a signal, since a DaemonSet's pod must have a container that keeps running
-    Idle,
 }
 
 pub fn run(hook: Hook) -> Result<(), Fatal> {
     runtime::run(async |stop| match hook {
         Hook::CheckShares => stop.or_outcome_of(check_shares()).await.ok_or("stopped")?,
         Hook::Uninstall(options) => stop.or_outcome_of(uninstall::run(options)).await.ok_or("stopped")?,
-        Hook::Idle => stop.or_failure_of(std::future::pending()).await,
     })
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::{Container, Pod};
-use k8s_openapi::api::resource::v1::ResourceSlice;
+use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceSlice};
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use kubelet_plugin::{Claims, Events, describe};
@@ -19,7 +19,7 @@ use crate::{DRIVER_NAME, Fatal, runtime};
 /// On the DaemonSet, since Helm takes no new values at an uninstall.
 const FORCE: &str = "gpu.nvidia.com/force-uninstall";
 const PLUGIN_CONTAINER: &str = "gpus";
-const CLEAN_CONTAINER: &str = "clean-node";
+const CLEAN_COMMAND: &str = "clean-node";
 /// A claim stays reserved for a moment after its pod has gone.
 const RELEASE_LIMIT: Duration = Duration::from_secs(5);
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
@@ -34,6 +34,9 @@ pub struct Options {
     /// How long the nodes have
     seconds: u16,
 }
+
+/// By node.
+type Outcomes = BTreeMap<String, Result<String, String>>;
 
 /// A pod of the driver's namespace.
 #[derive(PartialEq)]
@@ -51,18 +54,17 @@ pub async fn run(Options { name, seconds }: Options) -> Result<(), Fatal> {
         sets.get_opt(&format!("{name}-kubelet-plugin")).await.map_err(failed("read the DaemonSet"))?;
     // Without it, as after a failed install, no node can be reached.
     let Some(plugin) = plugin else { return Ok(()) };
-    if plugin.annotations().get(FORCE).is_none_or(|value| !value.trim().eq_ignore_ascii_case("true")) {
-        refuse_while_claims_are_held(&client, &plugin).await?;
-    }
-
-    let deadline = Instant::now() + Duration::from_secs(seconds.into());
     let mut pods = mirror(Api::default_namespaced(client.clone()), "", NodePod::of);
     timeout(REQUEST_LIMIT, pods.wait_for(Option::is_some))
         .await
         .or(Err("cannot list the plugin's pods"))??;
     let mut nodes = BTreeMap::new();
     note_outcomes(&mut nodes, &mut pods, &plugin);
+    if plugin.annotations().get(FORCE).is_none_or(|value| !value.trim().eq_ignore_ascii_case("true")) {
+        refuse_while_claims_are_held(&client, &plugin, &nodes).await?;
+    }
 
+    let deadline = Instant::now() + Duration::from_secs(seconds.into());
     let (controllers, controller) =
         (Api::<Deployment>::default_namespaced(client.clone()), format!("{name}-controller"));
     unless_gone(controllers.delete(&controller, &DeleteParams::foreground()).await)
@@ -83,23 +85,33 @@ pub async fn run(Options { name, seconds }: Options) -> Result<(), Fatal> {
     {
         sleep(POLL).await;
     }
+    // A kubelet deletes its own node's slices. Those of other nodes may be the Go driver's.
     let (slices, own) = (
         Api::<ResourceSlice>::all(client.clone()),
-        ListParams::default().fields(&format!("spec.driver={DRIVER_NAME}")),
+        ListParams::default().fields(&format!("spec.driver={DRIVER_NAME},spec.nodeName=")),
     );
     slices
         .delete_collection(&DeleteParams::default(), &own)
         .await
-        .map_err(failed("delete the ResourceSlices"))?;
+        .map_err(failed("delete the IMEX pools"))?;
     report(&client, nodes).await;
     Ok(())
 }
 
-async fn refuse_while_claims_are_held(client: &Client, plugin: &DaemonSet) -> Result<(), Fatal> {
+async fn refuse_while_claims_are_held(
+    client: &Client,
+    plugin: &DaemonSet,
+    nodes: &Outcomes,
+) -> Result<(), Fatal> {
     let (claims, deadline) = (Claims::new(client.clone(), REQUEST_LIMIT), Instant::now() + RELEASE_LIMIT);
+    // The Go driver may serve other nodes under the same name.
+    let is_ours = |result: &DeviceRequestAllocationResult| {
+        result.driver == DRIVER_NAME
+            && (nodes.contains_key(&result.pool) || result.device.starts_with("imex-channel-"))
+    };
     loop {
         let users =
-            claims.users_of(DRIVER_NAME).await.map_err(|cause| format!("cannot list the claims: {cause}"))?;
+            claims.users_of(is_ours).await.map_err(|cause| format!("cannot list the claims: {cause}"))?;
         let users = Vec::from_iter(BTreeSet::from_iter(users));
         if users.is_empty() {
             return Ok(());
@@ -127,30 +139,21 @@ fn cleaning(plugin: &DaemonSet) -> Result<serde_json::Value, Fatal> {
     let own = containers
         .find(|container| container.name == PLUGIN_CONTAINER)
         .ok_or("the DaemonSet has no plugin container")?;
-    let running = |name: &str, arguments: &[&str]| Container {
-        name: name.into(),
-        args: Some(arguments.iter().map(ToString::to_string).collect()),
-        ports: None,
+    let cleaner = Container {
+        args: Some(vec![CLEAN_COMMAND.into()]),
         startup_probe: None,
         liveness_probe: None,
         readiness_probe: None,
         ..own.clone()
     };
-    let pod = json!({
-        "initContainers": [running(CLEAN_CONTAINER, &["clean-node"])],
-        "containers": [running(PLUGIN_CONTAINER, &["helm-hook", "idle"])],
-    });
+    let pod = json!({"containers": [cleaner]});
     let strategy =
         json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "100%"}});
     Ok(json!({"spec": {"updateStrategy": strategy, "template": {"spec": pod}}}))
 }
 
 /// A node stays in the list while it has no pod, between the old one's end and the new one's start.
-fn note_outcomes(
-    nodes: &mut BTreeMap<String, Result<String, String>>,
-    pods: &mut Mirror<NodePod>,
-    plugin: &DaemonSet,
-) {
+fn note_outcomes(nodes: &mut Outcomes, pods: &mut Mirror<NodePod>, plugin: &DaemonSet) {
     for pod in pods.borrow_and_update().iter().flat_map(BTreeMap::values) {
         if Some(&pod.owner_uid) == plugin.metadata.uid.as_ref()
             && !nodes.get(&pod.node).is_some_and(Result::is_ok)
@@ -160,7 +163,7 @@ fn note_outcomes(
     }
 }
 
-async fn report(client: &Client, nodes: BTreeMap<String, Result<String, String>>) {
+async fn report(client: &Client, nodes: Outcomes) {
     let (count, mut unclean) = (nodes.len(), Vec::new());
     for (node, outcome) in nodes {
         match outcome {
@@ -181,9 +184,13 @@ async fn report(client: &Client, nodes: BTreeMap<String, Result<String, String>>
 
 impl NodePod {
     fn of(pod: Pod) -> Option<Self> {
-        let statuses = pod.status.iter().flat_map(|status| &status.init_container_statuses).flatten();
+        let mut arguments =
+            pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|own| &own.args).flatten();
+        let is_cleaner = arguments.any(|argument| argument == CLEAN_COMMAND);
+        // The kubelet starts it again and again, and keeps the last end.
+        let statuses = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
         let states = statuses
-            .filter(|status| status.name == CLEAN_CONTAINER)
+            .filter(|status| is_cleaner && status.name == PLUGIN_CONTAINER)
             .flat_map(|status| [&status.state, &status.last_state]);
         let ended = states.flatten().find_map(|state| state.terminated.as_ref());
         let outcome =

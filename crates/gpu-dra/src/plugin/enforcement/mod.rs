@@ -138,6 +138,10 @@ pub fn remove_rules(node: &NodeOptions) -> Result<(), Fatal> {
         Place::find(&node.through_host_root("/".as_ref())).and_then(|place| Ok(Rules::remove(&place.root)?));
     match removed {
         Err(error) if !error.is_final() => Err(format!("cannot remove enforcement's rules: {error}").into()),
+        Err(Error::NotInAPod) => {
+            tracing::warn!("enforcement's rules, if any, stay until a reboot: only a pod can find them");
+            Ok(())
+        }
         _ => Ok(()),
     }
 }

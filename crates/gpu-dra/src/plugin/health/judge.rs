@@ -20,6 +20,8 @@ use crate::wishes::{REPAIRED, Wishes};
 
 /// A workload that keeps crashing must not flood the API server.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
+/// How long after its line in the log an XID may still come as an event.
+const ECHO_LIMIT: Duration = Duration::from_secs(10);
 
 /// The recovery action of each GPU that has just answered, if its driver has one. By UUID.
 type Answers = BTreeMap<String, Option<RecoveryAction>>;
@@ -40,6 +42,8 @@ pub struct Judge {
     raised_at: HashMap<String, Instant>,
     /// Each GPU's last XID that is fatal only if a recovery action follows, and when that came.
     suspects: HashMap<String, (u64, Instant)>,
+    /// The XIDs just taken from the log. NVML may tell them again.
+    logged: Vec<(Site, u64, Instant)>,
     said_at: HashMap<String, Instant>,
 }
 
@@ -88,6 +92,7 @@ impl Judge {
             news: Vec::new(),
             raised_at: HashMap::new(),
             suspects: HashMap::new(),
+            logged: Vec::new(),
             said_at: HashMap::new(),
         }
     }
@@ -110,6 +115,7 @@ impl Judge {
             _ => None,
         };
         let answers: Answers = signs.iter().filter_map(answer).collect();
+        self.logged.retain(|(.., at)| at.elapsed() < ECHO_LIMIT);
         let has_log = self.read_log(round, &answers, sentinel);
         signs.into_iter().for_each(|sign| self.heed(sign, round, has_log));
         self.heed_recovery_actions(round, &answers);
@@ -159,6 +165,13 @@ impl Judge {
             let Some(gpu) = gpu_of(&xid) else { continue };
             self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, xid.code, xid.count);
             if xid.is_replayed && !self.still_stands(&xid, gpu, answers, &round.wishes) {
+                if self.xids.contains(&xid.code) {
+                    let (name, code) = (gpu_name(gpu), xid.code);
+                    let message = format!(
+                        "{name} logged XID {code} while it was not watched, and stays on offer: it needs no recovery now"
+                    );
+                    self.warn_rarely("GpuXid", message);
+                }
                 continue;
             }
             let locate = |id| {
@@ -167,6 +180,7 @@ impl Judge {
                 asked.or(known.map(|instance| instance.placement))
             };
             let placement = xid.instance_id.and_then(locate);
+            self.logged.push((Site { gpu: gpu.uuid.clone(), placement }, xid.code, Instant::now()));
             self.heed_xid(gpu, placement, xid.code, round);
         }
         read.is_ok()
@@ -176,8 +190,12 @@ impl Judge {
     fn still_stands(&self, xid: &LoggedXid, gpu: &Gpu, answers: &Answers, wishes: &Wishes) -> bool {
         let repairs = wishes.repairs_of(&gpu_name(gpu), &gpu.uuid);
         let is_unrepaired = repairs.iter().all(|entry| xid.earlier_repairs.contains(entry));
-        (self.xids.contains(&xid.code) || may_be_fatal(xid.code))
-            && answers.get(&gpu.uuid).copied().flatten().map_or(is_unrepaired, RecoveryAction::is_a_fault)
+        let action =
+            answers.get(&gpu.uuid).copied().flatten().filter(|action| *action != RecoveryAction::UNTOLD);
+        // A reset would have finished the remap.
+        let is_unreset =
+            gpu.remap == Some(Remap::Pending) || action.map_or(is_unrepaired, RecoveryAction::is_a_fault);
+        (self.xids.contains(&xid.code) || may_be_fatal(xid.code)) && is_unreset
     }
 
     fn heed(&mut self, sign: Sign, round: &Round<'_>, has_log: bool) {
@@ -194,7 +212,10 @@ impl Judge {
                 if !has_log {
                     self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, code, 1);
                 }
-                self.heed_xid(gpu, placement, code, round);
+                let site = Site { gpu: gpu.uuid.clone(), placement };
+                if !self.logged.iter().any(|(at, logged, _)| (at, *logged) == (&site, code)) {
+                    self.heed_xid(gpu, placement, code, round);
+                }
             }
             Sign::Deaf(cause) => self.warn_rarely("GpuUnwatched", format!("XIDs may go unnoticed: {cause}")),
         }
@@ -221,11 +242,14 @@ impl Judge {
         for gpu in &round.watched.inventory.gpus {
             let action = answers.get(&gpu.uuid).copied().flatten();
             let Some(action) = action.filter(|action| *action != RecoveryAction::NONE) else { continue };
-            if !(action.is_a_fault() && self.follows_recovery_action) {
-                self.warn_rarely("GpuXid", format!("{} stays on offer, though {action}", gpu_name(gpu)));
-            } else if !self.has_xid_fault(gpu, |_| true) {
+            if self.has_xid_fault(gpu, |_| true) {
+                continue;
+            }
+            if action.is_a_fault() && self.follows_recovery_action {
                 let code = self.suspects.remove(&gpu.uuid).map_or(RECOVERY_ACTION_CHANGED, |(code, _)| code);
                 self.raise_xid(gpu, None, code, round);
+            } else {
+                self.warn_rarely("GpuXid", format!("{} stays on offer, though {action}", gpu_name(gpu)));
             }
         }
     }
@@ -250,6 +274,12 @@ impl Judge {
     }
 
     fn raise_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
+        if placement.is_none() && code != RECOVERY_ACTION_CHANGED {
+            // A probe may see the recovery action before the XID that explains it.
+            self.faults.lift(|fault| {
+                fault.site.gpu == gpu.uuid && fault.cause.xid() == Some(RECOVERY_ACTION_CHANGED)
+            });
+        }
         let repairs = round.wishes.repairs_of(&gpu_name(gpu), &gpu.uuid);
         self.raise(
             gpu,
@@ -286,7 +316,9 @@ impl Judge {
             }
             let is_scan_older = self.raised_at.get(&gpu.uuid).is_some_and(|at| node.seen_at <= *at);
             let Some(action) = answers.get(&gpu.uuid).filter(|_| !is_scan_older) else { return false };
-            let action = action.filter(|action| self.follows_recovery_action && action.is_a_fault());
+            let may_be_needed =
+                |action: &RecoveryAction| action.is_a_fault() || *action == RecoveryAction::UNTOLD;
+            let action = action.filter(|action| self.follows_recovery_action && may_be_needed(action));
             let obstacle = match (action, gpu.remap) {
                 // The fault's own Event has said that.
                 (Some(_), _) if xid.is_some() && !is_listed => return false,

@@ -35,6 +35,12 @@ impl Register {
         self.faults.subscribe()
     }
 
+    /// Whether the instance that watches has found any.
+    pub fn has_stored_faults(&self) -> bool {
+        let _ = self.load();
+        self.faults.borrow().iter().next().is_some()
+    }
+
     /// Keeps up with the instance that watches.
     pub async fn follow(&self) -> Infallible {
         loop {

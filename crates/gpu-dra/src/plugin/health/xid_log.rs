@@ -50,7 +50,10 @@ impl XidLog {
     /// Without `resumes`, or without a readable file, all of this boot's log is replayed.
     pub fn new(source: PathBuf, progress_file: PathBuf, resumes: bool) -> Self {
         let stored = fs::read(&progress_file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        let progress: Progress = stored.filter(|_| resumes).unwrap_or_default();
+        let stored: Progress = stored.unwrap_or_default();
+        // Its repairs stay known, or an old one would pass for the repair of any XID.
+        let progress =
+            if resumes { stored } else { Progress { repairs: stored.repairs, ..Default::default() } };
         Self { source, progress_file, log: None, saved: progress.clone(), progress, has_gap: true }
     }
 

@@ -90,6 +90,7 @@ impl Sources {
             ledger.uids().into_iter().flatten().filter_map(|uid| ledger.read(&uid).ok()?).collect();
         let ended = ledger.ended().unwrap_or_default();
         records.retain(|record| !ended.contains(&record.uid));
+        self.meter.containers.update_pods(&mut records);
         gauge(
             registry,
             "pending_releases",

@@ -25,7 +25,7 @@ const STALE_AFTER: Duration = Duration::from_secs(120);
 
 /// Asks NVML when a scrape does, and never at rest.
 pub struct Meter {
-    containers: Containers,
+    pub(super) containers: Containers,
     reading: Mutex<Reading>,
     taken: Condvar,
 }
@@ -98,7 +98,6 @@ impl Meter {
             value.map(|value| family.get_or_create(labels).inc_by(value))
         };
         let Some(node) = node else { return };
-        let kubelets = self.containers.pods_by_claim();
         for device in self.read(node).iter().flat_map(|gpu| devices_of(gpu, node)) {
             let own = labels([("device", &device.name), ("uuid", device.uuid)]);
             add(&total, &own, device.memory.map(|memory| memory.total_bytes as f64));
@@ -107,7 +106,7 @@ impl Meter {
 
             let holds_it = |record: &&Record| record.owned().any(|held| held.own_uuid() == Some(device.uuid));
             let holders: Vec<_> = records.iter().filter(holds_it).collect();
-            let users = users_of(&device, &holders, &kubelets, &self.containers.proc);
+            let users = users_of(&device, &holders, &self.containers.proc);
             let is_alone = users.len() == 1;
             for ((namespace, claim, pod), bytes) in users {
                 let user = [own.clone(), labels([("namespace", namespace), ("claim", claim), ("pod", &pod)])]
@@ -152,7 +151,6 @@ fn devices_of<'a>(usage: &'a GpuUsage, node: &Node) -> Vec<Measured<'a>> {
 fn users_of<'a>(
     device: &Measured<'_>,
     holders: &[&'a Record],
-    kubelets_pods: &BTreeMap<String, Vec<String>>,
     host_proc: &Path,
 ) -> BTreeMap<(&'a str, &'a str, String), u64> {
     let mut by_uid = BTreeMap::<_, u64>::new();
@@ -168,10 +166,6 @@ fn users_of<'a>(
         users.extend(
             record.pods.iter().map(|pod| (user(&pod.name), by_uid.get(&pod.uid).copied().unwrap_or(0))),
         );
-        // The plugin is not told of a claim's later pods, so those have their UIDs for names.
-        let is_later = |uid: &&String| record.pods.iter().all(|pod| pod.uid != **uid);
-        let later = kubelets_pods.get(&record.uid).into_iter().flatten().filter(is_later);
-        users.extend(later.filter_map(|uid| Some((user(uid), *by_uid.get(uid)?))));
     }
     users
 }

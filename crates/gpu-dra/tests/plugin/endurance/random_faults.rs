@@ -72,6 +72,13 @@ struct Tally {
     device_plugins: u64,
 }
 
+impl Tally {
+    fn is_varied(&self) -> bool {
+        self.kills.min(self.prepared) >= 15
+            && self.prepared_with_mps.min(self.driver_reloads).min(self.device_plugins) > 0
+    }
+}
+
 struct Simulation {
     host: Host,
     plugin: Option<(Plugin, Kubelet)>,
@@ -89,8 +96,8 @@ struct Simulation {
 }
 
 impl Simulation {
-    fn step(&mut self) {
-        let (name, action): (_, fn(&mut Self)) = match self.dice.below(100) {
+    fn step(&mut self, roll: Option<usize>) {
+        let (name, action): (_, fn(&mut Self)) = match roll.unwrap_or_else(|| self.dice.below(100)) {
             0..1 => ("a driver reload", Self::reload_driver),
             1..5 => ("a device plugin's change", Self::change_device_plugin),
             5..53 => ("calls", |simulation| simulation.run_calls(false)),
@@ -470,15 +477,14 @@ fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
         tally: Tally::default(),
     };
     println!("SEED={seed}");
-    for step in 1..=steps {
+    let mut step = 0;
+    while step < steps || !simulation.tally.is_varied() {
+        step += 1;
+        assert!(step <= steps + 1000, "the run is too tame to show anything: {:?}", simulation.tally);
         print!("step {step}: ");
-        simulation.step();
+        // So rare that a short run would often have none.
+        simulation.step((step == 100).then_some(0));
     }
     simulation.drain();
-    let tally = &simulation.tally;
-    println!("seed {seed}, {steps} steps: {tally:?}");
-    assert!(
-        tally.kills >= steps / 25 && tally.prepared >= steps / 25,
-        "the run was too tame to show anything"
-    );
+    println!("seed {seed}, {step} steps: {:?}", simulation.tally);
 }

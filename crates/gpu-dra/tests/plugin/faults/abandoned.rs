@@ -119,7 +119,7 @@ fn a_later_pod_of_a_shared_claim_keeps_it_though_only_the_kubelet_knows_that_pod
     let (shared, next) = (host.claim("shared", &["gpu-0"]), host.claim("next", &["gpu-0"]));
     let (first, second) = (host.run_pod(&shared), host.start_process());
     kubelet.prepare(&shared).unwrap();
-    host.give_to_later_pod(&shared, &second);
+    host.give_to_later_pod(&shared, &[&second]);
 
     host.delete_claim(&shared);
     drop(first);
@@ -136,12 +136,12 @@ fn a_claim_that_is_reserved_for_a_pod_group_is_kept_while_its_containers_run() {
         json!({"apiGroup": "scheduling.k8s.io", "resource": "podgroups", "name": "job", "uid": "group"});
     host.edit_claim(&claim, |object| object["status"]["reservedFor"] = json!([group]));
     let pod = host.start_process();
-    host.give_to_later_pod(&claim, &pod);
+    host.give_to_later_pod(&claim, &[&pod]);
     kubelet.prepare(&claim).unwrap();
     kubelet.unprepare(&claim).unwrap();
     // The kubelet now forgets the claim, and the scheduler gives its GPU to another.
     let next = host.claim("next", &["gpu-0"]);
-    host.give_to_later_pod(&next, &host.start_process());
+    host.give_to_later_pod(&next, &[&host.start_process()]);
     assert_has(kubelet.prepare(&next).unwrap_err(), "held by claim default/a");
     drop(pod);
     wait_until("the release", || host.claim_files().is_empty());

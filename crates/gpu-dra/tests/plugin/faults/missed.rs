@@ -101,6 +101,13 @@ fn a_replayed_xid_does_not_count_after_a_reset_a_driver_load_or_a_repair() {
         let _running = host.start(&[]);
         assert_eq!(taints(&host.wait_for_devices(&["gpu-0", "gpu-1"])), ["gpu-1 xid=48"]);
     }
+
+    let host = host_with("h100", 2);
+    host.sim().xid(0, 48).and_then(|()| host.sim().xid(1, 48)).and_then(|()| host.sim().repair()).unwrap();
+    host.sim().remap(1, false).unwrap();
+    let _running = host.start(&[]);
+    assert_eq!(taints(&host.wait_for_devices(&["gpu-0", "gpu-1"])), ["gpu-1 xid=48"]);
+    host.wait_for_event("gpu-0 logged XID 48 while it was not watched");
 }
 
 #[test]
@@ -184,6 +191,32 @@ fn no_annotation_lifts_a_partitioned_gpus_fault_while_the_driver_asks_for_a_rese
     assert_eq!(taints(&host.devices().unwrap()).len(), 1);
     host.sim().repair().unwrap();
     wait_for_taints(&host, &[]);
+}
+
+#[test]
+fn a_recovery_action_that_cannot_be_read_lifts_no_fault_and_raises_none() {
+    let host = host_with("h100", 2);
+    let _running = host.start(&[]);
+    host.sim().xid(0, 154).unwrap();
+    wait_for_taints(&host, &["gpu-0 xid=154"]);
+    host.sim().fail("nvmlDeviceGetFieldValues", Effect::Unknown, None).unwrap();
+    host.wait_for_event("gpu-1 stays on offer, though the driver does not tell");
+    assert_eq!(taints(&host.devices().unwrap()), ["gpu-0 xid=154"]);
+}
+
+#[test]
+fn with_its_faults_damaged_an_old_annotation_hides_no_later_xid() {
+    let host = host_with_driver_550(1);
+    host.annotate(json!({"gpu.nvidia.com/repaired": "gpu-0@1"}));
+    let (plugin, _) = host.start(&[]);
+    wait_for_count(&host, 1);
+    host.sim().xid(0, 48).unwrap();
+    wait_for_taints(&host, &["gpu-0 xid=48"]);
+    plugin.terminate();
+    fs::write(host.state("faults.json"), "damaged").unwrap();
+    host.api.wipe_slices();
+    let _running = host.start(&[]);
+    assert_eq!(taints(&host.wait_for_devices(&["gpu-0"])), ["gpu-0 xid=48"]);
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use gpu_sim::Effect;
 use serde_json::json;
-use testkit::{Host, names_in, probe};
+use testkit::{Host, names_in, probe, stdout_of};
 
 use super::wait_for_taints;
-use crate::{PROGRAM, host_with};
+use crate::{NOTHING, PROGRAM, host_with};
 
 const TYPO: [&str; 2] = ["--nvidia-driver-root=/run/nvidia/drivr", "--container-driver-root=/nonexistent"];
 
@@ -38,6 +38,19 @@ fn nvml_that_fails_only_for_the_new_pod_halts_it_until_it_works() {
 }
 
 #[test]
+fn a_fault_that_the_old_pod_finds_later_ends_the_halt() {
+    let host = host_with("h100", 1);
+    let _old = host.start(&[]);
+    host.wait_for_devices(&["gpu-0"]);
+    host.sim().fail("nvmlInit", Effect::Unknown, None).unwrap();
+    let mut new = host.launch(&[]);
+    host.wait_for_event("the rollout halts here");
+    host.sim().xid(0, 48).unwrap();
+    new.wait_for_socket();
+    assert!(!new.log().contains("now publishes"));
+}
+
+#[test]
 fn force_faults_exclusions_maintenance_and_a_node_without_gpus_halt_none() {
     type Step = fn(&Host);
     let cases: [(Step, &[&str]); 4] = [
@@ -65,4 +78,23 @@ fn force_faults_exclusions_maintenance_and_a_node_without_gpus_halt_none() {
     host.wait_for_devices(&[]);
     host.start(&TYPO).0.wait_for_log("no NVIDIA driver under /run/nvidia/drivr");
     assert!(!host.api.events().concat().contains("halts"));
+}
+
+#[test]
+fn clean_node_keeps_a_node_with_claims_and_otherwise_removes_every_file() {
+    let host = host_with("l4", 1);
+    let clean = || stdout_of(host.command().args(["clean-node", "--gpu-clique-label-enabled=false"]));
+    let ((plugin, kubelet), claim) = (host.start(&[]), host.claim("a", &["gpu-0"]));
+    let devices = kubelet.prepare(&claim).unwrap();
+    plugin.terminate();
+    clean();
+    assert!(host.edits(&devices).is_some() && host.state("volumes").exists());
+
+    let (plugin, kubelet) = host.start(&[]);
+    kubelet.unprepare(&claim).unwrap();
+    plugin.terminate();
+    for _ in 0..2 {
+        clean();
+        assert_eq!([names_in(host.state("")), names_in(host.path("cdi"))], [NOTHING; 2]);
+    }
 }

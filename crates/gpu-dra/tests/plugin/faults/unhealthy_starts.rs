@@ -63,3 +63,22 @@ fn no_container_starts_on_an_unhealthy_device_and_the_claim_keeps_it() {
     host.annotate(json!({"gpu.nvidia.com/repaired": "gpu-1"}));
     wait_until("the earlier spec", || host.edits(&devices) == before);
 }
+
+#[test]
+fn no_container_starts_on_a_gpu_that_a_device_plugin_has_taken_since_the_prepare() {
+    let host = host_with("l4", 1);
+    let (plugin, kubelet) = host.start(&[]);
+    let claim = host.claim("a", &["gpu-0"]);
+    let (_pod, devices) = (host.run_pod(&claim), kubelet.prepare(&claim).unwrap());
+    let _rival = crate::device_plugins::device_plugin(&host, "ended");
+    let reason = wait_for("the refusal", || refusal(&host, &devices), Option::is_some);
+    assert_has(reason.unwrap(), "the device plugin at nvidia-gpu.sock hands it out");
+
+    plugin.terminate();
+    host.api.wipe_slices();
+    host.sim().fail("nvmlInit", gpu_sim::Effect::Unknown, None).unwrap();
+    let _running = host.start(&[]);
+    host.wait_for_devices(&[]);
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert!(refusal(&host, &devices).is_some());
+}
