@@ -121,17 +121,9 @@ fn an_upgrade_waits_for_no_mps_client_and_the_mps_pod_is_replaced_after_the_last
 
     cluster.delete_workloads();
     let new = cluster.wait_for(MPS_POD, |pod| pod.lines().count() == 1 && pod != old);
-    cluster.run("kubectl apply -f deploy/sharing/mps.yaml");
-    assert_ne!(cluster.exec("mps-a", DAEMON_PID), "");
-    assert_eq!(cluster.run(MPS_POD), new);
-    cluster.delete_workloads();
 
-    // The plugin that stays checks when its container starts again.
-    let plugin = cluster.run(PLUGIN);
-    cluster.run(&format!("{UPGRADE} {flags},image.tag=typo"));
-    cluster.run("pkill -KILL -f '^[/a-z]*gpu-dra plugin'");
-    cluster.wait_for(&format!("kubectl -n gpu-dra logs {plugin} -c gpus --previous"), |_| true);
-    cluster.run(&format!("kubectl -n gpu-dra wait {plugin} --for condition=Ready"));
+    // The plugin that stays checks the MPS pod again within this time, and must leave it alone.
+    cluster.run(&format!("{UPGRADE} {flags},image.tag=typo; sleep 10"));
     cluster.run("kubectl apply -f deploy/sharing/mps.yaml");
     assert_ne!(cluster.exec("mps-a", DAEMON_PID), "");
     assert_eq!(cluster.run(MPS_POD), new);

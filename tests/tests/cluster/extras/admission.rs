@@ -24,7 +24,7 @@ fn a_plugin_may_write_its_own_nodes_objects_and_no_others() {
         claim["status"].as_object_mut().unwrap().extend(status.as_object().unwrap().clone());
         let path =
             format!("/apis/resource.k8s.io/v1/namespaces/default/resourceclaims/{name}/status?dryRun=All");
-        format!("echo '{claim}' | {} replace --raw {path} -f -", plugin.replace(DRY, ""))
+        format!("printf %s '{claim}' | {} replace --raw {path} -f -", plugin.replace(DRY, ""))
     };
     let label = |node: &str| format!("{plugin} label node {node} tried=yes");
     let on = |node: &str| json!({"nodeName": node});
