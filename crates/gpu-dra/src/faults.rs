@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use nvidia::{Inventory, NvmlError};
 use serde::{Deserialize, Serialize};
 
-use crate::devices::Site;
+use crate::devices::DeviceLocation;
 
 pub const REMAP_FAILED: u64 = 64;
 const FELL_OFF_THE_BUS: u64 = 79;
@@ -24,7 +24,7 @@ const EFFECT: &str = "NoSchedule";
 #[serde(rename_all = "camelCase")]
 pub struct Fault {
     #[serde(flatten)]
-    pub site: Site,
+    pub location: DeviceLocation,
     /// Its GPU's name at that time.
     pub name: String,
     /// In whole seconds, as the API server keeps a taint's.
@@ -133,7 +133,7 @@ impl Fault {
 
     /// A complete look that lacks its GPU means that the card was taken out. The fault is kept, since it may come back.
     pub fn concerns(&self, inventory: &Inventory) -> bool {
-        inventory.lacks_devices || inventory.unlisted > 0 || inventory.gpu(&self.site.gpu).is_some()
+        inventory.lacks_devices || inventory.unlisted > 0 || inventory.gpu(&self.location.gpu).is_some()
     }
 }
 
@@ -188,17 +188,17 @@ impl Faults {
         self.faults.iter()
     }
 
-    pub fn at<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = &'a Fault> {
-        self.iter().filter(|fault| fault.site.overlaps(site))
+    pub fn at<'a>(&'a self, location: &'a DeviceLocation) -> impl Iterator<Item = &'a Fault> {
+        self.iter().filter(|fault| fault.location.overlaps(location))
     }
 
     /// One for each key. The first XID is the one to go by: later ones are often its consequences.
-    pub fn taints(&self, site: &Site) -> Vec<DeviceTaint> {
+    pub fn taints(&self, location: &DeviceLocation) -> Vec<DeviceTaint> {
         let by_key: BTreeMap<_, _> = self
             .faults
             .iter()
             .rev()
-            .filter(|fault| fault.site.overlaps(site))
+            .filter(|fault| fault.location.overlaps(location))
             .map(|f| (f.cause.kind(), f))
             .collect();
         by_key.into_values().map(Fault::taint).collect()
@@ -209,7 +209,9 @@ impl Faults {
     /// A GPU that is seen to be lost can only answer again after a reset, so its XID 79 becomes part of that fault.
     pub fn raise(&mut self, new: Fault) -> bool {
         let is_same = |old: &&mut Fault| {
-            old.site == new.site && old.cause.kind() == new.cause.kind() && old.cause.xid() == new.cause.xid()
+            old.location == new.location
+                && old.cause.kind() == new.cause.kind()
+                && old.cause.xid() == new.cause.xid()
         };
         if let Some(old) = self.faults.iter_mut().find(is_same) {
             // The same XID again outdates a reload or a repair that came in between.
@@ -218,9 +220,9 @@ impl Faults {
         self.faults.push(new.clone());
         let is_off_the_bus =
             |fault: &Fault| matches!(&fault.cause, Cause::Lost(error) if NvmlError::means_gpu_is_lost(error));
-        if self.at(&new.site).any(is_off_the_bus) {
+        if self.at(&new.location).any(is_off_the_bus) {
             self.faults.retain(|fault| {
-                fault.site.gpu != new.site.gpu || fault.cause.xid() != Some(FELL_OFF_THE_BUS)
+                fault.location.gpu != new.location.gpu || fault.cause.xid() != Some(FELL_OFF_THE_BUS)
             });
         }
         self.faults.contains(&new)

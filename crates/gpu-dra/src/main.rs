@@ -4,19 +4,19 @@ mod claims;
 mod cli;
 mod commands;
 mod controller;
+mod device_plugins;
 mod devices;
 mod faults;
 mod host;
 mod imex;
 mod layout;
+mod log_once;
 mod mirror;
-mod news;
 mod node;
+mod overrides;
 mod plugin;
-mod rivals;
 mod runtime;
 mod specs;
-mod wishes;
 
 use std::process::ExitCode;
 

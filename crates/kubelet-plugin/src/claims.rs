@@ -54,13 +54,13 @@ pub struct PodRef {
 #[derive(Clone)]
 pub struct Claims {
     client: Client,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Claims {
     /// Faults that pass within `patience` are ridden out, because the kubelet's retry takes a minute.
-    pub fn new(client: Client, patience: Duration) -> Self {
-        Self { client, patience }
+    pub fn new(client: Client, timeout: Duration) -> Self {
+        Self { client, timeout }
     }
 
     /// Checks that the name still stands for this claim, and reads its allocation.
@@ -87,7 +87,7 @@ impl Claims {
         devices: Vec<DeviceStatus>,
     ) -> Result<(), ClaimError> {
         let written =
-            tokio::time::timeout(self.patience, device_status::write(&self.client, claim, driver, devices));
+            tokio::time::timeout(self.timeout, device_status::write(&self.client, claim, driver, devices));
         written.await.unwrap_or_else(|_| Err(ClaimError::Unreachable("no answer in time".into())))
     }
 
@@ -122,9 +122,8 @@ impl Claims {
         let (api, mut page, mut found) =
             (Api::<ResourceClaim>::all(self.client.clone()), ListParams::default().limit(500), Vec::new());
         loop {
-            let answer = tokio::time::timeout(self.patience, api.list(&page))
-                .await
-                .map_err(|_| "no answer in time")?;
+            let answer =
+                tokio::time::timeout(self.timeout, api.list(&page)).await.map_err(|_| "no answer in time")?;
             let list = answer.map_err(|error| describe(&error))?;
             found.extend(list.items.iter().flat_map(&extract));
             page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
@@ -136,11 +135,11 @@ impl Claims {
 
     async fn read(&self, claim: &ClaimRef) -> Result<ResourceClaim, ClaimError> {
         let api = Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace);
-        let deadline = Instant::now() + self.patience;
-        let (mut pause, mut cause) = (FIRST_PAUSE, format!("no answer within {:?}", self.patience));
+        let deadline = Instant::now() + self.timeout;
+        let (mut pause, mut cause) = (FIRST_PAUSE, format!("no answer within {:?}", self.timeout));
         while Instant::now() < deadline {
             // Half the time at most, so that one dead connection leaves room for a fresh one.
-            match timeout_at(deadline.min(Instant::now() + self.patience / 2), api.get(&claim.name)).await {
+            match timeout_at(deadline.min(Instant::now() + self.timeout / 2), api.get(&claim.name)).await {
                 Ok(Ok(found)) => return Ok(found),
                 Ok(Err(kube::Error::Api(status))) if is_absence_of(claim, &status) => {
                     return Err(ClaimError::Missing);

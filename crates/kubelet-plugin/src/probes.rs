@@ -14,7 +14,7 @@ use crate::{Registration, Status};
 /// Serves the services `liveness` (also `""`) and `readiness` for good.
 ///
 /// Alive means that the plugin's sockets take connections, and ready that it is also registered.
-/// Neither depends on the hardware: a restart mends no driver, and a sick node must not stall a rollout.
+/// Neither depends on the hardware: a restart mends no driver, and an unhealthy node must not stall a rollout.
 /// While `status` is `None`, the plugin has reason not to serve yet, and is alive but not ready.
 pub async fn serve_probes(listener: TcpListener, status: watch::Receiver<Option<Status>>) {
     let (service, calls) = (HealthServer::new(Probes(status)), TcpListenerStream::new(listener));

@@ -5,10 +5,10 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::daemon_spec::{Wish, is_name};
 use crate::files::{self, PASSABLE, failed_to, if_exists};
 use crate::place::Place;
-use crate::wish::{Wish, is_name};
-use crate::{Daemon, Error};
+use crate::{DaemonSpec, Error};
 
 const MAX_SOCKET_PATH: usize = 107;
 const LONGEST_SOCKET: &str = "control_privileged";
@@ -43,7 +43,7 @@ impl Directory {
 
     /// Asks for a daemon, for this boot. An equal wish changes nothing; another one restarts the daemon,
     /// which ends its clients' work.
-    pub fn want(&self, id: &str, daemon: &Daemon) -> Result<(), Error> {
+    pub fn want(&self, id: &str, daemon: &DaemonSpec) -> Result<(), Error> {
         let socket = self.pipe_directory(id)?.join(LONGEST_SOCKET);
         if socket.as_os_str().len() > MAX_SOCKET_PATH {
             return Err(Error::Invalid(format!(
@@ -54,29 +54,29 @@ impl Directory {
         let boot_id = self.boot_id()?;
         let text = Wish::text(daemon, &boot_id).map_err(Error::Invalid)?;
         self.create()?;
-        let _writing = files::lock(&self.wishes())?;
-        match self.wish(id)?.map(|earlier| Wish::daemon(&earlier, &boot_id)) {
+        let _writing = files::lock(&self.specs())?;
+        match self.spec(id)?.map(|earlier| Wish::daemon(&earlier, &boot_id)) {
             Some(Ok(earlier)) if earlier == *daemon => Ok(()),
-            _ => files::replace(&self.wish_file(id)?, &text),
+            _ => files::replace(&self.spec_file(id)?, &text),
         }
     }
 
     /// What is wished for under this ID in this boot.
-    pub fn wanted(&self, id: &str) -> Result<Option<Daemon>, Error> {
+    pub fn wanted(&self, id: &str) -> Result<Option<DaemonSpec>, Error> {
         let boot_id = self.boot_id()?;
-        Ok(self.wish(id)?.and_then(|wish| Wish::daemon(&wish, &boot_id).ok()))
+        Ok(self.spec(id)?.and_then(|spec| Wish::daemon(&spec, &boot_id).ok()))
     }
 
     /// The state of a wish now. This reads a few small files, and waits for nothing.
     pub fn status(&self, id: &str) -> Result<Status, Error> {
-        let Some(wish) = self.wish(id)? else { return Ok(Status::Unwanted) };
-        if let Err(reason) = Wish::daemon(&wish, &self.boot_id()?) {
+        let Some(spec) = self.spec(id)? else { return Ok(Status::Unwanted) };
+        if let Err(reason) = Wish::daemon(&spec, &self.boot_id()?) {
             return Ok(Status::Failed(reason));
         }
         if !self.is_supervised()? {
             return Ok(Status::Unsupervised);
         }
-        Ok(match self.place(id)?.outcome_of(&wish)? {
+        Ok(match self.place(id)?.outcome_of(&spec)? {
             None => Status::Starting,
             Some(Ok(())) => Status::Ready,
             Some(Err(reason)) => Status::Failed(reason),
@@ -85,7 +85,7 @@ impl Directory {
 
     /// Takes a wish back, if there is one. Follow it with [`Self::wait_until_gone`].
     pub fn withdraw(&self, id: &str) -> Result<(), Error> {
-        files::remove(&self.wish_file(id)?)
+        files::remove(&self.spec_file(id)?)
     }
 
     /// Waits until a withdrawn daemon's processes and directories are gone. It needs no supervisor.
@@ -93,7 +93,7 @@ impl Directory {
         let (place, start) = (self.place(id)?, Instant::now());
         loop {
             // Clients may be using the directories of a wish that stands, whether its daemon runs or not.
-            if self.wish(id)?.is_some() {
+            if self.spec(id)?.is_some() {
                 return Err(Error::Invalid(format!(
                     "the MPS daemon {id} is still wanted; withdraw it first"
                 )));
@@ -109,7 +109,7 @@ impl Directory {
     /// Every ID that is wished for, or of which something is left.
     pub fn ids(&self) -> Result<BTreeSet<String>, Error> {
         let mut ids = BTreeSet::new();
-        for path in [self.wishes(), self.places()] {
+        for path in [self.specs(), self.places()] {
             for entry in
                 if_exists(fs::read_dir(&path)).map_err(failed_to("list", &path))?.into_iter().flatten()
             {
@@ -123,7 +123,7 @@ impl Directory {
     /// A lock during which no daemon can be wished for. `None` if one is, or has yet to end.
     pub fn lock_if_idle(&self) -> Result<Option<File>, Error> {
         self.create()?;
-        let lock = files::lock(&self.wishes())?;
+        let lock = files::lock(&self.specs())?;
         Ok(self.ids()?.is_empty().then_some(lock))
     }
 
@@ -151,15 +151,15 @@ impl Directory {
     pub(crate) fn create(&self) -> Result<(), Error> {
         files::make_directory(&self.path, PASSABLE)?;
         files::make_directory(&self.places(), PASSABLE)?;
-        files::make_directory(&self.wishes(), 0o700)
+        files::make_directory(&self.specs(), 0o700)
     }
 
     pub(crate) fn boot_id(&self) -> Result<String, Error> {
         fs::read_to_string(&self.boot_id).map(|id| id.trim().into()).map_err(failed_to("read", &self.boot_id))
     }
 
-    pub(crate) fn wish(&self, id: &str) -> Result<Option<String>, Error> {
-        files::read(&self.wish_file(id)?)
+    pub(crate) fn spec(&self, id: &str) -> Result<Option<String>, Error> {
+        files::read(&self.spec_file(id)?)
     }
 
     pub(crate) fn place(&self, id: &str) -> Result<Place, Error> {
@@ -174,7 +174,7 @@ impl Directory {
         self.path.join("supervisor")
     }
 
-    pub(crate) fn wishes(&self) -> PathBuf {
+    pub(crate) fn specs(&self) -> PathBuf {
         self.path.join("wishes")
     }
 
@@ -182,8 +182,8 @@ impl Directory {
         self.path.join("run")
     }
 
-    fn wish_file(&self, id: &str) -> Result<PathBuf, Error> {
-        Ok(self.wishes().join(checked(id)?))
+    fn spec_file(&self, id: &str) -> Result<PathBuf, Error> {
+        Ok(self.specs().join(checked(id)?))
     }
 }
 

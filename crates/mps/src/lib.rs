@@ -13,18 +13,18 @@
 //! run/<id>/log           for the daemon, should it write files
 //! ```
 
+mod daemon_spec;
 mod directory;
 mod files;
 mod place;
 mod supervisor;
-mod wish;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use daemon_spec::{DaemonSpec, Device, DeviceNode};
 pub use directory::{Directory, Status};
 pub use supervisor::{Options, supervise};
-pub use wish::{Daemon, Device, DeviceNode};
 
 /// Why the directory could not be used as asked.
 #[derive(Debug, thiserror::Error)]

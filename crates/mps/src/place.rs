@@ -23,7 +23,7 @@ pub(crate) struct Place(PathBuf);
 #[derive(Serialize, Deserialize)]
 struct Report {
     /// The text of the wish that it is about.
-    wish: String,
+    spec: String,
     failure: Option<String>,
 }
 
@@ -87,8 +87,8 @@ impl Place {
         Ok(!self.0.try_exists().map_err(failed_to("look for", &self.0))?)
     }
 
-    pub(crate) fn report(&self, wish: &str, outcome: Result<(), &str>) -> Result<(), Error> {
-        let report = Report { wish: wish.into(), failure: outcome.err().map(Into::into) };
+    pub(crate) fn report(&self, spec: &str, outcome: Result<(), &str>) -> Result<(), Error> {
+        let report = Report { spec: spec.into(), failure: outcome.err().map(Into::into) };
         let path = self.report_file();
         files::replace(&path, &serde_json::to_string(&report).map_err(failed_to("write", &path))?)
     }
@@ -97,10 +97,10 @@ impl Place {
         files::remove(&self.report_file())
     }
 
-    pub(crate) fn outcome_of(&self, wish: &str) -> Result<Option<Result<(), String>>, Error> {
+    pub(crate) fn outcome_of(&self, spec: &str) -> Result<Option<Result<(), String>>, Error> {
         let report =
             files::read(&self.report_file())?.and_then(|text| serde_json::from_str::<Report>(&text).ok());
-        Ok(report.filter(|report| report.wish == wish).map(|report| report.failure.map_or(Ok(()), Err)))
+        Ok(report.filter(|report| report.spec == spec).map(|report| report.failure.map_or(Ok(()), Err)))
     }
 
     fn report_file(&self) -> PathBuf {

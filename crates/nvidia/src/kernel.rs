@@ -215,7 +215,7 @@ impl Kernel {
             .collect()
     }
 
-    /// The device minor of each GPU. A sick GPU costs some seconds, and is left out.
+    /// The device minor of each GPU. An unhealthy GPU costs some seconds, and is left out.
     pub fn bound_minors(&self) -> Vec<u32> {
         self.bound_gpus().filter_map(|gpu| gpu.minor).collect()
     }

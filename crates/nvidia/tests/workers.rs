@@ -10,8 +10,8 @@ use gpu_sim::model::fabric::Fabric;
 use gpu_sim::model::state::{HANGING, OPENED, State};
 use gpu_sim::{Effect, Hardware, Node, Nvlink, Process};
 use nvidia::{
-    ComputeMode, Deadlines, GpuUsage, Inventory, Kernel, MigEditor, Nvml, NvmlError, Sentinel, SettingError,
-    Settings, Sign, TimeSlice,
+    ComputeMode, Deadlines, GpuUsage, HealthEvent, HealthMonitor, Inventory, Kernel, MigEditor, Nvml,
+    NvmlError, SettingError, Settings, TimeSlice,
 };
 
 const LIMIT: Duration = Duration::from_secs(4);
@@ -43,7 +43,7 @@ impl Host {
         let nvml =
             Nvml::new(std::env::current_exe().unwrap(), arguments, Deadlines { slow: LIMIT, query: LIMIT });
         let uuids = node.state().unwrap().gpus.into_iter().map(|gpu| gpu.uuid).collect();
-        Self { node, nvml: nvml.taking_turns_in(root.path()), volume, uuids, _root: root }
+        Self { node, nvml: nvml.locking_in(root.path()), volume, uuids, _root: root }
     }
 
     fn library(&self) -> PathBuf {
@@ -60,8 +60,9 @@ impl Host {
     }
 
     /// A watch that has confirmed this inventory. One that a busy machine has made too slow pauses.
-    fn confirming_watch(&self, inventory: &Inventory) -> Sentinel {
-        let watches = (0..20).map(|_| Sentinel::start(&self.nvml, &self.library(), &inventory.gpus).unwrap());
+    fn confirming_watch(&self, inventory: &Inventory) -> HealthMonitor {
+        let watches =
+            (0..20).map(|_| HealthMonitor::start(&self.nvml, &self.library(), &inventory.gpus).unwrap());
         watches.filter_map(|mut watch| watch.confirms(inventory).then_some(watch)).next().unwrap()
     }
 
@@ -187,9 +188,9 @@ fn a_confirmation_that_hangs_costs_no_gpu_its_pulse() {
         inventory
             .gpus
             .iter()
-            .map(|gpu| Sign::Pulse(gpu.uuid.clone(), Ok(Some(nvidia::RecoveryAction::NONE)))),
+            .map(|gpu| HealthEvent::Probe(gpu.uuid.clone(), Ok(Some(nvidia::RecoveryAction::NONE)))),
     );
-    assert_eq!(watch.signs().unwrap(), pulses);
+    assert_eq!(watch.events().unwrap(), pulses);
 }
 
 #[test]
@@ -198,7 +199,7 @@ fn a_change_to_one_gpu_opens_no_other() {
     host.inventory(&host.nvml);
     std::fs::remove_dir_all(host.node.root().join(OPENED)).unwrap();
     MigEditor::new(&host.nvml, &host.library(), &host.uuids[1])
-        .set_mode(true, nvidia::Effort { patience: LIMIT, may_stop_the_watch: false })
+        .set_mode(true, nvidia::Effort { timeout: LIMIT, may_stop_the_watch: false })
         .unwrap();
     host.settings(1).set_compute_mode(ComputeMode::Prohibited).unwrap();
     assert_eq!(
@@ -208,24 +209,25 @@ fn a_change_to_one_gpu_opens_no_other() {
 }
 
 /// Calls a watch until it has given this XID, and returns the placement that it came with.
-fn wait_for_xid(watch: &mut Sentinel, wanted: u64) -> Option<nvidia::Placement> {
-    let mut signs = (0..100).flat_map(|_| watch.signs().unwrap());
-    let placement = |sign| match sign {
-        Sign::Xid { code, placement, .. } if code == wanted => Some(placement),
+fn wait_for_xid(watch: &mut HealthMonitor, wanted: u64) -> Option<nvidia::Placement> {
+    let mut events = (0..100).flat_map(|_| watch.events().unwrap());
+    let placement = |event| match event {
+        HealthEvent::Xid { code, placement, .. } if code == wanted => Some(placement),
         _ => None,
     };
-    signs.find_map(placement).unwrap()
+    events.find_map(placement).unwrap()
 }
 
 #[test]
 fn an_xid_that_comes_while_the_watch_makes_way_for_another_gpu_is_not_lost() {
     let host = Host::new(2, Nvlink::None);
-    let mut watch = Sentinel::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
-    watch.signs().unwrap();
+    let mut watch =
+        HealthMonitor::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
+    watch.events().unwrap();
     let (library, effort) =
-        (host.library(), nvidia::Effort { patience: 10 * LIMIT, may_stop_the_watch: false });
+        (host.library(), nvidia::Effort { timeout: 10 * LIMIT, may_stop_the_watch: false });
     let mut editor = MigEditor::new(&host.nvml, &library, &host.uuids[0]);
-    editor.look().unwrap();
+    editor.read().unwrap();
     // The next watch stops at its start, when the earlier one has been interrupted.
     host.node.fail("nvmlInitWithFlags", Effect::Hang, None).unwrap();
     std::thread::scope(|scope| {
@@ -246,7 +248,8 @@ fn an_xid_that_comes_while_the_watch_makes_way_for_another_gpu_is_not_lost() {
 #[test]
 fn a_gpu_that_has_not_said_where_an_instance_is_is_not_asked_for_each_further_xid() {
     let host = Host::new(1, Nvlink::None);
-    let mut watch = Sentinel::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
+    let mut watch =
+        HealthMonitor::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
     // The watch does not know this instance, so only NVML can give its placement.
     host.node.partition(0, "7g.80gb").unwrap();
     host.node.fail("nvmlDeviceGetGpuInstanceById", Effect::Hang, None).unwrap();

@@ -67,7 +67,7 @@ fn a_healthy_node_passes_and_each_breakage_is_named() {
     let lost = wait_for(
         "the fault",
         || failures(&cluster),
-        |failures| failures.contains("health: gpu-7 is off offer"),
+        |failures| failures.contains("health: gpu-7 is unschedulable"),
     );
     cluster.run(&format!("{sim} repair /var/lib/gpu-sim"));
     assert_has(lost, "nvml: GPU 7 is left out");

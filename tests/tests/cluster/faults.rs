@@ -20,7 +20,7 @@ fn device_of(cluster: &Cluster, pod: &str) -> String {
 /// It runs with the default feature gates of 1.34 too, where there are neither taints nor health in a pod's status.
 #[test]
 #[ignore = "needs the cluster: run hack/test"]
-fn a_sick_gpu_shows_in_its_pod_an_event_and_a_metric_and_gets_no_other_pod() {
+fn an_unhealthy_gpu_shows_in_its_pod_an_event_and_a_metric_and_gets_no_other_pod() {
     let cluster = Cluster::with(SIMULATED);
     let has_taints = cluster.has_gate("DRADeviceTaints");
     cluster.devices(8);
@@ -59,7 +59,7 @@ fn a_sick_gpu_shows_in_its_pod_an_event_and_a_metric_and_gets_no_other_pod() {
     }
     assert_has(cluster.metrics(), r#"cause="xid",xid="48"} 1"#);
     let events = cluster
-        .wait_for("kubectl describe node node-1", |events| events.contains("gpu-0 is off offer: XID 48"));
+        .wait_for("kubectl describe node node-1", |events| events.contains("gpu-0 is unschedulable: XID 48"));
 
     cluster.command("kubectl exec a -- kill 1").output().unwrap();
     let status = "kubectl get pod a -o jsonpath={.status.containerStatuses}";

@@ -55,7 +55,7 @@ fn the_volume_and_the_hook_execute_on_a_noexec_filesystem() {
     let before = cluster.run(mounts);
     assert_has(before.lines().next().unwrap(), "noexec");
     cluster.install(&format!("{flags} --set logVerbosity=5"));
-    cluster.wait_for_log("looked at the node");
+    cluster.wait_for_log("scanned the node");
     assert_eq!(cluster.run(mounts), before, "each start adds mounts");
 }
 

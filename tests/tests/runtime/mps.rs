@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use driver_volume::{Search, Store};
 use gpu_sim::{Hardware, Node};
-use mps::{Daemon, Device, DeviceNode, Directory, Options, Status};
+use mps::{DaemonSpec, Device, DeviceNode, Directory, Options, Status};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-fn daemon(volume: PathBuf, uuid: &str) -> Daemon {
-    Daemon {
+fn daemon(volume: PathBuf, uuid: &str) -> DaemonSpec {
+    DaemonSpec {
         volume,
         devices: vec![Device { uuid: uuid.into(), memory_limit_mib: NonZeroU64::new(1500) }],
         thread_percentage: Some(30),
@@ -33,7 +33,7 @@ fn supervised(root: &Path) -> Directory {
     directory
 }
 
-fn first_outcome(directory: &Directory, daemon: &Daemon) -> Status {
+fn first_outcome(directory: &Directory, daemon: &DaemonSpec) -> Status {
     directory.want("a", daemon).unwrap();
     let start = Instant::now();
     loop {
@@ -88,7 +88,7 @@ fn the_real_daemons_take_their_limits_and_their_servers_words_are_reported() {
         for (multi_user, words) in
             [(false, "Failed to start : "), (true, "this driver has no multi-user MPS")]
         {
-            let outcome = first_outcome(&directory, &Daemon { multi_user, ..daemon.clone() });
+            let outcome = first_outcome(&directory, &DaemonSpec { multi_user, ..daemon.clone() });
             assert!(matches!(&outcome, Status::Failed(why) if why.contains(words)), "{outcome:?}");
         }
         end(&directory, root.path());

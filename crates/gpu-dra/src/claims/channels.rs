@@ -7,7 +7,7 @@ use nvidia::Fabric;
 
 use super::record::HeldChannel;
 use super::{Error, Preparer, Record};
-use crate::node::{DeviceNode, Node};
+use crate::node::{DeviceNode, NodeSnapshot};
 use crate::{imex, specs};
 
 const LABELS_LIMIT: Duration = Duration::from_secs(5);
@@ -34,7 +34,11 @@ pub enum ChannelError {
 
 impl Preparer {
     /// Checks the record's channels against the fabric as it is now, and fills in their nodes.
-    pub(super) async fn resolve_channels(&self, record: &mut Record, node: &Arc<Node>) -> Result<(), Error> {
+    pub(super) async fn resolve_channels(
+        &self,
+        record: &mut Record,
+        node: &Arc<NodeSnapshot>,
+    ) -> Result<(), Error> {
         let mut metadata = self.own_node.metadata.clone();
         let _ = tokio::time::timeout(LABELS_LIMIT, metadata.wait_for(Option::is_some)).await;
         let labels = metadata.borrow().as_ref().map(|node| node.labels.clone());
@@ -51,13 +55,13 @@ impl Preparer {
 
 impl HeldChannel {
     /// The major is the kernel's choice, anew with each load of the driver.
-    pub(super) fn locate(&mut self, major: u32, node: &Node) {
+    pub(super) fn locate(&mut self, major: u32, node: &NodeSnapshot) {
         self.nodes = specs::edits::only_nodes(node, &[DeviceNode::channel(major, self.number)]).device_nodes;
     }
 }
 
 /// Asks the GPUs now. A job that starts on a fabric that has just failed would hang, not fail.
-fn fabric_now(node: &Node) -> Fabric {
+fn fabric_now(node: &NodeSnapshot) -> Fabric {
     let gpus: Vec<_> = node.inventory.gpus.iter().map(|gpu| gpu.index).collect();
     Fabric::discover(&node.nvml, &node.library(), &gpus)
 }

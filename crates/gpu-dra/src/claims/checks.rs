@@ -9,9 +9,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{Error, HeldDevice, Preparer, Record};
+use crate::device_plugins::DevicePlugins;
 use crate::faults::Faults;
-use crate::node::Node;
-use crate::rivals::DevicePlugins;
+use crate::node::NodeSnapshot;
 
 /// The health watch wakes the GPUs first, which takes up to 3 s for each.
 const FIRST_CHECK_LIMIT: Duration = Duration::from_secs(30);
@@ -30,17 +30,19 @@ impl HeldDevice {
         &self,
         faults: &Faults,
         device_plugins: &DevicePlugins,
-        node: Option<&Node>,
+        node: Option<&NodeSnapshot>,
     ) -> Result<(), Unusable> {
         if self.admin_access {
             return Ok(());
         }
-        if let Some(fault) = faults.at(&self.site()).find(|fault| !fault.is_tolerated_by(&self.tolerations)) {
+        if let Some(fault) =
+            faults.at(&self.location()).find(|fault| !fault.is_tolerated_by(&self.tolerations))
+        {
             return Err(Unusable::Unhealthy(self.name.clone(), fault.cause.to_string()));
         }
         // After a reboot, the kubelet is quicker than the fabric manager.
         let unregistered = node.and_then(|node| node.unregistered.get(&self.uuid).cloned());
-        let contested = || Some(device_plugins.rivalry(node?.inventory.gpu(&self.uuid)?)?.to_string());
+        let contested = || Some(device_plugins.conflict(node?.inventory.gpu(&self.uuid)?)?.to_string());
         unregistered
             .or_else(contested)
             .map_or(Ok(()), |cause| Err(Unusable::NotNow(self.name.clone(), cause)))
@@ -48,7 +50,7 @@ impl HeldDevice {
 }
 
 impl Preparer {
-    pub(super) async fn check_devices(&self, record: &Record, node: &Arc<Node>) -> Result<(), Error> {
+    pub(super) async fn check_devices(&self, record: &Record, node: &Arc<NodeSnapshot>) -> Result<(), Error> {
         let mut checked = self.checked.clone();
         for device in record.owned().filter(|device| node.inventory.gpu(&device.uuid).is_some()) {
             let waited =

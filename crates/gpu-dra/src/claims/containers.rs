@@ -28,7 +28,7 @@ pub struct Containers {
 }
 
 /// The node at one moment.
-pub struct Census {
+pub struct RunningPods {
     /// The UIDs of the pods that have a process.
     running: BTreeSet<String>,
     /// By UID.
@@ -57,12 +57,12 @@ struct KubeletClaim {
 }
 
 impl Containers {
-    pub fn census(&self) -> io::Result<Census> {
+    pub fn running_pods(&self) -> io::Result<RunningPods> {
         // First, so that a pod which it lists has either started before the scan, or never will.
         let by_uid = |claim: KubeletClaim| (claim.uid.clone(), claim);
         let kubelet = self.kubelet_claims().map(|claims| claims.into_iter().map(by_uid).collect());
         let running = processes(&self.proc)?.filter_map(|(_, process)| pod_of(&process)).collect();
-        Ok(Census { running, kubelet })
+        Ok(RunningPods { running, kubelet })
     }
 
     /// Whether a claim is worth a census, which reads a file of every process.
@@ -111,7 +111,7 @@ impl Containers {
     }
 }
 
-impl Census {
+impl RunningPods {
     /// Whether one of its pods has a process, or which pods it has can't be told. A claim that is reserved for
     /// a PodGroup names none, so only the kubelet knows them.
     pub fn may_run(&self, record: &Record) -> bool {

@@ -11,9 +11,9 @@ use tokio::sync::watch;
 use super::partitions::Partitioner;
 use super::record::Unreadable;
 use super::{GpuSettings, HeldDevice, Ledger, Record, StateError};
+use crate::device_plugins::{DevicePluginFinder, DevicePlugins};
 use crate::faults::Faults;
-use crate::node::{DeviceNode, Node};
-use crate::rivals::{DevicePlugins, Finder};
+use crate::node::{DeviceNode, NodeSnapshot};
 use crate::specs::{self, BaseSpec, GrantHook};
 
 /// Unless a method says otherwise, the caller holds the claim's lock.
@@ -29,14 +29,14 @@ pub struct ClaimFiles {
     pub mps_across_namespaces: bool,
     pub faults: watch::Receiver<Faults>,
     /// `None` if they are to be ignored.
-    pub device_plugins: Option<Arc<Finder>>,
+    pub device_plugins: Option<Arc<DevicePluginFinder>>,
     pub kernel: nvidia::Kernel,
     pub events: Events,
 }
 
 impl ClaimFiles {
     /// Every step is repeated each time, which mends whatever a kill or a reboot left undone.
-    pub(super) fn prepare(&self, mut record: Record, node: &Arc<Node>) -> Result<(), StateError> {
+    pub(super) fn prepare(&self, mut record: Record, node: &Arc<NodeSnapshot>) -> Result<(), StateError> {
         if record.withheld {
             return Ok(());
         }
@@ -52,7 +52,7 @@ impl ClaimFiles {
         self.write_spec(&record, Some(node))
     }
 
-    fn set_up(&self, record: &mut Record, node: &Node) -> Result<(), StateError> {
+    fn set_up(&self, record: &mut Record, node: &NodeSnapshot) -> Result<(), StateError> {
         let _gpus = self.ledger.lock_if_free(record)?;
         self.check_namespaces(record)?;
         self.ledger.write(record)?;
@@ -67,7 +67,7 @@ impl ClaimFiles {
     }
 
     /// A driver can be reloaded under a pod whose containers don't have it open, and the kubelet won't ask again.
-    fn follow_driver_load(&self, record: &mut Record, node: &Node) -> Result<(), StateError> {
+    fn follow_driver_load(&self, record: &mut Record, node: &NodeSnapshot) -> Result<(), StateError> {
         let is_behind = record.needs_set_up() && !record.withheld && record.driver_load != node.driver_load;
         if !is_behind || node.driver_load != self.kernel.driver_load() {
             return Ok(());
@@ -86,7 +86,7 @@ impl ClaimFiles {
         &self,
         uid: &str,
         mut record: Option<Record>,
-        node: Option<&Node>,
+        node: Option<&NodeSnapshot>,
     ) -> Result<(), StateError> {
         // First, so that no container can start on what is about to go.
         self.specs.remove(&specs::claim::file_name(uid))?;
@@ -147,13 +147,13 @@ impl ClaimFiles {
 
     /// Mends a prepared claim's record and writes its spec again, since the kubelet won't ask before a
     /// container restarts. Takes the claim's lock, and returns false if that is held.
-    pub fn restore(&self, uid: &str, node: Option<&Node>) -> Result<bool, StateError> {
+    pub fn restore(&self, uid: &str, node: Option<&NodeSnapshot>) -> Result<bool, StateError> {
         let Some(_lock) = self.ledger.try_lock_claim(uid)? else { return Ok(false) };
         self.restore_locked(uid, node).map(|()| true)
     }
 
-    fn restore_locked(&self, uid: &str, node: Option<&Node>) -> Result<(), StateError> {
-        let Some(mut record) = self.mended_record(uid)? else { return Ok(()) };
+    fn restore_locked(&self, uid: &str, node: Option<&NodeSnapshot>) -> Result<(), StateError> {
+        let Some(mut record) = self.repaired_record(uid)? else { return Ok(()) };
         // After a reboot the kubelet does ask, and the hardware has to be checked first.
         if record.boot_id != self.boot_id() || self.ledger.is_ended(uid) {
             return Ok(());
@@ -199,7 +199,7 @@ impl ClaimFiles {
         Ok([self.base.numbers_of(held)?, specs::claim::numbers_of(&self.specs, &record.uid, held)].concat())
     }
 
-    fn write_spec(&self, record: &Record, node: Option<&Node>) -> Result<(), StateError> {
+    fn write_spec(&self, record: &Record, node: Option<&NodeSnapshot>) -> Result<(), StateError> {
         let name = specs::claim::file_name(&record.uid);
         // Without a scan, nothing shows that the reason for a refusal has passed.
         if node.is_none()
@@ -220,7 +220,7 @@ impl ClaimFiles {
     }
 
     /// The claim's record. A damaged one is set aside, and replaced by what can be salvaged.
-    pub(super) fn mended_record(&self, uid: &str) -> Result<Option<Record>, StateError> {
+    pub(super) fn repaired_record(&self, uid: &str) -> Result<Option<Record>, StateError> {
         let damage = match self.ledger.read_as_stored(uid) {
             Err(StateError::Record(_, damage @ Unreadable::Damaged(_))) => damage,
             other => return other,

@@ -3,7 +3,7 @@
 //! ```text
 //! mig/<GPU UUID>        an empty file: this driver has put the GPU into MIG mode
 //! mig/<GPU UUID>.fixed  the boot in which the GPU refused to change its mode without a reset
-//! mig/changes           differs after each change to what is on offer that no file of the kernel's shows
+//! mig/changes           differs after each change to what is published that no file of the kernel's shows
 //! ```
 
 use std::fs::{self, File};
@@ -14,13 +14,13 @@ use tokio::sync::watch;
 use super::ledger::{at, remove, sync_parent};
 use super::record::Stage;
 use super::{Ledger, StateError};
-use crate::devices::{Site, gpu_name, is_on};
-use crate::node::Node;
+use crate::devices::{DeviceLocation, gpu_name, is_on};
+use crate::node::NodeSnapshot;
 
 impl Ledger {
     /// Completes a look. The result is sound only if [`Ledger::changes`] is the same before the
     /// look and after this: otherwise an instance of ours could pass for someone else's.
-    pub fn complete(&self, mut node: Node) -> Result<Node, StateError> {
+    pub fn complete(&self, mut node: NodeSnapshot) -> Result<NodeSnapshot, StateError> {
         for gpu in node.inventory.gpus.iter_mut().chain(&mut node.unresponsive) {
             let fixed_in = fs::read_to_string(self.directory.join(format!("mig/{}.fixed", gpu.uuid)));
             gpu.mig.switchable &= !fixed_in.is_ok_and(|boot_id| boot_id == node.boot_id);
@@ -28,7 +28,7 @@ impl Ledger {
                 let mut record = match record {
                     Ok(record) => record,
                     Err(cause) => {
-                        node.holdings.withheld.push(Site::whole(&gpu.uuid));
+                        node.holdings.withheld.push(DeviceLocation::whole(&gpu.uuid));
                         node.holdings.unreadable.push(format!("{} is not offered: {cause}", gpu_name(gpu)));
                         continue;
                     }
@@ -39,9 +39,9 @@ impl Ledger {
                     let made = device.on_demand().filter(|(_, on_demand)| on_demand.stage != Stage::Absent);
                     holdings.made.extend(made.map(|(placement, _)| (gpu.uuid.clone(), placement)));
                     if record.withheld {
-                        holdings.withheld.push(Site::whole(&gpu.uuid));
+                        holdings.withheld.push(DeviceLocation::whole(&gpu.uuid));
                     } else if is_ended || has_older_name(&device.name) {
-                        holdings.withheld.push(device.site());
+                        holdings.withheld.push(device.location());
                     } else if !record.salvaged && !is_on(&device.name, gpu) {
                         holdings.renamed.insert(gpu.uuid.clone());
                     }

@@ -64,10 +64,10 @@ impl Preparer {
         };
         let uids = tokio::task::spawn_blocking(mend).await??;
         if !uids.is_empty()
-            && let Some(census) = self.census().await
+            && let Some(running_pods) = self.running_pods().await
         {
             for uid in uids {
-                self.release_if_abandoned(&uid, &census).await;
+                self.release_if_abandoned(&uid, &running_pods).await;
                 tokio::task::yield_now().await;
             }
         }

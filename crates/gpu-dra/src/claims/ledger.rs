@@ -93,7 +93,7 @@ impl Ledger {
         self.lock_file("owner", Lock::if_free)
     }
 
-    /// For [`nvidia::Nvml::taking_turns_in`].
+    /// For [`nvidia::Nvml::locking_in`].
     pub fn lock_directory(&self) -> PathBuf {
         self.directory.join("locks")
     }
@@ -147,7 +147,7 @@ impl Ledger {
     pub(super) fn lock_if_free(&self, record: &Record) -> Result<Vec<Lock>, StateError> {
         let locks = self.lock_gpus(record)?;
         for device in record.owned() {
-            if let Some((holder, holder_uid)) = self.rival(device, &record.uid)? {
+            if let Some((holder, holder_uid)) = self.conflicting_claim(device, &record.uid)? {
                 return Err(StateError::Held { device: device.name.clone(), holder, holder_uid });
             }
         }
@@ -201,7 +201,11 @@ impl Ledger {
     }
 
     /// The title and UID of another claim that holds any of the same hardware. The caller holds the GPU's lock.
-    fn rival(&self, device: &HeldDevice, uid: &str) -> Result<Option<(String, String)>, StateError> {
+    fn conflicting_claim(
+        &self,
+        device: &HeldDevice,
+        uid: &str,
+    ) -> Result<Option<(String, String)>, StateError> {
         for other in self.holders(&device.uuid)?.into_iter().filter(|other| other != uid) {
             match self.read(&other) {
                 Ok(Some(record)) => match record.owned().find(|theirs| theirs.excludes(device)) {

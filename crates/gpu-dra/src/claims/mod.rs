@@ -41,10 +41,10 @@ use tokio::sync::watch;
 
 use crate::faults::Checked;
 use crate::host::cri::CdiCheck;
-use crate::node::{Node, NodeState};
+use crate::node::{NodeSnapshot, NodeState};
 
 /// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
-const FIRST_LOOK_LIMIT: Duration = Duration::from_secs(30);
+const FIRST_SCAN_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -75,7 +75,7 @@ pub struct Preparer {
     /// Whether partitions are made for claims.
     pub on_demand: bool,
     /// How long a prepare waits for a device that is held or unhealthy.
-    pub patience: Duration,
+    pub device_wait_time: Duration,
     pub sharing: SharingPolicy,
     pub claims: Claims,
     pub statuses: StatusQueue,
@@ -89,10 +89,10 @@ pub struct Preparer {
 }
 
 impl Preparer {
-    async fn node(&self) -> Result<Arc<Node>, Error> {
+    async fn node(&self) -> Result<Arc<NodeSnapshot>, Error> {
         let mut states = self.node.clone();
         let _ = tokio::time::timeout(
-            FIRST_LOOK_LIMIT,
+            FIRST_SCAN_LIMIT,
             states.wait_for(|state| !matches!(state, NodeState::Unknown)),
         )
         .await;
@@ -101,7 +101,7 @@ impl Preparer {
             NodeState::Unavailable(reason) | NodeState::Maintenance(reason) => {
                 Err(Error::Unavailable(reason.clone()))
             }
-            NodeState::Unknown => Err(Error::Unavailable("the plugin is still looking for them".into())),
+            NodeState::Unknown => Err(Error::Unavailable("the plugin is still scanning for them".into())),
         }
     }
 

@@ -11,23 +11,23 @@ use nvidia::{Effort, GpuInstance, Kernel, Mig, MigEditor, MigError, NvmlError};
 
 use super::record::{HeldPartition, OnDemand, Stage};
 use super::{Ledger, Record, StateError};
-use crate::node::Node;
+use crate::node::NodeSnapshot;
 use crate::specs::edits;
 
 /// For a mode change that someone is waiting for. The kubelet gives a call 45 s.
-pub const FULL_EFFORT: Effort = Effort { patience: Duration::from_secs(30), may_stop_the_watch: true };
+pub const FULL_EFFORT: Effort = Effort { timeout: Duration::from_secs(30), may_stop_the_watch: true };
 /// For one that is only a head start.
-const LIGHT_EFFORT: Effort = Effort { patience: Duration::from_secs(3), may_stop_the_watch: false };
+const LIGHT_EFFORT: Effort = Effort { timeout: Duration::from_secs(3), may_stop_the_watch: false };
 
 pub struct Partitioner<'a> {
     ledger: &'a Ledger,
     kernel: &'a Kernel,
-    node: &'a Node,
+    node: &'a NodeSnapshot,
     library: PathBuf,
 }
 
 impl<'a> Partitioner<'a> {
-    pub fn new(ledger: &'a Ledger, kernel: &'a Kernel, node: &'a Node) -> Self {
+    pub fn new(ledger: &'a Ledger, kernel: &'a Kernel, node: &'a NodeSnapshot) -> Self {
         Self { ledger, kernel, node, library: node.library() }
     }
 
@@ -102,7 +102,7 @@ impl<'a> Partitioner<'a> {
         let device = record.devices[at].clone();
         let Some((placement, on_demand)) = device.on_demand() else { return Ok(()) };
         let (mut gpu, failed) = (self.editor(&device.uuid), about(&device.name));
-        let mig = gpu.look().map_err(&failed)?;
+        let mig = gpu.read().map_err(&failed)?;
 
         let ours = own_instance(&mig, placement, on_demand);
         if !ours.is_some_and(|instance| {
@@ -156,7 +156,7 @@ impl<'a> Partitioner<'a> {
             return Ok(());
         };
         let destroy = |mig: Mig| own_instance(&mig, placement, on_demand).map(|instance| instance.id);
-        gpu.look()
+        gpu.read()
             .and_then(|mig| destroy(mig).map_or(Ok(()), |id| gpu.destroy(id)))
             .map_err(about(&device.name))?;
         self.ledger.note_change();
@@ -200,7 +200,7 @@ impl<'a> Partitioner<'a> {
             return Ok(());
         }
         let mut gpu = self.editor(uuid);
-        if !gpu.look()?.instances.is_empty() {
+        if !gpu.read()?.instances.is_empty() {
             return Err(MigError::Unusable("someone else has partitioned it; recreate the pod".into()));
         }
         self.switch(&mut gpu, uuid, false, effort)?;
@@ -211,7 +211,7 @@ impl<'a> Partitioner<'a> {
     }
 
     fn restore_mode(&self, uuid: &str) -> Result<(), MigError> {
-        let is_due = self.ledger.mode_is_ours(uuid) && self.editor(uuid).look()?.instances.is_empty();
+        let is_due = self.ledger.mode_is_ours(uuid) && self.editor(uuid).read()?.instances.is_empty();
         if is_due { self.make_whole(uuid, LIGHT_EFFORT) } else { Ok(()) }
     }
 

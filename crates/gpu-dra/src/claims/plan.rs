@@ -102,10 +102,10 @@ impl Planner<'_> {
         for held in record.devices.iter_mut().filter(|held| held.channel.is_none()) {
             let gone = || Refusal::DeviceGone { device: held.name.clone(), uuid: held.uuid.clone() };
             let gpu = self.catalogue.inventory.gpu(&held.uuid).ok_or_else(gone)?;
-            // What was made for the claim can be made again, whatever is on offer to others.
+            // What was made for the claim can be made again, whatever is published to others.
             if held.on_demand().is_none() {
-                let offers = self.catalogue.offers(gpu, self.usage());
-                let offer = offers.into_iter().find(|offer| held.is(offer)).ok_or_else(gone)?;
+                let allocatable = self.catalogue.allocatable(gpu, self.usage());
+                let offer = allocatable.into_iter().find(|offer| held.is(offer)).ok_or_else(gone)?;
                 // A partition that was made again may have another UUID.
                 held.partition
                     .iter_mut()
@@ -139,7 +139,7 @@ impl Planner<'_> {
         let gpus =
             self.catalogue.inventory.gpus.iter().filter(|gpu| crate::devices::is_on(&result.device, gpu));
         let offer = gpus
-            .flat_map(|gpu| self.catalogue.offers(gpu, self.usage()))
+            .flat_map(|gpu| self.catalogue.allocatable(gpu, self.usage()))
             .find(|offer| offer.name() == result.device);
         let offer = offer.ok_or_else(|| {
             let known = self

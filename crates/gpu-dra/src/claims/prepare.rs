@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::locks::Lock;
 use super::plan::Planner;
 use super::{Error, Preparer, Record, StateError};
-use crate::node::Node;
+use crate::node::NodeSnapshot;
 use crate::specs;
 
 const RETRY: Duration = Duration::from_millis(50);
@@ -18,7 +18,7 @@ const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Preparer {
     pub async fn prepare(&self, claim: &ClaimRef) -> Result<Vec<PreparedDevice>, Error> {
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.device_wait_time;
         if let Some(check) = &self.cdi_check {
             check.refusal().await.map_or(Ok(()), |fix| Err(Error::CdiIsOff(fix)))?;
         }
@@ -33,7 +33,7 @@ impl Preparer {
         }
         tokio::select! {
             biased;
-            outcome = self.persevere(claim, &lock, deadline) => outcome,
+            outcome = self.retry_until(claim, &lock, deadline) => outcome,
             () = self.ended(&claim.uid) => Err(StateError::Ended.into()),
         }
     }
@@ -47,7 +47,7 @@ impl Preparer {
         }
     }
 
-    async fn persevere(
+    async fn retry_until(
         &self,
         claim: &ClaimRef,
         lock: &Arc<Lock>,
@@ -114,9 +114,9 @@ impl Preparer {
         &self,
         claim: &ClaimRef,
         allocation: &Result<Allocation, String>,
-        node: &Node,
+        node: &NodeSnapshot,
     ) -> Result<Record, Error> {
-        let earlier = self.files.mended_record(&claim.uid)?.filter(|record| !record.salvaged);
+        let earlier = self.files.repaired_record(&claim.uid)?.filter(|record| !record.salvaged);
         let boot_id = self.files.boot_id();
         let planner = Planner {
             node_name: &self.node_name,

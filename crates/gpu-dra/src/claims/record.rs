@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::{HeldMps, seal};
 use crate::DRIVER_NAME;
-use crate::devices::{Offer, Site};
+use crate::devices::{Allocatable, DeviceLocation};
 
 /// Raised only for a change that an earlier release would mishandle. Added fields need no new version.
 ///
@@ -39,7 +39,7 @@ pub struct Record {
     /// The real record was lost, and only its GPUs are known.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub salvaged: bool,
-    /// The Go driver set it up in a way that this one can't. Its spec stays as it is, and its GPUs off offer.
+    /// The Go driver set it up in a way that this one can't. Its spec stays as it is, and its GPUs unschedulable.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withheld: bool,
     /// A later release's fields, which survive a rollback.
@@ -174,14 +174,14 @@ impl HeldDevice {
     }
 
     /// Whether it is this whole GPU or existing partition, given that they are on the same GPU.
-    pub fn is(&self, offer: &Offer<'_>) -> bool {
+    pub fn is(&self, offer: &Allocatable<'_>) -> bool {
         let own_uuid = self.partition.as_ref().and_then(|partition| partition.uuid.as_deref());
         let is_adopted_as = |uuid| !self.adopted_ids.is_empty() && own_uuid == Some(uuid);
         offer.uuid().is_some_and(|uuid| offer.suffix() == self.suffix() || is_adopted_as(uuid))
     }
 
-    pub fn site(&self) -> Site {
-        Site {
+    pub fn location(&self) -> DeviceLocation {
+        DeviceLocation {
             gpu: self.uuid.clone(),
             placement: self.partition.as_ref().map(|partition| partition.placement),
         }

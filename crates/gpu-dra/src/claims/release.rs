@@ -6,18 +6,18 @@ use std::time::Duration;
 use kubelet_plugin::{ClaimError, ClaimRef};
 use tokio::time::{sleep, timeout};
 
-use super::containers::{Census, Usage};
+use super::containers::{RunningPods, Usage};
 use super::locks::Lock;
 use super::{Error, Preparer, StateError};
 
 /// After this long a pod is let go, and the undoing goes on without it.
-const UNDO_PATIENCE: Duration = Duration::from_secs(10);
+const UNDO_TIMEOUT: Duration = Duration::from_secs(10);
 /// A runtime's own helper may outlive the containers by a moment.
 const LAST_PROCESS_GRACE: Duration = Duration::from_millis(500);
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 impl Preparer {
-    /// A sick driver never keeps a pod terminating: what can't be undone now waits on disk.
+    /// An unhealthy driver never keeps a pod terminating: what can't be undone now waits on disk.
     pub async fn unprepare(&self, claim: &ClaimRef) -> Result<(), Error> {
         // Kept until the release is deferred, or a prepare could slip in and be undone.
         let mut lock = None;
@@ -29,7 +29,7 @@ impl Preparer {
             }
             self.release(lock, &claim.uid).await
         };
-        let cause = match timeout(UNDO_PATIENCE, release).await {
+        let cause = match timeout(UNDO_TIMEOUT, release).await {
             Ok(Err(
                 error @ (Error::Unavailable(_)
                 | Error::StillRunning
@@ -41,11 +41,11 @@ impl Preparer {
                 )),
             )) => error.to_string(),
             Ok(outcome) => return outcome,
-            Err(_) => format!("that takes over {UNDO_PATIENCE:?}"),
+            Err(_) => format!("that takes over {UNDO_TIMEOUT:?}"),
         };
         self.files.defer_release(&claim.uid)?;
         let message = format!(
-            "claim {claim} has ended, and its devices are off offer until they are restored: {cause}"
+            "claim {claim} has ended, and its devices are unschedulable until they are restored: {cause}"
         );
         self.files.events.warn("UndoPending", &message);
         Ok(())
@@ -69,17 +69,17 @@ impl Preparer {
             self.node().await?;
         }
         let (uid, files) = (uid.to_owned(), &self.files);
-        let Some(mut record) = files.mended_record(&uid)? else {
+        let Some(mut record) = files.repaired_record(&uid)? else {
             return self.change(lock, move |files| files.release(&uid, None, None)).await;
         };
         record.enter_boot(&files.boot_id());
         // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
         if self.containers.may_have_pods(&record)
-            && let census = self.census().await.ok_or(Error::StillRunning)?
-            && census.may_run(&record)
+            && let running_pods = self.running_pods().await.ok_or(Error::StillRunning)?
+            && running_pods.may_run(&record)
         {
             // The kubelet forgets the claim's pods as soon as its unprepare has returned.
-            let unrecorded = census.unrecorded_pods(&record);
+            let unrecorded = running_pods.unrecorded_pods(&record);
             if !unrecorded.is_empty() {
                 record.pods.extend(unrecorded);
                 let written = self.change(lock, move |files| files.ledger.write(&record)).await;
@@ -107,8 +107,8 @@ impl Preparer {
         if self.files.ledger.is_ended(uid) {
             return self.finish_release(uid).await;
         }
-        match self.census().await {
-            Some(census) => self.release_if_abandoned(uid, &census).await,
+        match self.running_pods().await {
+            Some(running_pods) => self.release_if_abandoned(uid, &running_pods).await,
             None => false,
         }
     }
@@ -133,17 +133,17 @@ impl Preparer {
         ledger.awaits_takeover() || ledger.has(uid) || self.containers.kubelet_may_know(uid)
     }
 
-    pub(super) async fn census(&self) -> Option<Census> {
+    pub(super) async fn running_pods(&self) -> Option<RunningPods> {
         let containers = self.containers.clone();
-        let census = tokio::task::spawn_blocking(move || containers.census()).await.ok()?;
-        census.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
+        let running_pods = tokio::task::spawn_blocking(move || containers.running_pods()).await.ok()?;
+        running_pods.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
     }
 
     /// Abandoned means that no container runs, and that the API server itself says that the claim is gone.
-    pub(super) async fn release_if_abandoned(&self, uid: &str, census: &Census) -> bool {
+    pub(super) async fn release_if_abandoned(&self, uid: &str, running_pods: &RunningPods) -> bool {
         let ledger = &self.files.ledger;
         let Ok(Some(record)) = ledger.read(uid) else { return false };
-        let claim = match census.usage(&record) {
+        let claim = match running_pods.usage(&record) {
             Usage::Possible => return false,
             Usage::Forgotten => None,
             Usage::Stopped(claim) => Some(claim),
@@ -162,8 +162,8 @@ impl Preparer {
         // Both again, under the lock: a prepare may have come meanwhile, and its pod may have started.
         let Ok(Some(lock)) = ledger.try_lock_claim(uid) else { return false };
         let is_same = ledger.read(uid).is_ok_and(|now| now.as_ref() == Some(&record));
-        let has_stopped = |census: Census| census.usage(&record) != Usage::Possible;
-        if !is_same || !is_gone().await || !self.census().await.is_some_and(has_stopped) {
+        let has_stopped = |running_pods: RunningPods| running_pods.usage(&record) != Usage::Possible;
+        if !is_same || !is_gone().await || !self.running_pods().await.is_some_and(has_stopped) {
             return false;
         }
         let message =

@@ -8,7 +8,7 @@ use super::{print, warn};
 use crate::Fatal;
 use crate::cli::{NodeOptions, absolute};
 use crate::devices::Use;
-use crate::node::{Node, Scanner};
+use crate::node::{NodeSnapshot, Scanner};
 use crate::specs::edits;
 
 const KIND: &str = "nvidia.com/gpu";
@@ -30,9 +30,9 @@ pub struct Options {
 
 pub fn generate(options: &Options) -> Result<(), Fatal> {
     let destination = options.output.as_deref().map(destination).transpose()?;
-    let look = Scanner::new(&options.node, &options.volume_root, options.node.nvml())?.look();
-    warn(&look.warnings);
-    let node = look.node?;
+    let scan = Scanner::new(&options.node, &options.volume_root, options.node.nvml())?.scan();
+    warn(&scan.warnings);
+    let node = scan.node?;
     node.check_has_cuda()?;
     let spec = spec(&node)?;
     match destination {
@@ -51,10 +51,10 @@ fn destination(path: &Path) -> Result<(SpecDir, &str), String> {
 }
 
 /// Each GPU as `0` and each partition as `0:1`, each also by its UUID, and `all`.
-fn spec(node: &Node) -> Result<Spec, &'static str> {
+fn spec(node: &NodeSnapshot) -> Result<Spec, &'static str> {
     let (mut devices, mut all) = (Vec::new(), ContainerEdits::default());
     for gpu in &node.inventory.gpus {
-        for (position, offer) in node.catalogue().offers(gpu, Use::AsItIs).iter().enumerate() {
+        for (position, offer) in node.catalogue().allocatable(gpu, Use::AsItIs).iter().enumerate() {
             let edits = edits::device(node, offer)?;
             let new_nodes: Vec<_> =
                 edits.device_nodes.iter().filter(|new| !all.device_nodes.contains(new)).cloned().collect();

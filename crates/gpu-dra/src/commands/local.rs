@@ -11,7 +11,7 @@ use crate::claims::Ledger;
 use crate::cli::{NodeOptions, PlaceOptions};
 use crate::faults::Faults;
 use crate::node::{Exclusions, NVML_LIBRARY, Unavailable};
-use crate::wishes::Wishes;
+use crate::overrides::NodeOverrides;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -22,7 +22,7 @@ pub struct Local<'a> {
     /// `None` if no plugin has ever run here.
     pub ledger: Option<Ledger>,
     /// As the plugin last saw them.
-    pub wishes: Wishes,
+    pub overrides: NodeOverrides,
     /// Otherwise the plugin records no faults, and ignores those that it has.
     pub checks_health: bool,
     pub faults: Result<Faults, String>,
@@ -48,7 +48,7 @@ impl<'a> Local<'a> {
             volume_root: places.volume_root(node),
             ledger: has_run.then(|| Ledger::at(&directory)),
             // The plugin, too, takes a damaged copy for none.
-            wishes: read(&directory, "wishes.json").unwrap_or_default(),
+            overrides: read(&directory, "wishes.json").unwrap_or_default(),
             checks_health,
             faults: if checks_health { read(&directory, "faults.json") } else { Ok(Faults::default()) },
             transcript: Transcript::default(),
@@ -82,13 +82,13 @@ impl<'a> Local<'a> {
     /// Opens the GPUs that are not excluded, in turn with the plugin's workers. `None` during maintenance,
     /// when an open handle would keep the module from being unloaded.
     pub fn gpus(&self, library: &Path) -> Option<Result<Gpus, Unavailable>> {
-        self.wishes.maintenance.is_none().then(|| {
+        self.overrides.maintenance.is_none().then(|| {
             let nvml = match &self.ledger {
-                Some(ledger) => self.node.nvml().taking_turns_in(ledger.lock_directory()),
+                Some(ledger) => self.node.nvml().locking_in(ledger.lock_directory()),
                 None => self.node.nvml(),
             };
             let mut exclusions = Exclusions::default();
-            exclusions.entries.clone_from(&self.wishes.excluded);
+            exclusions.entries.clone_from(&self.overrides.excluded);
             let (_, inventory) = exclusions
                 .discover(&nvml.recording_in(&self.transcript), library, &self.node.kernel())
                 .map_err(|error| Unavailable::Nvml(library.into(), error))?;

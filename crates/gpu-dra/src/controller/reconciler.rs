@@ -11,8 +11,8 @@ use kube::{Api, Client, ResourceExt};
 
 use super::pools::{self, Member, Plan, RANGE_SIZE};
 use super::slices;
+use crate::log_once::LogOnce;
 use crate::mirror::mirror;
-use crate::news::News;
 use crate::{DRIVER_NAME, Fatal, imex};
 
 const PASS_LIMIT: Duration = Duration::from_secs(120);
@@ -26,7 +26,7 @@ struct Reconciler {
     ranges: Vec<(String, u32)>,
     /// Since when each pool has had neither a node nor a claim. An allocation may still be on its way.
     unused_since: BTreeMap<String, Instant>,
-    reported: News,
+    reported: LogOnce,
 }
 
 /// The plugins' slices have a node's name, and these have none.
@@ -46,7 +46,7 @@ pub async fn run(client: Client, linger: Duration) -> Result<Infallible, Fatal> 
         linger,
         ranges: Vec::new(),
         unused_since: BTreeMap::new(),
-        reported: News::default(),
+        reported: LogOnce::default(),
     };
     loop {
         stored.mark_unchanged();
@@ -99,7 +99,7 @@ impl Reconciler {
         self.drop_unused(&mut plan, &claimed);
         self.ranges = plan.pools.iter().map(|(name, pool)| (name.clone(), pool.range)).collect();
         self.reported
-            .among(std::mem::take(&mut plan.problems))
+            .new_among(std::mem::take(&mut plan.problems))
             .for_each(|problem| tracing::warn!("{problem}"));
 
         let mut current = BTreeMap::new();

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kubelet_plugin::binary_quantity;
 use nvidia::{Fabric, Inventory, Resources};
 
-use super::{Kind, Offer};
+use super::{Allocatable, Kind};
 
 /// One longer value would get the whole slice refused.
 const MAX_ATTRIBUTE_BYTES: usize = 64;
@@ -17,7 +17,7 @@ const ENGINES: [&str; 6] =
     ["multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines"];
 
 /// A partition has its GPU's attributes, but not those of NVLink, which it can't use.
-pub fn device(inventory: &Inventory, offer: &Offer<'_>) -> Device {
+pub fn device(inventory: &Inventory, offer: &Allocatable<'_>) -> Device {
     let gpu = offer.gpu;
     let is_whole = matches!(offer.kind, Kind::Whole);
     let attributes = [

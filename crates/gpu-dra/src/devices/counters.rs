@@ -7,21 +7,21 @@ use kubelet_plugin::{Partitionable, binary_quantity};
 use nvidia::{Gpu, Placement, Resources};
 
 use super::attributes::{capacities, count, device};
-use super::{Catalogue, Kind, Offer, Use, gpu_name};
+use super::{Allocatable, Catalogue, Kind, Use, gpu_name};
 
 /// In the order of [`Resources::engines`].
 const ENGINES: [&str; 6] =
     ["multiprocessors", "copy-engines", "decoders", "encoders", "jpeg-engines", "ofa-engines"];
 
 /// Others' instances consume nothing: what they take is left out of the set, and nothing is offered in their places.
-pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, offers: &[Offer<'_>]) -> Partitionable {
+pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocatable<'_>]) -> Partitionable {
     let (mig, set, others) =
         (&gpu.mig, format!("{}-counter-set", gpu_name(gpu)), catalogue.others_placements(gpu));
     let taken = mig.instances.iter().filter(|instance| others.contains(&instance.placement));
     let mut taken = taken.filter_map(|instance| Some(mig.profile(instance.profile_id)?.resources));
     let free = taken.try_fold(mig.total(), Resources::without).unwrap_or_default();
 
-    let consuming = |offer: &Offer<'_>| {
+    let consuming = |offer: &Allocatable<'_>| {
         let mut device = device(catalogue.inventory, offer);
         let mut counters = match offer.kind {
             Kind::Existing(_) => return device,
@@ -38,9 +38,9 @@ pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, offers: &[Offer<'_>]) 
         }
     };
     Partitionable {
-        devices: offers.iter().map(consuming).collect(),
+        devices: allocatable.iter().map(consuming).collect(),
         without_counters: catalogue
-            .offers(gpu, Use::AsItIs)
+            .allocatable(gpu, Use::AsItIs)
             .iter()
             .map(|offer| device(catalogue.inventory, offer))
             .collect(),

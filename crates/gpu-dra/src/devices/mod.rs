@@ -1,22 +1,22 @@
 //! What a node can hand out, and the pool that says so.
 
+mod allocatable;
 mod attributes;
 mod counters;
-mod offer;
+mod location;
 mod order;
 mod shares;
-mod site;
 
 use std::collections::{BTreeSet, HashMap};
 
+pub use allocatable::{Allocatable, Kind, gpu_name, is_on};
 pub use attributes::device;
 use k8s_openapi::api::resource::v1::DeviceTaint;
 use kubelet_plugin::Pool;
+pub use location::DeviceLocation;
 use nvidia::{Gpu, Inventory, Placement};
-pub use offer::{Kind, Offer, gpu_name, is_on};
 pub use order::sort_for_packing;
 pub use shares::make_shareable;
-pub use site::Site;
 
 /// What the records add to a look at the hardware.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub struct Holdings {
     /// GPUs that a claim holds under the name they had before a reboot. The scheduler takes them for free.
     pub renamed: BTreeSet<String>,
     /// What the scheduler takes for free, but is still being restored or is in use under the Go driver's terms.
-    pub withheld: Vec<Site>,
+    pub withheld: Vec<DeviceLocation>,
 }
 
 /// How one GPU is handed out.
@@ -50,12 +50,12 @@ pub struct Catalogue<'a> {
 
 impl<'a> Catalogue<'a> {
     /// Every GPU's devices as they are, which don't overlap.
-    pub fn present(self) -> impl Iterator<Item = Offer<'a>> {
-        self.inventory.gpus.iter().flat_map(move |gpu| self.offers(gpu, Use::AsItIs))
+    pub fn present(self) -> impl Iterator<Item = Allocatable<'a>> {
+        self.inventory.gpus.iter().flat_map(move |gpu| self.allocatable(gpu, Use::AsItIs))
     }
 
     /// One GPU's devices, in the order in which they should be used.
-    pub fn offers(self, gpu: &'a Gpu, usage: Use) -> Vec<Offer<'a>> {
+    pub fn allocatable(self, gpu: &'a Gpu, usage: Use) -> Vec<Allocatable<'a>> {
         let (others, on_demand) = (self.others_placements(gpu), usage == Use::OnDemand && can_cut(gpu));
         let is_whole = !gpu.mig.enabled || on_demand && gpu.mig.switchable && others.is_empty();
         let existing = gpu.partitions.iter().filter(|partition| others.contains(&partition.placement));
@@ -67,27 +67,30 @@ impl<'a> Catalogue<'a> {
         });
         let kinds =
             is_whole.then_some(Kind::Whole).into_iter().chain(existing.map(Kind::Existing)).chain(possible);
-        kinds.filter(|_| usage != Use::Withdrawn).map(|kind| Offer { gpu, kind }).collect()
+        kinds.filter(|_| usage != Use::Withdrawn).map(|kind| Allocatable { gpu, kind }).collect()
     }
 
     /// The devices of these GPUs. `taints` gives those of a piece of hardware.
-    pub fn pool(self, gpus: &[(&Gpu, Use)], taints: impl Fn(&Site) -> Vec<DeviceTaint>) -> Pool {
-        let (mut pool, mut sites) = (Pool::default(), HashMap::new());
+    pub fn pool(self, gpus: &[(&Gpu, Use)], taints: impl Fn(&DeviceLocation) -> Vec<DeviceTaint>) -> Pool {
+        let (mut pool, mut locations) = (Pool::default(), HashMap::new());
         for (gpu, usage) in gpus.iter().filter(|(gpu, _)| !self.holdings.renamed.contains(&gpu.uuid)) {
-            let offers = self.offers(gpu, *usage);
-            sites.extend(
-                offers.iter().chain(&self.offers(gpu, Use::AsItIs)).map(|offer| (offer.name(), offer.site())),
+            let allocatable = self.allocatable(gpu, *usage);
+            locations.extend(
+                allocatable
+                    .iter()
+                    .chain(&self.allocatable(gpu, Use::AsItIs))
+                    .map(|offer| (offer.name(), offer.location())),
             );
-            if offers.iter().any(|offer| matches!(offer.kind, Kind::OnDemand(..))) {
-                pool.partitionable.push(counters::partitionable(self, gpu, &offers));
+            if allocatable.iter().any(|offer| matches!(offer.kind, Kind::OnDemand(..))) {
+                pool.partitionable.push(counters::partitionable(self, gpu, &allocatable));
             } else {
-                pool.devices.extend(offers.iter().map(|offer| device(self.inventory, offer)));
+                pool.devices.extend(allocatable.iter().map(|offer| device(self.inventory, offer)));
             }
         }
         pool.retain(|device| {
-            let Some(site) = sites.get(&device.name) else { return false };
-            device.taints = Some(taints(site)).filter(|taints| !taints.is_empty());
-            !self.holdings.withheld.iter().any(|withheld| withheld.overlaps(site))
+            let Some(location) = locations.get(&device.name) else { return false };
+            device.taints = Some(taints(location)).filter(|taints| !taints.is_empty());
+            !self.holdings.withheld.iter().any(|withheld| withheld.overlaps(location))
         });
         pool
     }

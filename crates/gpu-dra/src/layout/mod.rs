@@ -21,12 +21,12 @@ const MAX_PARTITIONS: usize = 16;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
     /// For a minor, a UUID or `*`.
-    entries: Vec<(String, Wish)>,
+    entries: Vec<(String, Declared)>,
 }
 
 /// What is declared for one GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Wish {
+enum Declared {
     Whole,
     /// As many of this profile as fit.
     Filled(String),
@@ -37,8 +37,8 @@ enum Wish {
 impl Layout {
     pub fn verdict(&self, gpu: &Gpu) -> Verdict {
         let keys = [gpu.uuid.clone(), gpu.minor.to_string(), "*".into()];
-        let wish = keys.iter().find_map(|key| self.entries.iter().find(|(entry, _)| entry == key));
-        wish.map_or(Verdict::Undeclared, |(_, wish)| verdict::compare(wish, gpu))
+        let declared = keys.iter().find_map(|key| self.entries.iter().find(|(entry, _)| entry == key));
+        declared.map_or(Verdict::Undeclared, |(_, declared)| verdict::compare(declared, gpu))
     }
 
     /// The entries that name no GPU of the node, which may be typing mistakes.
@@ -57,12 +57,12 @@ impl FromStr for Layout {
         if text.len() > MAX_BYTES {
             return Err(format!("a MIG layout is at most {MAX_BYTES} bytes"));
         }
-        let mut entries: Vec<(String, Wish)> = Vec::new();
+        let mut entries: Vec<(String, Declared)> = Vec::new();
         for entry in text.split([';', '\n']).map(str::trim).filter(|entry| !entry.is_empty()) {
-            let (key, wish) = match entry.split_once('=') {
-                Some((key, list)) => (key.trim().trim_start_matches("gpu-"), parse_wish(list)?),
-                None if entry.contains([',', '*']) || entry == "none" => ("*", parse_wish(entry)?),
-                None => ("*", Wish::Filled(profile_name(entry)?)),
+            let (key, declared) = match entry.split_once('=') {
+                Some((key, list)) => (key.trim().trim_start_matches("gpu-"), parse_declared(list)?),
+                None if entry.contains([',', '*']) || entry == "none" => ("*", parse_declared(entry)?),
+                None => ("*", Declared::Filled(profile_name(entry)?)),
             };
             if key != "*" && !key.starts_with("GPU-") && key.parse::<u8>().is_err() {
                 return Err(format!("{key:?} is not a GPU's minor, its UUID or `*`"));
@@ -72,17 +72,17 @@ impl FromStr for Layout {
                     "there are two entries for {key:?}; separate a GPU's profiles with commas"
                 ));
             }
-            entries.push((key.into(), wish));
+            entries.push((key.into(), declared));
         }
         Ok(Self { entries })
     }
 }
 
-fn parse_wish(list: &str) -> Result<Wish, String> {
+fn parse_declared(list: &str) -> Result<Declared, String> {
     match list.trim() {
-        "none" => return Ok(Wish::Whole),
+        "none" => return Ok(Declared::Whole),
         only if only.ends_with('*') && !only.contains(',') => {
-            return profile_name(&only[..only.len() - 1]).map(Wish::Filled);
+            return profile_name(&only[..only.len() - 1]).map(Declared::Filled);
         }
         _ => {}
     }
@@ -96,7 +96,7 @@ fn parse_wish(list: &str) -> Result<Wish, String> {
         })?;
         names.extend(std::iter::repeat_n(profile_name(name)?, count));
     }
-    Ok(Wish::Listed(names))
+    Ok(Declared::Listed(names))
 }
 
 /// Only the form is checked. Which profiles there are is for each card to say.
@@ -118,16 +118,16 @@ mod tests {
 
     #[test]
     fn each_form_is_read() {
-        let listed = |names: &[&str]| Wish::Listed(names.iter().map(|name| (*name).into()).collect());
+        let listed = |names: &[&str]| Declared::Listed(names.iter().map(|name| (*name).into()).collect());
         let layout: Layout =
             " gpu-0 = 3g.20gb, 1G.5GB * 2 ;1=none\r\nGPU-a=7g.40gb; 1g.5gb+me".parse().unwrap();
         let expected = [
             ("0", listed(&["3g.20gb", "1g.5gb", "1g.5gb"])),
-            ("1", Wish::Whole),
+            ("1", Declared::Whole),
             ("GPU-a", listed(&["7g.40gb"])),
-            ("*", Wish::Filled("1g.5gb+me".into())),
+            ("*", Declared::Filled("1g.5gb+me".into())),
         ];
-        assert_eq!(layout.entries, expected.map(|(key, wish)| (key.to_owned(), wish)));
+        assert_eq!(layout.entries, expected.map(|(key, declared)| (key.to_owned(), declared)));
         assert_eq!("*=1g.5gb*".parse::<Layout>(), "1g.5gb".parse());
     }
 
@@ -150,8 +150,8 @@ mod tests {
 
         #[test]
         fn whatever_is_accepted_is_small(text in "(1g\\.5gb|none|[0-9]{1,3}|[=*,; é]){0,10}") {
-            for (_, wish) in text.parse::<Layout>().unwrap_or_default().entries {
-                let is_too_long = matches!(wish, Wish::Listed(names) if names.is_empty() || names.len() > MAX_PARTITIONS);
+            for (_, declared) in text.parse::<Layout>().unwrap_or_default().entries {
+                let is_too_long = matches!(declared, Declared::Listed(names) if names.is_empty() || names.len() > MAX_PARTITIONS);
                 prop_assert!(!is_too_long);
             }
         }

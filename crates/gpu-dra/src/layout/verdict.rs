@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use nvidia::{Gpu, GpuInstance, Mig, MigError, MigProfile, Placement};
 
-use super::Wish;
-use crate::devices::{Kind, Offer, gpu_name};
+use super::Declared;
+use crate::devices::{Allocatable, Kind, gpu_name};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -30,7 +30,7 @@ impl Target {
         match self {
             Self::Whole => vec![gpu_name(gpu)],
             Self::Partitions(all) => {
-                all.iter().map(|(p, at)| Offer { gpu, kind: Kind::OnDemand(p, *at) }.name()).collect()
+                all.iter().map(|(p, at)| Allocatable { gpu, kind: Kind::OnDemand(p, *at) }.name()).collect()
             }
         }
     }
@@ -43,7 +43,7 @@ impl Target {
         for next in 0..profiles.len() {
             let profile = profiles[next];
             let is_wanted = |at: &&Placement| {
-                let name = Offer { gpu, kind: Kind::OnDemand(profile, **at) }.name();
+                let name = Allocatable { gpu, kind: Kind::OnDemand(profile, **at) }.name();
                 devices.contains(&name.as_str()) && pinned.iter().all(|other| !other.overlaps(**at))
             };
             if let Some(placement) = profile.placements.iter().find(is_wanted) {
@@ -69,11 +69,11 @@ impl Target {
 
 const VGPU: &str = "it is a vGPU, whose partitions only the hypervisor can change";
 
-pub(super) fn compare(wish: &Wish, gpu: &Gpu) -> Verdict {
+pub(super) fn compare(declared: &Declared, gpu: &Gpu) -> Verdict {
     let (name, mig) = (gpu_name(gpu), &gpu.mig);
     let impossible =
         |reason: &str| Verdict::Impossible(format!("{name} can't have its declared MIG layout: {reason}"));
-    let target = match target(wish, mig) {
+    let target = match target(declared, mig) {
         Ok(target) => target,
         Err(reason) => return impossible(&reason),
     };
@@ -99,8 +99,8 @@ pub(super) fn compare(wish: &Wish, gpu: &Gpu) -> Verdict {
     )
 }
 
-fn target(wish: &Wish, mig: &Mig) -> Result<Target, String> {
-    let wants_mig = *wish != Wish::Whole;
+fn target(declared: &Declared, mig: &Mig) -> Result<Target, String> {
+    let wants_mig = *declared != Declared::Whole;
     if wants_mig && !mig.supported {
         return Err("it has no MIG".into());
     }
@@ -123,11 +123,13 @@ fn target(wish: &Wish, mig: &Mig) -> Result<Target, String> {
             .find(|profile| profile.name == *name)
             .ok_or_else(|| format!("it has no size {name}, only {}", valid()))
     };
-    let arranged = match wish {
-        Wish::Whole => return Ok(Target::Whole),
+    let arranged = match declared {
+        Declared::Whole => return Ok(Target::Whole),
         _ if mig.profiles.is_empty() && !mig.enabled => Some(Vec::new()),
-        Wish::Listed(names) => mig.arrange(&names.iter().map(profile).collect::<Result<Vec<_>, _>>()?, &[]),
-        Wish::Filled(name) => {
+        Declared::Listed(names) => {
+            mig.arrange(&names.iter().map(profile).collect::<Result<Vec<_>, _>>()?, &[])
+        }
+        Declared::Filled(name) => {
             let profile = profile(name)?;
             (1..=profile.placements.len()).rev().find_map(|count| mig.arrange(&vec![profile; count], &[]))
         }

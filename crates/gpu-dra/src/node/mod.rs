@@ -21,7 +21,7 @@ use nvidia::{Gpu, Inventory, Nvml, NvmlError};
 pub use uvm::exec_in_root;
 
 pub use self::exclusions::Exclusions;
-pub use self::scanner::{Look, Scanner, hook_source};
+pub use self::scanner::{Scan, Scanner, hook_source};
 use crate::devices::{Catalogue, Holdings};
 
 /// NVML's path in a volume.
@@ -70,7 +70,7 @@ pub struct HostFile {
 
 /// A node that can hand out GPUs.
 #[derive(Debug)]
-pub struct Node {
+pub struct NodeSnapshot {
     /// When the look began.
     pub seen_at: Instant,
     pub boot_id: String,
@@ -93,7 +93,7 @@ pub struct Node {
     pub host_dev: PathBuf,
 }
 
-impl Node {
+impl NodeSnapshot {
     /// The NVML of its volume.
     pub fn library(&self) -> PathBuf {
         self.volume.path().join(NVML_LIBRARY)
@@ -151,11 +151,11 @@ pub enum NodeState {
     /// The plugin keeps its hands off the driver, for this reason.
     Maintenance(String),
     /// The base spec has every device of this node.
-    Ready(Arc<Node>),
+    Ready(Arc<NodeSnapshot>),
 }
 
 impl NodeState {
-    pub fn ready(&self) -> Option<&Node> {
+    pub fn ready(&self) -> Option<&NodeSnapshot> {
         if let Self::Ready(node) = self { Some(node) } else { None }
     }
 }

@@ -7,15 +7,15 @@ use driver_volume::{Root, Stamp, Store, StoreError};
 use nvidia::Nvml;
 
 use super::{
-    DeviceNodes, Exclusions, ExtraModule, HOOK_FILE, HostFile, NVML_LIBRARY, Node, Unavailable, host_dev,
-    uvm, volume,
+    DeviceNodes, Exclusions, ExtraModule, HOOK_FILE, HostFile, NVML_LIBRARY, NodeSnapshot, Unavailable,
+    host_dev, uvm, volume,
 };
 use crate::cli::{HostSocket, NodeOptions};
 use crate::devices::Holdings;
 
 /// The outcome of one look.
-pub struct Look {
-    pub node: Result<Node, Unavailable>,
+pub struct Scan {
+    pub node: Result<NodeSnapshot, Unavailable>,
     /// What is amiss without costing the whole node.
     pub warnings: Vec<String>,
     pub freshness: Freshness,
@@ -71,10 +71,10 @@ impl Scanner {
         driver_volume::install_program(&self.hook_source, &hook).map(|()| hook)
     }
 
-    pub fn is_fresh(&self, look: &Freshness) -> bool {
-        look.files.is_current()
-            && look.hook.as_deref().is_none_or(Path::exists)
-            && look.kernel == self.options.kernel().fingerprint()
+    pub fn is_fresh(&self, scan: &Freshness) -> bool {
+        scan.files.is_current()
+            && scan.hook.as_deref().is_none_or(Path::exists)
+            && scan.kernel == self.options.kernel().fingerprint()
     }
 
     /// Has later looks leave these GPUs out and unopened. Each is a UUID or a PCI address.
@@ -83,21 +83,25 @@ impl Scanner {
     }
 
     /// The exclusions that match no GPU that this node is known to have.
-    pub fn stray_exclusions(&self) -> Vec<&str> {
+    pub fn unmatched_exclusions(&self) -> Vec<&str> {
         self.exclusions.strays()
     }
 
     /// Looks at the node, and makes what containers need of it. This can take a minute.
-    pub fn look(&mut self) -> Look {
+    pub fn scan(&mut self) -> Scan {
         // Taken first, so that a change during the look makes it stale.
         let kernel = self.options.kernel().fingerprint();
         let (mut files, mut warnings) = (Stamp::default(), Vec::new());
         let node = self.assemble(&mut files, &mut warnings);
         let hook = node.as_ref().ok().map(|node| node.hook.clone());
-        Look { node, warnings, freshness: Freshness { files, kernel, hook } }
+        Scan { node, warnings, freshness: Freshness { files, kernel, hook } }
     }
 
-    fn assemble(&mut self, files: &mut Stamp, warnings: &mut Vec<String>) -> Result<Node, Unavailable> {
+    fn assemble(
+        &mut self,
+        files: &mut Stamp,
+        warnings: &mut Vec<String>,
+    ) -> Result<NodeSnapshot, Unavailable> {
         let (seen_at, kernel) = (Instant::now(), self.options.kernel());
         let driver_load = kernel.driver_load();
         let mut found = self.options.search().find();
@@ -137,7 +141,7 @@ impl Scanner {
             warnings.extend(device_nodes.add(*module, &kernel).err());
         }
         let host_files = self.host_files(files);
-        let node = Node {
+        let node = NodeSnapshot {
             seen_at,
             driver_load,
             unresponsive: Vec::new(),

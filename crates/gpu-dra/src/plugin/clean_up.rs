@@ -101,7 +101,7 @@ fn reason_to_keep(
         ledger.mode_is_ours(gpu)
             || ledger.earlier_settings(gpu, || kernel.driver_load()) != Default::default()
     };
-    Ok(if crate::rivals::go_driver(directory)?.is_some() || ledger.awaits_takeover() {
+    Ok(if crate::device_plugins::go_driver(directory)?.is_some() || ledger.awaits_takeover() {
         Some("the node is still the Go driver's".into())
     } else if claims > 0 {
         Some(format!("{claims} claims are still prepared"))

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use crate::Fatal;
 use crate::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, NOT_READY_LABEL};
-use crate::node::{Node, NodeState};
+use crate::node::{NodeSnapshot, NodeState};
 
 /// After each write or failure. It also bounds the writes if another labeller disagrees.
 const PAUSE: Duration = Duration::from_secs(2);
@@ -49,7 +49,7 @@ pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) 
 /// someone else's, and stays.
 fn wanted(state: &NodeState, is_declared: bool) -> Option<BTreeMap<String, String>> {
     let not_ready = Some(BTreeMap::from_iter(is_declared.then(|| (NOT_READY_LABEL.into(), "true".into()))));
-    let Node { inventory, unregistered, .. } = match state {
+    let NodeSnapshot { inventory, unregistered, .. } = match state {
         NodeState::Unknown => return None,
         NodeState::Unavailable(_) | NodeState::Maintenance(_) => return not_ready,
         NodeState::Ready(node) => &**node,

@@ -12,11 +12,11 @@ use tokio::sync::watch;
 use super::repartition;
 use crate::claims::Ledger;
 use crate::cli::{LayoutMode, MigOptions};
+use crate::device_plugins::DevicePluginFinder;
 use crate::devices::{Use, gpu_name, is_on};
 use crate::layout::{self, Layout, Target, Verdict};
-use crate::news::News;
-use crate::node::{Node, NodeState};
-use crate::rivals::Finder;
+use crate::log_once::LogOnce;
+use crate::node::{NodeSnapshot, NodeState};
 use crate::{DRIVER_NAME, Fatal};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -41,7 +41,7 @@ impl Policy {
         }
     }
 
-    /// A GPU that is to be cut anew is off offer from the first slice on, so that nothing lands on it.
+    /// A GPU that is to be cut anew is unschedulable from the first slice on, so that nothing lands on it.
     pub fn usage(&self, layout: &Layout, gpu: &Gpu) -> Use {
         match layout.verdict(gpu) {
             Verdict::Differs(..) if self.options.mig_layout_mode == LayoutMode::Apply => Use::Withdrawn,
@@ -60,7 +60,7 @@ pub struct Layouts {
     pub events: Events,
     pub published: watch::Receiver<Option<Pool>>,
     /// `None` if they are to be ignored.
-    pub device_plugins: Option<Arc<Finder>>,
+    pub device_plugins: Option<Arc<DevicePluginFinder>>,
 }
 
 /// A GPU that has been withdrawn.
@@ -78,7 +78,7 @@ struct Pass {
 
 impl Layouts {
     pub async fn run(mut self, mut states: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
-        let (mut waiting, mut reported) = (HashMap::new(), News::default());
+        let (mut waiting, mut reported) = (HashMap::new(), LogOnce::default());
         loop {
             let (state, metadata) =
                 (states.borrow_and_update().clone(), self.own_node.metadata.borrow_and_update().clone());
@@ -100,7 +100,7 @@ impl Layouts {
                     self.try_when_due(&node, gpu, target, waiting, &mut pass).await;
                     reports.extend(waiting.obstacle.clone());
                 }
-                reported.among(reports).for_each(|report| self.events.warn("MigLayout", report));
+                reported.new_among(reports).for_each(|report| self.events.warn("MigLayout", report));
             } else {
                 waiting.clear();
             }
@@ -115,7 +115,7 @@ impl Layouts {
     /// What to tell the operator, and the GPUs to change.
     fn review<'a>(
         &self,
-        node: &'a Node,
+        node: &'a NodeSnapshot,
         annotations: &BTreeMap<String, String>,
     ) -> (Vec<String>, Vec<(&'a Gpu, Target)>) {
         let (mut reports, mut targets) = (Vec::new(), Vec::new());
@@ -157,7 +157,7 @@ impl Layouts {
 
     async fn try_when_due(
         &self,
-        node: &Arc<Node>,
+        node: &Arc<NodeSnapshot>,
         gpu: &Gpu,
         target: Target,
         waiting: &mut Waiting,
@@ -175,15 +175,21 @@ impl Layouts {
             Instant::now() + self.policy.options.settle() * waiting.tries.min(LONGEST_BACK_OFF);
     }
 
-    async fn apply(&self, node: Arc<Node>, gpu: Gpu, target: Target, pass: &mut Pass) -> Result<(), Fatal> {
+    async fn apply(
+        &self,
+        node: Arc<NodeSnapshot>,
+        gpu: Gpu,
+        target: Target,
+        pass: &mut Pass,
+    ) -> Result<(), Fatal> {
         let allocated = match &pass.allocated {
             Some(listed) => listed,
             None => pass.allocated.insert(self.claims.allocated_in(DRIVER_NAME, &self.node_name).await),
         };
         let allocated = allocated.clone().map_err(|cause| format!("cannot list the claims: {cause}"))?;
         let (ledger, finder) = (self.ledger.clone(), self.device_plugins.clone());
-        let apply = move || match finder.and_then(|finder| finder.find().rivalry(&gpu)) {
-            Some(rivalry) => Err(rivalry.into()),
+        let apply = move || match finder.and_then(|finder| finder.find().conflict(&gpu)) {
+            Some(conflict) => Err(conflict.into()),
             None => repartition::apply(&node, &ledger, &gpu, &target, allocated),
         };
         tokio::task::spawn_blocking(apply).await?

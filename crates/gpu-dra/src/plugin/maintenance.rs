@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use crate::Fatal;
 use crate::claims::ClaimFiles;
 use crate::host::{pod_of, processes};
-use crate::news::News;
+use crate::log_once::LogOnce;
 use crate::node::NodeState;
 
 /// The plugin's own watch on the GPUs ends within this time.
@@ -30,7 +30,7 @@ pub async fn run(
         if let NodeState::Maintenance(cause) = &*states.wait_for(is_in_maintenance).await? {
             files.events.note("Maintenance", &format!("the GPUs are withdrawn: {cause}"));
         }
-        let mut news = News::default();
+        let mut unreported = LogOnce::default();
         while tokio::time::timeout(INTERVAL, states.wait_for(|state| !is_in_maintenance(state)))
             .await
             .is_err()
@@ -38,7 +38,7 @@ pub async fn run(
             let (shared, proc) = (files.clone(), host_proc.clone());
             let holders = tokio::task::spawn_blocking(move || holders(&shared, &proc)).await?;
             let none = holders.is_empty().then(|| "nothing holds the driver any more".into());
-            for holder in news.among(holders.into_iter().chain(none).collect()) {
+            for holder in unreported.new_among(holders.into_iter().chain(none).collect()) {
                 files.events.note("DriverHolder", holder);
             }
         }

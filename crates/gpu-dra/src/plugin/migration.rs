@@ -12,8 +12,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::Fatal;
 use crate::claims::Preparer;
-use crate::news::News;
-use crate::rivals::is_gpu_resource;
+use crate::device_plugins::is_gpu_resource;
+use crate::log_once::LogOnce;
 
 const RETRY: Duration = Duration::from_secs(10);
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
@@ -26,7 +26,7 @@ const UID_LENGTH: usize = 36;
 pub async fn remove_device_plugin_resources(preparer: &Preparer) -> Result<Infallible, Fatal> {
     let Some(finder) = &preparer.files.device_plugins else { return std::future::pending().await };
     let (own_node, events) = (&preparer.own_node, &preparer.files.events);
-    let (mut metadata, mut reported) = (own_node.metadata.clone(), News::default());
+    let (mut metadata, mut reported) = (own_node.metadata.clone(), LogOnce::default());
     loop {
         let mut names =
             Vec::from_iter(metadata.borrow_and_update().iter().flat_map(|node| node.empty_resources.clone()));
@@ -43,7 +43,7 @@ pub async fn remove_device_plugin_resources(preparer: &Preparer) -> Result<Infal
                     &format!("removed the device plugin's {list} from the Node's status"),
                 ),
                 Err(cause) => reported
-                    .among(vec![format!(
+                    .new_among(vec![format!(
                         "cannot remove the device plugin's {list} from the Node's status: {cause}"
                     )])
                     .for_each(|failure| events.warn("MigrationStep", failure)),
@@ -65,7 +65,7 @@ pub async fn delete_mps_deployments(
 }
 
 async fn delete_in(preparer: &Preparer, client: &Client, namespace: &str) {
-    let (deployments, mut reported) = (Api::namespaced(client.clone(), namespace), News::default());
+    let (deployments, mut reported) = (Api::namespaced(client.clone(), namespace), LogOnce::default());
     let mut changes = preparer.files.ledger.own_changes();
     loop {
         let outcome = timeout(REQUEST_LIMIT, delete_unused(preparer, &deployments)).await;
@@ -82,7 +82,7 @@ async fn delete_in(preparer: &Preparer, client: &Client, namespace: &str) {
                 let failure =
                     format!("cannot delete the Go driver's MPS Deployments in {namespace}: {cause}");
                 reported
-                    .among(vec![failure])
+                    .new_among(vec![failure])
                     .for_each(|failure| preparer.files.events.warn("MigrationStep", failure));
                 sleep(6 * RETRY).await;
             }

@@ -8,14 +8,14 @@ mod layouts;
 mod maintenance;
 mod metrics;
 mod migration;
-mod monitor;
 mod mps_pod;
-mod offer;
 mod owner;
-mod pace;
+mod pool;
 mod repartition;
+mod rescan_schedule;
 mod retention;
 mod rollout;
+mod scan_loop;
 mod service;
 mod takeover;
 mod upkeep;
@@ -31,28 +31,28 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use self::enforcement::Enforcement;
-use self::health::{Register, Watcher};
+use self::health::{FaultList, Watcher};
 use self::layouts::{Layouts, Policy};
 use self::metrics::Metrics;
-use self::monitor::Monitor;
 use self::mps_pod::MpsPod;
-use self::offer::Offering;
 use self::owner::Owner;
-use self::pace::Pace;
+use self::pool::PoolBuilder;
+use self::rescan_schedule::RescanSchedule;
 use self::retention::Retention;
+use self::scan_loop::ScanLoop;
 use self::service::Service;
 use self::takeover::Takeover;
 use crate::claims::containers::Containers;
 use crate::claims::{ClaimFiles, Ledger, MPS_DIRECTORY, Preparer, SharingPolicy};
 use crate::cli::{MpsForShares, PluginOptions};
+use crate::device_plugins::DevicePluginFinder;
 use crate::faults::{Checked, Faults};
 use crate::host::cri::CdiCheck;
 use crate::host::pod_logs::POD_LOGS;
 use crate::node::{HOOK_FILE, NodeState, Scanner};
-use crate::rivals::Finder;
+use crate::overrides::NodeOverrides;
 use crate::runtime::{self, Stop, spawn_vital};
 use crate::specs::BaseSpec;
-use crate::wishes::Wishes;
 use crate::{DRIVER_NAME, Fatal};
 
 pub fn run(options: PluginOptions) -> Result<(), Fatal> {
@@ -89,7 +89,7 @@ async fn serve(options: &PluginOptions, stop: Stop) -> Result<(), Fatal> {
     // Both outlast the work, so that calls under way can finish.
     let (mut server, mut _go_driver_lock) = (None, None);
     let work = async {
-        _go_driver_lock = Some(takeover.wait_for_turn().await?);
+        _go_driver_lock = Some(takeover.wait_until_it_has_stopped().await?);
         let (service, owner) = assemble(options, &client, takeover).await?;
         let config = ServerConfig {
             driver_name: DRIVER_NAME.into(),
@@ -126,16 +126,16 @@ async fn assemble(
     let (name, directory, gates) = (&options.node_name, options.plugin_directory(), &options.feature_gates);
     let (ledger, events) = (takeover.ledger.clone(), takeover.events.clone());
     let (own_node, metrics) = (OwnNode::watch(client, DRIVER_NAME, name), Arc::new(Metrics::new()));
-    let wishes = Wishes::follow(own_node.clone(), directory.join("wishes.json"));
-    let register = gates.health_check().then(|| Register::open(directory.join("faults.json")));
-    let faults = register.as_ref().map_or_else(|| watch::channel(Faults::default()).1, Register::faults);
+    let overrides = NodeOverrides::follow(own_node.clone(), directory.join("wishes.json"));
+    let fault_list = gates.health_check().then(|| FaultList::open(directory.join("faults.json")));
+    let faults = fault_list.as_ref().map_or_else(|| watch::channel(Faults::default()).1, FaultList::faults);
 
     let enforcement = Enforcement::new(options, client, metrics.clone());
-    let nvml = options.node.nvml().taking_turns_in(ledger.lock_directory());
+    let nvml = options.node.nvml().locking_in(ledger.lock_directory());
     let scanner = Scanner::new(&options.node, &options.volume_root(), nvml)?;
     let publisher = Publisher::new(client, DRIVER_NAME, name).reporting_to(events.clone());
     let scanner =
-        rollout::wait_for_a_driver(options, scanner, &publisher, register.as_ref(), &events).await?;
+        rollout::wait_for_a_driver(options, scanner, &publisher, fault_list.as_ref(), &events).await?;
     if ledger.uids().is_ok_and(|claims| !claims.is_empty()) {
         // The first look tries again, and reports a failure.
         let _ = scanner.install_hook();
@@ -153,21 +153,21 @@ async fn assemble(
         mps_across_namespaces: options.sharing.mps_share_across_namespaces,
         faults: faults.clone(),
         device_plugins: (!options.ignore_device_plugins)
-            .then(|| Arc::new(Finder::new(&options.node, &directory, wishes.clone()))),
+            .then(|| Arc::new(DevicePluginFinder::new(&options.node, &directory, overrides.clone()))),
         kernel: options.node.kernel(),
         events: events.clone(),
     });
     let confirmed_at = watch::Sender::new(Instant::now());
-    let monitor = Monitor {
+    let scan_loop = ScanLoop {
         scanner,
         files: files.clone(),
         retention: retention.clone(),
         takeover: takeover.clone(),
-        wishes: wishes.clone(),
+        overrides: overrides.clone(),
         faults: faults.clone(),
-        pace: Pace::new(confirmed_at.subscribe()),
+        schedule: RescanSchedule::new(confirmed_at.subscribe()),
     };
-    let states = monitor.start()?;
+    let states = scan_loop.start()?;
     let health =
         health::report(name.clone(), gates.dynamic_mig(), ledger.clone(), states.clone(), faults.clone());
 
@@ -192,7 +192,7 @@ async fn assemble(
 
     let claims = Claims::new(client.clone(), Duration::from_secs(options.kube_api_timeout));
     let checked =
-        watch::Sender::new(if register.is_some() { Checked::default() } else { Checked::Elsewhere });
+        watch::Sender::new(if fault_list.is_some() { Checked::default() } else { Checked::Elsewhere });
     let layouts = Layouts {
         policy: Policy { on_demand: gates.dynamic_mig(), options: options.mig.clone() },
         node_name: name.clone(),
@@ -203,22 +203,22 @@ async fn assemble(
         published: publisher.published(),
         device_plugins: files.device_plugins.clone(),
     };
-    let watcher = register.map(|register| Watcher {
-        register,
+    let watcher = fault_list.map(|fault_list| Watcher {
+        fault_list,
         options: options.health.clone(),
         kernel: options.node.kernel(),
         checked: checked.clone(),
         node_name: name.clone(),
         states: states.clone(),
         confirmed_at,
-        wishes: wishes.clone(),
+        overrides: overrides.clone(),
         events,
         metrics: metrics.clone(),
     });
     let preparer = Arc::new(Preparer {
         node_name: name.clone(),
         on_demand: gates.dynamic_mig(),
-        patience: Duration::from_secs(options.device_wait_time),
+        device_wait_time: Duration::from_secs(options.device_wait_time),
         sharing: SharingPolicy {
             allows_time_slicing: gates.time_slicing(),
             allows_mps: gates.mps(),
@@ -237,11 +237,11 @@ async fn assemble(
         files,
     });
     spawn_vital("the writer of claims' status", preparer.clone().write_statuses());
-    let offering = Offering {
+    let pool_builder = PoolBuilder {
         policy: layouts.policy.clone(),
         shares: options.shares(),
         device_plugin_grace: Duration::from_secs(options.device_plugin_grace_time.into()),
-        wishes,
+        overrides,
     };
     let labels_clique = options.gpu_clique_label_enabled;
     let service = Service { preparer: preparer.clone(), metrics, health };
@@ -260,7 +260,7 @@ async fn assemble(
         go_driver_namespaces: options.go_driver_namespaces.clone(),
         preparer,
         publisher,
-        offering,
+        pool_builder,
         layouts,
         labels_clique,
         retention,

@@ -16,7 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Fatal;
-use crate::news::News;
+use crate::log_once::LogOnce;
 
 /// The DaemonSet controller takes a pod for updated if this label equals that annotation of its DaemonSet.
 const POD_GENERATION: &str = "pod-template-generation";
@@ -45,13 +45,13 @@ pub struct MpsPod {
 
 impl MpsPod {
     pub async fn keep_current(self) -> Infallible {
-        let (mut pause, mut reported) = (FIRST_PAUSE, News::default());
+        let (mut pause, mut reported) = (FIRST_PAUSE, LogOnce::default());
         loop {
             let checked = timeout(CHECK_LIMIT, self.check()).await.unwrap_or(Err("no answer in time".into()));
             let failure =
                 checked.as_ref().err().map(|cause| format!("cannot keep the MPS pod up to date: {cause}"));
             reported
-                .among(failure.into_iter().collect())
+                .new_among(failure.into_iter().collect())
                 .for_each(|failure| self.events.warn("MpsPodOutdated", failure));
             let (due, is_waiting) = (Instant::now() + pause, checked.is_ok_and(|is_waiting| is_waiting));
             pause = LONGEST_PAUSE.min(pause * 2);

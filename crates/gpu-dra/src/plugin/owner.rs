@@ -10,10 +10,10 @@ use super::enforcement::Enforcement;
 use super::health::Watcher;
 use super::layouts::Layouts;
 use super::mps_pod::MpsPod;
-use super::offer::Offering;
+use super::pool::PoolBuilder;
 use super::retention::Retention;
 use super::takeover::Takeover;
-use super::upkeep::Upkeep;
+use super::upkeep::SpecKeeper;
 use super::{labels, maintenance, migration};
 use crate::Fatal;
 use crate::claims::Preparer;
@@ -26,7 +26,7 @@ pub struct Owner {
     pub go_driver_namespaces: Vec<String>,
     pub preparer: Arc<Preparer>,
     pub publisher: Publisher,
-    pub offering: Offering,
+    pub pool_builder: PoolBuilder,
     pub layouts: Layouts,
     pub labels_clique: bool,
     pub retention: Arc<Retention>,
@@ -51,7 +51,7 @@ impl Owner {
         };
         let ownership = tokio::select! {
             lock = turn => Arc::new(lock?),
-            Some(never) = async { Some(self.watcher.as_ref()?.register.follow().await) } => match never {},
+            Some(never) = async { Some(self.watcher.as_ref()?.fault_list.follow().await) } => match never {},
         };
         tracing::info!("this instance now publishes and cleans up");
 
@@ -61,7 +61,7 @@ impl Owner {
                 Some(watcher) => Some(watcher.start().await?),
                 None => None,
             };
-            self.offering.run(&self.preparer, pool).await
+            self.pool_builder.run(&self.preparer, pool).await
         };
         tokio::select! {
             never = self.publisher.run(wanted) => Ok(never),
@@ -75,7 +75,7 @@ impl Owner {
             failure = labels::run(node.clone(), own_node.clone()), if self.labels_clique => failure,
             failure = self.layouts.run(node.clone()) => failure,
             failure = maintenance::run(node.clone(), files.clone(), containers.proc.clone()) => failure,
-            failure = Upkeep::new(files.clone(), self.retention).run(node.clone()) => failure,
+            failure = SpecKeeper::new(files.clone(), self.retention).run(node.clone()) => failure,
         }
     }
 }

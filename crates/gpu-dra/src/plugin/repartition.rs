@@ -6,12 +6,12 @@ use crate::Fatal;
 use crate::claims::{FULL_EFFORT, Ledger};
 use crate::devices::{gpu_name, is_on};
 use crate::layout::Target;
-use crate::node::Node;
+use crate::node::NodeSnapshot;
 
 /// `allocated` has the node's allocated devices, each with its claim. A kill at any step leaves a GPU
 /// that still differs, and the next try goes on from there.
 pub fn apply(
-    node: &Node,
+    node: &NodeSnapshot,
     ledger: &Ledger,
     gpu: &Gpu,
     target: &Target,
@@ -35,7 +35,7 @@ pub fn apply(
 
     let library = node.library();
     let mut editor = MigEditor::new(&node.nvml, &library, &gpu.uuid);
-    let mig = editor.look()?;
+    let mig = editor.read()?;
     // A reboot takes the partitions and leaves their claims, which wait for exactly this. So a claim
     // is no obstacle if its device is among those to be made, and nothing is to be destroyed.
     let target =

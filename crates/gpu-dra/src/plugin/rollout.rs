@@ -10,13 +10,13 @@ use kubelet_plugin::{Events, Publisher};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::health::Register;
+use super::health::FaultList;
 
 use crate::Fatal;
 use crate::cli::{NodeOptions, PluginOptions};
-use crate::news::News;
+use crate::log_once::LogOnce;
 use crate::node::{Scanner, Unavailable};
-use crate::wishes::Wishes;
+use crate::overrides::NodeOverrides;
 
 const RETRY: Duration = Duration::from_secs(3);
 /// A restart of the kubelet wipes the old pod's slices for a moment, and one of its container takes its socket.
@@ -27,22 +27,22 @@ pub async fn wait_for_a_driver(
     options: &PluginOptions,
     mut scanner: Scanner,
     publisher: &Publisher,
-    register: Option<&Register>,
+    fault_list: Option<&FaultList>,
     events: &Events,
 ) -> Result<Scanner, Fatal> {
-    let (directory, mut reported) = (options.plugin_directory(), News::default());
+    let (directory, mut reported) = (options.plugin_directory(), LogOnce::default());
     let mut halted_at = None::<Instant>;
     loop {
         let peer_serves = has_a_peer(&directory) && publisher.has_devices().await != Ok(false);
         if options.force_rollout || !peer_serves && halted_at.is_none_or(|at| at.elapsed() > PEER_GRACE) {
             break;
         }
-        let wishes = Wishes::stored(&directory.join("wishes.json"));
-        if wishes.maintenance.is_some() {
+        let overrides = NodeOverrides::stored(&directory.join("wishes.json"));
+        if overrides.maintenance.is_some() {
             break;
         }
-        scanner.exclude(&wishes.excluded);
-        let (node, has_faults) = (options.node.clone(), register.is_some_and(Register::has_stored_faults));
+        scanner.exclude(&overrides.excluded);
+        let (node, has_faults) = (options.node.clone(), fault_list.is_some_and(FaultList::has_stored_faults));
         // Not a blocking task, for which a stopping process would wait while NVML hangs.
         let (done, outcome) = oneshot::channel();
         std::thread::Builder::new()
@@ -56,14 +56,14 @@ pub async fn wait_for_a_driver(
              host's {} (Helm value nvidiaDriverRoot). Correct the values, or set kubeletPlugin.forceRollout. {cause}",
             options.node.host_driver_root().display()
         );
-        reported.among(vec![message]).for_each(|message| events.warn("RolloutHalted", message));
+        reported.new_among(vec![message]).for_each(|message| events.warn("RolloutHalted", message));
         tokio::time::sleep(RETRY).await;
     }
     Ok(scanner)
 }
 
 fn has_a_peer(directory: &Path) -> bool {
-    let sockets = crate::rivals::live_sockets(directory).unwrap_or_default();
+    let sockets = crate::device_plugins::live_sockets(directory).unwrap_or_default();
     sockets.iter().any(|socket| socket.ends_with("@plugin.sock"))
 }
 
@@ -72,7 +72,7 @@ fn obstacle(options: &NodeOptions, scanner: &mut Scanner, has_faults: bool) -> O
     if options.search().find().is_err_and(|not_found| not_found.other_version.is_none()) {
         return Some("That directory has none of the driver's files".into());
     }
-    let cause = match scanner.look().node {
+    let cause = match scanner.scan().node {
         // A faulty GPU can keep NVML from starting, and the new release may be the one that copes.
         Err(Unavailable::Nvml(..)) if has_faults => return None,
         Ok(node) if node.inventory.gpus.is_empty() && !has_faults => "NVML shows no usable GPU".into(),

@@ -12,10 +12,10 @@ use tokio::time::{Instant, sleep};
 use super::retention::Retention;
 use crate::Fatal;
 use crate::claims::{ClaimFiles, StateError};
+use crate::device_plugins::DevicePlugins;
 use crate::faults::Faults;
-use crate::news::News;
+use crate::log_once::LogOnce;
 use crate::node::NodeState;
-use crate::rivals::DevicePlugins;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// While the node and the base spec stay as they are.
@@ -30,7 +30,7 @@ struct SpecInputs {
     unregistered: BTreeMap<String, String>,
 }
 
-pub struct Upkeep {
+pub struct SpecKeeper {
     files: Arc<ClaimFiles>,
     retention: Arc<Retention>,
     /// How the base spec looked when the claims' specs were last checked. Whatever empties the CDI
@@ -39,10 +39,10 @@ pub struct Upkeep {
     restored_for: SpecInputs,
     /// The claims that are yet to be checked, or to be tried again.
     due: Vec<String>,
-    reported: News,
+    reported: LogOnce,
 }
 
-impl Upkeep {
+impl SpecKeeper {
     pub fn new(files: Arc<ClaimFiles>, retention: Arc<Retention>) -> Self {
         Self {
             files,
@@ -50,7 +50,7 @@ impl Upkeep {
             restored_at: None,
             restored_for: SpecInputs::default(),
             due: Vec::new(),
-            reported: News::default(),
+            reported: LogOnce::default(),
         }
     }
 
@@ -96,7 +96,7 @@ impl Upkeep {
         failures.extend(self.restore_claims(state).into_iter().map(Fatal::from));
         let is_settled = is_undisturbed && failures.is_empty() && self.due.is_empty() && !has_old_volumes;
         let failures = failures.iter().map(ToString::to_string).collect();
-        self.reported.among(failures).for_each(|failure| tracing::warn!("{failure}"));
+        self.reported.new_among(failures).for_each(|failure| tracing::warn!("{failure}"));
         is_settled
     }
 
@@ -114,8 +114,8 @@ impl Upkeep {
                 Err(error) => return vec![error],
             };
             // An adopted claim's spec can't be written before the first look.
-            let has_looked = !matches!(state, NodeState::Unknown);
-            (self.restored_at, self.restored_for) = (has_looked.then_some(stamp), inputs);
+            let has_scanned = !matches!(state, NodeState::Unknown);
+            (self.restored_at, self.restored_for) = (has_scanned.then_some(stamp), inputs);
         }
         let mut errors = Vec::new();
         self.due.retain(|uid| {

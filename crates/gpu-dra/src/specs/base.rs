@@ -9,8 +9,8 @@ use driver_volume::Stamp;
 
 use super::{GrantHook, edits, grants};
 use crate::claims::{HeldDevice, Ledger, Record, StateError};
-use crate::devices::{Kind, Offer};
-use crate::node::Node;
+use crate::devices::{Allocatable, Kind};
+use crate::node::NodeSnapshot;
 
 pub(super) const KIND: &str = "k8s.gpu.nvidia.com/device";
 const PARENT: &str = "-parent";
@@ -31,17 +31,17 @@ pub fn older_id(device: &str) -> String {
 }
 
 /// Each GPU whole and as a parent, whatever its mode is now, and the partitions that others made.
-fn present(node: &Node) -> Vec<Device> {
+fn present(node: &NodeSnapshot) -> Vec<Device> {
     let gpus = node.inventory.gpus.iter();
     let partitions = node.catalogue().present().filter(|offer| matches!(offer.kind, Kind::Existing(_)));
-    let offers = gpus.clone().map(|gpu| Offer { gpu, kind: Kind::Whole }).chain(partitions);
-    let device = |offer: Offer<'_>| {
+    let allocatable = gpus.clone().map(|gpu| Allocatable { gpu, kind: Kind::Whole }).chain(partitions);
+    let device = |offer: Allocatable<'_>| {
         Some(Device::new(offer.gpu.uuid.clone() + &offer.suffix(), edits::device(node, &offer).ok()?))
     };
     let parents = gpus
         .filter(|gpu| gpu.mig.supported)
         .map(|gpu| Device::new(gpu.uuid.clone() + PARENT, edits::parent(node, gpu)));
-    offers.filter_map(device).chain(parents).collect()
+    allocatable.filter_map(device).chain(parents).collect()
 }
 
 pub struct BaseSpec {
@@ -49,7 +49,7 @@ pub struct BaseSpec {
     ledger: Ledger,
     hook: GrantHook,
     /// The node that the file was last written for, and how the file looked then.
-    written: Mutex<Option<(Arc<Node>, Stamp)>>,
+    written: Mutex<Option<(Arc<NodeSnapshot>, Stamp)>>,
 }
 
 impl BaseSpec {
@@ -59,13 +59,13 @@ impl BaseSpec {
 
     /// Makes the file right for `node`, or for a later look if there was one. If it is right already,
     /// that costs a lock and one `stat`.
-    pub fn sync(&self, node: &Arc<Node>) -> Result<(), StateError> {
+    pub fn sync(&self, node: &Arc<NodeSnapshot>) -> Result<(), StateError> {
         self.follow(node).map(drop)
     }
 
     /// The same for a claim that was planned by `node`, and has its record. From now on every writer keeps
     /// its devices, but a later look may have dropped one before there was a record.
-    pub fn sync_for(&self, record: &Record, node: &Arc<Node>) -> Result<(), StateError> {
+    pub fn sync_for(&self, record: &Record, node: &Arc<NodeSnapshot>) -> Result<(), StateError> {
         if self.follow(node)? == node.seen_at {
             return Ok(());
         }
@@ -83,7 +83,7 @@ impl BaseSpec {
     }
 
     /// Returns the time of the look that the file is now for.
-    fn follow(&self, node: &Arc<Node>) -> Result<Instant, StateError> {
+    fn follow(&self, node: &Arc<NodeSnapshot>) -> Result<Instant, StateError> {
         let _lock = self.ledger.lock_base_spec()?;
         let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
         let node = &match &*written {
@@ -129,7 +129,7 @@ impl BaseSpec {
     }
 
     /// Up to v25.8 the Go driver had a base spec of this kind, and the kubelet still has its IDs.
-    fn adopted(&self, node: &Node) -> Vec<Device> {
+    fn adopted(&self, node: &NodeSnapshot) -> Vec<Device> {
         let records = self.ledger.adopted().into_iter().filter_map(|uid| self.ledger.read(&uid).ok()?);
         let mut held: Vec<_> = records.flat_map(|record| record.devices).collect();
         held.retain(|device| device.adopted_ids.contains(&older_id(&device.name)));

@@ -7,7 +7,7 @@ use cdi::{ContainerEdits, Device, Spec, SpecDir};
 
 use super::{edits, grants};
 use crate::claims::{HeldDevice, HeldMps, Record, checksum};
-use crate::node::Node;
+use crate::node::NodeSnapshot;
 
 const KIND: &str = "k8s.gpu.nvidia.com/claim";
 
@@ -44,7 +44,7 @@ pub fn own_id(uid: &str, device: &str) -> String {
 /// The kubelet does not ask before a restart or a later pod, so a device with a `refusal` gets a hook that fails.
 pub fn spec(
     record: &Record,
-    node: Option<&Node>,
+    node: Option<&NodeSnapshot>,
     hook: &Path,
     refusal: impl Fn(&HeldDevice) -> Option<String>,
 ) -> Option<Spec> {

@@ -6,8 +6,8 @@ use cdi::{ContainerEdits, Hook, HookName, Mount, NodeType};
 use nvidia::{Gpu, Partition};
 
 use crate::claims::HeldDevice;
-use crate::devices::{Kind, Offer, Use};
-use crate::node::{DeviceNode, HostFile, Node};
+use crate::devices::{Allocatable, Kind, Use};
+use crate::node::{DeviceNode, HostFile, NodeSnapshot};
 
 const HOOK_TIMEOUT_SECONDS: u32 = 30;
 
@@ -27,7 +27,7 @@ const COMPAT_BRANDS: [&str; 9] = [
 
 /// The driver and the control nodes. `PATH` and `LD_LIBRARY_PATH` are left to the image: CDI could
 /// only replace them.
-pub fn driver(node: &Node) -> ContainerEdits {
+pub fn driver(node: &NodeSnapshot) -> ContainerEdits {
     let stage = |file: &HostFile| {
         bind(
             &file.seen_at,
@@ -70,7 +70,7 @@ pub(super) fn hook(program: &Path, args: Vec<String>) -> Hook {
 }
 
 /// A whole GPU, or a partition's GPU with the partition's capabilities if it exists already.
-pub fn device(node: &Node, offer: &Offer<'_>) -> Result<ContainerEdits, &'static str> {
+pub fn device(node: &NodeSnapshot, offer: &Allocatable<'_>) -> Result<ContainerEdits, &'static str> {
     let nodes = &node.device_nodes;
     let own = match offer.kind {
         Kind::Whole => nodes.of_gpu(offer.gpu),
@@ -81,33 +81,37 @@ pub fn device(node: &Node, offer: &Offer<'_>) -> Result<ContainerEdits, &'static
 }
 
 /// What the base spec has for a held device. `None` if the node does not show it.
-pub fn held(node: &Node, held: &HeldDevice) -> Option<ContainerEdits> {
+pub fn held(node: &NodeSnapshot, held: &HeldDevice) -> Option<ContainerEdits> {
     let gpu = node.inventory.gpu(&held.uuid)?;
     match &held.partition {
-        None => device(node, &Offer { gpu, kind: Kind::Whole }).ok(),
+        None => device(node, &Allocatable { gpu, kind: Kind::Whole }).ok(),
         Some(_) if held.on_demand().is_some() => Some(parent(node, gpu)),
         Some(_) => {
-            device(node, node.catalogue().offers(gpu, Use::AsItIs).iter().find(|offer| held.is(offer))?).ok()
+            device(node, node.catalogue().allocatable(gpu, Use::AsItIs).iter().find(|offer| held.is(offer))?)
+                .ok()
         }
     }
 }
 
 /// What any partition of this GPU needs.
-pub fn parent(node: &Node, gpu: &Gpu) -> ContainerEdits {
+pub fn parent(node: &NodeSnapshot, gpu: &Gpu) -> ContainerEdits {
     only_nodes(node, &[node.device_nodes.parent(gpu)])
 }
 
-pub fn capability_nodes(node: &Node, partition: &Partition) -> Result<Vec<cdi::DeviceNode>, &'static str> {
+pub fn capability_nodes(
+    node: &NodeSnapshot,
+    partition: &Partition,
+) -> Result<Vec<cdi::DeviceNode>, &'static str> {
     Ok(only_nodes(node, &node.device_nodes.of_partition(partition)?).device_nodes)
 }
 
-pub fn only_nodes(node: &Node, nodes: &[DeviceNode]) -> ContainerEdits {
+pub fn only_nodes(node: &NodeSnapshot, nodes: &[DeviceNode]) -> ContainerEdits {
     let mut edits = ContainerEdits { device_nodes: device_nodes(node, nodes), ..Default::default() };
     node.to_host.apply_to_edits(&mut edits);
     edits
 }
 
-fn device_nodes(node: &Node, devices: &[DeviceNode]) -> Vec<cdi::DeviceNode> {
+fn device_nodes(node: &NodeSnapshot, devices: &[DeviceNode]) -> Vec<cdi::DeviceNode> {
     let convert = |device: &DeviceNode| cdi::DeviceNode {
         path: Path::new("/dev").join(&device.name),
         host_path: Some(node.device_nodes.directory.join(&device.name)),

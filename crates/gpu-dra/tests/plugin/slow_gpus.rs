@@ -30,7 +30,7 @@ fn eight_gpus_without_persistence_mode_are_healthy_and_watched_once_they_are_pub
     wait_for_count(&host, 8);
     assert_nothing_was_amiss(&plugin);
     host.sim().xid(7, 48).unwrap();
-    host.wait_for_event("gpu-7 is off offer: XID 48");
+    host.wait_for_event("gpu-7 is unschedulable: XID 48");
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_mode_change_that_does_not_end_stalls_neither_claims_nor_the_watch_on_other_
         wait_until("the mode change", || host.path("root").join(HANGING).exists());
         kubelet.prepare(&other).unwrap();
         host.sim().xid(2, 48).unwrap();
-        host.wait_for_event("gpu-2 is off offer");
+        host.wait_for_event("gpu-2 is unschedulable");
         assert!(!stalled.is_finished());
         host.sim().repair().unwrap();
         stalled.join().unwrap().unwrap();

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::Daemon;
+use crate::DaemonSpec;
 
 const MAX_ANSWER_BYTES: u64 = 1024;
 const GET_PERCENTAGE: &str = "get_default_active_thread_percentage";
@@ -39,7 +39,7 @@ impl Control {
     }
 
     /// The daemon drops a bad value in silence, so each is read back.
-    pub(super) fn set_limits(&self, daemon: &Daemon) -> Result<(), String> {
+    pub(super) fn set_limits(&self, daemon: &DaemonSpec) -> Result<(), String> {
         if let Some(percentage) = daemon.thread_percentage {
             let set = format!("set_default_active_thread_percentage {percentage}");
             self.set(&set, GET_PERCENTAGE, |shown| shown.parse() == Ok(f32::from(percentage)))?;

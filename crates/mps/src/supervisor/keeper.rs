@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use super::running::Running;
 use super::{Supervisor, leftovers, nodes};
+use crate::daemon_spec::Wish;
 use crate::files::failed_to;
 use crate::place::Place;
-use crate::wish::Wish;
-use crate::{Daemon, Error};
+use crate::{DaemonSpec, Error};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -25,7 +25,7 @@ pub(super) struct Keeper {
     /// The place's. The daemon's processes inherit it.
     lock: Option<File>,
     /// The text that `state` is about.
-    wish: String,
+    spec: String,
     state: State,
     /// Before the next start, should this one fail.
     pause: Duration,
@@ -44,7 +44,7 @@ impl Keeper {
             id: id.into(),
             waker,
             lock: None,
-            wish: String::new(),
+            spec: String::new(),
             state: State::Waiting { until: Instant::now() },
             pause: FIRST_PAUSE,
         })
@@ -70,7 +70,7 @@ impl Keeper {
 
     /// Does what is due, and returns how long nothing will be. `None` once the place is gone.
     fn step(&mut self) -> Result<Option<Duration>, Error> {
-        let Some(wish) = self.supervisor.directory.wish(&self.id)? else {
+        let Some(spec) = self.supervisor.directory.spec(&self.id)? else {
             self.stop()?;
             // With this copy closed, the lock tells whether any process is still on its way out.
             self.lock = None;
@@ -82,20 +82,20 @@ impl Keeper {
         }
         let Some(lock) = &self.lock else { return Ok(Some(FIRST_PAUSE)) };
         let lock = lock.try_clone().map_err(failed_to("lock", self.place.path()))?;
-        if wish != self.wish {
+        if spec != self.spec {
             self.stop()?;
-            self.wish = wish;
+            self.spec = spec;
         }
-        match Wish::daemon(&self.wish, &self.supervisor.directory.boot_id()?) {
+        match Wish::daemon(&self.spec, &self.supervisor.directory.boot_id()?) {
             Ok(daemon) => self.keep(&daemon, lock).map(Some),
             Err(reason) => {
                 self.stop()?;
-                self.place.report(&self.wish, Err(&reason)).map(|()| Some(LONGEST_PAUSE))
+                self.place.report(&self.spec, Err(&reason)).map(|()| Some(LONGEST_PAUSE))
             }
         }
     }
 
-    fn keep(&mut self, daemon: &Daemon, lock: File) -> Result<Duration, Error> {
+    fn keep(&mut self, daemon: &DaemonSpec, lock: File) -> Result<Duration, Error> {
         let outcome = match &mut self.state {
             State::Waiting { until } if *until > Instant::now() => return Ok(*until - Instant::now()),
             State::Waiting { .. } => self.start(daemon, lock).map(|running| {
@@ -111,8 +111,8 @@ impl Keeper {
         };
         let Err(reason) = outcome else {
             // Each time, so that a report that could not be written is not lost.
-            if self.place.outcome_of(&self.wish)? != Some(Ok(())) {
-                self.place.report(&self.wish, Ok(()))?;
+            if self.place.outcome_of(&self.spec)? != Some(Ok(())) {
+                self.place.report(&self.spec, Ok(()))?;
             }
             return Ok(self.supervisor.options.probe_every);
         };
@@ -120,11 +120,11 @@ impl Keeper {
         tracing::warn!(reason, "the MPS daemon has failed; starting it again in {pause:?}");
         self.state = State::Waiting { until: Instant::now() + pause };
         self.pause = LONGEST_PAUSE.min(2 * pause);
-        self.place.report(&self.wish, Err(&reason))?;
+        self.place.report(&self.spec, Err(&reason))?;
         leftovers::kill(&self.place).map(|()| pause)
     }
 
-    fn start(&self, daemon: &Daemon, lock: File) -> Result<Running, String> {
+    fn start(&self, daemon: &DaemonSpec, lock: File) -> Result<Running, String> {
         let options = &self.supervisor.options;
         let prepare = || {
             leftovers::kill(&self.place)?;
@@ -135,7 +135,7 @@ impl Keeper {
         };
         prepare().map_err(|error| error.to_string())?;
         let is_wanted =
-            || self.supervisor.directory.wish(&self.id).map_or(true, |now| now.as_ref() == Some(&self.wish));
+            || self.supervisor.directory.spec(&self.id).map_or(true, |now| now.as_ref() == Some(&self.spec));
         Running::spawn(daemon, &self.place, lock, options, self.waker.clone())?.set_up(daemon, is_wanted)
     }
 

@@ -77,15 +77,15 @@ pub fn supervise(directory: &Directory, options: Options) -> Result<Infallible, 
 
     let supervisor =
         Arc::new(Supervisor { directory: directory.clone(), options, keepers: Mutex::default() });
-    let wishes = directory.wishes();
-    let mut events = File::from(inotify::init(CreateFlags::CLOEXEC).map_err(failed_to("watch", &wishes))?);
+    let specs = directory.specs();
+    let mut events = File::from(inotify::init(CreateFlags::CLOEXEC).map_err(failed_to("watch", &specs))?);
     let changes = WatchFlags::MOVE | WatchFlags::DELETE | WatchFlags::CLOSE_WRITE | WatchFlags::MOVE_SELF;
     loop {
         // Each time, since a watch ends with its directory.
         directory.create()?;
-        inotify::add_watch(&events, &wishes, changes).map_err(failed_to("watch", &wishes))?;
+        inotify::add_watch(&events, &specs, changes).map_err(failed_to("watch", &specs))?;
         supervisor.wake_keepers()?;
-        events.read(&mut [0; 4096]).map(drop).map_err(failed_to("watch", &wishes))?;
+        events.read(&mut [0; 4096]).map(drop).map_err(failed_to("watch", &specs))?;
     }
 }
 
@@ -102,7 +102,7 @@ impl Supervisor {
                 let keeper = Keeper::new(self.clone(), &id, waker.clone())?;
                 std::thread::Builder::new()
                     .spawn(move || keeper.run(&wakes))
-                    .map_err(failed_to("start a thread for", &self.directory.wishes().join(&id)))?;
+                    .map_err(failed_to("start a thread for", &self.directory.specs().join(&id)))?;
                 entry.insert(waker);
             }
         }
@@ -114,6 +114,6 @@ impl Supervisor {
     /// Lets a keeper go, unless its wish is back. Under the lock, so that no wish is left without one.
     fn retire(&self, id: &str) -> bool {
         let mut keepers = self.keepers();
-        matches!(self.directory.wish(id), Ok(None)) && keepers.remove(id).is_some()
+        matches!(self.directory.spec(id), Ok(None)) && keepers.remove(id).is_some()
     }
 }

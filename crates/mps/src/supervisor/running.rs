@@ -17,7 +17,7 @@ use rustix::thread::UnshareFlags;
 use super::control::Control;
 use super::transcript::Transcript;
 use super::{Options, leftovers};
-use crate::Daemon;
+use crate::DaemonSpec;
 use crate::place::Place;
 
 /// A restart ends all clients' work, so one slow answer is not enough.
@@ -42,7 +42,7 @@ pub(super) struct Running {
 impl Running {
     /// `waker` is told when the daemon ends.
     pub(super) fn spawn(
-        daemon: &Daemon,
+        daemon: &DaemonSpec,
         place: &Place,
         lock: File,
         options: &Options,
@@ -91,7 +91,11 @@ impl Running {
     }
 
     /// Sets the limits and then starts a server, since only a server notices a device that can't be used.
-    pub(super) fn set_up(mut self, daemon: &Daemon, is_wanted: impl Fn() -> bool) -> Result<Self, String> {
+    pub(super) fn set_up(
+        mut self,
+        daemon: &DaemonSpec,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<Self, String> {
         let outcome = self.await_answer().and_then(|()| self.control.set_limits(daemon));
         match outcome.and_then(|()| self.start_server(is_wanted)) {
             Ok(()) => Ok(self),

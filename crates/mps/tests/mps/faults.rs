@@ -77,7 +77,7 @@ fn a_supervisor_clears_what_was_withdrawn_in_its_absence() {
 #[test]
 fn a_damaged_wish_or_a_missing_program_costs_only_itself() {
     let host = Host::new();
-    host.mps.want("bare", &Daemon { volume: host.node.root().into(), ..host.daemon.clone() }).unwrap();
+    host.mps.want("bare", &DaemonSpec { volume: host.node.root().into(), ..host.daemon.clone() }).unwrap();
     fs::write(host.root.path().join("mps/wishes/damaged"), b"{\xff").unwrap();
     let _supervisor = host.supervise();
     host.start("sound", &host.daemon);

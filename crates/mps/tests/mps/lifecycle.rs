@@ -36,7 +36,7 @@ fn an_equal_wish_changes_nothing_and_another_is_not_ready_before_it_holds() {
     assert_eq!(host.pids("a"), pids);
 
     for percentage in 1..4 {
-        host.start("a", &Daemon { thread_percentage: Some(percentage), ..host.daemon.clone() });
+        host.start("a", &DaemonSpec { thread_percentage: Some(percentage), ..host.daemon.clone() });
         assert_eq!(host.ask("a", PERCENTAGE), format!("{percentage}.0"));
         host.mps.withdraw("a").unwrap();
     }
@@ -49,7 +49,7 @@ fn a_partition_is_served_and_after_a_reboot_its_wish_is_not() {
     let gpu = host.node.state().unwrap().gpus.remove(1);
     let (instance, compute) = gpu.mig.devices().next().unwrap();
     let uuid = gpu_sim::model::mig::uuid(&gpu.uuid, instance, compute);
-    let daemon = Daemon { devices: vec![Device { uuid, memory_limit_mib: None }], ..host.daemon.clone() };
+    let daemon = DaemonSpec { devices: vec![Device { uuid, memory_limit_mib: None }], ..host.daemon.clone() };
     let supervisor = host.supervise();
     host.start("mig", &daemon);
     let earlier = host.control_pid("mig");
@@ -68,8 +68,8 @@ fn a_partition_is_served_and_after_a_reboot_its_wish_is_not() {
 fn multi_user_mode_needs_a_driver_that_has_it() {
     let [new, old] = ["580.95.05", "550.163.01"].map(Host::with_driver);
     let _supervisors = [new.supervise(), old.supervise()];
-    new.start("a", &Daemon { multi_user: true, ..new.daemon.clone() });
-    old.mps.want("a", &Daemon { multi_user: true, ..old.daemon.clone() }).unwrap();
+    new.start("a", &DaemonSpec { multi_user: true, ..new.daemon.clone() });
+    old.mps.want("a", &DaemonSpec { multi_user: true, ..old.daemon.clone() }).unwrap();
     old.await_failure("a", "this driver has no multi-user MPS");
 }
 
@@ -79,7 +79,10 @@ fn what_cannot_work_is_refused_at_once() {
     let deep = directory_in(&host.root.path().join("x".repeat(80)));
     for (result, cause) in [
         (host.mps.want("../a", &host.daemon), "no MPS ID"),
-        (host.mps.want("a", &Daemon { devices: Vec::new(), ..host.daemon.clone() }), "at least one device"),
+        (
+            host.mps.want("a", &DaemonSpec { devices: Vec::new(), ..host.daemon.clone() }),
+            "at least one device",
+        ),
         (deep.want("a", &host.daemon), "shorter MPS directory"),
     ] {
         assert!(matches!(&result, Err(Error::Invalid(why)) if why.contains(cause)), "{result:?}");

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use driver_volume::{Search, Store};
 use gpu_sim::{Hardware, Node};
-use mps::{Daemon, Device, Directory, Options, Status};
+use mps::{DaemonSpec, Device, Directory, Options, Status};
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
@@ -24,7 +24,7 @@ struct Host {
     node: Node,
     mps: Directory,
     /// For the first GPU.
-    daemon: Daemon,
+    daemon: DaemonSpec,
     root: TempDir,
 }
 
@@ -58,7 +58,7 @@ impl Host {
             Hardware { driver_version: version.parse().unwrap(), ..Hardware::new("h100", 2).unwrap() };
         let node = Node::create(&root.path().join("node"), &hardware).unwrap();
         let driver = Search::new(node.root()).find().unwrap();
-        let daemon = Daemon {
+        let daemon = DaemonSpec {
             volume: Store::open(root.path().join("volumes")).unwrap().build(&driver).unwrap().path().into(),
             devices: vec![Device {
                 uuid: node.state().unwrap().gpus[0].uuid.clone(),
@@ -83,7 +83,7 @@ impl Host {
     }
 
     #[track_caller]
-    fn start(&self, id: &str, daemon: &Daemon) {
+    fn start(&self, id: &str, daemon: &DaemonSpec) {
         self.mps.want(id, daemon).unwrap();
         self.await_status(id, &Status::Ready);
     }

@@ -30,7 +30,7 @@ pub enum MigError {
 #[derive(Clone, Copy, Debug)]
 pub struct Effort {
     /// How long it waits until no other worker has the GPU open.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Whether it tries once more with no other worker on the node, if the GPU is still in use. NVIDIA does not
     /// promise that one which has opened only other GPUs is never in the way.
     pub may_stop_the_watch: bool,
@@ -51,7 +51,7 @@ impl<'a> MigEditor<'a> {
     }
 
     /// The GPU's state now.
-    pub fn look(&mut self) -> Result<Mig, MigError> {
+    pub fn read(&mut self) -> Result<Mig, MigError> {
         Ok(self.facts()?.mig)
     }
 
@@ -62,19 +62,19 @@ impl<'a> MigEditor<'a> {
 
     /// Switches MIG mode, if it is not so already.
     pub fn set_mode(&mut self, enabled: bool, effort: Effort) -> Result<(), MigError> {
-        match self.look()? {
+        match self.read()? {
             mig if mig.enabled == enabled && mig.pending == enabled => return Ok(()),
             mig if !mig.switchable => {
                 return if mig.enabled == enabled { Ok(()) } else { Err(MigError::NeedsReset) };
             }
             _ => self.session = None,
         }
-        let mut outcome = self.switch(Access::SwitchingMode(self.gpu, effort.patience), enabled)?;
+        let mut outcome = self.switch(Access::SwitchingMode(self.gpu, effort.timeout), enabled)?;
         if outcome == ModeChange::InUse && self.nvml.wait_for_the_killed() {
-            outcome = self.switch(Access::SwitchingMode(self.gpu, effort.patience), enabled)?;
+            outcome = self.switch(Access::SwitchingMode(self.gpu, effort.timeout), enabled)?;
         }
         if outcome == ModeChange::InUse && effort.may_stop_the_watch {
-            outcome = self.switch(Access::SwitchingModeAlone(self.gpu, effort.patience), enabled)?;
+            outcome = self.switch(Access::SwitchingModeAlone(self.gpu, effort.timeout), enabled)?;
         }
         let refusal = "nvmlDeviceSetMigMode: the GPU is in use by another client. \
                        Stop whatever has the GPU open, such as DCGM or a monitoring agent";

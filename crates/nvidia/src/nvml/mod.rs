@@ -3,6 +3,7 @@
 mod compute_mode;
 mod errors;
 mod links;
+mod lock;
 mod mig;
 mod probe;
 pub(crate) mod protocol;
@@ -13,7 +14,6 @@ mod raw_mig;
 mod session;
 mod smi;
 mod transcript;
-mod turns;
 mod usage;
 mod worker;
 mod xids;
@@ -25,10 +25,10 @@ use std::process::{Child, Command};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+pub(crate) use lock::Access;
 pub(crate) use session::{Session, Ticket};
 pub(crate) use smi::Printed;
 pub use transcript::{Exchange, Transcript};
-pub(crate) use turns::Access;
 pub use worker::serve_worker;
 
 use self::protocol::Which;
@@ -120,7 +120,7 @@ impl Nvml {
 
     /// Has the workers of every process that names this directory take turns, through lock files in it.
     #[must_use]
-    pub fn taking_turns_in(self, directory: impl Into<PathBuf>) -> Self {
+    pub fn locking_in(self, directory: impl Into<PathBuf>) -> Self {
         Self { lock_directory: Some(directory.into()), ..self }
     }
 
@@ -174,10 +174,10 @@ impl Nvml {
         had_any
     }
 
-    fn wait_for_turn(&self, access: Access<'_>) -> Result<turns::Turn, NvmlError> {
+    fn wait_for_turn(&self, access: Access<'_>) -> Result<lock::NvmlGuard, NvmlError> {
         let wait =
-            |directory| turns::Turn::wait(directory, access, self.only.as_deref(), self.deadlines.slow);
-        self.lock_directory.as_deref().map_or(Ok(turns::Turn::default()), wait)
+            |directory| lock::NvmlGuard::wait(directory, access, self.only.as_deref(), self.deadlines.slow);
+        self.lock_directory.as_deref().map_or(Ok(lock::NvmlGuard::default()), wait)
     }
 
     fn command(&self, library: &Path) -> Result<Command, NvmlError> {
@@ -265,13 +265,13 @@ mod tests {
 
     #[test]
     fn workers_that_are_stuck_on_one_gpu_cost_only_that_gpu() {
-        let [sick, other] = [0, 1].map(Which::Index);
-        let freed = with_two_stuck_on(std::slice::from_ref(&sick), Duration::ZERO, |nvml| {
+        let [unhealthy, other] = [0, 1].map(Which::Index);
+        let freed = with_two_stuck_on(std::slice::from_ref(&unhealthy), Duration::ZERO, |nvml| {
             assert!(nvml.command(Path::new("/library")).is_ok());
-            assert_eq!((nvml.is_stuck_on(&sick), nvml.is_stuck_on(&other)), (true, false));
+            assert_eq!((nvml.is_stuck_on(&unhealthy), nvml.is_stuck_on(&other)), (true, false));
             let without_it = nvml.only_for(vec!["0000:02:00.0".parse().unwrap()]);
-            assert!(!without_it.is_stuck_on(&sick), "its index is now the other's");
+            assert!(!without_it.is_stuck_on(&unhealthy), "its index is now the other's");
         });
-        assert!(!freed.is_stuck_on(&sick));
+        assert!(!freed.is_stuck_on(&unhealthy));
     }
 }

@@ -43,7 +43,7 @@ pub(crate) enum Request {
     /// Answered by `()`.
     Change { gpu: String, change: MigChange },
     /// Asks the firmware something trivial. Answered by a [`RecoveryAction`](crate::RecoveryAction), if the driver has one.
-    Pulse { index: u32 },
+    Probe { index: u32 },
     /// Has the worker collect this GPU's XIDs. Answered by `()`.
     Subscribe { index: u32 },
     /// Answered by a list of [`XidFacts`], as soon as any event has come, after `wait`, or when the next is asked.
@@ -63,7 +63,7 @@ impl Request {
             | Self::Links { index }
             | Self::AreLinked { index, .. }
             | Self::Usage { index }
-            | Self::Pulse { index }
+            | Self::Probe { index }
             | Self::Subscribe { index }
             | Self::Locate { index, .. } => Some(Which::Index(*index)),
             Self::IsBusy { gpu }

@@ -50,7 +50,7 @@ pub(crate) struct Session {
     /// The GPUs that missed a deadline.
     silent: Vec<Which>,
     /// Released after the worker is killed.
-    turn: super::turns::Turn,
+    turn: super::lock::NvmlGuard,
 }
 
 impl Session {

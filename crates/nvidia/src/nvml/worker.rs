@@ -54,7 +54,7 @@ fn answer(request: Request) -> Result<Value, String> {
             encode(LIBRARY.get_or_init(|| library).system()?)
         }
         Request::InTurn(requests) => encode(Vec::from_iter(requests.into_iter().map(answer))),
-        Request::Pulse { index } => probe::probe(&device(Which::Index(index))?, index).and_then(encode),
+        Request::Probe { index } => probe::probe(&device(Which::Index(index))?, index).and_then(encode),
         Request::Subscribe { index } => {
             let listener = LISTENER.get_or_init(|| Listener::start(&library()?.nvml)).as_ref()?;
             listener.subscribe(&device(Which::Index(index))?, index).and_then(encode)

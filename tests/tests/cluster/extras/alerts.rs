@@ -56,7 +56,7 @@ fn each_metric_and_label_that_an_alert_uses_is_in_a_scrape() {
     let scrape = cluster.scrape(&format!("--insecure-skip-tls-verify --token {token}"));
     cluster.wait_for(&scrape, |_| true);
 
-    // Some series exist only while something is wrong: a pod opens another's GPU, and its own falls sick.
+    // Some series exist only while something is wrong: a pod opens another's GPU, and its own falls unhealthy.
     cluster.start_pod("a", |spec| spec["containers"][0]["securityContext"] = json!({"privileged": true}));
     let uuid = cluster.exec("a", "env | sed -n 's/^GPU_DRA_UUID_GPU_//p'");
     let own: u32 = uuid[..1].parse().unwrap();

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use mps::{Daemon, Status};
+use mps::{DaemonSpec, Status};
 use tokio::time::{Instant, sleep};
 
 use super::HeldMps;
 use crate::claims::{ClaimFiles, HeldDevice, Record, StateError};
-use crate::node::Node;
+use crate::node::NodeSnapshot;
 use crate::specs::edits;
 
 /// Below the volume root.
@@ -17,7 +17,7 @@ pub const MPS_DIRECTORY: &str = "mps-daemons";
 
 const START_LIMIT: Duration = Duration::from_secs(25);
 const QUIT_LIMIT: Duration = Duration::from_secs(20);
-const LAST_LOOK_LIMIT: Duration = Duration::from_millis(200);
+const RECHECK_LIMIT: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
@@ -71,12 +71,16 @@ impl ClaimFiles {
     }
 
     /// The caller holds the record's GPUs' locks.
-    pub(in crate::claims) fn want_daemons(&self, record: &Record, node: &Node) -> Result<(), MpsError> {
+    pub(in crate::claims) fn want_daemons(
+        &self,
+        record: &Record,
+        node: &NodeSnapshot,
+    ) -> Result<(), MpsError> {
         for (id, members) in record.daemons() {
             let mut daemon = daemon(&members, node)?;
             // Another volume would restart it under its clients, and one of the same driver does as well.
             let version = format!("{}-", node.volume.manifest().driver_version);
-            let is_of_this_driver = |earlier: &Daemon| {
+            let is_of_this_driver = |earlier: &DaemonSpec| {
                 earlier.volume.is_dir()
                     && earlier
                         .volume
@@ -164,13 +168,13 @@ impl ClaimFiles {
 
     fn stop_daemon(&self, id: &str) -> Result<(), MpsError> {
         // The wait holds up the GPU's other claims, so a daemon that is stuck gets the long one only once.
-        let limit = if let Ok(None) = self.daemons.wanted(id) { LAST_LOOK_LIMIT } else { QUIT_LIMIT };
+        let limit = if let Ok(None) = self.daemons.wanted(id) { RECHECK_LIMIT } else { QUIT_LIMIT };
         self.daemons.withdraw(id)?;
         Ok(self.daemons.wait_until_gone(id, limit)?)
     }
 }
 
-fn daemon(members: &[(&HeldDevice, &HeldMps)], node: &Node) -> Result<Daemon, MpsError> {
+fn daemon(members: &[(&HeldDevice, &HeldMps)], node: &NodeSnapshot) -> Result<DaemonSpec, MpsError> {
     let (mut devices, mut nodes) =
         (BTreeMap::new(), edits::only_nodes(node, &node.device_nodes.control).device_nodes);
     for (device, mps) in members {
@@ -193,7 +197,7 @@ fn daemon(members: &[(&HeldDevice, &HeldMps)], node: &Node) -> Result<Daemon, Mp
         })
     };
     let (mps, memory) = (members[0].1, rustix::system::sysinfo());
-    Ok(Daemon {
+    Ok(DaemonSpec {
         volume: node.volume.path().into(),
         devices: devices
             .into_iter()

@@ -168,17 +168,17 @@ impl SharingPolicy {
 
         let served =
             group.filter(|other| other.at == client.at || other.share.is_none() && client.share.is_none());
-        let sites: BTreeSet<_> =
+        let locations: BTreeSet<_> =
             served.map(|other| devices[other.at].uuid.clone() + devices[other.at].suffix()).collect();
         let branch =
             inventory.driver_version.as_deref().and_then(DriverVersion::parse).map(|version| version.major());
-        if sites.len() > 1
+        if locations.len() > 1
             && device.partition.is_some()
             && branch.is_some_and(|branch| branch < FIRST_WITH_SEVERAL_PARTITIONS)
         {
             return Err(SharingRefusal::SeveralPartitions(device.name.clone()));
         }
-        let daemon = checksum(String::from_iter(sites).as_bytes());
+        let daemon = checksum(String::from_iter(locations).as_bytes());
         let unusable = |error: mps::Error| SharingRefusal::Directory(error.to_string());
         let share = client.share.unwrap_or_default();
         // To the Go driver 0 is a valid percentage, and to MPS it is none.

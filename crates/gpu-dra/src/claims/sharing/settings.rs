@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::claims::ledger::{at, list, remove, replace};
 use crate::claims::{Ledger, StateError};
-use crate::node::Node;
+use crate::node::NodeSnapshot;
 
 /// `None` is a setting that is left alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ struct Earlier {
 
 impl Ledger {
     /// Gives a GPU what its holders want, and takes back what none wants any more. The caller holds its lock.
-    pub(in crate::claims) fn settle(&self, gpu: &str, node: &Node) -> Result<(), StateError> {
+    pub(in crate::claims) fn settle(&self, gpu: &str, node: &NodeSnapshot) -> Result<(), StateError> {
         let mut holders = self.records_on(gpu)?;
         holders.retain(|record| !self.is_ended(&record.uid));
         // What these have asked for is not known.
@@ -99,7 +99,7 @@ impl Ledger {
     }
 
     /// Settles the GPUs that have something to restore, and forgets what an earlier driver left. It takes their locks.
-    pub(in crate::claims) fn settle_all(&self, node: &Node) -> Result<(), StateError> {
+    pub(in crate::claims) fn settle_all(&self, node: &NodeSnapshot) -> Result<(), StateError> {
         let files = list(&self.directory.join("settings"))?;
         let settle = |gpu: &str| {
             let _lock = self.lock_gpu(gpu)?;

@@ -42,7 +42,7 @@ fn inventory(local: &Local<'_>) -> Result<Inventory, Fatal> {
     let library = local.library(volume.as_ref(), driver.as_ref().ok());
     match library.and_then(|library| local.gpus(&library)) {
         Some(gpus) => Ok(gpus?.inventory),
-        None if local.wishes.maintenance.is_some() => Ok(Inventory::default()),
+        None if local.overrides.maintenance.is_some() => Ok(Inventory::default()),
         None => Err(driver.map_or_else(
             |not_found| Unavailable::NoDriver(not_found).into(),
             |_| "the driver has no libnvidia-ml.so.1".into(),

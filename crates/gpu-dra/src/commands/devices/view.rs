@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::claims::{HeldDevice, Record, Stage};
 use crate::commands::local::Local;
-use crate::devices::{self, Catalogue, Holdings, Kind, Offer, gpu_name};
+use crate::devices::{self, Allocatable, Catalogue, Holdings, Kind, gpu_name};
 use crate::faults::Faults;
 
 #[derive(Serialize)]
@@ -81,8 +81,8 @@ impl NodeView {
             devices: catalogue.present().map(|offer| devices::device(inventory, &offer)).collect(),
             problems: inventory.problems.clone(),
             driver_version: inventory.driver_version.clone(),
-            maintenance: local.wishes.maintenance.clone(),
-            excluded: local.wishes.excluded.clone(),
+            maintenance: local.overrides.maintenance.clone(),
+            excluded: local.overrides.excluded.clone(),
             gpus: inventory.gpus.iter().map(|gpu| GpuView::new(gpu, &inventory.fabric)).collect(),
             channel_holders: Vec::new(),
         };
@@ -106,10 +106,10 @@ impl NodeView {
     fn add_faults(&mut self, faults: &Faults, inventory: &Inventory) {
         // In maintenance the inventory is empty.
         for fault in faults.iter().filter(|fault| inventory.gpus.is_empty() || fault.concerns(inventory)) {
-            let gpu = self.gpu(&fault.site.gpu, &fault.name);
+            let gpu = self.gpu(&fault.location.gpu, &fault.name);
             let cause = fault.cause.to_string();
             let is_hit = |part: &&mut Part| {
-                fault.site.placement.zip(part.placement).is_none_or(|(a, b)| a.overlaps(b))
+                fault.location.placement.zip(part.placement).is_none_or(|(a, b)| a.overlaps(b))
             };
             let parts = gpu.partitions.iter_mut().filter(is_hit).chain([&mut gpu.whole]);
             parts.for_each(|part| part.faults.push(cause.clone()));
@@ -158,7 +158,7 @@ fn partition_uuid(device: &HeldDevice) -> Option<&String> {
 impl GpuView {
     fn new(gpu: &Gpu, fabric: &Fabric) -> Self {
         let partition = |partition| {
-            let offer = Offer { gpu, kind: Kind::Existing(partition) };
+            let offer = Allocatable { gpu, kind: Kind::Existing(partition) };
             Part {
                 name: offer.name(),
                 product: offer.profile_name(),

@@ -39,8 +39,8 @@ pub fn gather(
         "nvml": local.transcript.exchanges(),
         "kernel": kernel.files(),
         "state": {
-            "maintenance": local.wishes.maintenance,
-            "excluded": local.wishes.excluded,
+            "maintenance": local.overrides.maintenance,
+            "excluded": local.overrides.excluded,
             "faults": local.faults.as_ref().ok(),
             "volumes": local.store().and_then(|store| store.names().ok()),
             "claims": local.ledger.as_ref().map(claims),

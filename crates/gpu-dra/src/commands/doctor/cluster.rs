@@ -91,7 +91,7 @@ pub fn features(access: &Access) -> Vec<Finding> {
             "DRADeviceTaints",
             trial_device,
             |spec| devices(spec).any(|device| device.taints.is_some()),
-            "a sick GPU is left out of the slices instead of being tainted",
+            "an unhealthy GPU is left out of the slices instead of being tainted",
         ),
         feature(
             "DRAPartitionableDevices",

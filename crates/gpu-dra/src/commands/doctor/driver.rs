@@ -16,7 +16,7 @@ pub fn files(
 ) -> Vec<Finding> {
     let loaded = local.node.kernel().module_version();
     let driver = match (found, &loaded) {
-        (_, None) if local.wishes.maintenance.is_some() => {
+        (_, None) if local.overrides.maintenance.is_some() => {
             return vec![note("no kernel module is loaded, as may be during maintenance")];
         }
         (Ok(driver), _) => driver,
@@ -73,7 +73,7 @@ pub fn device_nodes(
     let nodes = match DeviceNodes::find(&kernel.majors(), &dev) {
         Ok(nodes) => nodes,
         Err(_) if kernel.module_version().is_none() => return vec![unchecked("no kernel module is loaded")],
-        Err(Unavailable::NoUvm(_)) if will_be_loaded || local.wishes.maintenance.is_some() => {
+        Err(Unavailable::NoUvm(_)) if will_be_loaded || local.overrides.maintenance.is_some() => {
             return vec![note("nvidia-uvm is not loaded; the plugin loads it before it offers GPUs")];
         }
         Err(Unavailable::NoUvm(_)) => {

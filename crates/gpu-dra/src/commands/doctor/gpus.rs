@@ -8,12 +8,12 @@ use crate::commands::text::counted;
 use crate::devices::gpu_name;
 use crate::faults::{Cause, Fault};
 use crate::node::{Unavailable, fabric};
-use crate::wishes::{EXCLUDE, REPAIRED};
+use crate::overrides::{EXCLUDE, REPAIRED};
 
 const RESET: &str = "drain the node and reset the GPU, or reboot; `dmesg` has the driver's account";
 
 pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<Finding> {
-    let finding = match (gpus, &local.wishes.maintenance) {
+    let finding = match (gpus, &local.overrides.maintenance) {
         (Some(Ok(gpus)), _) => return answers(gpus, local),
         (None, Some(cause)) => {
             unchecked(format!("the node is in maintenance by {cause}, so no GPU is opened or offered"))
@@ -29,7 +29,7 @@ pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<
 }
 
 fn answers(Gpus { inventory, strays }: &Gpus, local: &Local<'_>) -> Vec<Finding> {
-    let (mut findings, excluded) = (Vec::new(), &local.wishes.excluded);
+    let (mut findings, excluded) = (Vec::new(), &local.overrides.excluded);
     if !inventory.gpus.is_empty() {
         findings.push(ok(format!("{} answered", counted(inventory.gpus.len(), "GPU"))));
     } else if inventory.problems.is_empty() && strays.len() == excluded.len() {
@@ -82,9 +82,9 @@ pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str)
     or_ok(recorded.into_iter().chain(remaps), "the plugin has recorded no fault")
 }
 
-fn recorded(Fault { site, name, since, cause }: &Fault, node_name: &str) -> Finding {
+fn recorded(Fault { location, name, since, cause }: &Fault, node_name: &str) -> Finding {
     let part =
-        site.placement.map(|at| format!("the partition at slice {} of ", at.start)).unwrap_or_default();
+        location.placement.map(|at| format!("the partition at slice {} of ", at.start)).unwrap_or_default();
     let fix = match cause {
         Cause::Xid { .. } => format!(
             "reboot; or reset the GPU, and run `kubectl annotate --overwrite node {node_name} {REPAIRED}={name}@{}`",
@@ -92,5 +92,5 @@ fn recorded(Fault { site, name, since, cause }: &Fault, node_name: &str) -> Find
         ),
         Cause::Lost(_) | Cause::Hung => RESET.into(),
     };
-    failed(format!("{part}{name} is off offer since {}: {cause}", since.0), fix)
+    failed(format!("{part}{name} is unschedulable since {}: {cause}", since.0), fix)
 }

@@ -9,8 +9,8 @@ use super::finding::{Finding, failed, not_installed, ok, unchecked};
 use crate::DRIVER_NAME;
 use crate::commands::local::Local;
 use crate::commands::text::counted;
+use crate::device_plugins::live_sockets;
 use crate::host::{flag_value, host_processes};
-use crate::rivals::live_sockets;
 
 const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const SET_ROOT: &str = "kubeletPlugin.kubeletRootDirectoryPath";

@@ -7,8 +7,8 @@ mod driver;
 mod finding;
 mod gpus;
 mod kubelet;
+mod other_drivers;
 mod records;
-mod rivals;
 mod runtime;
 mod specs;
 mod volume;
@@ -26,7 +26,7 @@ use super::{Output, print, text};
 use crate::Fatal;
 use crate::cli::{NodeOptions, PlaceOptions, absolute};
 use crate::host::cri::Cdi;
-use crate::wishes::Wishes;
+use crate::overrides::NodeOverrides;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -68,7 +68,7 @@ pub fn run(options: &Options) -> Result<(), Fatal> {
     // The plugin's copy is stale while no plugin runs.
     if let Ok(Answers { node: Ok(node), .. }) = &answers {
         let (labels, annotations) = (node.labels().clone(), node.annotations().clone());
-        local.wishes = Wishes::of(&NodeMetadata { labels, annotations, ..Default::default() });
+        local.overrides = NodeOverrides::of(&NodeMetadata { labels, annotations, ..Default::default() });
     }
 
     let cdi = runtime.block_on(Cdi::ask(&options.node, &mut Stamp::default())).unwrap_or_default();
@@ -126,8 +126,8 @@ fn examine(
         ("classes", cluster::classes(answers, local.ledger.is_some())),
         ("features", cluster::features(answers)),
         ("records", records::check(local)),
-        ("device-plugin", rivals::device_plugin(local, inventory)),
-        ("go-driver", rivals::go_driver(local)),
-        ("legacy-runtime", rivals::legacy_runtime(local, &runtimes)),
+        ("device-plugin", other_drivers::device_plugin(local, inventory)),
+        ("go-driver", other_drivers::go_driver(local)),
+        ("legacy-runtime", other_drivers::legacy_runtime(local, &runtimes)),
     ])
 }

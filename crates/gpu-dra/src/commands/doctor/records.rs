@@ -35,12 +35,15 @@ fn of_claim(ledger: &Ledger, uid: &str) -> Option<Finding> {
     let claim = record.title();
     if ledger.is_ended(uid) {
         let fix = "the plugin releases it once the GPU answers and no process uses it; its UndoPending Event has the cause";
-        Some(failed(format!("the release of claim {claim} is pending, so its devices are off offer"), fix))
+        Some(failed(
+            format!("the release of claim {claim} is pending, so its devices are unschedulable"),
+            fix,
+        ))
     } else if record.salvaged {
         Some(note(format!("the record of claim {claim} was lost, so it holds its GPUs whole until it ends")))
     } else {
-        record
-            .withheld
-            .then(|| note(format!("the Go driver's claim {claim} keeps its GPUs off offer until it ends")))
+        record.withheld.then(|| {
+            note(format!("the Go driver's claim {claim} keeps its GPUs unschedulable until it ends"))
+        })
     }
 }

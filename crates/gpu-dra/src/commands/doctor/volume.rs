@@ -15,7 +15,7 @@ pub fn volume(local: &Local<'_>, driver: Option<&Driver>, volume: Option<&Volume
     let finding = match (volume, local.version(driver)) {
         (Some(volume), _) => ok(format!("{} has all of its files", volume.path().display())),
         _ if local.ledger.is_none() => return not_installed(),
-        (None, Some(version)) if driver.is_some() && local.wishes.maintenance.is_none() => {
+        (None, Some(version)) if driver.is_some() && local.overrides.maintenance.is_none() => {
             let names = local.store().and_then(|store| store.names().ok()).unwrap_or_default();
             let state = match names.iter().any(|name| name.starts_with(&format!("{version}-"))) {
                 true => "lacks a file, or has one of the wrong size",

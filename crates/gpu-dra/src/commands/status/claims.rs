@@ -9,7 +9,7 @@ use k8s_openapi::api::resource::v1::{
 use serde::Serialize;
 
 use super::counters::{Amounts, amount};
-use super::wish::{Alternative, Wish};
+use super::request::{Alternative, Request};
 use crate::commands::selector::Selector;
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct Claims {
     /// By driver, pool and device.
     pub holders: HashMap<[String; 3], Vec<Holder>>,
     /// The namespace and name of the claims that are not allocated, grouped by what they ask for.
-    pub pending: HashMap<String, (Wish, Vec<[String; 2]>)>,
+    pub pending: HashMap<String, (Request, Vec<[String; 2]>)>,
     classes: HashMap<String, Vec<DeviceSelector>>,
     /// Every expression that a pending claim depends on, by its text.
     selectors: HashMap<String, Result<Selector, String>>,
@@ -62,13 +62,13 @@ impl Claims {
 
     fn add_pending(&mut self, name: [String; 2], devices: DeviceClaim) {
         let key = format!("{:?}", (&devices.requests, &devices.constraints));
-        let wish = Wish::new(devices);
-        for alternative in wish.requests.iter().flatten() {
+        let request = Request::new(devices);
+        for alternative in request.requests.iter().flatten() {
             for source in sources(&self.classes, &alternative.spec) {
                 self.selectors.entry(source.into()).or_insert_with(|| Selector::parse(source));
             }
         }
-        self.pending.entry(key).or_insert((wish, Vec::new())).1.push(name);
+        self.pending.entry(key).or_insert((request, Vec::new())).1.push(name);
     }
 
     pub fn has_class(&self, name: &str) -> bool {
@@ -85,14 +85,18 @@ impl Claims {
 
     /// The names, without domains, of whatever decides if a device matches a pending request.
     pub fn selected_names(&self) -> HashSet<&str> {
-        let alternatives = self.pending.values().flat_map(|(wish, _)| wish.requests.iter().flatten());
+        let alternatives = self.pending.values().flat_map(|(request, _)| request.requests.iter().flatten());
         let capacities = alternatives.flat_map(Alternative::capacity).map(|(key, _)| bare(key));
         self.selectors.values().flatten().flat_map(Selector::words).chain(capacities).collect()
     }
 
     /// The names, without domains, of the attributes in pending claims' constraints.
     pub fn constrained_names(&self) -> HashSet<&str> {
-        self.pending.values().flat_map(|(wish, _)| &wish.constraints).map(|it| bare(&it.attribute)).collect()
+        self.pending
+            .values()
+            .flat_map(|(request, _)| &request.constraints)
+            .map(|it| bare(&it.attribute))
+            .collect()
     }
 }
 

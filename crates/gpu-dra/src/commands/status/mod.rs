@@ -11,9 +11,9 @@ mod gpus;
 mod pending;
 mod render;
 mod report;
+mod request;
 #[cfg(test)]
 mod tests;
-mod wish;
 
 use std::path::PathBuf;
 

@@ -56,15 +56,15 @@ fn gpu(gpu: &Gpu) -> [String; 7] {
 
 /// Such as `[##][#]....-`.
 pub fn picture(slots: &[Slot]) -> String {
-    let sign = |slot: &Slot| match slot.state {
+    let event = |slot: &Slot| match slot.state {
         State::Free => '.',
         State::Held | State::PartlyHeld => '#',
         State::Unhealthy => '!',
         State::Unavailable => '-',
     };
     let draw = |run: &[Slot]| {
-        let signs: String = run.iter().map(sign).collect();
-        if run[0].device.is_some() { format!("[{signs}]") } else { signs }
+        let events: String = run.iter().map(event).collect();
+        if run[0].device.is_some() { format!("[{events}]") } else { events }
     };
     slots.chunk_by(|a, b| a.device == b.device).map(draw).collect()
 }

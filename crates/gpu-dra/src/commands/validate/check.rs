@@ -11,12 +11,12 @@ const MAX_LIST_LENGTH: usize = 32;
 
 /// A value, which is null if it is missing, and its path.
 #[derive(Clone)]
-pub struct Node<'a> {
+pub struct NodeSnapshot<'a> {
     pub value: &'a Value,
     pub path: Path,
 }
 
-impl<'a> Node<'a> {
+impl<'a> NodeSnapshot<'a> {
     pub fn get(&self, name: &str) -> Self {
         Self { value: &self.value[name], path: self.path.field(name) }
     }
@@ -67,7 +67,11 @@ impl<'a> Check<'a> {
 
     /// The `known` fields of an object, which may be missing. Kubernetes keeps adding fields, so an
     /// unknown one is a mistake only if it resembles a known one.
-    pub fn fields<'v, const N: usize>(&mut self, node: &Node<'v>, known: [&str; N]) -> [Node<'v>; N] {
+    pub fn fields<'v, const N: usize>(
+        &mut self,
+        node: &NodeSnapshot<'v>,
+        known: [&str; N],
+    ) -> [NodeSnapshot<'v>; N] {
         if !node.value.is_null() && !node.value.is_object() {
             self.error(node.expected("an object"));
         }
@@ -81,7 +85,7 @@ impl<'a> Check<'a> {
     }
 
     /// The items of a list, which may be missing.
-    pub fn list<'v>(&mut self, node: &Node<'v>) -> Vec<Node<'v>> {
+    pub fn list<'v>(&mut self, node: &NodeSnapshot<'v>) -> Vec<NodeSnapshot<'v>> {
         if !node.value.is_null() && node.value.as_array().is_none_or(|list| list.len() > MAX_LIST_LENGTH) {
             self.error(node.expected(&format!("a list of at most {MAX_LIST_LENGTH} items")));
         }
@@ -89,7 +93,7 @@ impl<'a> Check<'a> {
     }
 
     /// A name that must be there. The longest that Kubernetes allows is a DNS subdomain.
-    pub fn name<'v>(&mut self, node: &Node<'v>) -> Option<&'v str> {
+    pub fn name<'v>(&mut self, node: &NodeSnapshot<'v>) -> Option<&'v str> {
         let name = node.value.as_str().filter(|name| (1..=253).contains(&name.len()));
         if name.is_none() {
             self.error(node.expected("a name"));

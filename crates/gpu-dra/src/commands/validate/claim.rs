@@ -2,7 +2,7 @@
 
 use api::{DeviceType, closest, reaches};
 
-use super::check::{Check, Node};
+use super::check::{Check, NodeSnapshot};
 use super::{configs, names, selectors};
 
 /// A request, or one alternative of a request.
@@ -14,7 +14,7 @@ pub struct Request {
 }
 
 /// In v1beta1 a request `is_flat`: it has no `exactly` around its fields.
-pub fn check_spec(check: &mut Check, spec: &Node, is_flat: bool) {
+pub fn check_spec(check: &mut Check, spec: &NodeSnapshot, is_flat: bool) {
     let [devices] = check.fields(spec, ["devices"]);
     let [requests, constraints, config] = check.fields(&devices, ["requests", "constraints", "config"]);
     let requests = check.list(&requests);
@@ -29,12 +29,12 @@ pub fn check_spec(check: &mut Check, spec: &Node, is_flat: bool) {
     configs::check_list(check, &config, Some(&requests));
 }
 
-fn alternatives(check: &mut Check, request: &Node, is_flat: bool) -> Vec<Request> {
+fn alternatives(check: &mut Check, request: &NodeSnapshot, is_flat: bool) -> Vec<Request> {
     let [name, exactly, first_available] = check.fields(request, ["name", "exactly", "firstAvailable"]);
     let name = check.name(&name).unwrap_or_default();
     if !first_available.value.is_null() {
         let subrequests = check.list(&first_available);
-        let subrequest = |node: &Node| Request {
+        let subrequest = |node: &NodeSnapshot| Request {
             name: format!("{name}/{}", check.name(&node.get("name")).unwrap_or_default()),
             device: check_selection(check, node),
         };
@@ -53,7 +53,7 @@ fn alternatives(check: &mut Check, request: &Node, is_flat: bool) -> Vec<Request
     vec![Request { name: name.into(), device: is_there.then(|| check_selection(check, selection)).flatten() }]
 }
 
-fn check_selection(check: &mut Check, selection: &Node) -> Option<DeviceType> {
+fn check_selection(check: &mut Check, selection: &NodeSnapshot) -> Option<DeviceType> {
     let known =
         ["deviceClassName", "selectors", "allocationMode", "count", "adminAccess", "tolerations", "capacity"];
     let [class, selectors, ..] = check.fields(selection, known);
@@ -71,7 +71,7 @@ fn check_selection(check: &mut Check, selection: &Node) -> Option<DeviceType> {
 }
 
 /// The names in a config's or a constraint's `requests`, each of which the claim must have.
-pub fn request_names(check: &mut Check, list: &Node, requests: &[Request]) -> Vec<String> {
+pub fn request_names(check: &mut Check, list: &NodeSnapshot, requests: &[Request]) -> Vec<String> {
     let mut names = Vec::new();
     for node in check.list(list) {
         let Some(name) = check.name(&node) else { continue };

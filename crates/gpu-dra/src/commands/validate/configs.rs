@@ -2,7 +2,7 @@
 
 use api::{Config, Entry, Kind, Mistake, Source};
 
-use super::check::{Check, Node};
+use super::check::{Check, NodeSnapshot};
 use super::claim::{Request, request_names};
 use super::names;
 use crate::DRIVER_NAME;
@@ -11,7 +11,7 @@ use crate::DRIVER_NAME;
 const MAX_PARAMETERS_BYTES: usize = 10 * 1024;
 
 /// The configs of a claim with these `requests`, or of a class.
-pub fn check_list(check: &mut Check, list: &Node, requests: Option<&[Request]>) {
+pub fn check_list(check: &mut Check, list: &NodeSnapshot, requests: Option<&[Request]>) {
     let nodes = check.list(list);
     let mut entries = Vec::new();
     for (index, node) in nodes.iter().enumerate() {
@@ -50,7 +50,7 @@ pub fn check_list(check: &mut Check, list: &Node, requests: Option<&[Request]>) 
 }
 
 /// `None` if it is invalid, or another driver's.
-fn config(check: &mut Check, opaque: &Node) -> Option<Config> {
+fn config(check: &mut Check, opaque: &NodeSnapshot) -> Option<Config> {
     let [driver, node] = check.fields(opaque, ["driver", "parameters"]);
     let name = check.name(&driver)?;
     if name != DRIVER_NAME {
@@ -68,7 +68,7 @@ fn config(check: &mut Check, opaque: &Node) -> Option<Config> {
     parameters(check, &node)
 }
 
-pub fn parameters(check: &mut Check, node: &Node) -> Option<Config> {
+pub fn parameters(check: &mut Check, node: &NodeSnapshot) -> Option<Config> {
     if node.value.to_string().len() > MAX_PARAMETERS_BYTES {
         check.error(node.mistake("is larger than the 10 KiB that Kubernetes allows"));
         return None;

@@ -2,7 +2,7 @@
 
 use api::{Kind, Path, UNSUPPORTED_KINDS, closest};
 
-use super::check::{Check, Node};
+use super::check::{Check, NodeSnapshot};
 use super::read::Document;
 use super::{claim, configs, selectors};
 
@@ -13,7 +13,7 @@ const TEMPLATE: &str = "ResourceClaimTemplate";
 const CLASS: &str = "DeviceClass";
 
 pub struct Object<'a> {
-    node: Node<'a>,
+    node: NodeSnapshot<'a>,
     /// These two are empty if they are missing.
     version: &'a str,
     kind: &'a str,
@@ -21,11 +21,15 @@ pub struct Object<'a> {
 
 /// A document's objects, with arrays and lists unpacked.
 pub fn within(document: &Document) -> impl Iterator<Item = Object<'_>> {
-    unpack(Node { value: &document.value, path: Path::default() }, "", "")
+    unpack(NodeSnapshot { value: &document.value, path: Path::default() }, "", "")
 }
 
 /// The API server leaves the `version` and the `kind` out of the items of a list such as `ResourceClaimList`.
-fn unpack<'a>(node: Node<'a>, version: &'a str, kind: &'a str) -> Box<dyn Iterator<Item = Object<'a>> + 'a> {
+fn unpack<'a>(
+    node: NodeSnapshot<'a>,
+    version: &'a str,
+    kind: &'a str,
+) -> Box<dyn Iterator<Item = Object<'a>> + 'a> {
     let version = node.value["apiVersion"].as_str().unwrap_or(version);
     let kind = node.value["kind"].as_str().unwrap_or(kind);
     let (list, kind) = match kind.strip_suffix("List") {

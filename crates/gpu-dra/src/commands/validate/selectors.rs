@@ -1,11 +1,11 @@
 //! Checks the names in selectors and constraints. These are warnings: another release may publish more.
 
-use super::check::{Check, Node};
+use super::check::{Check, NodeSnapshot};
 use super::names;
 use crate::DRIVER_NAME;
 use crate::commands::selector::{Reference, Section, Selector};
 
-pub fn check_list(check: &mut Check, selectors: &Node) {
+pub fn check_list(check: &mut Check, selectors: &NodeSnapshot) {
     for selector in check.list(selectors) {
         let [cel] = check.fields(&selector, ["cel"]);
         let [expression] = check.fields(&cel, ["expression"]);
@@ -17,7 +17,7 @@ pub fn check_list(check: &mut Check, selectors: &Node) {
     }
 }
 
-fn check_names(check: &mut Check, expression: &Node, selector: &Selector) {
+fn check_names(check: &mut Check, expression: &NodeSnapshot, selector: &Selector) {
     for driver in selector.drivers() {
         if names::misspelt_domain(driver) == Some(DRIVER_NAME) {
             check.error(
@@ -29,7 +29,7 @@ fn check_names(check: &mut Check, expression: &Node, selector: &Selector) {
 }
 
 /// A `matchAttribute` or a `distinctAttribute`, which may be missing.
-pub fn check_attribute(check: &mut Check, attribute: &Node) {
+pub fn check_attribute(check: &mut Check, attribute: &NodeSnapshot) {
     if attribute.value.is_null() {
         return;
     }
@@ -46,7 +46,7 @@ pub fn check_attribute(check: &mut Check, attribute: &Node) {
     }
 }
 
-fn check_reference(check: &mut Check, node: &Node, &Reference { section, domain, name }: &Reference) {
+fn check_reference(check: &mut Check, node: &NodeSnapshot, &Reference { section, domain, name }: &Reference) {
     let noun = section.noun();
     let (problem, meant) = match name {
         None if let Some(meant) = names::misspelt_domain(domain) => {

@@ -14,7 +14,7 @@ use super::guards::Guarded;
 use super::pods::{Pod, Pods};
 use super::report::Report;
 use crate::claims::Preparer;
-use crate::news::News;
+use crate::log_once::LogOnce;
 use crate::node::NodeState;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -47,7 +47,7 @@ pub struct Keeper {
     /// The containers that it has granted their claims.
     adopted: BTreeSet<CgroupId>,
     report: Report,
-    failures: News,
+    failures: LogOnce,
 }
 
 /// A pod that has a cgroup.
@@ -73,7 +73,7 @@ impl Keeper {
             installed: None,
             adopted: BTreeSet::new(),
             report,
-            failures: News::default(),
+            failures: LogOnce::default(),
         }
     }
 
@@ -91,7 +91,7 @@ impl Keeper {
         let failures =
             failures.iter().map(|cause| format!("enforcement is not up to date: {cause}")).collect();
         let events = &self.preparer.files.events;
-        self.failures.among(failures).for_each(|failure| events.warn("EnforcementFailing", failure));
+        self.failures.new_among(failures).for_each(|failure| events.warn("EnforcementFailing", failure));
         Ok(pause)
     }
 
@@ -103,7 +103,7 @@ impl Keeper {
         failures: &mut Vec<Error>,
     ) -> Result<Duration, Error> {
         let (files, state) = (self.preparer.files.clone(), self.preparer.node.borrow().clone());
-        let has_looked = !matches!(state, NodeState::Unknown);
+        let has_scanned = !matches!(state, NodeState::Unknown);
         self.guarded = Guarded::of(&files.kernel);
         let rules = self.rules()?;
         if matches!(self.stage, Stage::Unhooked) {
@@ -123,7 +123,7 @@ impl Keeper {
             failures.extend(unless_gone(rules.set_exempt(cgroup, self.is_exempt(uid, pods))).err());
         }
         // Until then, the Go driver's claims have no records.
-        if has_looked && !files.ledger.awaits_takeover() {
+        if has_scanned && !files.ledger.awaits_takeover() {
             self.adopt(&rules, &placed, claims, failures);
             // A pod whose grants are missing must not lose its devices to the switch.
             let is_safe = failures.is_empty() || rules.mode() == self.mode;

@@ -1,7 +1,7 @@
-//! Which GPUs are sick. One instance watches them and keeps the list; every instance reads it.
+//! Which GPUs are unhealthy. One instance watches them and keeps the list; every instance reads it.
 
-mod judge;
 mod report;
+mod tracker;
 mod watcher;
 mod xid_log;
 
@@ -18,17 +18,17 @@ use crate::faults::Faults;
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The faults, on disk and for this process's tasks.
-pub struct Register {
+pub struct FaultList {
     path: PathBuf,
     faults: watch::Sender<Faults>,
     is_saved: bool,
 }
 
-impl Register {
+impl FaultList {
     pub fn open(path: PathBuf) -> Self {
-        let register = Self { path, faults: watch::Sender::default(), is_saved: true };
-        let _ = register.load();
-        register
+        let fault_list = Self { path, faults: watch::Sender::default(), is_saved: true };
+        let _ = fault_list.load();
+        fault_list
     }
 
     pub fn faults(&self) -> watch::Receiver<Faults> {

@@ -6,7 +6,7 @@ use kubelet_plugin::{DeviceHealth, Health};
 use tokio::sync::watch;
 
 use crate::claims::Ledger;
-use crate::devices::{Site, Use};
+use crate::devices::{DeviceLocation, Use};
 use crate::faults::Faults;
 use crate::node::NodeState;
 use crate::runtime::{Vital, spawn_vital};
@@ -46,9 +46,9 @@ pub fn report(
 
 /// Every device that a claim could have, and those that claims hold on GPUs which the node does not show.
 fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger, on_demand: bool) -> BTreeMap<String, Health> {
-    let otherwise = |site: &Site| match state {
-        NodeState::Ready(node) if node.inventory.gpu(&site.gpu).is_some() => {
-            node.unregistered.get(&site.gpu).cloned().map_or(Health::Healthy, Health::Unhealthy)
+    let otherwise = |location: &DeviceLocation| match state {
+        NodeState::Ready(node) if node.inventory.gpu(&location.gpu).is_some() => {
+            node.unregistered.get(&location.gpu).cloned().map_or(Health::Healthy, Health::Unhealthy)
         }
         NodeState::Ready(node) if node.inventory.silent.is_empty() && node.inventory.unlisted == 0 => {
             Health::Unknown("the GPU is excluded, or gone".into())
@@ -58,26 +58,27 @@ fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger, on_demand: bool)
         NodeState::Maintenance(cause) => Health::Unknown(cause.clone()),
         NodeState::Unknown => Health::Unknown("the plugin is starting".into()),
     };
-    let health = |site: Site| {
+    let health = |location: DeviceLocation| {
         let causes = faults
-            .at(&site)
+            .at(&location)
             .map(|fault| fault.cause.to_string())
             .reduce(|all, cause| format!("{all}; {cause}"));
-        causes.map_or_else(|| otherwise(&site), Health::Unhealthy)
+        causes.map_or_else(|| otherwise(&location), Health::Unhealthy)
     };
 
-    let mut sites = BTreeMap::new();
+    let mut locations = BTreeMap::new();
     if let Some(node) = state.ready() {
         // A partition outlives a change of the gate.
         let usage = if on_demand || !node.holdings.made.is_empty() { Use::OnDemand } else { Use::AsItIs };
         for gpu in &node.inventory.gpus {
-            sites
-                .extend(node.catalogue().offers(gpu, usage).iter().map(|offer| (offer.name(), offer.site())));
+            locations.extend(
+                node.catalogue().allocatable(gpu, usage).iter().map(|offer| (offer.name(), offer.location())),
+            );
         }
     }
     let is_listed = |gpu: &String| {
         state.ready().is_some_and(|node| {
-            let is_withheld = node.holdings.withheld.iter().any(|site| site.gpu == *gpu);
+            let is_withheld = node.holdings.withheld.iter().any(|location| location.gpu == *gpu);
             node.inventory.gpu(gpu).is_some() && !node.holdings.renamed.contains(gpu) && !is_withheld
         })
     };
@@ -86,8 +87,8 @@ fn devices(state: &NodeState, faults: &Faults, ledger: &Ledger, on_demand: bool)
             ledger.read_holders(gpu).into_iter().flatten().flatten().filter(|record| !record.salvaged)
         {
             let held = record.owned().filter(|device| device.uuid == *gpu && device.channel.is_none());
-            sites.extend(held.map(|device| (device.name.clone(), device.site())));
+            locations.extend(held.map(|device| (device.name.clone(), device.location())));
         }
     }
-    sites.into_iter().map(|(name, site)| (name, health(site))).collect()
+    locations.into_iter().map(|(name, location)| (name, health(location))).collect()
 }

@@ -6,29 +6,29 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kubelet_plugin::Events;
-use nvidia::{Kernel, NvmlError, Sentinel, Sign};
+use nvidia::{HealthEvent, HealthMonitor, Kernel, NvmlError};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::Register;
-use super::judge::{Judge, Round};
+use super::FaultList;
+use super::tracker::{FaultTracker, Round};
 use crate::cli::HealthOptions;
 use crate::faults::Checked;
-use crate::node::{Node, NodeState};
-use crate::plugin::{Metrics, pace};
+use crate::node::{NodeSnapshot, NodeState};
+use crate::overrides::NodeOverrides;
+use crate::plugin::{Metrics, rescan_schedule};
 use crate::runtime::Vital;
-use crate::wishes::Wishes;
 
 /// The least that a round takes, so that a storm of XIDs or a worker that keeps crashing can't take a core.
 const BREATH: Duration = Duration::from_millis(100);
 const START_RETRY: Duration = Duration::from_secs(2);
 /// A watch that may miss XIDs is replaced, less and less often: some cards never report any.
-const DEAF_RETRIES: RangeInclusive<Duration> = Duration::from_secs(5)..=Duration::from_secs(3600);
+const SUBSCRIBE_RETRIES: RangeInclusive<Duration> = Duration::from_secs(5)..=Duration::from_secs(3600);
 /// Without persistence mode, NVML takes up to 3 s for each GPU.
 const FIRST_CHECK_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct Watcher {
-    pub register: Register,
+    pub fault_list: FaultList,
     pub options: HealthOptions,
     pub node_name: String,
     pub kernel: Kernel,
@@ -36,7 +36,7 @@ pub struct Watcher {
     /// When the GPUs were last found to be as the monitor saw them.
     pub confirmed_at: watch::Sender<Instant>,
     pub checked: watch::Sender<Checked>,
-    pub wishes: watch::Receiver<Option<Wishes>>,
+    pub overrides: watch::Receiver<Option<NodeOverrides>>,
     pub events: Events,
     pub metrics: Arc<Metrics>,
 }
@@ -50,26 +50,26 @@ impl Watcher {
     /// Returns once each GPU has been checked, so that a restart withdraws none meanwhile.
     pub async fn start(self) -> std::io::Result<Watching> {
         let Self {
-            register,
+            fault_list,
             options,
             node_name,
             kernel,
             mut states,
             confirmed_at,
             checked,
-            wishes,
+            overrides,
             events,
             metrics,
         } = self;
         let ((alive, owner), mut progress) = (watch::channel(()), checked.subscribe());
         let run = Run {
-            judge: Judge::new(register, &options, node_name, events, metrics),
+            tracker: FaultTracker::new(fault_list, &options, node_name, events, metrics),
             kernel,
             states: states.clone(),
             confirmed_at,
             checked,
-            wishes,
-            deaf_retry: *DEAF_RETRIES.start(),
+            overrides,
+            subscribe_retry: *SUBSCRIBE_RETRIES.start(),
             owner,
         };
         let runtime = Handle::current();
@@ -100,13 +100,13 @@ impl Watcher {
 }
 
 struct Run {
-    judge: Judge,
+    tracker: FaultTracker,
     kernel: Kernel,
     states: watch::Receiver<NodeState>,
     confirmed_at: watch::Sender<Instant>,
     checked: watch::Sender<Checked>,
-    wishes: watch::Receiver<Option<Wishes>>,
-    deaf_retry: Duration,
+    overrides: watch::Receiver<Option<NodeOverrides>>,
+    subscribe_retry: Duration,
     owner: watch::Receiver<()>,
 }
 
@@ -118,7 +118,7 @@ impl Run {
             let NodeState::Ready(node) = state else {
                 outdated = None;
                 if !matches!(state, NodeState::Unknown) {
-                    self.judge.note_gap();
+                    self.tracker.note_gap();
                     self.checked.send_replace(Checked::default());
                 }
                 if runtime.block_on(self.states.changed()).is_err() {
@@ -126,9 +126,8 @@ impl Run {
                 }
                 continue;
             };
-            let sentinel = self.start_watch(&node, outdated.take());
-            outdated =
-                sentinel.and_then(|sentinel| self.watch(sentinel, &node)).map(|sentinel| (sentinel, node));
+            let monitor = self.start_watch(&node, outdated.take());
+            outdated = monitor.and_then(|monitor| self.watch(monitor, &node)).map(|monitor| (monitor, node));
         }
     }
 
@@ -136,48 +135,54 @@ impl Run {
         self.owner.has_changed().is_ok()
     }
 
-    fn start_watch(&mut self, node: &Node, outdated: Option<(Sentinel, Arc<Node>)>) -> Option<Sentinel> {
+    fn start_watch(
+        &mut self,
+        node: &NodeSnapshot,
+        outdated: Option<(HealthMonitor, Arc<NodeSnapshot>)>,
+    ) -> Option<HealthMonitor> {
         let (library, gpus) = (node.library(), &node.inventory.gpus);
-        let sentinel = match outdated {
+        let monitor = match outdated {
             Some((earlier, watched)) => {
-                let (last_signs, mut sentinel) = earlier.hand_over(&node.nvml, &library, gpus);
-                self.round(last_signs, &watched, sentinel.as_mut().ok());
-                sentinel
+                let (last_signs, mut monitor) = earlier.hand_over(&node.nvml, &library, gpus);
+                self.round(last_signs, &watched, monitor.as_mut().ok());
+                monitor
             }
-            None => Sentinel::start(&node.nvml, &library, gpus),
+            None => HealthMonitor::start(&node.nvml, &library, gpus),
         };
-        let signs = match sentinel {
-            Ok(sentinel) => return Some(sentinel),
+        let events = match monitor {
+            Ok(monitor) => return Some(monitor),
             Err(NvmlError::MadeWay | NvmlError::Busy(_)) => return None,
             // No room for a process or a lock says nothing about any GPU.
-            Err(error @ NvmlError::Worker(_)) => vec![Sign::Deaf(error.to_string())],
-            Err(error) => gpus.iter().map(|gpu| Sign::Pulse(gpu.uuid.clone(), Err(error.clone()))).collect(),
+            Err(error @ NvmlError::Worker(_)) => vec![HealthEvent::EventsUnavailable(error.to_string())],
+            Err(error) => {
+                gpus.iter().map(|gpu| HealthEvent::Probe(gpu.uuid.clone(), Err(error.clone()))).collect()
+            }
         };
-        self.round(signs, node, None);
+        self.round(events, node, None);
         std::thread::sleep(START_RETRY);
         None
     }
 
     /// One watch, for as long as it is the right one for the node. It is returned if it still works.
-    fn watch(&mut self, mut sentinel: Sentinel, node: &Node) -> Option<Sentinel> {
+    fn watch(&mut self, mut monitor: HealthMonitor, node: &NodeSnapshot) -> Option<HealthMonitor> {
         tracing::debug!(gpus = node.inventory.gpus.len(), "watching the GPUs");
-        let (begun, mut compared_at, mut is_deaf) = (Instant::now(), Instant::now(), false);
-        let mut excluded = self.wishes().excluded;
+        let (begun, mut compared_at, mut is_unsubscribed) = (Instant::now(), Instant::now(), false);
+        let mut excluded = self.overrides().excluded;
         loop {
             let asked_at = Instant::now();
-            let signs = match sentinel.signs() {
-                Ok(signs) => signs,
+            let events = match monitor.events() {
+                Ok(events) => events,
                 Err(NvmlError::MadeWay) => return None,
                 Err(error) => {
-                    self.judge
+                    self.tracker
                         .warn_rarely("GpuUnwatched", format!("the watch on the GPUs starts again: {error}"));
                     std::thread::sleep(BREATH);
                     return None;
                 }
             };
-            let has_failure = signs.iter().any(|sign| matches!(sign, Sign::Pulse(_, Err(_))));
-            is_deaf |= signs.iter().any(|sign| matches!(sign, Sign::Deaf(_)));
-            self.round(signs, node, Some(&mut sentinel));
+            let has_failure = events.iter().any(|event| matches!(event, HealthEvent::Probe(_, Err(_))));
+            is_unsubscribed |= events.iter().any(|event| matches!(event, HealthEvent::EventsUnavailable(_)));
+            self.round(events, node, Some(&mut monitor));
             std::thread::sleep(BREATH.saturating_sub(asked_at.elapsed()));
 
             let state = self.states.borrow().clone();
@@ -185,43 +190,52 @@ impl Run {
             if matches!(state, NodeState::Unavailable(_))
                 && self.is_owner()
                 && self.kernel.driver_load() == node.driver_load
-                && self.wishes().excluded == excluded
+                && self.overrides().excluded == excluded
             {
                 continue;
             }
             let latest = state.ready().filter(|_| self.is_owner())?;
-            excluded = self.wishes().excluded;
+            excluded = self.overrides().excluded;
             // A handle that has failed may never work again, so a new scan is worth a new worker.
             if !is_watched_alike(latest, node) || has_failure && latest.seen_at > node.seen_at {
-                return Some(sentinel);
+                return Some(monitor);
             }
-            if !has_failure && compared_at.elapsed() >= pace::confirmation_interval(&latest.inventory) {
+            if !has_failure
+                && compared_at.elapsed() >= rescan_schedule::confirmation_interval(&latest.inventory)
+            {
                 compared_at = Instant::now();
-                if sentinel.confirms(&latest.inventory) {
+                if monitor.confirms(&latest.inventory) {
                     self.confirmed_at.send_replace(compared_at);
                 }
             }
-            if begun.elapsed() >= self.deaf_retry {
-                if is_deaf {
-                    self.deaf_retry = (self.deaf_retry * 2).min(*DEAF_RETRIES.end());
-                    return Some(sentinel);
+            if begun.elapsed() >= self.subscribe_retry {
+                if is_unsubscribed {
+                    self.subscribe_retry = (self.subscribe_retry * 2).min(*SUBSCRIBE_RETRIES.end());
+                    return Some(monitor);
                 }
-                self.deaf_retry = *DEAF_RETRIES.start();
+                self.subscribe_retry = *SUBSCRIBE_RETRIES.start();
             }
         }
     }
 
-    fn wishes(&self) -> Wishes {
-        self.wishes.borrow().clone().unwrap_or_default()
+    fn overrides(&self) -> NodeOverrides {
+        self.overrides.borrow().clone().unwrap_or_default()
     }
 
-    fn round(&mut self, signs: Vec<Sign>, watched: &Node, sentinel: Option<&mut Sentinel>) {
+    fn round(
+        &mut self,
+        events: Vec<HealthEvent>,
+        watched: &NodeSnapshot,
+        monitor: Option<&mut HealthMonitor>,
+    ) {
         let state = self.states.borrow().clone();
         let latest = state.ready().filter(|latest| latest.driver_load == watched.driver_load);
-        let probed = |sign: &Sign| if let Sign::Pulse(gpu, _) = sign { Some(gpu.clone()) } else { None };
-        let mut checked: BTreeSet<_> = signs.iter().filter_map(probed).collect();
-        let (round, owner) = (Round { watched, latest, wishes: self.wishes() }, &self.owner);
-        self.judge.judge(signs, &round, sentinel, || owner.has_changed().is_ok());
+        let probed = |event: &HealthEvent| {
+            if let HealthEvent::Probe(gpu, _) = event { Some(gpu.clone()) } else { None }
+        };
+        let mut checked: BTreeSet<_> = events.iter().filter_map(probed).collect();
+        let (round, owner) = (Round { watched, latest, overrides: self.overrides() }, &self.owner);
+        self.tracker.update(events, &round, monitor, || owner.has_changed().is_ok());
 
         // Only now that their faults are known. An excluded GPU is checked again when it is back.
         let is_here = |uuid: &String| {
@@ -236,8 +250,8 @@ impl Run {
     }
 }
 
-fn is_watched_alike(a: &Node, b: &Node) -> bool {
-    let gpus = |node: &Node| {
+fn is_watched_alike(a: &NodeSnapshot, b: &NodeSnapshot) -> bool {
+    let gpus = |node: &NodeSnapshot| {
         node.inventory.gpus.iter().map(|gpu| (gpu.index, gpu.minor, gpu.uuid.clone())).collect::<Vec<_>>()
     };
     (&a.driver_load, a.volume.name(), gpus(a)) == (&b.driver_load, b.volume.name(), gpus(b))

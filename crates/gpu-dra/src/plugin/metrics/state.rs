@@ -58,20 +58,20 @@ impl Sources {
             state.ready().into_iter().flat_map(|node| node.inventory.gpus.iter().chain(&node.unresponsive));
         let is_healthy = |gpu: &nvidia::Gpu| {
             let answers = state.ready().is_some_and(|node| node.inventory.gpu(&gpu.uuid).is_some());
-            answers && faults.iter().all(|fault| fault.site.gpu != gpu.uuid)
+            answers && faults.iter().all(|fault| fault.location.gpu != gpu.uuid)
         };
         let of_gpu = |gpu| (labels([("gpu", &gpu_name(gpu)), ("uuid", &gpu.uuid)]), is_healthy(gpu).into());
         gauge(registry, "gpu_healthy", "1 if no part of the GPU has a fault", gpus.map(of_gpu));
 
-        let of_fault = |Fault { site, name, cause, .. }: &Fault| {
+        let of_fault = |Fault { location, name, cause, .. }: &Fault| {
             let xid = cause.xid().map(|code| code.to_string()).unwrap_or_default();
-            (labels([("gpu", name), ("uuid", &site.gpu), ("cause", cause.kind()), ("xid", &xid)]), 1)
+            (labels([("gpu", name), ("uuid", &location.gpu), ("cause", cause.kind()), ("xid", &xid)]), 1)
         };
         let is_here = |fault: &&Fault| state.ready().is_none_or(|node| fault.concerns(&node.inventory));
         gauge(
             registry,
             "gpu_faults",
-            "Faults that keep devices off offer",
+            "Faults that keep devices unschedulable",
             faults.iter().filter(is_here).map(of_fault),
         );
 
@@ -79,7 +79,7 @@ impl Sources {
         gauge(
             registry,
             "unresponsive_gpus",
-            "GPUs that did not answer the last look",
+            "GPUs that did not answer the last scan",
             [(Vec::new(), count(silent))],
         );
     }
@@ -112,7 +112,7 @@ impl Sources {
         let health = self.health.borrow().clone();
         let unhealthy: Vec<_> =
             health.iter().filter(|d| matches!(d.health, Health::Unhealthy(_))).map(|d| &d.device).collect();
-        let (mut holders, mut sick) = (Vec::new(), Vec::new());
+        let (mut holders, mut affected) = (Vec::new(), Vec::new());
         for (record, device) in
             records.iter().flat_map(|record| record.owned().map(move |device| (record, device)))
         {
@@ -126,12 +126,12 @@ impl Sources {
                     ("pod", pod),
                 ];
                 let holder = (audience.redact(labels(holder)), 1);
-                sick.extend(unhealthy.contains(&&device.name).then(|| holder.clone()));
+                affected.extend(unhealthy.contains(&&device.name).then(|| holder.clone()));
                 holders.push(holder);
             }
         }
         gauge(registry, "device_holders", "The claims and pods that hold each device", holders);
-        gauge(registry, "unhealthy_device_holders", "Those of them whose device is unhealthy", sick);
+        gauge(registry, "unhealthy_device_holders", "Those of them whose device is unhealthy", affected);
     }
 }
 

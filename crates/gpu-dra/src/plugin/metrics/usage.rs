@@ -15,12 +15,12 @@ use super::{Audience, Labels, labels};
 use crate::claims::Record;
 use crate::claims::containers::Containers;
 use crate::host::pod_of;
-use crate::node::Node;
+use crate::node::NodeSnapshot;
 
 /// So that no scraper can keep NVML busy.
 const FRESH_FOR: Duration = Duration::from_secs(5);
 /// A hung GPU must not cost the scrape, which carries the news of it.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const STALE_AFTER: Duration = Duration::from_secs(120);
 
 /// Asks NVML when a scrape does, and never at rest.
@@ -53,7 +53,7 @@ impl Meter {
         Self { containers, reading: Mutex::default(), taken: Condvar::new() }
     }
 
-    fn read(self: &Arc<Self>, node: &Arc<Node>) -> Vec<GpuUsage> {
+    fn read(self: &Arc<Self>, node: &Arc<NodeSnapshot>) -> Vec<GpuUsage> {
         let mut reading = self.reading.lock().unwrap_or_else(PoisonError::into_inner);
         if !reading.is_under_way && reading.at.is_none_or(|at| at.elapsed() > FRESH_FOR) {
             let (meter, node) = (self.clone(), node.clone());
@@ -66,7 +66,7 @@ impl Meter {
             };
             reading.is_under_way = std::thread::Builder::new().spawn(measure).is_ok();
         }
-        let waited = self.taken.wait_timeout_while(reading, PATIENCE, |reading| reading.is_under_way);
+        let waited = self.taken.wait_timeout_while(reading, TIMEOUT, |reading| reading.is_under_way);
         let reading = waited.unwrap_or_else(PoisonError::into_inner).0;
         if reading.at.is_some_and(|at| at.elapsed() < STALE_AFTER) {
             reading.gpus.clone()
@@ -78,7 +78,7 @@ impl Meter {
     pub(super) fn register(
         self: &Arc<Self>,
         registry: &mut Registry,
-        node: Option<&Arc<Node>>,
+        node: Option<&Arc<NodeSnapshot>>,
         records: &[Record],
         audience: Audience,
     ) {
@@ -120,7 +120,7 @@ impl Meter {
     }
 }
 
-fn devices_of<'a>(usage: &'a GpuUsage, node: &Node) -> Vec<Measured<'a>> {
+fn devices_of<'a>(usage: &'a GpuUsage, node: &NodeSnapshot) -> Vec<Measured<'a>> {
     let Some(gpu) = node.inventory.gpu(&usage.uuid) else { return Vec::new() };
     let processes = usage.processes.iter().flatten();
     let whole = Measured {
@@ -137,7 +137,7 @@ fn devices_of<'a>(usage: &'a GpuUsage, node: &Node) -> Vec<Measured<'a>> {
                 == (Some(measured.instance_id), Some(measured.compute_id))
         };
         Some(Measured {
-            name: crate::devices::Offer { gpu, kind: crate::devices::Kind::Existing(partition) }.name(),
+            name: crate::devices::Allocatable { gpu, kind: crate::devices::Kind::Existing(partition) }.name(),
             uuid: &measured.uuid,
             memory: measured.memory,
             utilization: None,

@@ -5,12 +5,18 @@ use nvidia::Gpu;
 
 use super::checkpoint::{Claim, Prepared};
 use crate::claims::{HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
-use crate::devices::{Kind, Offer, is_on};
-use crate::node::Node;
+use crate::devices::{Allocatable, Kind, is_on};
+use crate::node::NodeSnapshot;
 use crate::{DRIVER_NAME, specs};
 
 /// `None` for a claim with nothing to keep or to undo.
-pub fn record(uid: &str, claim: &Claim, boot_id: &str, node: &Node, on_demand: bool) -> Option<Record> {
+pub fn record(
+    uid: &str,
+    claim: &Claim,
+    boot_id: &str,
+    node: &NodeSnapshot,
+    on_demand: bool,
+) -> Option<Record> {
     let results = claim.status.allocation.as_ref()?.devices.as_ref()?.results.iter().flatten();
     let adoption = Adoption { uid, node, on_demand, is_this_boot: boot_id == node.boot_id };
     let adopt =
@@ -39,7 +45,7 @@ pub fn record(uid: &str, claim: &Claim, boot_id: &str, node: &Node, on_demand: b
 
 struct Adoption<'a> {
     uid: &'a str,
-    node: &'a Node,
+    node: &'a NodeSnapshot,
     on_demand: bool,
     is_this_boot: bool,
 }
@@ -88,13 +94,13 @@ impl Adoption<'_> {
 
     fn partition(&self, gpu: &Gpu, held: &HeldDevice, prepared: Option<&Prepared>) -> Option<HeldPartition> {
         let own_uuid = prepared.and_then(|prepared| prepared.info.uuid.as_deref());
-        let is_it = |offer: &Offer<'_>| {
+        let is_it = |offer: &Allocatable<'_>| {
             offer.suffix() == held.suffix() || own_uuid.is_some() && offer.uuid() == own_uuid
         };
         let existing = gpu.partitions.iter().map(Kind::Existing);
         let possible =
             gpu.mig.profiles.iter().flat_map(|p| p.placements.iter().map(move |at| Kind::OnDemand(p, *at)));
-        let offer = existing.chain(possible).map(|kind| Offer { gpu, kind }).find(is_it)?;
+        let offer = existing.chain(possible).map(|kind| Allocatable { gpu, kind }).find(is_it)?;
         let (profile, placement) = offer.shape()?;
 
         // Releases that name a partition by its own UUID could not make one.

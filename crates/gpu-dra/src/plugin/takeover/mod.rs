@@ -13,7 +13,7 @@ use kubelet_plugin::Events;
 
 use self::checkpoint::{Checkpoint, Claim};
 use crate::claims::{GpuSettings, Ledger, Record, StateError, checksum};
-use crate::node::Node;
+use crate::node::NodeSnapshot;
 use crate::{DRIVER_NAME, Fatal};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -32,7 +32,7 @@ pub struct Takeover {
 
 impl Takeover {
     /// Waits until the Go driver has stopped. While the returned lock is held, it can prepare nothing.
-    pub async fn wait_for_turn(&self) -> Result<File, Fatal> {
+    pub async fn wait_until_it_has_stopped(&self) -> Result<File, Fatal> {
         let path = self.plugin_directory.join("pu.lock");
         let lock = File::options().create(true).append(true).open(&path);
         let lock = lock.map_err(|cause| format!("cannot open {}: {cause}", path.display()))?;
@@ -67,11 +67,11 @@ impl Takeover {
     }
 
     fn is_running(&self) -> bool {
-        crate::rivals::go_driver(&self.plugin_directory).is_ok_and(|socket| socket.is_some())
+        crate::device_plugins::go_driver(&self.plugin_directory).is_ok_and(|socket| socket.is_some())
     }
 
     /// Turns the checkpoint's claims into records, once. A kill leaves the rest for the next look.
-    pub fn adopt_claims(&self, node: &Node) -> Result<(), Fatal> {
+    pub fn adopt_claims(&self, node: &NodeSnapshot) -> Result<(), Fatal> {
         if !self.ledger.awaits_takeover() {
             return self.reconsider_withheld(node);
         }
@@ -115,7 +115,7 @@ impl Takeover {
     }
 
     /// A GPU that was silent or excluded at the takeover may answer now.
-    fn reconsider_withheld(&self, node: &Node) -> Result<(), Fatal> {
+    fn reconsider_withheld(&self, node: &NodeSnapshot) -> Result<(), Fatal> {
         let withheld = |uid: &str| self.ledger.read(uid).ok()?.filter(|record| record.withheld);
         let mut uids = self.ledger.adopted();
         uids.retain(|uid| withheld(uid).is_some());
@@ -135,7 +135,12 @@ impl Takeover {
     }
 
     /// Returns what stands in the way of this one claim.
-    fn keep(&self, claim: &Claim, record: &Record, node: &Node) -> Result<Option<String>, StateError> {
+    fn keep(
+        &self,
+        claim: &Claim,
+        record: &Record,
+        node: &NodeSnapshot,
+    ) -> Result<Option<String>, StateError> {
         let made = record.owned().filter(|device| device.on_demand().is_some());
         // The Go driver would have switched it back after the last partition.
         for gpu in made.filter_map(|device| node.inventory.gpu(&device.uuid)).filter(|gpu| gpu.mig.switchable)
@@ -156,7 +161,7 @@ impl Takeover {
         }
         if record.withheld {
             let message = format!(
-                "the Go driver's claim {} uses MPS, VFIO or a device that this node does not show, so its GPUs are off offer until it ends",
+                "the Go driver's claim {} uses MPS, VFIO or a device that this node does not show, so its GPUs are unschedulable until it ends",
                 record.title()
             );
             self.events.warn("GpuWithheld", &message);

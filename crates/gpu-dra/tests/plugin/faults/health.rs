@@ -25,7 +25,7 @@ fn an_xid_taints_its_gpu_alone_and_reaches_the_kubelet_an_event_and_a_metric() {
 
     host.sim().xid(1, 48).unwrap();
     wait_for_taints(&host, &["gpu-1 xid=48"]);
-    host.wait_for_event("gpu-1 is off offer: XID 48 (double-bit ECC error)");
+    host.wait_for_event("gpu-1 is unschedulable: XID 48 (double-bit ECC error)");
     for version in ["v1alpha1", "v1"] {
         let health =
             wait_for("the report", || kubelet.health(version), |health| health["gpu-1"] != "Healthy");
@@ -54,7 +54,7 @@ fn the_usual_xids_count_and_any_other_only_raises_an_event() {
     // A harmless XID must not lift a fatal one.
     host.sim().xid(0, 43).unwrap();
 
-    host.wait_for_event("gpu-0 reported XID 43, and stays on offer");
+    host.wait_for_event("gpu-0 reported XID 43, and stays schedulable");
     let expected: Vec<_> =
         counted.iter().enumerate().map(|(gpu, code)| format!("gpu-{gpu} xid={code}")).collect();
     wait_for_taints(&host, &expected.iter().map(String::as_str).collect::<Vec<_>>());
@@ -80,7 +80,7 @@ fn the_list_of_xids_is_the_operators() {
 }
 
 #[test]
-fn where_the_cluster_has_no_taints_a_sick_gpu_is_left_out_and_never_shown_healthy() {
+fn where_the_cluster_has_no_taints_an_unhealthy_gpu_is_left_out_and_never_shown_healthy() {
     let host = host_with("h100", 2);
     host.api.admit_with(|object| {
         for device in object.pointer_mut("/spec/devices").and_then(|d| d.as_array_mut()).into_iter().flatten()
@@ -126,7 +126,7 @@ fn an_xid_in_a_partition_costs_only_what_overlaps_it() {
 }
 
 #[test]
-fn a_claim_that_lands_on_a_sick_gpu_is_refused_unless_it_asked_for_that() {
+fn a_claim_that_lands_on_an_unhealthy_gpu_is_refused_unless_it_asked_for_that() {
     let host = host_with("h100", 1);
     let (_plugin, kubelet) = host.start(&[]);
     host.wait_for_devices(&["gpu-0"]);
@@ -207,7 +207,7 @@ fn the_annotation_that_the_event_gives_works_at_once_but_not_on_a_failed_remap()
 
     host.sim().repair().unwrap();
     host.annotate(json!({"gpu.nvidia.com/repaired": entries.join(",")}));
-    host.wait_for_event("gpu-1 answers, but stays off offer: a row remap has failed");
+    host.wait_for_event("gpu-1 answers, but stays unschedulable: a row remap has failed");
     wait_for_taints(&host, &["gpu-1 xid=64"]);
 }
 
@@ -232,7 +232,7 @@ fn a_lost_gpu_costs_no_other_and_returns_when_it_answers_with_no_remap_pending()
     let reset_in_part =
         |gpu: &mut gpu_sim::Gpu| (gpu.lost, gpu.recovery_action, gpu.remap_pending) = (false, 0, true);
     host.sim().update(|state| reset_in_part(&mut state.gpus[2])).unwrap();
-    host.wait_for_event("gpu-2 answers, but stays off offer: a row remap is pending");
+    host.wait_for_event("gpu-2 answers, but stays unschedulable: a row remap is pending");
     wait_for_taints(&host, &["gpu-2 gpu-lost"]);
     host.sim().repair().unwrap();
     wait_for_taints(&host, &[]);
@@ -246,7 +246,7 @@ fn a_hung_gpu_is_tainted_while_the_others_are_served_and_watched() {
     wait_for_count(&host, 3);
     host.sim().fail("nvmlDeviceGetEccMode", Effect::Hang, Some(0)).unwrap();
     wait_for_taints(&host, &["gpu-0 hung"]);
-    host.wait_for_event("gpu-0 is off offer: calls to the GPU hang");
+    host.wait_for_event("gpu-0 is unschedulable: calls to the GPU hang");
 
     host.sim().xid(2, 74).unwrap();
     wait_for_taints(&host, &["gpu-0 hung", "gpu-2 xid=74"]);
@@ -257,7 +257,7 @@ fn a_hung_gpu_is_tainted_while_the_others_are_served_and_watched() {
 }
 
 #[test]
-fn when_nvml_fails_after_the_start_nothing_stays_on_offer_until_it_recovers() {
+fn when_nvml_fails_after_the_start_nothing_stays_published_until_it_recovers() {
     let host = host_with("h100", 2);
     let (_plugin, kubelet) = host.start(&[]);
     wait_for_count(&host, 2);
@@ -294,7 +294,7 @@ fn a_fault_during_an_outage_is_published_after_it_and_the_other_pod_knows_it_mea
 }
 
 #[test]
-fn a_gpu_whose_events_cannot_be_had_stays_on_offer_and_that_is_said() {
+fn a_gpu_whose_events_cannot_be_had_stays_published_and_that_is_said() {
     let host = host_with("h100", 2);
     host.sim().fail("nvmlDeviceRegisterEvents", Effect::NotSupported, Some(0)).unwrap();
     let _running = host.start(&[]);

@@ -149,7 +149,7 @@ fn excluded_gpus_are_left_out_and_unopened_and_no_other_claim_is_disturbed() {
     wait_for("the narrower watch", watches, |count| *count > 0);
     fs::remove_dir_all(&opened).unwrap();
     host.sim().xid(3, 48).unwrap();
-    host.wait_for_event("gpu-3 is off offer");
+    host.wait_for_event("gpu-3 is unschedulable");
     std::thread::sleep(Duration::from_secs(2));
     let nodes = |edits: Option<serde_json::Value>| edits.unwrap()["deviceNodes"].take();
     assert_eq!((names_in(&opened), nodes(host.edits(&devices))), (vec!["3".into()], nodes(edits)));

@@ -136,7 +136,7 @@ fn an_xid_during_its_gpus_mode_switch_is_not_lost() {
         wait_until("the switch", || host.path("root").join(HANGING).exists());
         host.sim().xid(0, 94).and_then(|()| host.sim().repair()).unwrap();
     });
-    host.wait_for_event("gpu-0 is off offer: XID 94");
+    host.wait_for_event("gpu-0 is unschedulable: XID 94");
 }
 
 #[test]
@@ -187,7 +187,7 @@ fn no_annotation_lifts_a_partitioned_gpus_fault_while_the_driver_asks_for_a_rese
     host.sim().xid(0, 48).unwrap();
     wait_for_taints(&host, &[&format!("{} xid=48", small(0))]);
     host.annotate(json!({"gpu.nvidia.com/repaired": "gpu-0"}));
-    host.wait_for_event("gpu-0 answers, but stays off offer: the driver asks for a reset");
+    host.wait_for_event("gpu-0 answers, but stays unschedulable: the driver asks for a reset");
     assert_eq!(taints(&host.devices().unwrap()).len(), 1);
     host.sim().repair().unwrap();
     wait_for_taints(&host, &[]);
@@ -200,7 +200,7 @@ fn a_recovery_action_that_cannot_be_read_lifts_no_fault_and_raises_none() {
     host.sim().xid(0, 154).unwrap();
     wait_for_taints(&host, &["gpu-0 xid=154"]);
     host.sim().fail("nvmlDeviceGetFieldValues", Effect::Unknown, None).unwrap();
-    host.wait_for_event("gpu-1 stays on offer, though the driver does not tell");
+    host.wait_for_event("gpu-1 stays schedulable, though the driver does not tell");
     assert_eq!(taints(&host.devices().unwrap()), ["gpu-0 xid=154"]);
 }
 

@@ -65,7 +65,7 @@ fn when_a_claims_last_partition_fails_its_first_goes_too() {
 }
 
 #[test]
-fn a_failure_while_destroying_lets_the_pod_go_and_keeps_the_place_off_offer_until_it_is_over() {
+fn a_failure_while_destroying_lets_the_pod_go_and_keeps_the_place_unschedulable_until_it_is_over() {
     let host = host_with("h100", 1);
     let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
     let claim = host.claim("a", &[&small(0)]);
@@ -77,7 +77,7 @@ fn a_failure_while_destroying_lets_the_pod_go_and_keeps_the_place_off_offer_unti
             call => host.sim().fail(call, Effect::Unknown, None).unwrap(),
         }
         kubelet.unprepare(&claim).unwrap();
-        host.wait_for_event("off offer until they are restored");
+        host.wait_for_event("unschedulable until they are restored");
         assert_eq!(instances(&host), left);
         assert_has(kubelet.prepare(&host.claim("rival", &[&small(0)])).unwrap_err(), "held");
         assert_has(kubelet.prepare(&claim).unwrap_err(), cause);

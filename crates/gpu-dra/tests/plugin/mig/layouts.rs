@@ -139,7 +139,7 @@ fn a_repartition_that_fails_halfway_is_reported_and_then_finished() {
 }
 
 #[test]
-fn a_gpu_that_apply_cannot_change_stays_on_offer_and_undeclared_ones_are_cut_on_demand() {
+fn a_gpu_that_apply_cannot_change_stays_published_and_undeclared_ones_are_cut_on_demand() {
     let host = host_with("a100", 3);
     host.sim().partition(1, "7g.40gb").unwrap();
     host.sim().partition(2, "").unwrap();

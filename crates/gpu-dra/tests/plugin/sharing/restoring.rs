@@ -87,7 +87,7 @@ fn the_compute_mode_comes_back_after_a_kill_at_any_step() {
 }
 
 #[test]
-fn a_setting_that_cannot_be_restored_lets_the_pod_go_and_keeps_the_gpu_off_offer() {
+fn a_setting_that_cannot_be_restored_lets_the_pod_go_and_keeps_the_gpu_unschedulable() {
     let host = host_with("h100", 2);
     let (_plugin, kubelet) = host.start(&[]);
     let claim = claim(&host, "a", "gpu-0", time_slicing("Long"));

@@ -11,7 +11,7 @@ use crate::commands::status::claims::Claims;
 use crate::commands::status::cluster::{Cluster, Pool};
 use crate::commands::status::counters::{Amounts, amount};
 use crate::commands::status::device::Device;
-use crate::commands::status::wish::Alternative;
+use crate::commands::status::request::Alternative;
 use crate::faults::tolerates;
 
 /// One alternative of a request, with the devices that match it.

@@ -14,7 +14,7 @@ use self::search::{TooHard, allocate};
 use super::claims::Claims;
 use super::cluster::Cluster;
 use super::device::describe;
-use super::wish::{Alternative, Constraint, Wish};
+use super::request::{Alternative, Constraint, Request};
 use crate::DRIVER_NAME;
 use crate::commands::text::counted;
 use crate::faults::is_about_health;
@@ -53,11 +53,12 @@ pub fn explain<'a>(
     is_shown: impl Fn(&str) -> bool,
 ) -> Vec<Pending<'a>> {
     let mut pending = Vec::new();
-    for (wish, names) in claims.pending.values() {
+    for (request, names) in claims.pending.values() {
         let mut names = names.iter().filter(|[namespace, _]| is_shown(namespace)).peekable();
-        if names.peek().is_some() && wish.requests.iter().flatten().any(|it| may_be_ours(it, claims, cluster))
+        if names.peek().is_some()
+            && request.requests.iter().flatten().any(|it| may_be_ours(it, claims, cluster))
         {
-            let verdict = judge(wish, claims, cluster);
+            let verdict = judge(request, claims, cluster);
             pending.extend(names.map(|[namespace, claim]| Pending {
                 namespace,
                 claim,
@@ -76,16 +77,17 @@ fn may_be_ours(alternative: &Alternative, claims: &Claims, cluster: &Cluster) ->
         || Matches::of(alternative, claims, cluster).map_or(true, has_ours)
 }
 
-fn judge(wish: &Wish, claims: &Claims, cluster: &Cluster) -> Verdict {
-    let mut classes = wish.requests.iter().flatten().map(|alternative| &alternative.spec.device_class_name);
+fn judge(request: &Request, claims: &Claims, cluster: &Cluster) -> Verdict {
+    let mut classes =
+        request.requests.iter().flatten().map(|alternative| &alternative.spec.device_class_name);
     if let Some(class) = classes.find(|class| !claims.has_class(class)) {
         return Reason::MissingClass
             .because(format!("there is no device class {class}; create it, or name another"));
     }
     let matches =
         |alternatives| <[_]>::iter(alternatives).map(|it| Matches::of(it, claims, cluster)).collect();
-    match wish.requests.iter().map(Vec::as_slice).map(matches).collect::<Result<Vec<_>, _>>() {
-        Ok(requests) => diagnose(&requests, &wish.constraints).unwrap_or_else(|TooHard| {
+    match request.requests.iter().map(Vec::as_slice).map(matches).collect::<Result<Vec<_>, _>>() {
+        Ok(requests) => diagnose(&requests, &request.constraints).unwrap_or_else(|TooHard| {
             Reason::CannotTell.because("there are too many combinations of devices to try")
         }),
         Err(cause) => Reason::CannotTell.because(cause),

@@ -7,7 +7,7 @@ use super::matching::{Candidate, Matches};
 use crate::commands::selector::{Property, Section, qualified};
 use crate::commands::status::counters::{Counters, amount};
 use crate::commands::status::device::Usage;
-use crate::commands::status::wish::Constraint;
+use crate::commands::status::request::Constraint;
 
 /// The rules that apply.
 #[derive(Clone, Copy)]

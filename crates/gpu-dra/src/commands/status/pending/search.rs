@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::matching::Matches;
 use super::rules::{Draft, Pick, Rules};
-use crate::commands::status::wish::Constraint;
+use crate::commands::status::request::Constraint;
 
 /// The search is exponential at worst, so it may try only this many devices, and this many more for each match.
 const BASE_STEPS: usize = 200_000;

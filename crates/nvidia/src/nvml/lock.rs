@@ -63,7 +63,7 @@ impl<'a> Access<'a> {
 
 /// The locks of one worker.
 #[derive(Default)]
-pub(super) struct Turn {
+pub(super) struct NvmlGuard {
     workers: Option<RangeLocks>,
     _watchers: Option<RangeLocks>,
     /// A watcher leaves these bytes of the workers' file unlocked, and looks from then on whether a mode change has them.
@@ -75,7 +75,7 @@ pub(super) struct Turn {
     pub(super) gpu: Option<File>,
 }
 
-impl Turn {
+impl NvmlGuard {
     /// `only` are the GPUs that the worker opens, unless it opens all.
     pub(super) fn wait(
         directory: &Path,
@@ -97,12 +97,12 @@ impl Turn {
                 turn.workers =
                     Some(lock(&workers, &[(Mode::Shared, &all), (Mode::Shared, &[CHANGE])], limit)?);
             }
-            Access::SwitchingMode(_, patience) | Access::SwitchingModeAlone(_, patience) => {
+            Access::SwitchingMode(_, timeout) | Access::SwitchingModeAlone(_, timeout) => {
                 let own = if let Access::SwitchingMode(..) = access { gpus } else { vec![WHOLE_NODE] };
                 // In this order, so that the GPU stays watched while the change waits for other workers.
                 let first = [(Mode::Shared, &[CHANGE, DRIVER][..]), (Mode::Exclusive, &own)];
-                turn.workers = Some(lock(&workers, &first, patience)?);
-                turn._watchers = Some(lock(&watchers, &[(Mode::Exclusive, &own)], patience)?);
+                turn.workers = Some(lock(&workers, &first, timeout)?);
+                turn._watchers = Some(lock(&watchers, &[(Mode::Exclusive, &own)], timeout)?);
             }
             Access::Yielding | Access::Watching | Access::Relieving => {
                 let workers = turn.workers.insert(lock(&workers, &[(Mode::Shared, &all)], limit)?);

@@ -2,10 +2,10 @@
 
 use nvidia::{Gpu, MigProfile, Partition, Placement};
 
-use super::Site;
+use super::DeviceLocation;
 
 #[derive(Clone, Copy)]
-pub struct Offer<'a> {
+pub struct Allocatable<'a> {
     pub gpu: &'a Gpu,
     pub kind: Kind<'a>,
 }
@@ -27,7 +27,7 @@ pub fn is_on(device: &str, gpu: &Gpu) -> bool {
     device.strip_prefix(&gpu_name(gpu)).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
 }
 
-impl Offer<'_> {
+impl Allocatable<'_> {
     /// Such as `gpu-0`, or `gpu-0-mig-1g5gb-19-3` for profile 19 at slice 3.
     pub fn name(&self) -> String {
         gpu_name(self.gpu) + &self.suffix()
@@ -61,8 +61,8 @@ impl Offer<'_> {
         }
     }
 
-    pub fn site(&self) -> Site {
-        Site { gpu: self.gpu.uuid.clone(), placement: self.shape().map(|(_, placement)| placement) }
+    pub fn location(&self) -> DeviceLocation {
+        DeviceLocation { gpu: self.gpu.uuid.clone(), placement: self.shape().map(|(_, placement)| placement) }
     }
 
     pub fn shape(&self) -> Option<(&MigProfile, Placement)> {

@@ -34,7 +34,7 @@ const MAX_ENTRIES: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Wishes {
+pub struct NodeOverrides {
     /// The annotation or label that has the plugin let go of the driver.
     pub maintenance: Option<String>,
     /// UUIDs and PCI addresses.
@@ -46,7 +46,7 @@ pub struct Wishes {
     pub bars_device_plugin: bool,
 }
 
-impl Wishes {
+impl NodeOverrides {
     pub fn of(NodeMetadata { labels, annotations, .. }: &NodeMetadata) -> Self {
         let list = |key| {
             let entries = annotations
@@ -85,7 +85,7 @@ impl Wishes {
 
     /// `None` for the moment that it takes to read the Node.
     pub fn follow(mut own_node: OwnNode, copy: PathBuf) -> watch::Receiver<Option<Self>> {
-        let (latest, wishes) = watch::channel(None);
+        let (latest, overrides) = watch::channel(None);
         crate::runtime::spawn_vital("the watch on the Node", async move {
             let mut saved = Self::stored(&copy);
             let _ = tokio::time::timeout(FIRST_READ_LIMIT, own_node.metadata.wait_for(Option::is_some)).await;
@@ -103,7 +103,7 @@ impl Wishes {
                 }
             }
         });
-        wishes
+        overrides
     }
 }
 
@@ -126,7 +126,7 @@ mod tests {
             ("nvidia.com/gpu.deploy.dcgm", "true", false),
         ] {
             let node = NodeMetadata { labels: [(key.into(), value.into())].into(), ..Default::default() };
-            assert_eq!(Wishes::of(&node).maintenance.is_some(), expected, "{key}={value}");
+            assert_eq!(NodeOverrides::of(&node).maintenance.is_some(), expected, "{key}={value}");
         }
     }
 
@@ -139,7 +139,7 @@ mod tests {
         ) {
             let text: String = entries.iter().map(|(entry, gap)| format!("{entry}{gap}")).collect();
             let node = NodeMetadata { annotations: [(EXCLUDE.into(), text)].into(), ..Default::default() };
-            prop_assert!(Wishes::of(&node).excluded.iter().eq(entries.iter().map(|(entry, _)| entry)));
+            prop_assert!(NodeOverrides::of(&node).excluded.iter().eq(entries.iter().map(|(entry, _)| entry)));
         }
     }
 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceSubRequest};
 
 use super::counters::amount;
 
-pub struct Wish {
+pub struct Request {
     /// Each request's alternatives, in order.
     pub requests: Vec<Vec<Alternative>>,
     pub constraints: Vec<Constraint>,
@@ -24,7 +24,7 @@ pub struct Constraint {
     pub is_distinct: bool,
 }
 
-impl Wish {
+impl Request {
     pub fn new(devices: DeviceClaim) -> Self {
         let requests = devices.requests.into_iter().flatten().map(|request| {
             let subrequests = request.first_available.into_iter().flatten().map(|spec| Alternative {

@@ -11,7 +11,7 @@ const VERSION: u32 = 1;
 /// One control daemon.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Daemon {
+pub struct DaemonSpec {
     /// The library volume whose programs and libraries it runs.
     pub volume: PathBuf,
     /// What it serves. Clients number the devices in this order.
@@ -55,19 +55,19 @@ pub(crate) struct Wish {
     boot_id: String,
     /// Tells a wish from an equal one that was withdrawn, whose daemon may be quitting.
     made_at: String,
-    daemon: Daemon,
+    daemon: DaemonSpec,
 }
 
 impl Wish {
-    pub(crate) fn text(daemon: &Daemon, boot_id: &str) -> Result<String, String> {
+    pub(crate) fn text(daemon: &DaemonSpec, boot_id: &str) -> Result<String, String> {
         daemon.check()?;
         let made_at = format!("{:?}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let wish = Self { version: VERSION, boot_id: boot_id.into(), made_at, daemon: daemon.clone() };
-        serde_json::to_string(&wish).map_err(|cause| cause.to_string())
+        let spec = Self { version: VERSION, boot_id: boot_id.into(), made_at, daemon: daemon.clone() };
+        serde_json::to_string(&spec).map_err(|cause| cause.to_string())
     }
 
     /// The daemon to run in this boot, or why none is.
-    pub(crate) fn daemon(text: &str, boot_id: &str) -> Result<Daemon, String> {
+    pub(crate) fn daemon(text: &str, boot_id: &str) -> Result<DaemonSpec, String> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
@@ -77,15 +77,15 @@ impl Wish {
         if version != VERSION {
             return Err(format!("the wish has version {version}, not {VERSION}; upgrade the MPS supervisor"));
         }
-        let wish: Self = serde_json::from_str(text).map_err(damaged)?;
-        if wish.boot_id != boot_id {
+        let spec: Self = serde_json::from_str(text).map_err(damaged)?;
+        if spec.boot_id != boot_id {
             return Err("the wish is from an earlier boot, whose devices may be gone; make it again".into());
         }
-        wish.daemon.check().map(|()| wish.daemon)
+        spec.daemon.check().map(|()| spec.daemon)
     }
 }
 
-impl Daemon {
+impl DaemonSpec {
     fn check(&self) -> Result<(), String> {
         let is_uuid = |uuid: &str| (uuid.starts_with("GPU-") || uuid.starts_with("MIG-")) && is_name(uuid);
         if self.devices.is_empty() {

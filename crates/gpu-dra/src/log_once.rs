@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 
 #[derive(Default)]
-pub struct News(Vec<String>);
+pub struct LogOnce(Vec<String>);
 
-impl News {
+impl LogOnce {
     /// Those of the present messages that were not among the last.
-    pub fn among(&mut self, present: Vec<String>) -> impl Iterator<Item = &String> {
+    pub fn new_among(&mut self, present: Vec<String>) -> impl Iterator<Item = &String> {
         let last = HashSet::<String>::from_iter(std::mem::replace(&mut self.0, present));
         self.0.iter().filter(move |message| !last.contains(*message))
     }

@@ -21,7 +21,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use self::checkpoint::Checkpoint;
 pub use self::checkpoint::is_gpu_resource;
 use self::device_id::DeviceId;
-pub use self::finder::Finder;
+pub use self::finder::DevicePluginFinder;
 use crate::host::{pod_of, processes};
 
 const KUBELET_SOCKET: &str = "kubelet.sock";
@@ -34,7 +34,7 @@ pub struct DevicePlugins {
     /// By the UID of the running pod.
     held: BTreeMap<String, BTreeSet<DeviceId>>,
     /// The GPUs of one that is not live, and why they count all the same.
-    expected: Option<(Rivalry, BTreeSet<DeviceId>)>,
+    expected: Option<(Conflict, BTreeSet<DeviceId>)>,
     /// The IDs that the kubelet has from it, which may be none. `None` if it knows no GPU resource.
     registered: Option<Vec<String>>,
     /// Why the checkpoint can't be read. A live plugin then has all GPUs, and no pod is known.
@@ -43,7 +43,7 @@ pub struct DevicePlugins {
 
 /// Why a GPU is not this driver's to hand out.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Rivalry {
+pub enum Conflict {
     #[error("the device plugin at {socket} hands it out")]
     Offered { socket: String },
     #[error("the pod with UID {pod} has it from a device plugin")]
@@ -90,7 +90,7 @@ impl DevicePlugins {
     }
 
     /// Why a plugin that is not live still counts.
-    pub fn expected(&self) -> Option<&Rivalry> {
+    pub fn expected(&self) -> Option<&Conflict> {
         self.expected.as_ref().map(|(reason, _)| reason)
     }
 
@@ -103,15 +103,15 @@ impl DevicePlugins {
     }
 
     /// `None` if no part of this GPU is a device plugin's.
-    pub fn rivalry(&self, gpu: &Gpu) -> Option<Rivalry> {
+    pub fn conflict(&self, gpu: &Gpu) -> Option<Conflict> {
         let has_it = |ids: &BTreeSet<DeviceId>| ids.iter().any(|id| id.may_be_on(gpu));
         let user = |users: &BTreeMap<String, BTreeSet<DeviceId>>| {
             users.iter().find(|(_, ids)| has_it(ids)).map(|(name, _)| name.clone())
         };
-        let offered = user(&self.offered).map(|socket| Rivalry::Offered { socket });
+        let offered = user(&self.offered).map(|socket| Conflict::Offered { socket });
         let expected =
             self.expected.as_ref().filter(|(_, ids)| has_it(ids)).map(|(reason, _)| reason.clone());
-        offered.or_else(|| user(&self.held).map(|pod| Rivalry::Held { pod })).or(expected)
+        offered.or_else(|| user(&self.held).map(|pod| Conflict::Held { pod })).or(expected)
     }
 }
 

@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kubelet_plugin::Events;
-use nvidia::{Gpu, NvmlError, Placement, RecoveryAction, Remap, Sentinel, Sign};
+use nvidia::{Gpu, HealthEvent, HealthMonitor, NvmlError, Placement, RecoveryAction, Remap};
 
-use super::Register;
+use super::FaultList;
 use super::xid_log::{LoggedXid, XidLog};
 use crate::cli::HealthOptions;
-use crate::devices::{Site, gpu_name};
+use crate::devices::{DeviceLocation, gpu_name};
 use crate::faults::{Cause, Fault, Faults, RECOVERY_ACTION_CHANGED, REMAP_FAILED};
-use crate::node::Node;
+use crate::node::NodeSnapshot;
+use crate::overrides::{NodeOverrides, REPAIRED};
 use crate::plugin::Metrics;
-use crate::wishes::{REPAIRED, Wishes};
 
 /// A workload that keeps crashing must not flood the API server.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
@@ -26,8 +26,8 @@ const ECHO_LIMIT: Duration = Duration::from_secs(10);
 /// The recovery action of each GPU that has just answered, if its driver has one. By UUID.
 type Answers = BTreeMap<String, Option<RecoveryAction>>;
 
-pub struct Judge {
-    register: Register,
+pub struct FaultTracker {
+    fault_list: FaultList,
     log: XidLog,
     /// The XIDs that make devices unschedulable.
     xids: BTreeSet<u64>,
@@ -37,59 +37,59 @@ pub struct Judge {
     metrics: Arc<Metrics>,
     faults: Faults,
     /// The faults that have no Event yet.
-    news: Vec<Fault>,
+    unreported: Vec<Fault>,
     /// By GPU. Only a later scan can show that a fault is over.
     raised_at: HashMap<String, Instant>,
     /// Each GPU's last XID that is fatal only if a recovery action follows, and when that came.
     suspects: HashMap<String, (u64, Instant)>,
     /// The XIDs just taken from the log. NVML may tell them again.
-    logged: Vec<(Site, u64, Instant)>,
+    logged: Vec<(DeviceLocation, u64, Instant)>,
     said_at: HashMap<String, Instant>,
 }
 
 /// What one round goes by.
 pub struct Round<'a> {
     /// The scan that the watch began with.
-    pub watched: &'a Node,
+    pub watched: &'a NodeSnapshot,
     /// The latest scan of the same load of the driver. Without one every GPU fails, and none is at fault.
-    pub latest: Option<&'a Node>,
-    pub wishes: Wishes,
+    pub latest: Option<&'a NodeSnapshot>,
+    pub overrides: NodeOverrides,
 }
 
-impl Judge {
+impl FaultTracker {
     pub fn new(
-        mut register: Register,
+        mut fault_list: FaultList,
         options: &HealthOptions,
         node_name: String,
         events: Events,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let loaded = register.load().inspect_err(|cause| {
+        let loaded = fault_list.load().inspect_err(|cause| {
             let message = format!(
                 "{} is unreadable, so the faults are taken anew from the kernel log and the GPUs: {cause}",
-                register.path.display()
+                fault_list.path.display()
             );
             events.warn("FaultsDamaged", &message);
         });
-        register.is_saved = loaded.is_ok();
+        fault_list.is_saved = loaded.is_ok();
         if options.xids().is_empty() {
             events.warn(
                 "GpuUnwatched",
                 "no XID makes a GPU unhealthy, since health.xids (--unhealthy-xids) is none",
             );
         }
-        let progress_file = register.path.with_file_name("kernel-log.json");
-        let faults = register.faults.borrow().clone();
+        let progress_file = fault_list.path.with_file_name("kernel-log.json");
+        let faults = fault_list.faults.borrow().clone();
         Self {
             log: XidLog::new(options.kmsg_path.clone(), progress_file, loaded.is_ok()),
             xids: options.xids(),
             follows_recovery_action: options.follows_recovery_action(),
             faults,
-            register,
+            fault_list,
             node_name,
             events,
             metrics,
-            news: Vec::new(),
+            unreported: Vec::new(),
             raised_at: HashMap::new(),
             suspects: HashMap::new(),
             logged: Vec::new(),
@@ -103,35 +103,35 @@ impl Judge {
     }
 
     /// Nothing is stored unless `is_owner` still holds afterwards.
-    pub fn judge(
+    pub fn update(
         &mut self,
-        signs: Vec<Sign>,
+        events: Vec<HealthEvent>,
         round: &Round<'_>,
-        sentinel: Option<&mut Sentinel>,
+        monitor: Option<&mut HealthMonitor>,
         is_owner: impl FnOnce() -> bool,
     ) {
-        let answer = |sign: &Sign| match sign {
-            Sign::Pulse(gpu, Ok(action)) => Some((gpu.clone(), *action)),
+        let answer = |event: &HealthEvent| match event {
+            HealthEvent::Probe(gpu, Ok(action)) => Some((gpu.clone(), *action)),
             _ => None,
         };
-        let answers: Answers = signs.iter().filter_map(answer).collect();
+        let answers: Answers = events.iter().filter_map(answer).collect();
         self.logged.retain(|(.., at)| at.elapsed() < ECHO_LIMIT);
-        let has_log = self.read_log(round, &answers, sentinel);
-        signs.into_iter().for_each(|sign| self.heed(sign, round, has_log));
-        self.heed_recovery_actions(round, &answers);
+        let has_log = self.read_log(round, &answers, monitor);
+        events.into_iter().for_each(|event| self.handle(event, round, has_log));
+        self.handle_recovery_actions(round, &answers);
         if let Some(latest) = round.latest {
-            self.heed_scan(latest, round);
-            self.lift(latest, &answers, &round.wishes);
+            self.handle_scan(latest, round);
+            self.lift(latest, &answers, &round.overrides);
         }
         if is_owner() {
-            self.register.store(&self.faults);
-            if self.register.is_saved {
+            self.fault_list.store(&self.faults);
+            if self.fault_list.is_saved {
                 self.log.save();
             }
         }
-        for fault in std::mem::take(&mut self.news) {
+        for fault in std::mem::take(&mut self.unreported) {
             if self.faults.iter().any(|kept| kept.cause == fault.cause) {
-                let action = answers.get(&fault.site.gpu).copied().flatten();
+                let action = answers.get(&fault.location.gpu).copied().flatten();
                 self.events.warn("GpuUnhealthy", &self.describe(&fault, action));
             }
         }
@@ -142,10 +142,10 @@ impl Judge {
         &mut self,
         round: &Round<'_>,
         answers: &Answers,
-        mut sentinel: Option<&mut Sentinel>,
+        mut monitor: Option<&mut HealthMonitor>,
     ) -> bool {
         let node = round.latest.unwrap_or(round.watched);
-        let read = self.log.read(&node.boot_id, &round.wishes.repaired);
+        let read = self.log.read(&node.boot_id, &round.overrides.repaired);
         if let Err(cause) = &read {
             let path = self.log.source.display();
             let message = format!("XIDs may go unnoticed: cannot read the kernel log {path}: {cause}");
@@ -164,11 +164,11 @@ impl Judge {
         for xid in self.log.take(is_due) {
             let Some(gpu) = gpu_of(&xid) else { continue };
             self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, xid.code, xid.count);
-            if xid.is_replayed && !self.still_stands(&xid, gpu, answers, &round.wishes) {
+            if xid.is_replayed && !self.still_stands(&xid, gpu, answers, &round.overrides) {
                 if self.xids.contains(&xid.code) {
                     let (name, code) = (gpu_name(gpu), xid.code);
                     let message = format!(
-                        "{name} logged XID {code} while it was not watched, and stays on offer: it needs no recovery now"
+                        "{name} logged XID {code} while it was not watched, and stays schedulable: it needs no recovery now"
                     );
                     self.warn_rarely("GpuXid", message);
                 }
@@ -176,19 +176,19 @@ impl Judge {
             }
             let locate = |id| {
                 let known = gpu.mig.instances.iter().find(|instance| instance.id == id);
-                let asked = sentinel.as_mut().and_then(|sentinel| sentinel.locate(&gpu.uuid, id));
+                let asked = monitor.as_mut().and_then(|monitor| monitor.locate(&gpu.uuid, id));
                 asked.or(known.map(|instance| instance.placement))
             };
             let placement = xid.instance_id.and_then(locate);
-            self.logged.push((Site { gpu: gpu.uuid.clone(), placement }, xid.code, Instant::now()));
-            self.heed_xid(gpu, placement, xid.code, round);
+            self.logged.push((DeviceLocation { gpu: gpu.uuid.clone(), placement }, xid.code, Instant::now()));
+            self.handle_xid(gpu, placement, xid.code, round);
         }
         read.is_ok()
     }
 
     /// Whether no reset or repair has followed a replayed XID.
-    fn still_stands(&self, xid: &LoggedXid, gpu: &Gpu, answers: &Answers, wishes: &Wishes) -> bool {
-        let repairs = wishes.repairs_of(&gpu_name(gpu), &gpu.uuid);
+    fn still_stands(&self, xid: &LoggedXid, gpu: &Gpu, answers: &Answers, overrides: &NodeOverrides) -> bool {
+        let repairs = overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
         let is_unrepaired = repairs.iter().all(|entry| xid.earlier_repairs.contains(entry));
         let action =
             answers.get(&gpu.uuid).copied().flatten().filter(|action| *action != RecoveryAction::UNTOLD);
@@ -198,30 +198,32 @@ impl Judge {
         (self.xids.contains(&xid.code) || may_be_fatal(xid.code)) && is_unreset
     }
 
-    fn heed(&mut self, sign: Sign, round: &Round<'_>, has_log: bool) {
-        match sign {
-            Sign::Pulse(_, Ok(_)) => {}
-            Sign::Pulse(gpu, Err(error)) => {
+    fn handle(&mut self, event: HealthEvent, round: &Round<'_>, has_log: bool) {
+        match event {
+            HealthEvent::Probe(_, Ok(_)) => {}
+            HealthEvent::Probe(gpu, Err(error)) => {
                 if let Some(gpu) = round.watched.inventory.gpu(&gpu).filter(|_| round.latest.is_some()) {
                     self.raise(gpu, None, cause_of(&error));
                 }
             }
-            Sign::Xid { gpu, code, placement } => {
+            HealthEvent::Xid { gpu, code, placement } => {
                 let Some(gpu) = round.watched.inventory.gpu(&gpu) else { return };
                 // The log has each XID once, and NVML may have none or one for each channel.
                 if !has_log {
                     self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, code, 1);
                 }
-                let site = Site { gpu: gpu.uuid.clone(), placement };
-                if !self.logged.iter().any(|(at, logged, _)| (at, *logged) == (&site, code)) {
-                    self.heed_xid(gpu, placement, code, round);
+                let location = DeviceLocation { gpu: gpu.uuid.clone(), placement };
+                if !self.logged.iter().any(|(at, logged, _)| (at, *logged) == (&location, code)) {
+                    self.handle_xid(gpu, placement, code, round);
                 }
             }
-            Sign::Deaf(cause) => self.warn_rarely("GpuUnwatched", format!("XIDs may go unnoticed: {cause}")),
+            HealthEvent::EventsUnavailable(cause) => {
+                self.warn_rarely("GpuUnwatched", format!("XIDs may go unnoticed: {cause}"))
+            }
         }
     }
 
-    fn heed_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
+    fn handle_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
         match code {
             // Also logged when the action goes back to none. The probe reads the action itself.
             RECOVERY_ACTION_CHANGED => {}
@@ -231,13 +233,13 @@ impl Judge {
                 let unless = if may_be_fatal(code) { ", unless the driver asks for a recovery" } else { "" };
                 self.warn_rarely(
                     "GpuXid",
-                    format!("{} reported XID {code}, and stays on offer{unless}", gpu_name(gpu)),
+                    format!("{} reported XID {code}, and stays schedulable{unless}", gpu_name(gpu)),
                 );
             }
         }
     }
 
-    fn heed_recovery_actions(&mut self, round: &Round<'_>, answers: &Answers) {
+    fn handle_recovery_actions(&mut self, round: &Round<'_>, answers: &Answers) {
         self.suspects.retain(|_, (_, at)| at.elapsed() < EVENT_INTERVAL);
         for gpu in &round.watched.inventory.gpus {
             let action = answers.get(&gpu.uuid).copied().flatten();
@@ -249,12 +251,12 @@ impl Judge {
                 let code = self.suspects.remove(&gpu.uuid).map_or(RECOVERY_ACTION_CHANGED, |(code, _)| code);
                 self.raise_xid(gpu, None, code, round);
             } else {
-                self.warn_rarely("GpuXid", format!("{} stays on offer, though {action}", gpu_name(gpu)));
+                self.warn_rarely("GpuXid", format!("{} stays schedulable, though {action}", gpu_name(gpu)));
             }
         }
     }
 
-    fn heed_scan(&mut self, latest: &Node, round: &Round<'_>) {
+    fn handle_scan(&mut self, latest: &NodeSnapshot, round: &Round<'_>) {
         for gpu in &latest.unresponsive {
             if let Some(error) = latest.inventory.silent.get(&gpu.index) {
                 self.raise(gpu, None, cause_of(error));
@@ -269,18 +271,18 @@ impl Judge {
     }
 
     fn has_xid_fault(&self, gpu: &Gpu, is_wanted: impl Fn(u64) -> bool) -> bool {
-        let whole = Site::whole(&gpu.uuid);
-        self.faults.iter().any(|fault| fault.site == whole && fault.cause.xid().is_some_and(&is_wanted))
+        let whole = DeviceLocation::whole(&gpu.uuid);
+        self.faults.iter().any(|fault| fault.location == whole && fault.cause.xid().is_some_and(&is_wanted))
     }
 
     fn raise_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
         if placement.is_none() && code != RECOVERY_ACTION_CHANGED {
             // A probe may see the recovery action before the XID that explains it.
             self.faults.lift(|fault| {
-                fault.site.gpu == gpu.uuid && fault.cause.xid() == Some(RECOVERY_ACTION_CHANGED)
+                fault.location.gpu == gpu.uuid && fault.cause.xid() == Some(RECOVERY_ACTION_CHANGED)
             });
         }
-        let repairs = round.wishes.repairs_of(&gpu_name(gpu), &gpu.uuid);
+        let repairs = round.overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
         self.raise(
             gpu,
             placement,
@@ -290,24 +292,28 @@ impl Judge {
 
     fn raise(&mut self, gpu: &Gpu, placement: Option<Placement>, cause: Cause) {
         let since = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
-        let fault =
-            Fault { site: Site { gpu: gpu.uuid.clone(), placement }, name: gpu_name(gpu), since, cause };
+        let fault = Fault {
+            location: DeviceLocation { gpu: gpu.uuid.clone(), placement },
+            name: gpu_name(gpu),
+            since,
+            cause,
+        };
         if self.faults.raise(fault.clone()) {
             self.raised_at.insert(gpu.uuid.clone(), Instant::now());
-            self.news.push(fault);
+            self.unreported.push(fault);
         }
     }
 
-    fn lift(&mut self, node: &Node, answers: &Answers, wishes: &Wishes) {
+    fn lift(&mut self, node: &NodeSnapshot, answers: &Answers, overrides: &NodeOverrides) {
         let mut obstacles = Vec::new();
         let is_over = |fault: &mut Fault| {
-            let Some(gpu) = node.inventory.gpu(&fault.site.gpu) else { return false };
+            let Some(gpu) = node.inventory.gpu(&fault.location.gpu) else { return false };
             let (name, xid) = (gpu_name(gpu), fault.cause.xid());
             let is_listed =
                 xid.is_some_and(|code| code != RECOVERY_ACTION_CHANGED && self.xids.contains(&code));
             // A faulty GPU answers too, so an XID needs more than that.
             if let Cause::Xid { driver_load, earlier_repairs, .. } = &mut fault.cause {
-                let repairs = wishes.repairs_of(&name, &gpu.uuid);
+                let repairs = overrides.repairs_of(&name, &gpu.uuid);
                 earlier_repairs.retain(|entry| repairs.contains(entry));
                 let is_unrepaired = repairs.iter().all(|entry| earlier_repairs.contains(entry));
                 if is_listed && *driver_load == node.driver_load && is_unrepaired {
@@ -332,7 +338,7 @@ impl Judge {
                 (_, Some(Remap::Failed)) => "a row remap has failed; replace the GPU".into(),
                 (_, None) => "it does not tell the state of its row remaps".into(),
             };
-            obstacles.push(format!("{name} answers, but stays off offer: {obstacle}"));
+            obstacles.push(format!("{name} answers, but stays unschedulable: {obstacle}"));
             false
         };
         for Fault { name, cause, .. } in self.faults.lift(is_over) {
@@ -341,9 +347,15 @@ impl Judge {
         obstacles.into_iter().for_each(|obstacle| self.warn_rarely("GpuUnhealthy", obstacle));
     }
 
-    fn describe(&self, Fault { site, name, since, cause }: &Fault, action: Option<RecoveryAction>) -> String {
-        let part =
-            site.placement.map(|at| format!("the partition at slice {} of ", at.start)).unwrap_or_default();
+    fn describe(
+        &self,
+        Fault { location, name, since, cause }: &Fault,
+        action: Option<RecoveryAction>,
+    ) -> String {
+        let part = location
+            .placement
+            .map(|at| format!("the partition at slice {} of ", at.start))
+            .unwrap_or_default();
         let action = action.filter(|action| action.is_a_fault());
         let asked = action.map(|action| format!(", and {action}")).unwrap_or_default();
         let remedy = match cause.xid() {
@@ -355,7 +367,7 @@ impl Judge {
             Some(_) => "It returns when that is done".into(),
             None => "It returns when it answers again".into(),
         };
-        format!("{part}{name} is off offer: {cause}{asked}. {remedy}")
+        format!("{part}{name} is unschedulable: {cause}{asked}. {remedy}")
     }
 
     pub fn warn_rarely(&mut self, reason: &str, message: String) {

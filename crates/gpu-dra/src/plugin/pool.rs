@@ -13,25 +13,25 @@ use super::layouts::Policy;
 use crate::Fatal;
 use crate::claims::Preparer;
 use crate::cli::Shares;
-use crate::devices::{Site, Use, gpu_name, make_shareable, sort_for_packing};
+use crate::device_plugins::DevicePlugins;
+use crate::devices::{DeviceLocation, Use, gpu_name, make_shareable, sort_for_packing};
 use crate::faults::{Checked, Faults};
 use crate::layout::Layout;
-use crate::news::News;
-use crate::node::{Node, NodeState};
-use crate::rivals::DevicePlugins;
-use crate::wishes::{DEVICE_PLUGIN, Wishes};
+use crate::log_once::LogOnce;
+use crate::node::{NodeSnapshot, NodeState};
+use crate::overrides::{DEVICE_PLUGIN, NodeOverrides};
 
 /// For what no channel announces: device plugins, and which NVLink groups are in use.
 const POLL: Duration = Duration::from_secs(3);
 /// For a device plugin that began to listen long after it made its socket.
 const QUIET_POLL: Duration = Duration::from_secs(60);
 
-pub struct Offering {
+pub struct PoolBuilder {
     pub policy: Policy,
     pub shares: Shares,
     /// How long a device plugin must be away to count as gone.
     pub device_plugin_grace: Duration,
-    pub wishes: watch::Receiver<Option<Wishes>>,
+    pub overrides: watch::Receiver<Option<NodeOverrides>>,
 }
 
 /// What is polled.
@@ -44,19 +44,19 @@ struct Others {
     quiet: Option<Stamp>,
 }
 
-impl Offering {
+impl PoolBuilder {
     pub async fn run(
         self,
         preparer: &Preparer,
         pool: watch::Sender<Option<Pool>>,
     ) -> Result<Infallible, Fatal> {
         let (mut states, mut faults) = (preparer.node.clone(), preparer.files.faults.clone());
-        let (mut checks, mut wishes) = (preparer.checked.clone(), self.wishes.clone());
-        let (mut metadata, mut rivalries) = (preparer.own_node.metadata.clone(), News::default());
+        let (mut checks, mut overrides) = (preparer.checked.clone(), self.overrides.clone());
+        let (mut metadata, mut conflicts) = (preparer.own_node.metadata.clone(), LogOnce::default());
         loop {
             // One state for both, or a node that has just become ready would be offered with no look for rivals.
             let state = states.borrow_and_update().clone();
-            wishes.mark_unchanged();
+            overrides.mark_unchanged();
             let others = self.others(&state, preparer).await?;
             let layout = metadata
                 .borrow_and_update()
@@ -75,11 +75,11 @@ impl Offering {
 
             let gpus = state.ready().into_iter().flat_map(|node| &node.inventory.gpus);
             let contested = gpus.filter_map(|gpu| {
-                let rivalry = others.device_plugins.rivalry(gpu)?;
-                Some(format!("{} is not offered: {rivalry}. Take the device plugin off this node, label the node {DEVICE_PLUGIN}=false, and let its pods end", gpu_name(gpu)))
+                let conflict = others.device_plugins.conflict(gpu)?;
+                Some(format!("{} is not offered: {conflict}. Take the device plugin off this node, label the node {DEVICE_PLUGIN}=false, and let its pods end", gpu_name(gpu)))
             });
-            rivalries
-                .among(contested.collect())
+            conflicts
+                .new_among(contested.collect())
                 .for_each(|message| preparer.files.events.warn("DevicePluginRunning", message));
             drop(state);
 
@@ -88,7 +88,7 @@ impl Offering {
                 changed = metadata.changed() => changed?,
                 Ok(()) = faults.changed() => {}
                 Ok(()) = checks.changed() => {}
-                Ok(()) = wishes.changed() => {}
+                Ok(()) = overrides.changed() => {}
                 changed = self.change_from(&others, preparer) => changed?,
             }
         }
@@ -138,24 +138,26 @@ impl Offering {
     /// A GPU that does not answer stays in the pool only with a taint that says so.
     fn pool<'a>(
         &self,
-        node: &'a Node,
+        node: &'a NodeSnapshot,
         faults: &Faults,
         checked: &Checked,
         layout: &Layout,
         others: &Others,
     ) -> Pool {
-        let is_tainted_whole = |uuid: &str| faults.iter().any(|fault| fault.site == Site::whole(uuid));
+        let is_tainted_whole =
+            |uuid: &str| faults.iter().any(|fault| fault.location == DeviceLocation::whole(uuid));
         let tainted = node.unresponsive.iter().filter(|gpu| is_tainted_whole(&gpu.uuid));
         let mut gpus: Vec<_> = node.inventory.gpus.iter().chain(tainted).collect();
         sort_for_packing(&mut gpus, &others.held);
-        let usage = |gpu: &'a nvidia::Gpu| match others.device_plugins.rivalry(gpu) {
+        let usage = |gpu: &'a nvidia::Gpu| match others.device_plugins.conflict(gpu) {
             Some(_) => (gpu, Use::Withdrawn),
             None if !checked.covers(&gpu.uuid) && !is_tainted_whole(&gpu.uuid) => (gpu, Use::Withdrawn),
             None if node.unregistered.contains_key(&gpu.uuid) => (gpu, Use::Withdrawn),
             None => (gpu, self.policy.usage(layout, gpu)),
         };
-        let mut pool =
-            node.catalogue().pool(&Vec::from_iter(gpus.into_iter().map(usage)), |site| faults.taints(site));
+        let mut pool = node
+            .catalogue()
+            .pool(&Vec::from_iter(gpus.into_iter().map(usage)), |location| faults.taints(location));
         pool.retain(|device| {
             make_shareable(device, self.shares);
             true

@@ -9,9 +9,9 @@ use nvidia::Inventory;
 use super::finding::{Finding, failed, note, ok, or_ok, unchecked};
 use super::runtime::Runtimes;
 use crate::commands::local::Local;
+use crate::device_plugins::{self, Conflict, DevicePluginFinder};
 use crate::devices::gpu_name;
 use crate::host::Runtime;
-use crate::rivals::{self, Finder, Rivalry};
 
 const HOOK_DIRECTORIES: [&str; 3] =
     ["/usr/share/containers/oci/hooks.d", "/etc/containers/oci/hooks.d", "/run/containers/oci/hooks.d"];
@@ -19,9 +19,9 @@ const MAX_HOOK_BYTES: u64 = 64 << 10;
 const LEAK: &str = "so an image that sets NVIDIA_VISIBLE_DEVICES gets GPUs without a claim";
 
 pub fn device_plugin(local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Finding> {
-    let wishes = tokio::sync::watch::channel(Some(local.wishes.clone())).1;
-    let plugins = Finder::new(local.node, &local.directory, wishes).find();
-    if let Some(Rivalry::Unknown(cause)) = plugins.expected() {
+    let overrides = tokio::sync::watch::channel(Some(local.overrides.clone())).1;
+    let plugins = DevicePluginFinder::new(local.node, &local.directory, overrides).find();
+    if let Some(Conflict::Unknown(cause)) = plugins.expected() {
         return vec![unchecked(format!("cannot tell, since {cause}"))];
     }
     let (live, pods) =
@@ -48,8 +48,10 @@ pub fn device_plugin(local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Fi
         };
         return vec![failed(format!("a device plugin's GPUs are in use here: {users}"), fix)];
     };
-    let contested =
-        inventory.gpus.iter().filter_map(|gpu| Some(format!("{}: {}", gpu_name(gpu), plugins.rivalry(gpu)?)));
+    let contested = inventory
+        .gpus
+        .iter()
+        .filter_map(|gpu| Some(format!("{}: {}", gpu_name(gpu), plugins.conflict(gpu)?)));
     vec![match contested.collect::<Vec<_>>().join("\n") {
         none if none.is_empty() => {
             note("a device plugin has GPUs here, but none of those that this driver sees")
@@ -59,7 +61,7 @@ pub fn device_plugin(local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Fi
 }
 
 pub fn go_driver(local: &Local<'_>) -> Vec<Finding> {
-    vec![match rivals::go_driver(&local.directory) {
+    vec![match device_plugins::go_driver(&local.directory) {
         Ok(None) => ok("it does not run here"),
         Ok(Some(socket)) => failed(
             format!("the Go driver serves {}", socket.display()),

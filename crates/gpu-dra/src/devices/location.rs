@@ -4,7 +4,7 @@ use nvidia::Placement;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Site {
+pub struct DeviceLocation {
     /// Its GPU's UUID.
     pub gpu: String,
     /// `None` is all of it.
@@ -12,7 +12,7 @@ pub struct Site {
     pub placement: Option<Placement>,
 }
 
-impl Site {
+impl DeviceLocation {
     pub fn whole(gpu: &str) -> Self {
         Self { gpu: gpu.into(), placement: None }
     }

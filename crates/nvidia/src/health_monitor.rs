@@ -10,7 +10,7 @@ use crate::nvml::{Access, Session, Ticket};
 use crate::{Fabric, Gpu, Inventory, Nvml, NvmlError, Placement, RecoveryAction};
 
 /// This and the deadline of a query bound the time in which a hang is noticed.
-const PULSE_INTERVAL: Duration = Duration::from_secs(3);
+const PROBE_INTERVAL: Duration = Duration::from_secs(3);
 /// For all GPUs in turn. After that, each is asked on a thread of its own.
 const IN_TURN_LIMIT: Duration = Duration::from_millis(500);
 /// How long a round waits for a slow GPU. A later round collects its answer, so the others' XIDs are not held up.
@@ -27,7 +27,7 @@ const MAX_REGROUPINGS: usize = 32;
 
 /// What a watch has found. A GPU is named by its UUID.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Sign {
+pub enum HealthEvent {
     /// The driver reported an error.
     Xid {
         /// Where.
@@ -38,13 +38,13 @@ pub enum Sign {
         placement: Option<Placement>,
     },
     /// A GPU was asked something trivial. The answer has its recovery action, if the driver has one.
-    Pulse(String, Result<Option<RecoveryAction>, NvmlError>),
+    Probe(String, Result<Option<RecoveryAction>, NvmlError>),
     /// XIDs may go unnoticed, for this reason.
-    Deaf(String),
+    EventsUnavailable(String),
 }
 
 /// One watch. It has the driver open until it is dropped, and lets go of a GPU only while its MIG mode changes.
-pub struct Sentinel {
+pub struct HealthMonitor {
     session: Session,
     nvml: Nvml,
     library: PathBuf,
@@ -61,14 +61,14 @@ pub struct Sentinel {
     /// Whether a mode change needs the whole node, and the last signs are given.
     is_over: bool,
     /// Signs that are not yet reported.
-    early: Vec<Sign>,
-    next_pulse: Instant,
+    early: Vec<HealthEvent>,
+    next_probe: Instant,
     all_have_answered: bool,
     /// When a confirmation last went unanswered, and for how long none follows. That doubles, so that none pile up.
     unanswered: Option<(Instant, Duration)>,
 }
 
-impl Sentinel {
+impl HealthMonitor {
     /// Starts to watch GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
     pub fn start(nvml: &Nvml, library: &Path, gpus: &[Gpu]) -> Result<Self, NvmlError> {
         Self::begin(nvml, library, gpus.into(), Access::Watching, None)
@@ -81,7 +81,7 @@ impl Sentinel {
         nvml: &Nvml,
         library: &Path,
         gpus: &[Gpu],
-    ) -> (Vec<Sign>, Result<Self, NvmlError>) {
+    ) -> (Vec<HealthEvent>, Result<Self, NvmlError>) {
         let next = match Self::begin(nvml, library, gpus.into(), Access::Relieving, None) {
             Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {
                 self.without_switching(nvml, library, gpus.into())
@@ -101,7 +101,7 @@ impl Sentinel {
     ) -> Result<Self, NvmlError> {
         let (session, _) = Session::start(nvml, library, access)?;
         let limit = limit.unwrap_or(session.deadlines().query);
-        let mut sentinel = Self {
+        let mut monitor = Self {
             session,
             nvml: nvml.clone(),
             library: library.into(),
@@ -112,12 +112,12 @@ impl Sentinel {
             unlocated_at: BTreeMap::new(),
             is_over: false,
             early: Vec::new(),
-            next_pulse: Instant::now(),
+            next_probe: Instant::now(),
             all_have_answered: false,
             unanswered: None,
         };
-        sentinel.early = sentinel.ask_each(true, limit)?;
-        Ok(sentinel)
+        monitor.early = monitor.ask_each(true, limit)?;
+        Ok(monitor)
     }
 
     /// A watch on those of the GPUs that no mode change wants. This one keeps them awake meanwhile.
@@ -140,7 +140,7 @@ impl Sentinel {
         gpu.pci_address.is_some_and(|address| self.session.sees_a_switch_of(address))
     }
 
-    fn last_signs(&mut self) -> Vec<Sign> {
+    fn last_signs(&mut self) -> Vec<HealthEvent> {
         self.is_over = true;
         self.session.stop_making_way();
         let xids = self.xids(Duration::ZERO).unwrap_or_default();
@@ -148,7 +148,7 @@ impl Sentinel {
     }
 
     /// Returns within a few seconds. After an error the watch is over.
-    pub fn signs(&mut self) -> Result<Vec<Sign>, NvmlError> {
+    pub fn events(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
         if self.is_over {
             return Err(NvmlError::MadeWay);
         }
@@ -164,15 +164,15 @@ impl Sentinel {
                 next.into_iter().for_each(|next| *self = next);
                 Ok(last)
             }
-            signs => signs,
+            events => events,
         }
     }
 
-    fn round(&mut self) -> Result<Vec<Sign>, NvmlError> {
-        let until_pulse = self.next_pulse.saturating_duration_since(Instant::now());
-        match self.xids(if self.released.is_empty() { until_pulse } else { RETURN_INTERVAL }) {
+    fn round(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
+        let until_probe = self.next_probe.saturating_duration_since(Instant::now());
+        match self.xids(if self.released.is_empty() { until_probe } else { RETURN_INTERVAL }) {
             Ok(xids) => self.early.extend(xids),
-            Err(NvmlError::Refused(cause)) => self.early.push(Sign::Deaf(cause)),
+            Err(NvmlError::Refused(cause)) => self.early.push(HealthEvent::EventsUnavailable(cause)),
             Err(error) => return Err(error),
         }
         // Also after an XID, which may be a GPU's last word.
@@ -182,7 +182,7 @@ impl Sentinel {
             // The next call fails in the same way, and these signs are not lost.
             Err(_) => {}
         }
-        self.next_pulse = Instant::now() + PULSE_INTERVAL;
+        self.next_probe = Instant::now() + PROBE_INTERVAL;
         Ok(std::mem::take(&mut self.early))
     }
 
@@ -216,24 +216,24 @@ impl Sentinel {
         })
     }
 
-    fn pulses(&mut self) -> Result<Vec<Sign>, NvmlError> {
-        let requests = self.gpus.iter().map(|gpu| Request::Pulse { index: gpu.index }).collect();
+    fn pulses(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
+        let requests = self.gpus.iter().map(|gpu| Request::Probe { index: gpu.index }).collect();
         let in_turn = self.all_have_answered.then(|| self.session.ask_in_turn(requests, IN_TURN_LIMIT));
-        let signs: Vec<_> = match in_turn.flatten() {
+        let events: Vec<_> = match in_turn.flatten() {
             Some(answers) => self
                 .gpus
                 .iter()
                 .zip(answers)
-                .map(|(gpu, answer)| Sign::Pulse(gpu.uuid.clone(), answer))
+                .map(|(gpu, answer)| HealthEvent::Probe(gpu.uuid.clone(), answer))
                 .collect(),
             None => self.ask_each(false, ROUND_LIMIT)?,
         };
-        self.all_have_answered =
-            self.pending.is_empty() && signs.iter().all(|sign| matches!(sign, Sign::Pulse(_, Ok(_))));
-        Ok(signs)
+        self.all_have_answered = self.pending.is_empty()
+            && events.iter().all(|event| matches!(event, HealthEvent::Probe(_, Ok(_))));
+        Ok(events)
     }
 
-    fn xids(&mut self, wait: Duration) -> Result<Vec<Sign>, NvmlError> {
+    fn xids(&mut self, wait: Duration) -> Result<Vec<HealthEvent>, NvmlError> {
         self.listening.extend(self.session.send(vec![Request::Xids { wait }])?);
         let limit = wait + self.session.deadlines().query;
         self.session.wait(&Vec::from_iter(&self.listening), limit)?;
@@ -251,10 +251,10 @@ impl Sentinel {
     }
 
     /// An XID whose instance can't be found counts against the whole GPU.
-    fn trace(&mut self, xid: &XidFacts) -> Option<Sign> {
+    fn trace(&mut self, xid: &XidFacts) -> Option<HealthEvent> {
         let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?.uuid.clone();
         let placement = xid.instance_id.and_then(|id| self.locate(&gpu, id));
-        Some(Sign::Xid { gpu, code: xid.code, placement })
+        Some(HealthEvent::Xid { gpu, code: xid.code, placement })
     }
 
     /// Where a GPU instance is now, or else where it was when the watch began.
@@ -263,7 +263,7 @@ impl Sentinel {
         let request = Request::Locate { index: gpu.index, instance_id };
         let is_paused = self.unlocated_at.get(&gpu.index).is_some_and(|at| at.elapsed() < LOCATE_PAUSE);
         let is_answering = !is_paused && !self.pending.contains_key(&gpu.index);
-        let asked = is_answering.then(|| self.session.ask_briefly(request, PULSE_INTERVAL));
+        let asked = is_answering.then(|| self.session.ask_briefly(request, PROBE_INTERVAL));
         if let Some(None) = asked {
             self.unlocated_at.insert(gpu.index, Instant::now());
         }
@@ -273,18 +273,18 @@ impl Sentinel {
 
     /// Subscribes to each GPU or takes its pulse, unless it has a question already. One that is neither quick
     /// nor overdue gives no sign yet. This fails if the worker does, since that says nothing about any GPU.
-    fn ask_each(&mut self, subscribes: bool, limit: Duration) -> Result<Vec<Sign>, NvmlError> {
+    fn ask_each(&mut self, subscribes: bool, limit: Duration) -> Result<Vec<HealthEvent>, NvmlError> {
         let is_free = |index: &u32| {
             !self.pending.contains_key(index) && !self.session.is_stuck_on(&Which::Index(*index))
         };
         let indexes = Vec::from_iter(self.gpus.iter().map(|gpu| gpu.index).filter(is_free));
         let request =
-            |&index: &u32| if subscribes { Request::Subscribe { index } } else { Request::Pulse { index } };
+            |&index: &u32| if subscribes { Request::Subscribe { index } } else { Request::Probe { index } };
         let tickets = self.session.send(indexes.iter().map(request).collect())?;
         self.pending.extend(indexes.into_iter().zip(tickets.into_iter().map(|ticket| (ticket, subscribes))));
         self.session.wait(&Vec::from_iter(self.pending.values().map(|(ticket, _)| ticket)), limit)?;
 
-        let (deadline, mut signs) = (self.session.deadlines().query, Vec::new());
+        let (deadline, mut events) = (self.session.deadlines().query, Vec::new());
         for Gpu { uuid, index, .. } in &self.gpus {
             let (answer, is_subscription) = match self.pending.get(index) {
                 None => (Err(NvmlError::Hung(deadline)), subscribes),
@@ -297,11 +297,11 @@ impl Sentinel {
                     (None, _) => (Err(self.session.give_up(ticket, NvmlError::Hung(deadline))), subscribes),
                 },
             };
-            signs.extend(match is_subscription {
-                true => answer.err().map(|cause| Sign::Deaf(format!("{uuid}: {cause}"))),
-                false => Some(Sign::Pulse(uuid.clone(), answer)),
+            events.extend(match is_subscription {
+                true => answer.err().map(|cause| HealthEvent::EventsUnavailable(format!("{uuid}: {cause}"))),
+                false => Some(HealthEvent::Probe(uuid.clone(), answer)),
             });
         }
-        Ok(signs)
+        Ok(events)
     }
 }

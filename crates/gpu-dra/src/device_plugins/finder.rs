@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use driver_volume::Stamp;
 use tokio::sync::watch;
 
-use super::{DeviceId, DevicePlugins, Rivalry, parse_all};
+use super::{Conflict, DeviceId, DevicePlugins, parse_all};
 use crate::claims::replace;
 use crate::cli::NodeOptions;
 use crate::host::pod_logs::{LoggedPod, POD_LOGS, pods_in};
-use crate::wishes::Wishes;
+use crate::overrides::NodeOverrides;
 
 /// A kubelet with another root directory keeps its device plugins here all the same.
 const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
@@ -28,19 +28,23 @@ const COMPANIONS: [&str; 4] = ["validator", "feature-discovery", "mps-control", 
 /// A prepare that waits asks 20 times a second, and a search may read a file of every process.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
-pub struct Finder {
+pub struct DevicePluginFinder {
     node: NodeOptions,
     memory: PathBuf,
-    wishes: watch::Receiver<Option<Wishes>>,
+    overrides: watch::Receiver<Option<NodeOverrides>>,
     /// Since when neither its socket nor its pod has been seen, while the driver worked.
     away_since: Mutex<Option<Instant>>,
     latest: Mutex<Option<(Instant, Stamp, DevicePlugins)>>,
 }
 
-impl Finder {
-    pub fn new(node: &NodeOptions, plugin_directory: &Path, wishes: watch::Receiver<Option<Wishes>>) -> Self {
+impl DevicePluginFinder {
+    pub fn new(
+        node: &NodeOptions,
+        plugin_directory: &Path,
+        overrides: watch::Receiver<Option<NodeOverrides>>,
+    ) -> Self {
         let memory = plugin_directory.join("device-plugin.json");
-        Self { node: node.clone(), memory, wishes, away_since: Mutex::default(), latest: Mutex::default() }
+        Self { node: node.clone(), memory, overrides, away_since: Mutex::default(), latest: Mutex::default() }
     }
 
     /// Goes stale when a device plugin starts: that makes a pod's directory, a socket, and then a checkpoint.
@@ -71,7 +75,7 @@ impl Finder {
             Ok(found) => DevicePlugins { expected: self.expected(&found), ..found },
             Err(cause) => {
                 let cause = format!("the kubelet's device-plugins directory can't be listed: {cause}");
-                let expected = Some((Rivalry::Unknown(cause), parse_all(&[""; 0], &kernel)));
+                let expected = Some((Conflict::Unknown(cause), parse_all(&[""; 0], &kernel)));
                 DevicePlugins { expected, ..Default::default() }
             }
         };
@@ -80,22 +84,22 @@ impl Finder {
     }
 
     /// The GPUs that no live socket offers, and why they count all the same.
-    fn expected(&self, found: &DevicePlugins) -> Option<(Rivalry, BTreeSet<DeviceId>)> {
+    fn expected(&self, found: &DevicePlugins) -> Option<(Conflict, BTreeSet<DeviceId>)> {
         let known = self.known_ids(found);
         let mut ids = parse_all(&Vec::from_iter(known.iter().flatten()), &self.node.kernel());
         if !found.offered.is_empty() {
             // It has a socket for each resource, and those come and go one by one.
             ids.retain(|id| found.offered.values().all(|offered| !offered.contains(id)));
             let is_missing = known.is_some_and(|known| !known.is_empty()) && !ids.is_empty();
-            return is_missing.then_some((Rivalry::Away, ids));
+            return is_missing.then_some((Conflict::Away, ids));
         }
         let reason = match (self.pod(known.is_some()), &found.checkpoint_error) {
-            (Ok(Some(pod)), _) => Rivalry::Starting { pod },
+            (Ok(Some(pod)), _) => Conflict::Starting { pod },
             _ if known.is_none() => return None,
-            (Err(cause), _) => Rivalry::Unknown(format!("{POD_LOGS} can't be listed: {cause}")),
-            (_, Some(cause)) => Rivalry::Unknown(format!("the kubelet's checkpoint can't be read: {cause}")),
+            (Err(cause), _) => Conflict::Unknown(format!("{POD_LOGS} can't be listed: {cause}")),
+            (_, Some(cause)) => Conflict::Unknown(format!("the kubelet's checkpoint can't be read: {cause}")),
             _ if self.is_barred() => return None,
-            _ => Rivalry::Away,
+            _ => Conflict::Away,
         };
         Some((reason, ids))
     }
@@ -111,7 +115,7 @@ impl Finder {
     pub fn follow(&self, grace: Duration) -> DevicePlugins {
         let found = self.search();
         let mut away_since = self.away_since.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_away = found.expected() == Some(&Rivalry::Away);
+        let is_away = found.expected() == Some(&Conflict::Away);
         *away_since = is_away.then(|| away_since.unwrap_or_else(Instant::now));
         let live = (!found.offered.is_empty()).then(BTreeSet::new);
         let kept = if live.is_none() && found.expected.is_none() {
@@ -138,7 +142,7 @@ impl Finder {
     }
 
     fn is_barred(&self) -> bool {
-        self.wishes.borrow().as_ref().is_some_and(|wishes| wishes.bars_device_plugin)
+        self.overrides.borrow().as_ref().is_some_and(|overrides| overrides.bars_device_plugin)
     }
 
     /// A file that can't be read names no ID, and so any GPU.

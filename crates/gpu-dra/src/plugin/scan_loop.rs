@@ -7,45 +7,45 @@ use std::time::Instant;
 use nvidia::{Fabric, Inventory};
 use tokio::sync::watch;
 
-use super::pace::{Pace, SHORTEST_PAUSE};
+use super::rescan_schedule::{RescanSchedule, SHORTEST_PAUSE};
 use super::retention::Retention;
 use super::takeover::Takeover;
 use crate::Fatal;
 use crate::claims::ClaimFiles;
 use crate::devices::gpu_name;
 use crate::faults::Faults;
-use crate::news::News;
-use crate::node::{Look, Node, NodeState, Scanner};
+use crate::log_once::LogOnce;
+use crate::node::{NodeSnapshot, NodeState, Scan, Scanner};
+use crate::overrides::{self, NodeOverrides};
 use crate::runtime::{Vital, spawn_vital};
-use crate::wishes::{self, Wishes};
 
 /// A look during which a partition came or went is taken again, but steady churn must not hide the node.
-const MAX_DISCARDED_LOOKS: u32 = 2;
+const MAX_DISCARDED_SCANS: u32 = 2;
 /// So many scans in a row may fail, within about 7 s, while the last good one stands.
 const MAX_FAILED_SCANS: u32 = 3;
 
-pub struct Monitor {
+pub struct ScanLoop {
     pub scanner: Scanner,
     pub files: Arc<ClaimFiles>,
     pub retention: Arc<Retention>,
     pub takeover: Takeover,
-    pub wishes: watch::Receiver<Option<Wishes>>,
+    pub overrides: watch::Receiver<Option<NodeOverrides>>,
     pub faults: watch::Receiver<Faults>,
-    pub pace: Pace,
+    pub schedule: RescanSchedule,
 }
 
 /// What has been said already.
 #[derive(Default)]
 struct Reported {
-    warnings: News,
-    events: News,
-    unregistered: News,
+    warnings: LogOnce,
+    events: LogOnce,
+    unregistered: LogOnce,
     /// The warnings of the scan before.
     last_warnings: Vec<String>,
     had_gpus: bool,
 }
 
-impl Monitor {
+impl ScanLoop {
     /// The thread ends with the process.
     pub fn start(self) -> std::io::Result<watch::Receiver<NodeState>> {
         let (states, receiver) = watch::channel(NodeState::Unknown);
@@ -56,13 +56,13 @@ impl Monitor {
 
     /// What this process knows at once to be worth another look.
     fn calls(&self) -> mpsc::Receiver<()> {
-        let (mut wishes, mut faults, mut claims) =
-            (self.wishes.clone(), self.faults.clone(), self.files.ledger.own_changes());
+        let (mut overrides, mut faults, mut claims) =
+            (self.overrides.clone(), self.faults.clone(), self.files.ledger.own_changes());
         let (call, calls) = mpsc::sync_channel(1);
         spawn_vital("the monitor's calls", async move {
             loop {
                 tokio::select! {
-                    Ok(()) = wishes.changed() => {}
+                    Ok(()) = overrides.changed() => {}
                     Ok(()) = faults.changed() => {}
                     Ok(()) = claims.changed() => {}
                     else => return,
@@ -78,9 +78,9 @@ impl Monitor {
         let (mut reported, mut discarded, mut failed) = (Reported::default(), 0, 0);
         loop {
             let _answered = calls.try_recv();
-            let wishes = self.wishes.borrow().clone();
-            let Some(Wishes { maintenance: None, excluded, .. }) = wishes else {
-                if let Some(cause) = wishes.and_then(|wishes| wishes.maintenance) {
+            let overrides = self.overrides.borrow().clone();
+            let Some(NodeOverrides { maintenance: None, excluded, .. }) = overrides else {
+                if let Some(cause) = overrides.and_then(|overrides| overrides.maintenance) {
                     states.send_replace(NodeState::Maintenance(format!("it is in maintenance, by {cause}")));
                 }
                 match calls.recv() {
@@ -90,11 +90,11 @@ impl Monitor {
             };
             self.scanner.exclude(&excluded);
             let (begun, changes) = (Instant::now(), self.files.ledger.changes());
-            let Look { node, warnings, freshness } = self.scanner.look();
+            let Scan { node, warnings, freshness } = self.scanner.scan();
             let earlier = states.borrow().clone();
             let mut node = node.map_err(Fatal::from).and_then(|node| self.complete(node, earlier.ready()));
             if let Some(node) = node.as_mut().ok().filter(|_| self.files.ledger.changes() != changes) {
-                let Some(earlier) = earlier.ready().filter(|_| discarded >= MAX_DISCARDED_LOOKS) else {
+                let Some(earlier) = earlier.ready().filter(|_| discarded >= MAX_DISCARDED_SCANS) else {
                     discarded += 1;
                     continue;
                 };
@@ -103,9 +103,10 @@ impl Monitor {
             discarded = 0;
             let state = node.and_then(|node| self.adopt(node)).map_err(|cause| cause.to_string());
 
-            self.pace.note_look(begun, state.as_deref().ok(), &self.faults.borrow());
+            self.schedule.note_scan(begun, state.as_deref().ok(), &self.faults.borrow());
             failed = if state.is_ok() { 0 } else { failed + 1 };
-            let is_same_driver = |earlier: &Node| earlier.driver_load == self.files.kernel.driver_load();
+            let is_same_driver =
+                |earlier: &NodeSnapshot| earlier.driver_load == self.files.kernel.driver_load();
             match state {
                 Err(cause) if failed <= MAX_FAILED_SCANS && earlier.ready().is_some_and(is_same_driver) => {
                     tracing::warn!("a scan has failed, so the last one stands for now: {cause}");
@@ -118,7 +119,7 @@ impl Monitor {
             drop(earlier);
 
             std::thread::sleep(SHORTEST_PAUSE);
-            while let Some(pause) = self.pace.pause()
+            while let Some(pause) = self.schedule.pause()
                 && self.files.ledger.changes() == changes
                 && self.scanner.is_fresh(&freshness)
             {
@@ -132,7 +133,11 @@ impl Monitor {
     }
 
     /// Adds what the plugin knows besides.
-    fn complete(&self, mut node: Node, earlier: Option<&Node>) -> Result<Node, Fatal> {
+    fn complete(
+        &self,
+        mut node: NodeSnapshot,
+        earlier: Option<&NodeSnapshot>,
+    ) -> Result<NodeSnapshot, Fatal> {
         let earlier = earlier.filter(|earlier| {
             earlier.driver_load == node.driver_load && earlier.nvml.reaches_same_gpus(&node.nvml)
         });
@@ -146,20 +151,25 @@ impl Monitor {
         Ok(self.files.ledger.complete(node)?)
     }
 
-    fn adopt(&self, node: Node) -> Result<Arc<Node>, Fatal> {
-        tracing::debug!(gpus = node.inventory.gpus.len(), volume = node.volume.name(), "looked at the node");
+    fn adopt(&self, node: NodeSnapshot) -> Result<Arc<NodeSnapshot>, Fatal> {
+        tracing::debug!(gpus = node.inventory.gpus.len(), volume = node.volume.name(), "scanned the node");
         self.retention.revive(node.volume.name());
         let node = Arc::new(node);
         Ok(self.files.base.sync(&node).map(|()| node)?)
     }
 
-    fn report(&self, state: Result<&Node, &String>, mut warnings: Vec<String>, reported: &mut Reported) {
+    fn report(
+        &self,
+        state: Result<&NodeSnapshot, &String>,
+        mut warnings: Vec<String>,
+        reported: &mut Reported,
+    ) {
         let mut events = Vec::new();
         match state {
             // On most nodes of a cluster that is no news.
             Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is offered: {reason}")),
             Err(reason) => events.push(format!("no GPU is offered: {reason}")),
-            Ok(Node { inventory, holdings, unregistered, .. }) => {
+            Ok(NodeSnapshot { inventory, holdings, unregistered, .. }) => {
                 reported.had_gpus = true;
                 // A partition that is destroyed during a scan has lost its files, and the next scan lacks it too.
                 let last = std::mem::replace(&mut reported.last_warnings, warnings.clone());
@@ -173,34 +183,35 @@ impl Monitor {
                 let unschedulable = inventory.gpus.iter().filter_map(|gpu| {
                     Some(format!("{} is unschedulable: {}", gpu_name(gpu), unregistered.get(&gpu.uuid)?))
                 });
-                let news = reported.unregistered.among(unschedulable.collect());
-                news.for_each(|event| self.files.events.warn("FabricNotReady", event));
+                let unreported = reported.unregistered.new_among(unschedulable.collect());
+                unreported.for_each(|event| self.files.events.warn("FabricNotReady", event));
                 let renamed =
                     |gpu| format!("{gpu} is not offered while a claim holds it under its earlier name");
                 warnings.extend(holdings.renamed.iter().map(renamed));
-                events.extend(self.scanner.stray_exclusions().iter().map(|entry| {
+                events.extend(self.scanner.unmatched_exclusions().iter().map(|entry| {
                     format!(
                         "{} has {entry:.80?}, which is the UUID or PCI address of no GPU here",
-                        wishes::EXCLUDE
+                        overrides::EXCLUDE
                     )
                 }));
             }
         }
-        reported.warnings.among(warnings).for_each(|warning| tracing::warn!("{warning}"));
-        reported.events.among(events).for_each(|event| self.files.events.warn("GpuNotOffered", event));
+        reported.warnings.new_among(warnings).for_each(|warning| tracing::warn!("{warning}"));
+        reported.events.new_among(events).for_each(|event| self.files.events.warn("GpuNotOffered", event));
     }
 }
 
 /// Until a quiet look, only an instance that was someone else's before counts as that.
-fn doubt_new_instances(node: &mut Node, earlier: &Node) {
-    let instances = |node: &Node| -> Vec<_> {
+fn doubt_new_instances(node: &mut NodeSnapshot, earlier: &NodeSnapshot) {
+    let instances = |node: &NodeSnapshot| -> Vec<_> {
         let of = |gpu: &nvidia::Gpu| {
             Vec::from_iter(gpu.mig.instances.iter().map(|i| (gpu.uuid.clone(), i.placement)))
         };
         node.inventory.gpus.iter().flat_map(of).collect()
     };
     let (before, now) = (instances(earlier), instances(node));
-    let doubtful =
-        now.into_iter().filter(|site| !before.contains(site) || earlier.holdings.made.contains(site));
+    let doubtful = now
+        .into_iter()
+        .filter(|location| !before.contains(location) || earlier.holdings.made.contains(location));
     node.holdings.made.extend(doubtful);
 }
