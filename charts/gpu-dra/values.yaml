@@ -1,81 +1,83 @@
-# A value that the Go driver's chart has too keeps its name and its meaning.
+# Values that also exist in the Go driver's chart have the same name and meaning here.
 
-# Where the host has the NVIDIA driver: /run/nvidia/driver with the GPU Operator,
-# /home/kubernetes/bin/nvidia on GKE.
+# The host directory under which the NVIDIA driver is installed. Use /run/nvidia/driver with the GPU Operator,
+# and /home/kubernetes/bin/nvidia on GKE.
 nvidiaDriverRoot: /
-# The host directory that holds the driver's `dev`. By default the driver's root if it has one, else /.
+# The host directory that contains the driver's `dev`. Defaults to the driver root if it has a `dev`, else to /.
 nvidiaDevRoot: ""
-# More directories inside the driver's root to search for its files.
+# More directories inside the driver root to search for the driver's files.
 driverSearchPath: []
-# Host daemons whose sockets containers get: persistenced, fabricmanager.
+# Host daemons whose sockets containers get: persistenced, fabricmanager. Every GPU pod can then command the daemon.
 hostSockets: []
-# Kernel modules whose device nodes containers get too: gdrcopy, and gds for GPUDirect Storage.
+# Kernel modules whose device nodes containers also get: gdrcopy, and gds for GPUDirect Storage.
 extraDeviceNodes: []
 
-# How the GPUs are to be partitioned. The node annotation gpu.nvidia.com/mig-layout overrides `layout`.
-# For partitions on demand, set featureGates.DynamicMIG instead.
+# The declared MIG layout. The node annotation gpu.nvidia.com/mig-layout overrides `layout` on a node.
+# To create partitions on demand instead, set featureGates.DynamicMIG.
 mig:
-  # One size for all GPUs, as many as fit:   1g.10gb
-  # Or a list for each, by minor or UUID:    {"0": [3g.40gb, 1g.10gb*4], "1": none}
+  # One profile for all GPUs, as many times as it fits:   1g.10gb
+  # Or a list for each GPU, by minor or UUID:             {"0": [3g.40gb, 1g.10gb*4], "1": none}
   layout:
-  # verify reports a GPU that differs. apply replaces its partitions, once it is idle.
+  # `verify` reports a GPU that differs from the layout. `apply` repartitions the GPU once it is idle.
   mode: verify
 
-# Lets claims from any namespace share a device, with the scheduler counting: `memory`, a number of
+# Lets claims from any namespace share a device. The value says what the scheduler counts: `memory`, a number of
 # shares, or `unlimited`. The cluster needs the feature gate DRAConsumableCapacity.
-# With featureGates.DynamicMIG, a GPU that can be partitioned is shared only from Kubernetes 1.36.2 on.
-# On 1.34 the slices begin with devices of the type `placeholder`, which can't be allocated.
+# With featureGates.DynamicMIG, a GPU that can be partitioned is shared only on Kubernetes 1.36.2 and later.
+# On Kubernetes 1.34, the ResourceSlices begin with devices of the type `placeholder`, which cannot be allocated.
 consumableShares: ""
 
-# Time-slicing needs no value. MPS needs a second DaemonSet, on the plugin's nodes, for its control daemons.
-# After an upgrade, each of those pods is replaced once its node has no MPS claim.
+# MPS adds a second DaemonSet on the plugin's nodes, which runs the control daemons. Time-slicing needs no value.
+# After an upgrade, the plugin replaces a node's MPS pod once the node has no MPS claim.
 mps:
-  # featureGates.MPSSupport=true means the same.
+  # featureGates.MPSSupport=true has the same effect.
   enabled: false
-  # Runs each claim that has part of a device under MPS, with limits from its share:
-  # "off", single-user (clients with another user ID wait) or multi-user (driver 570 or later).
+  # Runs each claim that has a fraction of a device under MPS, with limits that match the fraction:
+  # "off", single-user (clients with another user ID wait) or multi-user (needs driver 570 or later).
   forShares: "off"
-  # Lets claims of different namespaces have one daemon. They then have one /dev/shm too, and can read each
-  # other's data there. forShares needs it.
+  # Lets claims from different namespaces share an MPS daemon. The claims then share /dev/shm too, and can read
+  # each other's data there. forShares requires this value.
   shareAcrossNamespaces: false
-  # If empty, it requests 10m of CPU and 128Mi. NVIDIA's daemons and servers count towards this pod.
+  # If empty, the MPS pod requests 10m of CPU and 128Mi. NVIDIA's MPS daemons and servers run in this pod.
   resources: {}
 
-# For pods that ask for nvidia.com/gpu or nvidia.com/mig-<profile>, as they did with the device plugin.
-# It takes effect where the cluster has the feature gate DRAExtendedResource.
+# Serves pods that request nvidia.com/gpu or nvidia.com/mig-<profile>, as with the device plugin.
+# This works only if the cluster has the feature gate DRAExtendedResource.
 extendedResources:
   enabled: true
-  # Each gets a class <profile>.mig.nvidia.com. These are the A100's and the H100's; `nvidia-smi mig -lgip` lists a card's.
+  # Each profile gets the DeviceClass <profile>.mig.nvidia.com. The defaults cover the A100 and the H100.
+  # `nvidia-smi mig -lgip` lists a card's profiles.
   migProfiles: [1g.5gb, 1g.5gb+me, 1g.10gb, 1g.10gb+me, 1g.20gb, 2g.10gb, 2g.20gb, 3g.20gb, 3g.40gb, 4g.20gb, 4g.40gb, 7g.40gb, 7g.80gb]
 
 # featureGates.NVMLDeviceHealthCheck=false turns health checks off.
 health:
-  # The XIDs that take a device off offer. Any other only raises an Event, unless the driver then asks for
-  # a reset. Without a list these defaults hold, and `none` turns both off.
+  # The XIDs that make a device unschedulable. Any other XID only raises an Event, unless the NVIDIA driver then asks
+  # for a reset. A blank value selects these defaults. `none` ignores all XIDs and the driver's reset requests.
   xids: [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158]
 
-# IMEX channels for multi-node NVLink jobs: the controller, the class imex.nvidia.com and the nodes' clique labels.
+# IMEX channels for multi-node NVLink jobs. Adds the controller, the DeviceClass imex.nvidia.com and the nodes' clique labels.
 imex:
   enabled: false
 
 # What happens when a container opens a GPU, MIG capability or IMEX channel that it has not claimed.
 enforcement:
-  # "off", audit (it is reported) or enforce (it is denied and reported).
+  # "off", audit (report the open) or enforce (deny and report the open).
   mode: "off"
-  # Their pods may open every device: for monitoring and driver pods. This chart's own are exempt anyway.
+  # Pods in these namespaces may open every device. Use this for monitoring and driver pods.
+  # This chart's own pods are always exempt.
   exemptNamespaces: []
 
-# Keeps each plugin pod to its own node's ResourceSlices, claims and Node, which RBAC can't do. Without it the
-# plugin gets no right to replace MPS pods or to finish a migration.
+# Lets each plugin pod change only its own node's ResourceSlices, claims and Node, which RBAC cannot express.
+# Without the policy, the plugin gets no permission to replace MPS pods or to finish a migration.
 admissionPolicy:
   enabled: true
 
-# Where the Go driver has its MPS Deployments, each of which is deleted after its claim. Helm finds them
-# by itself, but `helm template` can't.
+# The namespace of the Go driver's MPS Deployments. The plugin deletes each Deployment after its claim ends.
+# Helm detects the namespace during an install or upgrade, but `helm template` cannot.
 goDriverNamespace: ""
 
 uninstall:
-  # How long the nodes have to clean up. Keep it below Helm's --timeout.
+  # How long an uninstall waits for the nodes to clean up. Keep this below Helm's --timeout.
   timeoutSeconds: 120
 
 # Objects for the Prometheus Operator, whose CRDs must be installed.
@@ -83,27 +85,27 @@ prometheus:
   podMonitor:
     enabled: false
     interval: 30s
-  # Alerts. They expect the PodMonitor's labels `job` and `node`.
+  # Alerting rules. The rules expect the labels `job` and `node`, which the PodMonitor adds.
   rules:
     enabled: false
-  # For both, so that your Prometheus selects them.
+  # Labels for the PodMonitor and the rules, so that your Prometheus selects them.
   labels: {}
 
-# `helm test` claims one device of this class, and runs nvidia-smi on it.
+# `helm test` claims a device of this class, and runs nvidia-smi on the device.
 test:
   deviceClassName: gpu.nvidia.com
-  # Any image with glibc. Defaults to the driver's.
+  # Any image with glibc. Defaults to the driver's image.
   image: ""
 
-# Simulated GPUs, to try the driver. A node that has a real NVIDIA driver is refused.
+# Simulated GPUs, for trying the driver. The simulator refuses to run on a node that has a real NVIDIA driver.
 simulation:
   enabled: false
   # a100, h100, gb200, l4 or a30.
   profile: h100
   gpus: 8
-  # Which GPUs NVLink joins: none, pairs or all. By default, as the card is sold.
+  # Which GPUs NVLink connects: none, pairs or all. Defaults to pairs for the a30, none for the l4, and all for the rest.
   nvlink: ""
-  # The Dockerfile's `simulator` target. The tag defaults to that of the driver's image.
+  # An image of the Dockerfile's `simulator` target. The tag defaults to the tag of the driver's image.
   image:
     repository: gpu-dra-sim
     tag: ""
@@ -126,39 +128,39 @@ serviceAccount:
   annotations: {}
 
 featureGates: {}
-# 5 adds the driver's debug lines, and 7 those of its libraries.
+# Level 5 adds the driver's debug lines. Level 7 adds the debug lines of its libraries.
 logVerbosity: 4
 
 kubeletPlugin:
-  # k0s has /var/lib/k0s/kubelet, and MicroK8s /var/snap/microk8s/common/var/lib/kubelet.
+  # k0s uses /var/lib/k0s/kubelet, and MicroK8s uses /var/snap/microk8s/common/var/lib/kubelet.
   kubeletRootDirectoryPath: /var/lib/kubelet
-  # These two default to plugins_registry and plugins in the kubelet's root.
+  # The next two paths default to plugins_registry and plugins in the kubelet's root directory.
   kubeletRegistrarDirectoryPath: ""
   kubeletPluginsDirectoryPath: ""
-  # For the library volumes and the hook. Pods in user namespaces must be able
-  # to reach it, which they can't inside the kubelet's directory.
+  # The host directory for the library volumes and the hook. Keep it outside the kubelet's directory,
+  # which pods in user namespaces cannot reach.
   volumeDirectoryPath: /var/lib/gpu-dra
   cdiDirectoryPath: /var/run/cdi
   # json or yaml.
   cdiFormat: json
-  # Offers also the GPUs that a live device plugin hands out. Two pods may then get the same one.
+  # Publishes GPUs even if a running device plugin also hands them out. Two pods may then get the same GPU.
   ignoreDevicePlugins: false
-  # Prepares claims even if containerd says that CDI is off. If it is, pods start without their GPUs.
+  # Prepares claims even if containerd reports that CDI is off. If CDI really is off, pods start without their GPUs.
   skipCdiCheck: false
-  # They put the pod in the host's PID namespace, to tell each pod's use of a shared GPU.
+  # With metrics on, the plugin joins the host's PID namespace, to measure each pod's use of a shared GPU.
   metrics:
     enabled: true
     gpuHttpEndpoint: ":8080"
     metricsPath: /metrics
-    # Only this port has the labels namespace, claim and pod, for a token that may get nodes/metrics.
+    # Only this port serves the labels namespace, claim and pod, and only to a token that may get nodes/metrics.
     tlsPort: 8443
-    # A Secret with tls.crt, tls.key and ca.crt, for the name <the chart's full name>-metrics. Without one, each
-    # plugin signs its own certificate.
+    # A Secret with tls.crt, tls.key and ca.crt, for the name <the chart's full name>-metrics. Without a Secret,
+    # each plugin creates a self-signed certificate.
     tlsSecret: ""
-    # Shows those labels to any pod instead, for scrapers that can't authenticate.
+    # Shows the labels namespace, claim and pod to any pod, and closes tlsPort. For scrapers that cannot authenticate.
     anonymousTenantLabels: false
 
-  # The plugin runs on every Linux node, and offers nothing where it finds no driver.
+  # The plugin runs on every Linux node. On a node without an NVIDIA driver, the plugin publishes no devices.
   nodeSelector:
     kubernetes.io/os: linux
   affinity: {}
@@ -169,10 +171,11 @@ kubeletPlugin:
   priorityClassName: system-node-critical
   podAnnotations: {}
   podSecurityContext: {}
-  # Replaces a pod that serves GPUs even by one that finds no driver, and lets maxUnavailable stop the old pod first.
+  # Replaces a plugin pod that serves GPUs even if the new pod finds no driver. Also lets maxUnavailable stop the
+  # old pod before the new pod starts.
   forceRollout: false
-  # The new pod registers before the old one stops, so the node is never without a plugin. A maxUnavailable
-  # becomes a maxSurge of that size.
+  # The new pod registers before the old pod stops, so the node is never without a plugin. The chart turns a
+  # maxUnavailable into a maxSurge of the same size.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -182,21 +185,21 @@ kubeletPlugin:
   containers:
     gpus:
       env: []
-      # If empty, it requests 50m of CPU and 128Mi. docs/performance.md has the reasons.
+      # If empty, the plugin requests 50m of CPU and 128Mi. docs/performance.md gives the reasons.
       resources: {}
       securityContext:
         privileged: true
         readOnlyRootFilesystem: true
-      # -1 turns the probes off, and with them the halt of a bad rollout.
+      # -1 turns the probes off. Without the probes, a bad rollout does not halt.
       healthcheckPort: 51516
 
-# Installed with imex.enabled.
+# The IMEX controller, which is installed only with imex.enabled.
 controller:
-  # More than one turns leader election on.
+  # Two or more replicas turn leader election on.
   replicas: 1
   leaderElection:
     enabled: false
-  # How long a pool outlasts its last node and its last claim.
+  # How long an IMEX pool stays published after its last node and its last claim are gone.
   poolLingerSeconds: 60
   nodeSelector:
     kubernetes.io/os: linux
@@ -205,5 +208,5 @@ controller:
   priorityClassName: ""
   podAnnotations: {}
   podSecurityContext: {}
-  # If empty, it requests 10m of CPU and 64Mi.
+  # If empty, the controller requests 10m of CPU and 64Mi.
   resources: {}
