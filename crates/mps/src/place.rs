@@ -22,7 +22,8 @@ pub(crate) struct Place(PathBuf);
 /// How the last start went.
 #[derive(Serialize, Deserialize)]
 struct Report {
-    /// The text of the wish that it is about.
+    /// The text of the spec that it is about. The plugin and the MPS pod may be of different releases.
+    #[serde(rename = "wish")]
     spec: String,
     failure: Option<String>,
 }
@@ -138,4 +139,19 @@ fn empty(directory: &Path) -> io::Result<()> {
             fs::remove_file(entry.path())
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_has_the_form_of_the_first_release() {
+        let directory = tempfile::tempdir().unwrap();
+        let place = Place::at(directory.path().into());
+        place.report("spec", Err("no device")).unwrap();
+        let written = fs::read_to_string(place.report_file()).unwrap();
+        assert_eq!(written, r#"{"wish":"spec","failure":"no device"}"#);
+        assert_eq!(place.outcome_of("spec").unwrap(), Some(Err("no device".into())));
+    }
 }
