@@ -1,8 +1,11 @@
-//! Flags of `gpu-dra controller`.
+//! Flags of `gpu-dra controller` and of Helm's hooks.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{ArgAction, Args};
+use clap::{ArgAction, Args, Subcommand};
+use model::DriverName;
+use process::Fatal;
 
 use super::logging::Logging;
 
@@ -10,11 +13,11 @@ use super::logging::Logging;
 pub struct ControllerOptions {
     /// A kubeconfig file [default: $KUBECONFIG, else the pod's service account]
     #[arg(long, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
+    kubeconfig: Option<PathBuf>,
     /// Take turns with other replicas, through a Lease
     #[arg(long, env = "LEADER_ELECTION_ENABLED", action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     #[arg(default_value_t = false, default_missing_value = "true")]
-    pub leader_election_enabled: bool,
+    leader_election_enabled: bool,
     /// The Lease's name
     #[arg(
         long,
@@ -22,7 +25,7 @@ pub struct ControllerOptions {
         default_value = "gpu-dra-controller",
         value_name = "NAME"
     )]
-    pub leader_election_lease_lock_name: String,
+    leader_election_lease_lock_name: String,
     /// The Lease's namespace
     #[arg(
         long,
@@ -30,14 +33,55 @@ pub struct ControllerOptions {
         default_value = "default",
         value_name = "NAME"
     )]
-    pub leader_election_lease_lock_namespace: String,
+    leader_election_lease_lock_namespace: String,
     /// This replica's name in the Lease [default: a random one]
     #[arg(long, env = "POD_NAME", value_name = "NAME")]
-    pub pod_name: Option<String>,
+    pod_name: Option<String>,
     /// Seconds for which a pool outlasts its last node and its last claim
     #[arg(long, env = "POOL_LINGER_TIME", default_value_t = 60, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=86400))]
-    pub pool_linger_time: u64,
+    pool_linger_time: u64,
     #[command(flatten)]
-    pub logging: Logging,
+    logging: Logging,
+}
+
+impl ControllerOptions {
+    pub fn run(self) -> Result<(), Fatal> {
+        self.logging.start();
+        let lease = controller::Lease {
+            namespace: self.leader_election_lease_lock_namespace,
+            name: self.leader_election_lease_lock_name,
+            identity: self.pod_name,
+        };
+        controller::run(controller::Settings {
+            driver: DriverName::GPU,
+            kubeconfig: self.kubeconfig,
+            linger: Duration::from_secs(self.pool_linger_time),
+            lease: self.leader_election_enabled.then_some(lease),
+        })
+    }
+}
+
+#[derive(Subcommand)]
+pub enum HelmHook {
+    /// Fails if the cluster would give a whole device to a request for part of one
+    CheckShares,
+    /// Cleans up the nodes and the cluster
+    Uninstall {
+        /// What the names of the release's objects start with
+        name: String,
+        /// How long the nodes have
+        seconds: u16,
+    },
+}
+
+impl HelmHook {
+    pub fn run(self) -> Result<(), Fatal> {
+        match self {
+            Self::CheckShares => controller::check_shares::run(DriverName::GPU),
+            Self::Uninstall { name, seconds } => {
+                controller::uninstall::run(DriverName::GPU, &name, Duration::from_secs(seconds.into()))
+            }
+        }
+    }
 }

@@ -1,25 +1,29 @@
 //! The command line. A flag that the Go driver has too keeps its name, variable and default.
 
+mod completions;
 mod controller;
 mod gates;
+mod inspect;
 mod logging;
-mod mig;
+mod mps;
 mod node;
 mod places;
 mod plugin;
+mod standalone;
+mod values;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-pub use controller::ControllerOptions;
-pub use logging::Logging;
-pub use mig::{LayoutMode, MigOptions};
-pub use node::{HostSocket, NodeOptions, absolute};
-pub use places::PlaceOptions;
-pub use plugin::{HealthOptions, MpsForShares, PluginOptions, Shares};
+use clap::{CommandFactory, FromArgMatches, Parser};
+use process::Fatal;
 
-use crate::commands::{cdi, completions, devices, doctor, helm_hooks, mps, status, validate, volume};
+use self::completions::CompletionsOptions;
+use self::controller::{ControllerOptions, HelmHook};
+use self::inspect::{DevicesOptions, DoctorOptions, StatusOptions, ValidateOptions};
+use self::mps::MpsOptions;
+use self::plugin::PluginOptions;
+use self::standalone::{CdiCommand, VolumeCommand};
 
 /// A Kubernetes DRA driver for NVIDIA GPUs.
 #[derive(Parser)]
@@ -30,17 +34,17 @@ pub enum Command {
     /// Publish IMEX channels for each NVLink clique of the cluster
     Controller(ControllerOptions),
     /// Run the MPS control daemons of this node's claims
-    Mps(mps::Options),
+    Mps(MpsOptions),
     /// Show this node's GPUs and partitions, with their links, health and holders
-    Devices(devices::Options),
+    Devices(DevicesOptions),
     /// Check this node and its cluster, and name the fix for each failure
-    Doctor(doctor::Options),
+    Doctor(DoctorOptions),
     /// Show who holds which GPUs across the cluster, what is free, and why claims wait
-    Status(status::Options),
+    Status(StatusOptions),
     /// Check the claims, device classes and configs in manifests, without a cluster
-    Validate(validate::Options),
+    Validate(ValidateOptions),
     /// Print a completion script for a shell
-    Completions(completions::Options),
+    Completions(CompletionsOptions),
     /// The library volume, for hosts without Kubernetes
     #[command(subcommand)]
     Volume(VolumeCommand),
@@ -51,7 +55,7 @@ pub enum Command {
     CleanNode(Box<PluginOptions>),
     /// What the chart's hooks run
     #[command(hide = true, subcommand)]
-    HelmHook(helm_hooks::Hook),
+    HelmHook(HelmHook),
     /// The child process that has NVML loaded
     #[command(hide = true)]
     NvmlWorker,
@@ -74,20 +78,25 @@ impl Command {
         }
         Self::from_arg_matches(&definition.get_matches()).unwrap_or_else(|error| error.exit())
     }
-}
 
-#[derive(Subcommand)]
-pub enum VolumeCommand {
-    /// Copy a driver's user space into a volume, and print the volume's path
-    Build(volume::BuildOptions),
-    /// Say whether an image asks for the driver, and print the variables with which it finds the volume
-    Env(volume::EnvOptions),
-}
-
-#[derive(Subcommand)]
-pub enum CdiCommand {
-    /// Build the volume, install the hook, and write a spec of kind nvidia.com/gpu
-    Generate(cdi::Options),
+    pub fn run(self) -> Result<(), Fatal> {
+        match self {
+            Self::Plugin(flags) => ::plugin::run(&flags.into_settings()?),
+            Self::Controller(flags) => flags.run(),
+            Self::Mps(flags) => flags.run(),
+            Self::Devices(flags) => flags.run(),
+            Self::Doctor(flags) => flags.run(),
+            Self::Status(flags) => flags.run(),
+            Self::Validate(flags) => flags.run(),
+            Self::Completions(flags) => completions::run(&flags, &Self::command()),
+            Self::Volume(command) => command.run(),
+            Self::Cdi(command) => command.run(),
+            Self::CleanNode(flags) => ::plugin::clean_node(&flags.into_settings()?),
+            Self::HelmHook(hook) => hook.run(),
+            Self::NvmlWorker => Ok(nvidia::serve_worker()?),
+            Self::InRoot { root, command } => Err(::node::exec_in_root(&root, &command).into()),
+        }
+    }
 }
 
 #[cfg(test)]

@@ -3,10 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use inspect::Installation;
+use model::DriverName;
+use node::Host;
+use store::Store;
 
 use super::gates::FeatureGates;
-use super::{NodeOptions, absolute};
-use crate::DRIVER_NAME;
+use super::values::absolute;
 
 const CHART_VOLUME_ROOT: &str = "/var/lib/gpu-dra";
 
@@ -21,19 +24,17 @@ pub struct PlaceOptions {
     volume_root: Option<PathBuf>,
     /// The plugin's gates, as in A=true,B=false
     #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
-    pub feature_gates: FeatureGates,
+    feature_gates: FeatureGates,
 }
 
 impl PlaceOptions {
-    pub fn plugin_directory(&self) -> PathBuf {
-        self.kubelet_plugins_directory_path.join(DRIVER_NAME)
-    }
-
-    pub fn volume_root(&self, node: &NodeOptions) -> PathBuf {
-        let own = || Some(self.plugin_directory()).filter(|directory| directory.join("volumes").is_dir());
-        self.volume_root
-            .clone()
+    pub fn on(self, host: Host) -> Installation {
+        let store = Store::new(&self.kubelet_plugins_directory_path, DriverName::GPU);
+        let own = || Some(store.directory.clone()).filter(|directory| directory.join("volumes").is_dir());
+        let volume_root = self
+            .volume_root
             .or_else(own)
-            .unwrap_or_else(|| node.through_host_root(Path::new(CHART_VOLUME_ROOT)))
+            .unwrap_or_else(|| host.through_host_root(Path::new(CHART_VOLUME_ROOT)));
+        Installation { host, store, volume_root, checks_health: self.feature_gates.health_check() }
     }
 }

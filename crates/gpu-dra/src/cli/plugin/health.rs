@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::Args;
-
-use crate::faults::{DEFAULT_XIDS, RECOVERY_ACTION_CHANGED};
+use model::faults::{DEFAULT_XIDS, RECOVERY_ACTION_CHANGED};
+use plugin::HealthSettings;
 
 #[derive(Args, Clone, Debug)]
 pub struct HealthOptions {
@@ -18,21 +18,15 @@ pub struct HealthOptions {
     additional_xids_to_ignore: Xids,
     /// The kernel's log
     #[arg(long, env = "KMSG_PATH", default_value = "/dev/kmsg", value_name = "FILE")]
-    pub kmsg_path: PathBuf,
+    kmsg_path: PathBuf,
 }
 
-impl HealthOptions {
-    pub fn xids(&self) -> BTreeSet<u64> {
-        let listed = self.unhealthy_xids.0.clone().unwrap_or(DEFAULT_XIDS.into());
-        listed.into_iter().filter(|xid| !self.ignores(*xid)).collect()
-    }
-
-    pub fn follows_recovery_action(&self) -> bool {
-        !self.xids().is_empty() && !self.ignores(RECOVERY_ACTION_CHANGED)
-    }
-
-    fn ignores(&self, xid: u64) -> bool {
-        self.additional_xids_to_ignore.0.as_ref().is_some_and(|ignored| ignored.contains(&xid))
+impl From<HealthOptions> for HealthSettings {
+    fn from(flags: HealthOptions) -> Self {
+        let ignored = flags.additional_xids_to_ignore.0.unwrap_or_default();
+        let xids = &flags.unhealthy_xids.0.unwrap_or(DEFAULT_XIDS.into()) - &ignored;
+        let follows_recovery_action = !xids.is_empty() && !ignored.contains(&RECOVERY_ACTION_CHANGED);
+        Self { xids, follows_recovery_action, kmsg_path: flags.kmsg_path }
     }
 }
 

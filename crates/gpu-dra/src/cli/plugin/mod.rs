@@ -3,37 +3,43 @@
 mod enforcement;
 mod health;
 mod metrics;
+mod mig;
 mod sharing;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
+use model::DriverName;
+use model::devices::{MpsForShares, Shares};
+use plugin::{MpsDaemonSet, Policy, Settings};
+use process::Fatal;
+use store::Store;
 
 use self::enforcement::EnforcementOptions;
-pub use self::health::HealthOptions;
+use self::health::HealthOptions;
 use self::metrics::MetricsOptions;
+use self::mig::MigOptions;
 use self::sharing::SharingOptions;
-pub use self::sharing::{MpsForShares, Shares};
 use super::gates::FeatureGates;
 use super::logging::Logging;
-use super::node::absolute;
-use super::{MigOptions, NodeOptions};
-use crate::DRIVER_NAME;
+use super::node::NodeOptions;
+use super::values::absolute;
 
 #[derive(Args, Debug)]
 pub struct PluginOptions {
     /// This node's name in the cluster
     #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = node_name)]
-    pub node_name: String,
+    node_name: String,
     #[command(flatten)]
-    pub node: NodeOptions,
+    node: NodeOptions,
     /// A kubeconfig file [default: $KUBECONFIG, else the pod's service account]
     #[arg(long, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
+    kubeconfig: Option<PathBuf>,
     /// Where the kubelet looks for plugins
     #[arg(long, env = "KUBELET_REGISTRAR_DIRECTORY_PATH", value_name = "DIR", value_parser = absolute)]
     #[arg(default_value = "/var/lib/kubelet/plugins_registry")]
-    pub kubelet_registrar_directory_path: PathBuf,
+    kubelet_registrar_directory_path: PathBuf,
     /// The parent of the plugin's own directory
     #[arg(long, env = "KUBELET_PLUGINS_DIRECTORY_PATH", value_name = "DIR", value_parser = absolute)]
     #[arg(default_value = "/var/lib/kubelet/plugins")]
@@ -43,10 +49,10 @@ pub struct PluginOptions {
     volume_root: Option<PathBuf>,
     /// Where the container runtime reads CDI specs
     #[arg(long, env = "CDI_ROOT", default_value = "/etc/cdi", value_name = "DIR")]
-    pub cdi_root: PathBuf,
+    cdi_root: PathBuf,
     /// json or yaml
     #[arg(long, env = "CDI_FORMAT", default_value = "json", value_name = "FORMAT")]
-    pub cdi_format: cdi::Format,
+    cdi_format: cdi::Format,
     /// The port of the gRPC probes: -1 for none, 0 for any
     #[arg(long, env = "HEALTHCHECK_PORT", default_value_t = -1, allow_negative_numbers = true, value_name = "PORT")]
     #[arg(value_parser = clap::value_parser!(i32).range(..=65535))]
@@ -54,54 +60,54 @@ pub struct PluginOptions {
     /// Seconds for which a prepare waits for an unreachable API server
     #[arg(long, env = "KUBE_API_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=40))]
-    pub kube_api_timeout: u64,
+    kube_api_timeout: u64,
     /// Seconds for which a prepare waits for a device that is still held, or unhealthy
     #[arg(long, env = "DEVICE_WAIT_TIME", default_value_t = 35, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(..=40))]
-    pub device_wait_time: u64,
+    device_wait_time: u64,
     #[command(flatten)]
-    pub metrics: MetricsOptions,
+    metrics: MetricsOptions,
     /// Register even without a driver that works, while the earlier pod of a rollout still serves GPUs
     #[arg(long, env = "FORCE_ROLLOUT")]
-    pub force_rollout: bool,
+    force_rollout: bool,
     /// The DaemonSet whose pod on this node is replaced when it is outdated and has no client
     #[arg(long, env = "MPS_DAEMONSET", value_name = "NAMESPACE/NAME", value_parser = namespaced_name)]
-    pub mps_daemonset: Option<(String, String)>,
+    mps_daemonset: Option<(String, String)>,
     /// It is replaced only while that DaemonSet's pods have this annotation checksum/mps-pod
     #[arg(long, env = "MPS_POD_CHECKSUM", default_value = "", value_name = "TEXT")]
-    pub mps_pod_checksum: String,
+    mps_pod_checksum: String,
     /// Take a device plugin's resources out of the Node's status once it has gone
     #[arg(long, env = "REMOVE_DEVICE_PLUGIN_RESOURCES")]
-    pub remove_device_plugin_resources: bool,
+    remove_device_plugin_resources: bool,
     /// Where to delete the Go driver's MPS Deployments of this node, once their claims have ended
     #[arg(long, env = "GO_DRIVER_NAMESPACES", value_delimiter = ',', value_name = "LIST")]
-    pub go_driver_namespaces: Vec<String>,
+    go_driver_namespaces: Vec<String>,
     /// The Go driver's gates, as in A=true,B=false
     #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
-    pub feature_gates: FeatureGates,
+    feature_gates: FeatureGates,
     /// Offer also the GPUs that a device plugin hands out. Two pods may then get the same one
     #[arg(long, env = "IGNORE_DEVICE_PLUGINS")]
-    pub ignore_device_plugins: bool,
+    ignore_device_plugins: bool,
     /// Seconds for which a device plugin must be away before it counts as gone for good
     #[arg(long, env = "DEVICE_PLUGIN_GRACE_TIME", default_value_t = 300, value_name = "SECONDS")]
-    pub device_plugin_grace_time: u32,
+    device_plugin_grace_time: u32,
     /// Prepare claims even if containerd says that CDI is off
     #[arg(long, env = "SKIP_CDI_CHECK")]
-    pub skip_cdi_check: bool,
+    skip_cdi_check: bool,
     /// Label the node with its NVLink clique, if it has one
     #[arg(long, env = "GPU_CLIQUE_LABEL_ENABLED", action = clap::ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     #[arg(default_value_t = true, default_missing_value = "true")]
-    pub gpu_clique_label_enabled: bool,
+    gpu_clique_label_enabled: bool,
     #[command(flatten)]
-    pub mig: MigOptions,
+    mig: MigOptions,
     #[command(flatten)]
-    pub health: HealthOptions,
+    health: HealthOptions,
     #[command(flatten)]
-    pub sharing: SharingOptions,
+    sharing: SharingOptions,
     #[command(flatten)]
-    pub enforcement: EnforcementOptions,
+    enforcement: EnforcementOptions,
     #[command(flatten)]
-    pub logging: Logging,
+    logging: Logging,
     /// Flags of the Go driver that change nothing here.
     #[arg(long = "namespace", hide = true, action = clap::ArgAction::Append, aliases = [
         "kube-api-qps", "kube-api-burst", "image-name", "image-pull-secrets", "image-pull-policy",
@@ -111,25 +117,53 @@ pub struct PluginOptions {
 }
 
 impl PluginOptions {
-    pub fn plugin_directory(&self) -> PathBuf {
-        self.kubelet_plugins_directory_path.join(DRIVER_NAME)
-    }
-
-    /// The file in which the kubelet keeps its claims, on the host.
-    pub fn kubelet_state(&self) -> PathBuf {
-        self.kubelet_plugins_directory_path.with_file_name("dra_manager_state")
-    }
-
-    pub fn volume_root(&self) -> PathBuf {
-        self.volume_root.clone().unwrap_or_else(|| self.plugin_directory())
-    }
-
-    pub fn shares(&self) -> Shares {
-        if self.feature_gates.consumable_shares() { self.sharing.consumable_shares } else { Shares::Disabled }
-    }
-
-    pub fn probe_port(&self) -> Option<u16> {
-        self.healthcheck_port.try_into().ok()
+    /// Starts the logger too, so that a gate without a feature can be reported.
+    pub fn into_settings(self) -> Result<Settings, Fatal> {
+        self.logging.start();
+        let (gates, sharing) = (self.feature_gates, self.sharing);
+        for gate in gates.unsupported() {
+            tracing::warn!("the feature gate {gate} is on, but this release lacks that feature");
+        }
+        if sharing.mps_for_shares != MpsForShares::Off && !gates.mps() {
+            return Err("--mps-for-shares needs the feature gate MPSSupport=true".into());
+        }
+        let store = Store::new(&self.kubelet_plugins_directory_path, DriverName::GPU);
+        let mps_daemon_set =
+            |(namespace, name)| MpsDaemonSet { namespace, name, checksum: self.mps_pod_checksum };
+        Ok(Settings {
+            node_name: self.node_name,
+            host: self.node.into(),
+            kubeconfig: self.kubeconfig,
+            registry_directory: self.kubelet_registrar_directory_path,
+            kubelet_state: self.kubelet_plugins_directory_path.with_file_name("dra_manager_state"),
+            volume_root: self.volume_root.unwrap_or_else(|| store.directory.clone()),
+            store,
+            specs: cdi::SpecDir::new(&self.cdi_root, self.cdi_format),
+            probe_port: self.healthcheck_port.try_into().ok(),
+            api_timeout: Duration::from_secs(self.kube_api_timeout),
+            device_wait_time: Duration::from_secs(self.device_wait_time),
+            policy: Policy {
+                on_demand: gates.dynamic_mig(),
+                allows_time_slicing: gates.time_slicing(),
+                allows_mps: gates.mps(),
+                shares: if gates.consumable_shares() { sharing.consumable_shares } else { Shares::Disabled },
+                mps_for_shares: sharing.mps_for_shares,
+                mps_across_namespaces: sharing.mps_share_across_namespaces,
+            },
+            mig_layout: self.mig.into(),
+            health: gates.health_check().then(|| self.health.into()),
+            metrics: self.metrics.into(),
+            enforcement: self.enforcement.mode(),
+            exempt_namespaces: self.enforcement.exempt_namespaces,
+            checks_cdi: !self.skip_cdi_check,
+            labels_clique: self.gpu_clique_label_enabled,
+            forces_rollout: self.force_rollout,
+            mps_daemon_set: self.mps_daemonset.map(mps_daemon_set),
+            ignores_device_plugins: self.ignore_device_plugins,
+            device_plugin_grace: Duration::from_secs(self.device_plugin_grace_time.into()),
+            removes_device_plugin_resources: self.remove_device_plugin_resources,
+            go_driver_namespaces: self.go_driver_namespaces,
+        })
     }
 }
 

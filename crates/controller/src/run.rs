@@ -1,0 +1,75 @@
+//! `gpu-dra controller`: publishes a pool of IMEX channels for each NVLink clique.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kube::Client;
+use kube_lease_manager::LeaseManagerBuilder;
+use model::DriverName;
+use process::Fatal;
+use tokio::sync::watch;
+
+use crate::reconciler;
+
+const LEASE_SECONDS: u64 = 15;
+/// How long before its end the lease is renewed.
+const RENEWAL_SECONDS: u64 = 5;
+const RELEASE_LIMIT: Duration = Duration::from_secs(5);
+
+pub struct Settings {
+    pub driver: DriverName,
+    pub kubeconfig: Option<PathBuf>,
+    /// How long a pool outlasts its last node and its last claim.
+    pub linger: Duration,
+    /// `None` without leader election.
+    pub lease: Option<Lease>,
+}
+
+pub struct Lease {
+    pub namespace: String,
+    pub name: String,
+    /// This replica's name. Without one, it gets a random name.
+    pub identity: Option<String>,
+}
+
+pub fn run(Settings { driver, kubeconfig, linger, lease }: Settings) -> Result<(), Fatal> {
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
+    process::run(async |stop| {
+        let client = process::cluster::connect(kubeconfig.as_deref()).await?;
+        let Some(Lease { namespace, name, identity }) = lease else {
+            return stop.or_failure_of(reconciler::run(client, driver, linger)).await;
+        };
+
+        let mut lease = LeaseManagerBuilder::new(client.clone(), &name)
+            .with_namespace(&namespace)
+            .with_duration(LEASE_SECONDS)
+            .with_grace(RENEWAL_SECONDS);
+        if let Some(name) = &identity {
+            lease = lease.with_identity(name);
+        }
+        let (is_leader, election) =
+            lease.build().await.map_err(|cause| format!("cannot use the Lease: {cause}"))?.watch().await;
+        let outcome = stop.or_failure_of(lead_when_elected(is_leader, client, driver, linger)).await;
+        // With its receiver gone, the election gives the lease up.
+        let _ = tokio::time::timeout(RELEASE_LIMIT, election).await;
+        outcome
+    })
+}
+
+async fn lead_when_elected(
+    mut is_leader: watch::Receiver<bool>,
+    client: Client,
+    driver: DriverName,
+    linger: Duration,
+) -> Result<Infallible, Fatal> {
+    loop {
+        is_leader.wait_for(|is_leader| *is_leader).await?;
+        tracing::info!("this replica now leads");
+        tokio::select! {
+            failure = reconciler::run(client.clone(), driver, linger) => return failure,
+            lost = is_leader.wait_for(|is_leader| !is_leader) => lost.map(drop)?,
+        }
+        tracing::info!("another replica now leads");
+    }
+}

@@ -1,0 +1,217 @@
+//! The pre-delete hook. It has the plugin's DaemonSet run `clean-node` in the plugin's place, which reaches the
+//! same nodes with the same mounts. A plugin that is only told to stop cleans up nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceSlice};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use kubelet_plugin::{Claims, Events, describe};
+use model::DriverName;
+use process::Fatal;
+use process::cluster::{Mirror, mirror};
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+/// On the DaemonSet, since Helm takes no new values at an uninstall.
+const FORCE: &str = "gpu.nvidia.com/force-uninstall";
+const PLUGIN_CONTAINER: &str = "gpus";
+const CLEAN_COMMAND: &str = "clean-node";
+/// A claim stays reserved for a moment after its pod has gone.
+const RELEASE_LIMIT: Duration = Duration::from_secs(5);
+const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(500);
+/// Of the pods in a message, and of the nodes that get an Event.
+const MAX_NAMED: usize = 50;
+
+/// By node.
+type Outcomes = BTreeMap<String, Result<String, String>>;
+
+/// A pod of the driver's namespace.
+#[derive(PartialEq)]
+struct NodePod {
+    owner_uid: String,
+    node: String,
+    /// `Ok` once the node is clean, with what had to stay. `Err` says why it is not.
+    outcome: Result<String, String>,
+}
+
+/// The names of the release's objects start with `name`. The nodes have `limit` to clean up.
+pub fn run(driver: DriverName, name: &str, limit: Duration) -> Result<(), Fatal> {
+    process::run(async |stop| stop.or_outcome_of(uninstall(driver, name, limit)).await.ok_or("stopped")?)
+}
+
+async fn uninstall(driver: DriverName, name: &str, limit: Duration) -> Result<(), Fatal> {
+    let client = process::cluster::connect(None).await?;
+    let sets = Api::<DaemonSet>::default_namespaced(client.clone());
+    let plugin =
+        sets.get_opt(&format!("{name}-kubelet-plugin")).await.map_err(failed("read the DaemonSet"))?;
+    // Without it, as after a failed install, no node can be reached.
+    let Some(plugin) = plugin else { return Ok(()) };
+    let mut pods = mirror(Api::default_namespaced(client.clone()), "", NodePod::of);
+    timeout(REQUEST_LIMIT, pods.wait_for(Option::is_some))
+        .await
+        .or(Err("cannot list the plugin's pods"))??;
+    let mut nodes = BTreeMap::new();
+    note_outcomes(&mut nodes, &mut pods, &plugin);
+    if plugin.annotations().get(FORCE).is_none_or(|value| !value.trim().eq_ignore_ascii_case("true")) {
+        refuse_while_claims_are_held(&client, driver, &plugin, &nodes).await?;
+    }
+
+    let deadline = Instant::now() + limit;
+    let (controllers, controller) =
+        (Api::<Deployment>::default_namespaced(client.clone()), format!("{name}-controller"));
+    unless_gone(controllers.delete(&controller, &DeleteParams::foreground()).await)
+        .map_err(failed("stop the controller"))?;
+    unless_gone(sets.delete(&format!("{name}-mps"), &DeleteParams::default()).await)
+        .map_err(failed("stop the MPS pods"))?;
+    let patch = Patch::Merge(cleaning(&plugin)?);
+    sets.patch(&plugin.name_any(), &PatchParams::default(), &patch)
+        .await
+        .map_err(failed("start the clean-up"))?;
+    while nodes.values().any(Result::is_err) && timeout_at(deadline, pods.changed()).await.is_ok() {
+        note_outcomes(&mut nodes, &mut pods, &plugin);
+    }
+
+    // It would publish its pools again.
+    while Instant::now() < deadline
+        && controllers.get_opt(&controller).await.map_err(failed("read the controller"))?.is_some()
+    {
+        sleep(POLL).await;
+    }
+    // A kubelet deletes its own node's slices. Those of other nodes may be the Go driver's.
+    let (slices, own) = (
+        Api::<ResourceSlice>::all(client.clone()),
+        ListParams::default().fields(&format!("spec.driver={driver},spec.nodeName=")),
+    );
+    slices
+        .delete_collection(&DeleteParams::default(), &own)
+        .await
+        .map_err(failed("delete the IMEX pools"))?;
+    report(&client, driver, nodes).await;
+    Ok(())
+}
+
+async fn refuse_while_claims_are_held(
+    client: &Client,
+    driver: DriverName,
+    plugin: &DaemonSet,
+    nodes: &Outcomes,
+) -> Result<(), Fatal> {
+    let (claims, deadline) = (Claims::new(client.clone(), REQUEST_LIMIT), Instant::now() + RELEASE_LIMIT);
+    // The Go driver may serve other nodes under the same name.
+    let is_ours = |result: &DeviceRequestAllocationResult| {
+        result.driver == driver.0
+            && (nodes.contains_key(&result.pool) || result.device.starts_with("imex-channel-"))
+    };
+    loop {
+        let users =
+            claims.users_of(is_ours).await.map_err(|cause| format!("cannot list the claims: {cause}"))?;
+        let users = Vec::from_iter(BTreeSet::from_iter(users));
+        if users.is_empty() {
+            return Ok(());
+        } else if Instant::now() >= deadline {
+            let more = Some(users.len().saturating_sub(MAX_NAMED)).filter(|more| *more > 0);
+            return Err(format!(
+                "nothing was uninstalled, since these pods hold claims and could not finish terminating without the \
+                 plugin: {}{}. Delete them and uninstall again. To uninstall under them, first run: kubectl -n {} \
+                 annotate daemonset {} {FORCE}=true",
+                users[..users.len().min(MAX_NAMED)].join(", "),
+                more.map(|more| format!(" and {more} more")).unwrap_or_default(),
+                client.default_namespace(),
+                plugin.name_any(),
+            )
+            .into());
+        }
+        sleep(2 * POLL).await;
+    }
+}
+
+/// The change that has every node stop its plugin at once, and then clean up.
+fn cleaning(plugin: &DaemonSet) -> Result<serde_json::Value, Fatal> {
+    let mut containers =
+        plugin.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
+    let own = containers
+        .find(|container| container.name == PLUGIN_CONTAINER)
+        .ok_or("the DaemonSet has no plugin container")?;
+    let cleaner = Container {
+        args: Some(vec![CLEAN_COMMAND.into()]),
+        startup_probe: None,
+        liveness_probe: None,
+        readiness_probe: None,
+        ..own.clone()
+    };
+    let pod = json!({"containers": [cleaner]});
+    let strategy =
+        json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "100%"}});
+    Ok(json!({"spec": {"updateStrategy": strategy, "template": {"spec": pod}}}))
+}
+
+/// A node stays in the list while it has no pod, between the old one's end and the new one's start.
+fn note_outcomes(nodes: &mut Outcomes, pods: &mut Mirror<NodePod>, plugin: &DaemonSet) {
+    for pod in pods.borrow_and_update().iter().flat_map(BTreeMap::values) {
+        if Some(&pod.owner_uid) == plugin.metadata.uid.as_ref()
+            && !nodes.get(&pod.node).is_some_and(Result::is_ok)
+        {
+            nodes.insert(pod.node.clone(), pod.outcome.clone());
+        }
+    }
+}
+
+async fn report(client: &Client, driver: DriverName, nodes: Outcomes) {
+    let (count, mut unclean) = (nodes.len(), Vec::new());
+    for (node, outcome) in nodes {
+        match outcome {
+            Ok(kept) if kept.is_empty() => {}
+            Ok(kept) => unclean.push((node, format!("was cleaned up in part: {kept}"))),
+            Err(cause) => unclean.push((node, format!("was not cleaned up: {cause}"))),
+        }
+    }
+    println!("{} of {count} nodes are clean", count - unclean.len());
+    unclean.iter().for_each(|(node, fate)| println!("node {node} {fate}"));
+    let tell = async |(node, fate): &(String, String)| {
+        let events = Events::start(client, driver.0, node);
+        events.warn("NotCleanedUp", &format!("gpu-dra was uninstalled, but this node {fate}"));
+        events.flush().await;
+    };
+    futures::future::join_all(unclean.iter().take(MAX_NAMED).map(tell)).await;
+}
+
+impl NodePod {
+    fn of(pod: Pod) -> Option<Self> {
+        let mut arguments =
+            pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|own| &own.args).flatten();
+        let is_cleaner = arguments.any(|argument| argument == CLEAN_COMMAND);
+        // The kubelet starts it again and again, and keeps the last end.
+        let statuses = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+        let states = statuses
+            .filter(|status| is_cleaner && status.name == PLUGIN_CONTAINER)
+            .flat_map(|status| [&status.state, &status.last_state]);
+        let ended = states.flatten().find_map(|state| state.terminated.as_ref());
+        let outcome =
+            match ended.map(|ended| (ended.exit_code, ended.message.as_deref().unwrap_or_default().trim())) {
+                Some((0, kept)) => Ok(kept.into()),
+                Some((_, failure)) => Err(failure.into()),
+                None => Err("it could not be reached in time".into()),
+            };
+        Some(Self {
+            owner_uid: pod.owner_references().first()?.uid.clone(),
+            node: pod.spec?.node_name?,
+            outcome,
+        })
+    }
+}
+
+fn unless_gone<T>(outcome: kube::Result<T>) -> kube::Result<()> {
+    match outcome {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+        other => other.map(drop),
+    }
+}
+
+fn failed(step: &str) -> impl FnOnce(kube::Error) -> String {
+    move |error| format!("cannot {step}: {}", describe(&error))
+}

@@ -1,0 +1,22 @@
+//! `gpu-dra completions`.
+
+use clap_complete::Shell;
+use process::Fatal;
+use process::output::print;
+
+#[derive(clap::Args)]
+pub struct CompletionsOptions {
+    /// The shell that will read the script
+    shell: Shell,
+}
+
+pub fn run(options: &CompletionsOptions, all: &clap::Command) -> Result<(), Fatal> {
+    // The generators would offer hidden commands too.
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command = clap::Command::new("gpu-dra").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    // They also panic on a closed pipe, so they write to memory.
+    let mut script = Vec::new();
+    clap_complete::generate(options.shell, &mut command, "gpu-dra", &mut script);
+    // For bash, clap_complete 4.6 spells the dash in the name in two ways, and then completes no flags.
+    print(&String::from_utf8(script)?.replace("gpu__subcmd__dra", "gpu__dra"))
+}

@@ -1,0 +1,28 @@
+//! Parsers for the values of flags.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValue, PossibleValuesParser, Resettable, StyledStr, TypedValueParser};
+use process::output::Output;
+
+/// Each choice is a name, its help and its value.
+pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    choices: [(&'static str, &'static str, T); N],
+) -> impl TypedValueParser<Value = T> {
+    let names = choices.map(|(name, help, _)| {
+        PossibleValue::new(name).help(Resettable::from((!help.is_empty()).then(|| StyledStr::from(help))))
+    });
+    PossibleValuesParser::new(names).try_map(move |given: String| {
+        let choice = choices.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&given));
+        choice.map(|(.., value)| *value).ok_or("it is none of the possible values")
+    })
+}
+
+pub fn output() -> impl TypedValueParser<Value = Output> {
+    one_of([("text", "", Output::Text), ("json", "", Output::Json)])
+}
+
+/// These paths end up in CDI specs, which other processes read.
+pub fn absolute(text: &str) -> Result<PathBuf, String> {
+    std::path::absolute(text).map(|path| path.components().collect()).map_err(|error| error.to_string())
+}

@@ -1,0 +1,39 @@
+//! `gpu-dra devices`. It changes nothing on the node.
+
+mod tree;
+mod view;
+
+use node::Unavailable;
+use nvidia::Inventory;
+use process::Fatal;
+use process::output::{Output, print, warn};
+
+use self::view::NodeView;
+use super::local::{Installation, Local};
+use super::text::{self, printable};
+
+pub fn run(installation: &Installation, output: Output) -> Result<(), Fatal> {
+    let local = Local::open(installation)?;
+    let inventory = inventory(&local)?;
+    let view = NodeView::new(&local, &inventory);
+    warn(view.problems.iter().map(|problem| printable(problem)));
+    match output {
+        Output::Json => print(&text::json(&view)?),
+        Output::Text => print(&tree::draw(&view)),
+    }
+}
+
+/// Empty during maintenance, when the driver may well be gone.
+fn inventory(local: &Local<'_>) -> Result<Inventory, Fatal> {
+    let driver = local.node.search().find();
+    let volume = local.volume(driver.as_ref().ok());
+    let library = local.library(volume.as_ref(), driver.as_ref().ok());
+    match library.and_then(|library| local.gpus(&library)) {
+        Some(gpus) => Ok(gpus?.inventory),
+        None if local.overrides.maintenance.is_some() => Ok(Inventory::default()),
+        None => Err(driver.map_or_else(
+            |not_found| Unavailable::NoDriver(not_found).into(),
+            |_| "the driver has no libnvidia-ml.so.1".into(),
+        )),
+    }
+}

@@ -1,0 +1,97 @@
+//! What NVML says now, and what the plugin has recorded.
+
+use model::devices::gpu_name;
+use model::faults::{Cause, Fault};
+use model::overrides::{EXCLUDE, REPAIRED};
+use node::{Unavailable, fabric};
+use nvidia::{Fabric, Inventory, NvmlError, Remap};
+
+use super::finding::{Finding, failed, not_installed, note, ok, or_ok, unchecked};
+use crate::local::{Gpus, Local};
+use crate::text::counted;
+
+const RESET: &str = "drain the node and reset the GPU, or reboot; `dmesg` has the driver's account";
+
+pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<Finding> {
+    let finding = match (gpus, &local.overrides.maintenance) {
+        (Some(Ok(gpus)), _) => return answers(gpus, local),
+        (None, Some(cause)) => {
+            unchecked(format!("the node is in maintenance by {cause}, so no GPU is opened or offered"))
+        }
+        (None, None) => unchecked("there is no libnvidia-ml.so.1 to ask"),
+        (Some(Err(error @ Unavailable::Nvml(_, NvmlError::Busy(_)))), _) => unchecked(error),
+        (Some(Err(error @ Unavailable::Nvml(_, NvmlError::Hung(_) | NvmlError::Stuck))), _) => {
+            failed(error, RESET)
+        }
+        (Some(Err(error)), _) => failed(error, "mend the driver until `nvidia-smi` works on the host"),
+    };
+    vec![finding]
+}
+
+fn answers(Gpus { inventory, strays }: &Gpus, local: &Local<'_>) -> Vec<Finding> {
+    let (mut findings, excluded) = (Vec::new(), &local.overrides.excluded);
+    if !inventory.gpus.is_empty() {
+        findings.push(ok(format!("{} answered", counted(inventory.gpus.len(), "GPU"))));
+    } else if inventory.problems.is_empty() && strays.len() == excluded.len() {
+        let fix = "see in `lspci -k -d 10de:` that the GPUs are bound to nvidia, and in `dmesg` why not";
+        findings.push(failed("NVML shows no GPU", fix));
+    }
+    let problem =
+        |text: &String| if Inventory::costs_a_device(text) { failed(text, RESET) } else { note(text) };
+    findings.extend(inventory.problems.iter().map(problem));
+    findings.extend(excluded.iter().map(|entry| match strays.contains(entry) {
+        true => note(format!("{entry} in the annotation {EXCLUDE} matches no GPU")),
+        false => note(format!("{entry} is excluded, and was not checked")),
+    }));
+    let unregistered = fabric::unregistered(inventory, local.node, &mut Default::default());
+    findings.extend(inventory.gpus.iter().filter_map(|gpu| {
+        let cause = unregistered.get(&gpu.uuid)?;
+        let fix =
+            "start nvidia-fabricmanager, of the driver's version; its log says why a GPU does not register";
+        Some(failed(format!("{} is unschedulable: {cause}", gpu_name(gpu)), fix))
+    }));
+    if unregistered.is_empty() && matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
+        findings.push(note(format!("{}. Only IMEX claims need it", inventory.fabric)));
+    }
+    findings
+}
+
+pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str) -> Vec<Finding> {
+    let remaps = inventory.iter().flat_map(|inventory| &inventory.gpus).filter_map(|gpu| match gpu.remap? {
+        Remap::Settled | Remap::Untold => None,
+        Remap::Pending => {
+            Some(note(format!("{} replaces a bad memory row at its next reset", gpu_name(gpu))))
+        }
+        Remap::Failed => {
+            Some(failed(format!("{} could not replace a bad memory row", gpu_name(gpu)), "replace the GPU"))
+        }
+    });
+    let recorded = match &local.faults {
+        _ if local.store.is_none() => not_installed(),
+        _ if !local.checks_health => {
+            vec![unchecked("the gate NVMLDeviceHealthCheck is off, so no fault is recorded")]
+        }
+        Ok(faults) => {
+            let is_here = |fault: &&Fault| inventory.is_none_or(|inventory| fault.concerns(inventory));
+            faults.iter().filter(is_here).map(|fault| recorded(fault, node_name)).collect()
+        }
+        Err(cause) => {
+            vec![failed(cause, "remove the file, and look in `dmesg` for XIDs that it may have had")]
+        }
+    };
+    or_ok(recorded.into_iter().chain(remaps), "the plugin has recorded no fault")
+}
+
+fn recorded(Fault { location, name, since, cause }: &Fault, node_name: &str) -> Finding {
+    let part =
+        location.placement.map(|at| format!("the partition at slice {} of ", at.start)).unwrap_or_default();
+    let fix = match cause {
+        Cause::Xid { .. } => format!(
+            "reboot; or reset the GPU, and run `kubectl annotate --overwrite node {node_name} {REPAIRED}={name}@{}`",
+            since.0.as_second()
+        ),
+        Cause::Lost(_) | Cause::Hung => RESET.into(),
+        Cause::Unknown(_) => "run the later release that recorded it".into(),
+    };
+    failed(format!("{part}{name} is unschedulable since {}: {cause}", since.0), fix)
+}

@@ -1,0 +1,112 @@
+//! What `doctor` and `devices` share: a look at the plugin's files and at the GPUs that changes neither.
+
+use std::path::{Path, PathBuf};
+
+use driver_volume::{Driver, DriverVersion, Volume};
+use model::DriverName;
+use model::faults::Faults;
+use model::overrides::NodeOverrides;
+use node::{Exclusions, Host, NVML_LIBRARY, Unavailable};
+use nvidia::{Inventory, Transcript};
+use store::Store;
+
+/// Where the plugin has its files on this node.
+pub struct Installation {
+    pub host: Host,
+    pub store: Store,
+    pub volume_root: PathBuf,
+    /// Without health checks the plugin records no faults, and ignores those that it has.
+    pub checks_health: bool,
+}
+
+pub struct Local<'a> {
+    pub node: &'a Host,
+    pub driver: DriverName,
+    /// Its files may not exist.
+    pub files: &'a Store,
+    pub directory: &'a Path,
+    pub volume_root: &'a Path,
+    /// `None` if no plugin has ever run here.
+    pub store: Option<Store>,
+    /// As the plugin last saw them.
+    pub overrides: NodeOverrides,
+    /// Otherwise the plugin records no faults, and ignores those that it has.
+    pub checks_health: bool,
+    pub faults: Result<Faults, String>,
+    /// Of the last call to [`Self::gpus`].
+    pub transcript: Transcript,
+}
+
+pub struct Gpus {
+    pub inventory: Inventory,
+    /// The exclusions that match no GPU.
+    pub strays: Vec<String>,
+}
+
+impl<'a> Local<'a> {
+    /// Fails if the plugin's directory is closed to this user, who then can't know which GPUs to leave alone.
+    pub fn open(
+        Installation { host, store, volume_root, checks_health }: &'a Installation,
+    ) -> Result<Self, String> {
+        let (directory, checks_health) = (&store.directory, *checks_health);
+        let has_run = directory.join("claims").try_exists();
+        let has_run = has_run
+            .map_err(|cause| format!("cannot read {}: {cause}; run this as root", directory.display()))?;
+        Ok(Self {
+            node: host,
+            driver: store.driver,
+            files: store,
+            volume_root,
+            store: has_run.then(|| store.clone()),
+            // The plugin, too, takes a damaged copy for none.
+            overrides: store.overrides.read().ok().flatten().unwrap_or_default(),
+            checks_health,
+            faults: match store.faults.read() {
+                _ if !checks_health => Ok(Faults::default()),
+                faults => faults.map(Option::unwrap_or_default).map_err(|cause| cause.to_string()),
+            },
+            transcript: Transcript::default(),
+            directory,
+        })
+    }
+
+    /// `None` if there is none yet: opening it would make it.
+    pub fn volumes(&self) -> Option<driver_volume::Store> {
+        Some(self.volume_root.join("volumes"))
+            .filter(|path| path.is_dir())
+            .and_then(|path| driver_volume::Store::open(path).ok())
+    }
+
+    /// The whole volume of the loaded module, or else of the driver's files.
+    pub fn volume(&self, driver: Option<&Driver>) -> Option<Volume> {
+        self.volumes()?.saved(&self.version(driver)?)
+    }
+
+    pub fn version(&self, driver: Option<&Driver>) -> Option<DriverVersion> {
+        driver.map(|driver| driver.version().clone()).or_else(|| self.node.search().version)
+    }
+
+    /// The NVML that the plugin uses, or the one that it would copy.
+    pub fn library(&self, volume: Option<&Volume>, driver: Option<&Driver>) -> Option<PathBuf> {
+        let installed =
+            || Some(self.node.driver_root.join(driver?.source_of(NVML_LIBRARY)?.strip_prefix("/").ok()?));
+        volume.map(|volume| volume.path().join(NVML_LIBRARY)).or_else(installed)
+    }
+
+    /// Opens the GPUs that are not excluded, in turn with the plugin's workers. `None` during maintenance,
+    /// when an open handle would keep the module from being unloaded.
+    pub fn gpus(&self, library: &Path) -> Option<Result<Gpus, Unavailable>> {
+        self.overrides.maintenance.is_none().then(|| {
+            let nvml = match &self.store {
+                Some(store) => self.node.nvml().locking_in(store.locks.directory.clone()),
+                None => self.node.nvml(),
+            };
+            let mut exclusions = Exclusions::default();
+            exclusions.entries.clone_from(&self.overrides.excluded);
+            let (_, inventory) = exclusions
+                .discover(&nvml.recording_in(&self.transcript), library, &self.node.kernel())
+                .map_err(|error| Unavailable::Nvml(library.into(), error))?;
+            Ok(Gpus { inventory, strays: exclusions.strays().into_iter().map(String::from).collect() })
+        })
+    }
+}

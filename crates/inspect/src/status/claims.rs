@@ -1,0 +1,142 @@
+//! What the claims hold and what they wait for, with the classes that they name.
+
+use std::collections::{HashMap, HashSet};
+
+use k8s_openapi::api::resource::v1::{
+    DeviceClaim, DeviceClass, DeviceRequestAllocationResult, DeviceSelector, DeviceSubRequest, ResourceClaim,
+    ResourceClaimStatus,
+};
+use serde::Serialize;
+
+use super::counters::{Amounts, amount};
+use super::request::{Alternative, Request};
+use crate::selector::Selector;
+
+#[derive(Default)]
+pub struct Claims {
+    /// By driver, pool and device.
+    pub holders: HashMap<[String; 3], Vec<Holder>>,
+    /// The namespace and name of the claims that are not allocated, grouped by what they ask for.
+    pub pending: HashMap<String, (Request, Vec<[String; 2]>)>,
+    classes: HashMap<String, Vec<DeviceSelector>>,
+    /// Every expression that a pending claim depends on, by its text.
+    selectors: HashMap<String, Result<Selector, String>>,
+}
+
+/// One claim's use of one device.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Holder {
+    pub namespace: String,
+    pub claim: String,
+    pub request: String,
+    pub pods: Vec<String>,
+    pub admin_access: bool,
+    #[serde(rename = "shareID")]
+    pub share_id: Option<String>,
+    pub consumed_capacity: Amounts,
+    /// As the plugin reported it. For a partition on demand, nothing else has it.
+    #[serde(skip)]
+    pub uuid: Option<String>,
+}
+
+impl Claims {
+    /// Classes come before claims.
+    pub fn add_class(&mut self, class: DeviceClass) {
+        self.classes
+            .insert(class.metadata.name.unwrap_or_default(), class.spec.selectors.unwrap_or_default());
+    }
+
+    pub fn add(&mut self, claim: ResourceClaim) {
+        let name = [claim.metadata.namespace, claim.metadata.name].map(Option::unwrap_or_default);
+        let status = claim.status.unwrap_or_default();
+        if let Some(allocation) = &status.allocation {
+            for result in allocation.devices.iter().flat_map(|devices| devices.results.iter().flatten()) {
+                let device = [&result.driver, &result.pool, &result.device].map(String::clone);
+                self.holders.entry(device).or_default().push(Holder::new(name.clone(), result, &status));
+            }
+        } else if claim.metadata.deletion_timestamp.is_none() {
+            self.add_pending(name, claim.spec.devices.unwrap_or_default());
+        }
+    }
+
+    fn add_pending(&mut self, name: [String; 2], devices: DeviceClaim) {
+        let key = format!("{:?}", (&devices.requests, &devices.constraints));
+        let request = Request::new(devices);
+        for alternative in request.requests.iter().flatten() {
+            for source in sources(&self.classes, &alternative.spec) {
+                self.selectors.entry(source.into()).or_insert_with(|| Selector::parse(source));
+            }
+        }
+        self.pending.entry(key).or_insert((request, Vec::new())).1.push(name);
+    }
+
+    pub fn has_class(&self, name: &str) -> bool {
+        self.classes.contains_key(name)
+    }
+
+    /// The text and the parsed form of a request's selectors, with its class's first.
+    pub fn selectors_of<'a>(
+        &'a self,
+        request: &'a DeviceSubRequest,
+    ) -> impl Iterator<Item = (&'a String, &'a Result<Selector, String>)> {
+        sources(&self.classes, request).filter_map(|source| self.selectors.get_key_value(source))
+    }
+
+    /// The names, without domains, of whatever decides if a device matches a pending request.
+    pub fn selected_names(&self) -> HashSet<&str> {
+        let alternatives = self.pending.values().flat_map(|(request, _)| request.requests.iter().flatten());
+        let capacities = alternatives.flat_map(Alternative::capacity).map(|(key, _)| bare(key));
+        self.selectors.values().flatten().flat_map(Selector::words).chain(capacities).collect()
+    }
+
+    /// The names, without domains, of the attributes in pending claims' constraints.
+    pub fn constrained_names(&self) -> HashSet<&str> {
+        self.pending
+            .values()
+            .flat_map(|(request, _)| &request.constraints)
+            .map(|it| bare(&it.attribute))
+            .collect()
+    }
+}
+
+fn bare(key: &str) -> &str {
+    key.split_once('/').map_or(key, |(_, name)| name)
+}
+
+fn sources<'a>(
+    classes: &'a HashMap<String, Vec<DeviceSelector>>,
+    request: &'a DeviceSubRequest,
+) -> impl Iterator<Item = &'a str> {
+    let selectors = classes.get(&request.device_class_name).into_iter().chain(&request.selectors).flatten();
+    // A selector of a newer kind then gets no answer, where leaving it out would give a wrong one.
+    selectors.map(|selector| selector.cel.as_ref().map_or("", |cel| &cel.expression))
+}
+
+impl Holder {
+    fn new(
+        [namespace, claim]: [String; 2],
+        result: &DeviceRequestAllocationResult,
+        status: &ResourceClaimStatus,
+    ) -> Self {
+        let reported = status.devices.iter().flatten().find(|it| {
+            (&it.driver, &it.pool, &it.device, &it.share_id)
+                == (&result.driver, &result.pool, &result.device, &result.share_id)
+        });
+        let users = status.reserved_for.iter().flatten().map(|user| match user.resource.as_str() {
+            "pods" => user.name.clone(),
+            resource => format!("{resource}/{}", user.name),
+        });
+        let consumed = result.consumed_capacity.iter().flatten();
+        Self {
+            namespace,
+            claim,
+            request: result.request.clone(),
+            pods: users.collect(),
+            admin_access: result.admin_access == Some(true),
+            share_id: result.share_id.clone(),
+            consumed_capacity: consumed.map(|(name, value)| (name.clone(), amount(&value.0))).collect(),
+            uuid: reported.and_then(|device| device.data.as_ref()?.0["uuid"].as_str().map(String::from)),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! One published device, in little memory: a large cluster has 200,000.
+
+use std::collections::{BTreeMap, HashSet};
+use std::hash::Hash;
+use std::rc::Rc;
+
+use api::Quantity;
+use k8s_openapi::api::resource::v1::{self, DeviceCapacity, DeviceTaint};
+use model::faults::is_about_health;
+
+use super::counters::{Amounts, Counters, amount, slot};
+use crate::gpu_driver::DRIVER;
+use crate::selector::Subject;
+
+pub struct Device {
+    pub name: Rc<str>,
+    pub product: Option<Rc<str>>,
+    pub profile: Option<Rc<str>>,
+    pub uuid: Option<Rc<str>>,
+    pub parent_uuid: Option<Rc<str>>,
+    /// A bit for each memory slice of its GPU that it occupies.
+    pub slots: u64,
+    /// What it takes from each counter set.
+    pub consumes: Box<[(Rc<str>, Rc<Counters>)]>,
+    pub taints: Box<[DeviceTaint]>,
+    /// Present if several claims may have it.
+    pub shares: Option<Box<Shares>>,
+    /// What pending claims' selectors can see of it.
+    pub selectable: Rc<Subject>,
+    /// What their constraints can see. That often has a UUID, so it is apart from the above.
+    pub constrainable: Rc<Subject>,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Usage {
+    Unused,
+    Shared,
+    Exclusive,
+}
+
+pub struct Shares {
+    pub capacity: Rc<BTreeMap<String, DeviceCapacity>>,
+    pub left: Amounts,
+}
+
+/// Makes devices that share what they have in common.
+#[derive(Default)]
+pub struct Shrinker<'a> {
+    selected_names: HashSet<&'a str>,
+    constrained_names: HashSet<&'a str>,
+    texts: HashSet<Rc<str>>,
+    counters: HashSet<Rc<Counters>>,
+    subjects: HashSet<Rc<Subject>>,
+    /// Neighbours nearly always have the same, and the type can't be hashed.
+    last_capacity: Rc<BTreeMap<String, DeviceCapacity>>,
+}
+
+impl<'a> Shrinker<'a> {
+    pub fn keeping(selected_names: HashSet<&'a str>, constrained_names: HashSet<&'a str>) -> Self {
+        Self { selected_names, constrained_names, ..Self::default() }
+    }
+
+    pub fn shrink(&mut self, driver: &str, device: v1::Device) -> Device {
+        let [selectable, constrainable] = [&self.selected_names, &self.constrained_names].map(|names| {
+            intern(&mut self.subjects, Subject::of(driver, &device, |name| names.contains(name)))
+        });
+        let [product, profile, uuid, parent_uuid] =
+            ["productName", "profile", "uuid", "parentUUID"].map(|name| {
+                Some(intern(&mut self.texts, device.attributes.as_ref()?.get(name)?.string.as_deref()?))
+            });
+        let consumes = device.consumes_counters.into_iter().flatten().map(|consumption| {
+            let counters = intern(&mut self.counters, Counters::of(consumption.counters));
+            (intern(&mut self.texts, consumption.counter_set), counters)
+        });
+        let consumes: Box<[_]> = consumes.collect();
+        let capacity = device.capacity.unwrap_or_default();
+        let slots = capacity.keys().filter_map(|name| slot(name, "memorySlice"));
+        Device {
+            name: intern(&mut self.texts, device.name),
+            product,
+            profile,
+            uuid,
+            parent_uuid,
+            slots: slots
+                .chain(consumes.iter().map(|(_, counters)| counters.slots))
+                .fold(0, |all, bits| all | bits),
+            consumes,
+            taints: device.taints.unwrap_or_default().into(),
+            shares: selectable.is_shareable.then(|| self.shares(capacity).into()),
+            selectable,
+            constrainable,
+            usage: Usage::Unused,
+        }
+    }
+
+    fn shares(&mut self, capacity: BTreeMap<String, DeviceCapacity>) -> Shares {
+        let left =
+            capacity.iter().map(|(name, capacity)| (name.clone(), amount(&capacity.value.0))).collect();
+        if *self.last_capacity != capacity {
+            self.last_capacity = capacity.into();
+        }
+        Shares { capacity: self.last_capacity.clone(), left }
+    }
+}
+
+/// The one copy of a value.
+fn intern<T: Eq + Hash + ?Sized>(known: &mut HashSet<Rc<T>>, value: impl Into<Rc<T>>) -> Rc<T> {
+    let value = value.into();
+    known.get(&value).cloned().unwrap_or_else(|| {
+        known.insert(value.clone());
+        value
+    })
+}
+
+impl Shares {
+    /// Whether the smallest share that the policies allow is left.
+    pub fn has_room(&self) -> bool {
+        self.capacity.values().zip(self.left.values()).all(|(capacity, left)| {
+            let range = capacity.request_policy.as_ref().and_then(|policy| policy.valid_range.as_ref());
+            range.map_or(*left > Quantity::ZERO || capacity.value.0 == "0", |range| {
+                *left >= amount(&range.min.0)
+            })
+        })
+    }
+}
+
+impl Device {
+    /// The taints that keep claims off it, unless they tolerate them.
+    pub fn barriers(&self) -> impl Iterator<Item = &DeviceTaint> {
+        self.taints.iter().filter(|taint| ["NoSchedule", "NoExecute"].contains(&taint.effect.as_str()))
+    }
+
+    pub fn is_unhealthy(&self) -> bool {
+        self.barriers().any(|taint| is_about_health(DRIVER, taint))
+    }
+}
+
+/// As kubectl writes one: `gpu.nvidia.com/xid=79:NoSchedule`.
+pub fn describe(taint: &DeviceTaint) -> String {
+    let value = taint.value.as_ref().filter(|value| !value.is_empty()).map(|value| format!("={value}"));
+    format!("{}{}:{}", taint.key, value.unwrap_or_default(), taint.effect)
+}

@@ -1,0 +1,65 @@
+//! Checks the names in selectors and constraints. These are warnings: another release may publish more.
+
+use super::check::{Check, NodeSnapshot};
+use super::names;
+use crate::gpu_driver::DRIVER_NAME;
+use crate::selector::{Reference, Section, Selector};
+
+pub fn check_list(check: &mut Check, selectors: &NodeSnapshot) {
+    for selector in check.list(selectors) {
+        let [cel] = check.fields(&selector, ["cel"]);
+        let [expression] = check.fields(&cel, ["expression"]);
+        match expression.value.as_str().map(Selector::parse) {
+            Some(Ok(selector)) => check_names(check, &expression, &selector),
+            Some(Err(cause)) => check.error(expression.mistake(format!("is not valid CEL: {cause}"))),
+            None => check.error(expression.expected("a CEL expression")),
+        }
+    }
+}
+
+fn check_names(check: &mut Check, expression: &NodeSnapshot, selector: &Selector) {
+    for driver in selector.drivers() {
+        if names::misspelt_domain(driver) == Some(DRIVER_NAME) {
+            check.error(
+                expression.mistake(format!("asks for the driver {driver:?}")).suggesting(Some(DRIVER_NAME)),
+            );
+        }
+    }
+    selector.references().for_each(|reference| check_reference(check, expression, &reference));
+}
+
+/// A `matchAttribute` or a `distinctAttribute`, which may be missing.
+pub fn check_attribute(check: &mut Check, attribute: &NodeSnapshot) {
+    if attribute.value.is_null() {
+        return;
+    }
+    let Some(key) = check.name(attribute) else { return };
+    let section = Section::Attributes;
+    if let Some((domain, name)) = key.split_once('/') {
+        for name in [None, Some(name)] {
+            check_reference(check, attribute, &Reference { section, domain, name });
+        }
+    } else {
+        let qualify = |name: String| if name.contains('/') { name } else { format!("{DRIVER_NAME}/{name}") };
+        let meant = names::closest_published(section, key).map(qualify);
+        check.error(attribute.expected("a domain, a slash and a name").suggesting(meant));
+    }
+}
+
+fn check_reference(check: &mut Check, node: &NodeSnapshot, &Reference { section, domain, name }: &Reference) {
+    let noun = section.noun();
+    let (problem, meant) = match name {
+        None if let Some(meant) = names::misspelt_domain(domain) => {
+            (format!("has the unknown domain {domain:?}"), Some(meant.into()))
+        }
+        Some(name) if domain == DRIVER_NAME && !names::is_published(section, name) => (
+            format!("has the {noun} {name:?}, which {domain} does not publish"),
+            names::closest_published(section, name),
+        ),
+        Some(name) if let Some(meant) = names::misspelt_standard(domain, name) => {
+            (format!("has the unknown {noun} {name:?}"), Some(meant.into()))
+        }
+        _ => return,
+    };
+    check.warning(node.mistake(problem).suggesting(meant));
+}

@@ -1,0 +1,18 @@
+//! What a node can hand out, and the pool that publishes it.
+
+mod allocatable;
+mod attributes;
+mod catalogue;
+mod counters;
+mod location;
+mod order;
+mod pool;
+mod shares;
+
+pub use allocatable::{Allocatable, Kind, gpu_name, is_on};
+pub use attributes::device;
+pub use catalogue::{Catalogue, Holdings, Use};
+pub use location::DeviceLocation;
+pub use order::sort_for_packing;
+pub use pool::pool;
+pub use shares::{MpsForShares, Shares, make_shareable};

@@ -1,0 +1,240 @@
+//! Faults as plain values: what each is, and its taint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use k8s_openapi::api::resource::v1::{DeviceTaint, DeviceToleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use nvidia::{Inventory, NvmlError};
+use serde::{Deserialize, Serialize};
+
+use crate::DriverName;
+use crate::devices::DeviceLocation;
+
+pub const REMAP_FAILED: u64 = 64;
+const FELL_OFF_THE_BUS: u64 = 79;
+/// Stands for a fault that only the driver's recovery action shows.
+pub const RECOVERY_ACTION_CHANGED: u64 = 154;
+pub const DEFAULT_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
+/// The defaults of release 0.1.0, with the best stand-in first. It lifts a stored XID that is not on its list.
+const FIRST_DEFAULT_XIDS: [u64; 8] = [120, 119, 140, 95, 74, 48, 79, 64];
+const KINDS: [&str; 4] = ["xid", "gpu-lost", "hung", "unknown-fault"];
+const EFFECT: &str = "NoSchedule";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fault {
+    #[serde(flatten)]
+    pub location: DeviceLocation,
+    /// Its GPU's name at that time.
+    pub name: String,
+    /// In whole seconds, as the API server keeps a taint's.
+    pub since: Time,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Cause {
+    Xid {
+        /// Use [`Cause::xid`], since this may be a stand-in.
+        code: u64,
+        /// The real one, where `code` is a stand-in.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reported_code: Option<u64>,
+        /// The load of the driver that reported it.
+        driver_load: String,
+        /// The annotation's entries for the GPU at that time, which were about earlier faults.
+        earlier_repairs: Vec<String>,
+    },
+    /// NVML's error.
+    Lost(String),
+    Hung,
+    /// A later release's cause. After a rollback it stays a fault, and stays as it was written.
+    #[serde(untagged)]
+    Unknown(serde_json::Value),
+}
+
+impl Cause {
+    /// `listed` are the XIDs that count. One that would not after a rollback is stored under one that does.
+    pub fn of_xid(
+        xid: u64,
+        listed: &BTreeSet<u64>,
+        driver_load: String,
+        earlier_repairs: Vec<String>,
+    ) -> Self {
+        let is_later =
+            DEFAULT_XIDS.contains(&xid) && !FIRST_DEFAULT_XIDS.contains(&xid) || !listed.contains(&xid);
+        let stand_in = FIRST_DEFAULT_XIDS.into_iter().find(|code| is_later && listed.contains(code));
+        let (code, reported_code) = stand_in.map_or((xid, None), |code| (code, Some(xid)));
+        Self::Xid { code, reported_code, driver_load, earlier_repairs }
+    }
+
+    /// The last part of its taint's key.
+    pub fn kind(&self) -> &'static str {
+        let [xid, lost, hung, unknown] = KINDS;
+        match self {
+            Self::Xid { .. } => xid,
+            Self::Lost(_) => lost,
+            Self::Hung => hung,
+            Self::Unknown(_) => unknown,
+        }
+    }
+
+    pub fn xid(&self) -> Option<u64> {
+        if let Self::Xid { code, reported_code, .. } = self { reported_code.or(Some(*code)) } else { None }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Xid { .. } => {
+                let code = self.xid().unwrap_or_default();
+                write!(f, "XID {code}{}", meaning(code).map(|m| format!(" ({m})")).unwrap_or_default())
+            }
+            Self::Lost(error) => write!(f, "the GPU is lost ({error})"),
+            Self::Hung => f.write_str("calls to the GPU hang"),
+            Self::Unknown(cause) => {
+                write!(f, "a fault that only a later release knows ({:.80})", cause.to_string())
+            }
+        }
+    }
+}
+
+fn meaning(xid: u64) -> Option<&'static str> {
+    Some(match xid {
+        46 => "the GPU stopped processing",
+        48 => "double-bit ECC error",
+        62 => "microcontroller halt",
+        REMAP_FAILED => "a row remap failed",
+        74 | 144..=150 | 155 => "NVLink error",
+        FELL_OFF_THE_BUS => "fell off the bus",
+        95 => "uncontained ECC error",
+        109 => "context switch timeout",
+        110 => "security fault",
+        119 => "GSP timeout",
+        120 => "GSP error",
+        136 => "link training failed",
+        140 => "unrecovered ECC error",
+        143 => "initialisation error",
+        RECOVERY_ACTION_CHANGED => "the GPU needs recovery",
+        156 => "resource retirement",
+        158 => "fatal timeout",
+        _ => return None,
+    })
+}
+
+impl Fault {
+    fn taint(&self, driver: DriverName) -> DeviceTaint {
+        DeviceTaint {
+            key: format!("{driver}/{}", self.cause.kind()),
+            value: self.cause.xid().map(|code| code.to_string()),
+            effect: EFFECT.into(),
+            time_added: Some(self.since.clone()),
+        }
+    }
+
+    pub fn is_tolerated_by(&self, driver: DriverName, tolerations: &[DeviceToleration]) -> bool {
+        tolerations.iter().any(|toleration| tolerates(toleration, &self.taint(driver)))
+    }
+
+    /// A complete look that lacks its GPU means that the card was taken out. The fault is kept, since it may come back.
+    pub fn concerns(&self, inventory: &Inventory) -> bool {
+        inventory.lacks_devices || inventory.unlisted > 0 || inventory.gpu(&self.location.gpu).is_some()
+    }
+}
+
+/// Whether a taint is a fault's.
+pub fn is_about_health(driver: DriverName, taint: &DeviceTaint) -> bool {
+    taint.key.split_once('/').is_some_and(|(domain, kind)| domain == driver.0 && KINDS.contains(&kind))
+}
+
+pub fn tolerates(toleration: &DeviceToleration, taint: &DeviceTaint) -> bool {
+    let allows = |wanted: &Option<String>, actual: &str| {
+        wanted.as_ref().is_none_or(|it| it.is_empty() || it == actual)
+    };
+    let has_value =
+        toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+    allows(&toleration.key, &taint.key)
+        && allows(&toleration.effect, &taint.effect)
+        && (has_value || toleration.operator.as_deref() == Some("Exists"))
+}
+
+/// The GPUs whose faults are known. No other is published or prepared, since it may have failed unseen.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Checked {
+    /// The other pod of a rollout checks them, or health checks are off.
+    Elsewhere,
+    /// By UUID.
+    Gpus(BTreeSet<String>),
+}
+
+impl Default for Checked {
+    fn default() -> Self {
+        Self::Gpus(BTreeSet::new())
+    }
+}
+
+impl Checked {
+    pub fn covers(&self, gpu: &str) -> bool {
+        if let Self::Gpus(gpus) = self { gpus.contains(gpu) } else { true }
+    }
+}
+
+/// Oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Faults {
+    faults: Vec<Fault>,
+}
+
+impl Faults {
+    pub fn iter(&self) -> impl Iterator<Item = &Fault> {
+        self.faults.iter()
+    }
+
+    pub fn at<'a>(&'a self, location: &'a DeviceLocation) -> impl Iterator<Item = &'a Fault> {
+        self.iter().filter(|fault| fault.location.overlaps(location))
+    }
+
+    /// One for each key. The first XID is the one to go by: later ones are often its consequences.
+    pub fn taints(&self, driver: DriverName, location: &DeviceLocation) -> Vec<DeviceTaint> {
+        let by_key: BTreeMap<_, _> = self
+            .faults
+            .iter()
+            .rev()
+            .filter(|fault| fault.location.overlaps(location))
+            .map(|f| (f.cause.kind(), f))
+            .collect();
+        by_key.into_values().map(|fault| fault.taint(driver)).collect()
+    }
+
+    /// Returns whether it is news.
+    ///
+    /// A GPU that is seen to be lost can only answer again after a reset, so its XID 79 becomes part of that fault.
+    pub fn raise(&mut self, new: Fault) -> bool {
+        let is_same = |old: &&mut Fault| {
+            old.location == new.location
+                && old.cause.kind() == new.cause.kind()
+                && old.cause.xid() == new.cause.xid()
+        };
+        if let Some(old) = self.faults.iter_mut().find(is_same) {
+            // The same XID again outdates a reload or a repair that came in between.
+            return new.cause.xid().is_some() && std::mem::replace(&mut old.cause, new.cause) != old.cause;
+        }
+        self.faults.push(new.clone());
+        let is_off_the_bus =
+            |fault: &Fault| matches!(&fault.cause, Cause::Lost(error) if NvmlError::means_gpu_is_lost(error));
+        if self.at(&new.location).any(is_off_the_bus) {
+            self.faults.retain(|fault| {
+                fault.location.gpu != new.location.gpu || fault.cause.xid() != Some(FELL_OFF_THE_BUS)
+            });
+        }
+        self.faults.contains(&new)
+    }
+
+    /// Removes and returns those for which `is_over` is true. It may change the others.
+    pub fn lift(&mut self, is_over: impl FnMut(&mut Fault) -> bool) -> Vec<Fault> {
+        self.faults.extract_if(.., is_over).collect()
+    }
+}

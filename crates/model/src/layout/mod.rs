@@ -1,0 +1,150 @@
+//! Declared MIG layouts: how the operator wants each GPU cut.
+//!
+//! ```text
+//! 1g.10gb                               every GPU, as many as fit
+//! 0=3g.40gb,1g.10gb*4; 1=none; *=2g.20gb*    by minor or UUID; `*` alone is "the rest", or "as many as fit"
+//! ```
+
+mod verdict;
+
+use std::str::FromStr;
+
+use nvidia::Gpu;
+use verdict::Declared;
+pub use verdict::{Target, Verdict};
+
+pub const ANNOTATION: &str = "gpu.nvidia.com/mig-layout";
+
+const MAX_BYTES: usize = 8 << 10;
+/// More than any card has slices.
+const MAX_PARTITIONS: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    /// For a minor, a UUID or `*`.
+    entries: Vec<(String, Declared)>,
+}
+
+impl Layout {
+    pub fn verdict(&self, gpu: &Gpu) -> Verdict {
+        let keys = [gpu.uuid.clone(), gpu.minor.to_string(), "*".into()];
+        let declared = keys.iter().find_map(|key| self.entries.iter().find(|(entry, _)| entry == key));
+        declared.map_or(Verdict::Undeclared, |(_, declared)| verdict::compare(declared, gpu))
+    }
+
+    /// The entries that name no GPU of the node, which may be typing mistakes.
+    pub fn strays<'a>(&'a self, gpus: &'a [Gpu]) -> impl Iterator<Item = &'a str> {
+        let is_stray = |key: &&str| {
+            *key != "*" && gpus.iter().all(|gpu| gpu.uuid != *key && gpu.minor.to_string() != *key)
+        };
+        self.entries.iter().map(|(key, _)| key.as_str()).filter(is_stray)
+    }
+}
+
+impl FromStr for Layout {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_BYTES {
+            return Err(format!("a MIG layout is at most {MAX_BYTES} bytes"));
+        }
+        let mut entries: Vec<(String, Declared)> = Vec::new();
+        for entry in text.split([';', '\n']).map(str::trim).filter(|entry| !entry.is_empty()) {
+            let (key, declared) = match entry.split_once('=') {
+                Some((key, list)) => (key.trim().trim_start_matches("gpu-"), parse_declared(list)?),
+                None if entry.contains([',', '*']) || entry == "none" => ("*", parse_declared(entry)?),
+                None => ("*", Declared::Filled(profile_name(entry)?)),
+            };
+            if key != "*" && !key.starts_with("GPU-") && key.parse::<u8>().is_err() {
+                return Err(format!("{key:?} is not a GPU's minor, its UUID or `*`"));
+            }
+            if entries.iter().any(|(earlier, _)| earlier == key) {
+                return Err(format!(
+                    "there are two entries for {key:?}; separate a GPU's profiles with commas"
+                ));
+            }
+            entries.push((key.into(), declared));
+        }
+        Ok(Self { entries })
+    }
+}
+
+fn parse_declared(list: &str) -> Result<Declared, String> {
+    match list.trim() {
+        "none" => return Ok(Declared::Whole),
+        only if only.ends_with('*') && !only.contains(',') => {
+            return profile_name(&only[..only.len() - 1]).map(Declared::Filled);
+        }
+        _ => {}
+    }
+    let mut names = Vec::new();
+    for item in list.split(',') {
+        let (name, count) = item.split_once('*').unwrap_or((item, "1"));
+        let count =
+            count.trim().parse().ok().filter(|count| (1..=MAX_PARTITIONS - names.len()).contains(count));
+        let count = count.ok_or_else(|| {
+            format!("{:?} needs a count from 1, and a GPU has at most {MAX_PARTITIONS}", item.trim())
+        })?;
+        names.extend(std::iter::repeat_n(profile_name(name)?, count));
+    }
+    Ok(Declared::Listed(names))
+}
+
+/// Only the form is checked. Which profiles there are is for each card to say.
+fn profile_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_lowercase();
+    let is_name = name.starts_with(|c: char| c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || ".+-".contains(c));
+    is_name
+        .then_some(name)
+        .ok_or_else(|| format!("{:?} is not a MIG profile such as 1g.10gb, or `none`", text.trim()))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn each_form_is_read() {
+        let listed = |names: &[&str]| Declared::Listed(names.iter().map(|name| (*name).into()).collect());
+        let layout: Layout =
+            " gpu-0 = 3g.20gb, 1G.5GB * 2 ;1=none\r\nGPU-a=7g.40gb; 1g.5gb+me".parse().unwrap();
+        let expected = [
+            ("0", listed(&["3g.20gb", "1g.5gb", "1g.5gb"])),
+            ("1", Declared::Whole),
+            ("GPU-a", listed(&["7g.40gb"])),
+            ("*", Declared::Filled("1g.5gb+me".into())),
+        ];
+        assert_eq!(layout.entries, expected.map(|(key, declared)| (key.to_owned(), declared)));
+        assert_eq!("*=1g.5gb*".parse::<Layout>(), "1g.5gb".parse());
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (text, message) in [
+            ("all-1g.5gb", "not a MIG profile"),
+            ("first=1g.5gb", "not a GPU's minor"),
+            ("1g.5gb;2g.10gb", "two entries"),
+            ("0=1g.5gb*0", "needs a count"),
+            ("0=1g.5gb*,2g.10gb", "needs a count"),
+            (&"0=1g.5gb;".repeat(1000), "at most 8192 bytes"),
+        ] {
+            assert!(text.parse::<Layout>().unwrap_err().contains(message), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn whatever_is_accepted_is_small(text in "(1g\\.5gb|none|[0-9]{1,3}|[=*,; é]){0,10}") {
+            for (_, declared) in text.parse::<Layout>().unwrap_or_default().entries {
+                let is_too_long = matches!(declared, Declared::Listed(names) if names.is_empty() || names.len() > MAX_PARTITIONS);
+                prop_assert!(!is_too_long);
+            }
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Plain values and pure functions: what a node publishes, what a claim holds, and what is wrong with a GPU.
+//!
+//! Nothing here does I/O. From `nvidia` and `kubelet-plugin` it takes only data types, which `clippy.toml` enforces.
+
+#![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
+
+pub mod devices;
+mod driver_name;
+pub mod faults;
+pub mod hash;
+pub mod imex;
+pub mod layout;
+mod log_once;
+pub mod overrides;
+pub mod plan;
+pub mod record;
+
+pub use driver_name::DriverName;
+pub use log_once::LogOnce;

@@ -1,0 +1,231 @@
+//! From a claim's allocation to its record. Nothing here touches the node.
+
+use api::Entry;
+use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
+use kubelet_plugin::{Allocation, ClaimRef};
+use nvidia::Inventory;
+
+use crate::devices::{Catalogue, Kind, Use};
+use crate::record::{DeviceKind, HeldChannel, HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
+use crate::{DriverName, imex};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the claim has no device of driver {0}; check its device class")]
+    OtherDriver(DriverName),
+    #[error(
+        "{device} was allocated from pool {pool}, but this is node {node}; let the scheduler place the pod"
+    )]
+    OtherNode { device: String, pool: String, node: String },
+    #[error(
+        "this node has no device {device:?} now (it has: {known}); see the plugin's log, or recreate the pod"
+    )]
+    UnknownDevice { device: String, known: String },
+    #[error(
+        "the claim was prepared with {device} ({uuid}), which the node no longer shows; restore it, or recreate the pod"
+    )]
+    DeviceGone { device: String, uuid: String },
+    #[error(
+        "the claim was prepared with other devices than it has now; delete its pods, so that those are released"
+    )]
+    Reallocated,
+    #[error(
+        "the Go driver prepared this claim in a way that this driver can't repeat after a reboot; recreate the pod"
+    )]
+    Withheld,
+    #[error(transparent)]
+    Config(#[from] api::BadEntries),
+    #[error(transparent)]
+    Unsuited(#[from] api::Unsuited),
+    #[error(
+        "requests {0:?} and {1:?} have shares of {2}, with sharing configs that differ; give them the same one, or keep them apart with a distinctAttribute constraint"
+    )]
+    Disagreement(String, String, String),
+}
+
+/// A new claim's devices, to which each effect adds what it will do.
+pub struct Draft<'a> {
+    pub devices: &'a mut [HeldDevice],
+    /// In the order of `devices`.
+    pub results: &'a [&'a DeviceRequestAllocationResult],
+    /// The config that applies to each device. Admin access has none, since it changes nothing.
+    pub configs: &'a [Option<&'a Entry>],
+    pub inventory: &'a Inventory,
+}
+
+pub struct Planner<'a> {
+    pub driver: DriverName,
+    pub node_name: &'a str,
+    pub boot_id: &'a str,
+    pub catalogue: Catalogue<'a>,
+    pub on_demand: bool,
+}
+
+impl Planner<'_> {
+    /// The record of a claim. If it has an `earlier` one, that stands: the kubelet still has its CDI IDs.
+    pub fn plan<E: From<Refusal>>(
+        &self,
+        claim: &ClaimRef,
+        allocation: &Allocation,
+        earlier: Option<Record>,
+        plan_effects: impl FnOnce(&mut Draft<'_>) -> Result<(), E>,
+    ) -> Result<Record, E> {
+        let mut record = match earlier {
+            Some(earlier) if earlier.is_for(self.driver, &allocation.devices, self.node_name) => {
+                self.renew(earlier)?
+            }
+            Some(_) => return Err(Refusal::Reallocated.into()),
+            None => Record::new(&claim.uid, self.boot_id, self.devices(allocation, plan_effects)?),
+        };
+        for (device, result) in record.devices.iter_mut().zip(self.driver.results_in(&allocation.devices)) {
+            device.tolerations = result.tolerations.clone().unwrap_or_default();
+        }
+        (record.namespace, record.name) = (claim.namespace.clone(), claim.name.clone());
+        record.pods =
+            allocation.pods.iter().map(|pod| Pod { name: pod.name.clone(), uid: pod.uid.clone() }).collect();
+        Ok(record)
+    }
+
+    fn devices<E: From<Refusal>>(
+        &self,
+        Allocation { devices: allocation, .. }: &Allocation,
+        plan_effects: impl FnOnce(&mut Draft<'_>) -> Result<(), E>,
+    ) -> Result<Vec<HeldDevice>, E> {
+        let results = Vec::from_iter(self.driver.results_in(allocation));
+        if results.is_empty() {
+            return Err(Refusal::OtherDriver(self.driver).into());
+        }
+        if let Some(result) = results
+            .iter()
+            .find(|result| result.pool != self.node_name && imex::channel_of(&result.device).is_none())
+        {
+            let (device, pool) = (result.device.clone(), result.pool.clone());
+            return Err(Refusal::OtherNode { device, pool, node: self.node_name.into() }.into());
+        }
+        let entries = api::entries(self.driver.0, allocation.config.as_deref().unwrap_or_default())
+            .map_err(Refusal::from)?;
+        let mut devices: Vec<_> =
+            results.iter().map(|result| self.device(result)).collect::<Result<_, _>>()?;
+        let config_of = |device: &HeldDevice| {
+            let winner = api::winner(&entries, &device.request, device.kind.device_type())?;
+            Ok(winner.filter(|_| !device.admin_access))
+        };
+        let configs: Vec<_> = devices.iter().map(config_of).collect::<Result<_, Refusal>>()?;
+        let inventory = self.catalogue.inventory;
+        plan_effects(&mut Draft { devices: &mut devices, results: &results, configs: &configs, inventory })?;
+        check_agreement(&devices)?;
+        Ok(devices)
+    }
+
+    /// An earlier record, for this boot, if its hardware is still there.
+    pub fn renew(&self, mut record: Record) -> Result<Record, Refusal> {
+        if record.withheld {
+            return if record.boot_id == self.boot_id { Ok(record) } else { Err(Refusal::Withheld) };
+        }
+        record.enter_boot(self.boot_id);
+        for held in record.devices.iter_mut().filter(|held| held.kind.is_on_a_gpu()) {
+            let gone = || Refusal::DeviceGone { device: held.name.clone(), uuid: held.uuid.clone() };
+            let gpu = self.catalogue.inventory.gpu(&held.uuid).ok_or_else(gone)?;
+            // What was made for the claim can be made again, whatever is published to others.
+            if held.on_demand().is_none() {
+                let allocatable = self.catalogue.allocatable(gpu, self.usage());
+                let offer = allocatable.into_iter().find(|offer| held.is(offer)).ok_or_else(gone)?;
+                // A partition that was made again may have another UUID.
+                if let DeviceKind::Mig(partition) = &mut held.kind {
+                    partition.uuid = offer.uuid().map(String::from);
+                }
+            }
+        }
+        Ok(record)
+    }
+
+    fn usage(&self) -> Use {
+        if self.on_demand { Use::OnDemand } else { Use::AsItIs }
+    }
+
+    fn device(&self, result: &DeviceRequestAllocationResult) -> Result<HeldDevice, Refusal> {
+        let held = HeldDevice {
+            request: result.request.clone(),
+            name: result.device.clone(),
+            admin_access: result.admin_access.unwrap_or(false),
+            share_id: result.share_id.clone(),
+            ..Default::default()
+        };
+        if let Some(number) = imex::channel_of(&result.device) {
+            let channel = HeldChannel {
+                pool: result.pool.clone(),
+                number,
+                nodes: Vec::new(),
+                unknown: Default::default(),
+            };
+            return Ok(HeldDevice {
+                uuid: result.device.clone(),
+                kind: DeviceKind::ImexChannel(channel),
+                ..held
+            });
+        }
+        let gpus =
+            self.catalogue.inventory.gpus.iter().filter(|gpu| crate::devices::is_on(&result.device, gpu));
+        let offer = gpus
+            .flat_map(|gpu| self.catalogue.allocatable(gpu, self.usage()))
+            .find(|offer| offer.name() == result.device);
+        let offer = offer.ok_or_else(|| {
+            let known = self
+                .catalogue
+                .present()
+                .map(|offer| offer.name())
+                .reduce(|list, name| format!("{list}, {name}"));
+            Refusal::UnknownDevice { device: result.device.clone(), known: known.unwrap_or("none".into()) }
+        })?;
+        let partition = offer.shape().map(|(profile, placement)| HeldPartition {
+            placement,
+            uuid: offer.uuid().map(String::from),
+            shared_compute: offer.shared_compute(),
+            on_demand: matches!(offer.kind, Kind::OnDemand(..))
+                .then_some(OnDemand { profile_id: profile.id, stage: Stage::Absent }),
+            unknown: Default::default(),
+        });
+        Ok(HeldDevice {
+            uuid: offer.gpu.uuid.clone(),
+            kind: partition.map_or(DeviceKind::Gpu, DeviceKind::Mig),
+            ..held
+        })
+    }
+}
+
+/// The store compares a claim's shares with those of other claims only.
+fn check_agreement(devices: &[HeldDevice]) -> Result<(), Refusal> {
+    let owned = devices.iter().filter(|device| !device.admin_access);
+    let mut pairs = owned.clone().flat_map(|a| owned.clone().map(move |b| (a, b)));
+    match pairs.find(|(a, b)| a.is_share_of_same(b) && a.excludes(b)) {
+        Some((a, b)) => Err(Refusal::Disagreement(a.request.clone(), b.request.clone(), a.name.clone())),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::devices::Holdings;
+
+    #[test]
+    fn each_driver_plans_only_its_own_devices_of_a_claim() {
+        let result =
+            |driver, device| json!({"request": "a", "driver": driver, "pool": "p", "device": device});
+        let results = json!({"results": [result("one", "imex-channel-1"), result("two", "imex-channel-2")]});
+        let allocation = Allocation { devices: serde_json::from_value(results).unwrap(), pods: Vec::new() };
+        let (claim, inventory, holdings) =
+            (ClaimRef::new("n", "c", "u").unwrap(), Inventory::default(), Holdings::default());
+        let plan = |name| {
+            let catalogue = Catalogue { inventory: &inventory, holdings: &holdings };
+            let planner =
+                Planner { driver: DriverName(name), node_name: "", boot_id: "", catalogue, on_demand: false };
+            let record = planner.plan(&claim, &allocation, None, |_| Ok::<_, Refusal>(()));
+            record.map(|record| Vec::from_iter(record.devices.into_iter().map(|device| device.name)))
+        };
+        assert_eq!(plan("two"), Ok(vec!["imex-channel-2".into()]));
+        assert_eq!(plan("three"), Err(Refusal::OtherDriver(DriverName("three"))));
+    }
+}

@@ -1,0 +1,145 @@
+//! One device that a claim holds.
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use k8s_openapi::api::resource::v1::DeviceToleration;
+use nvidia::{Placement, TimeSlice};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::kind::{DeviceKind, HeldPartition, OnDemand, Stage};
+use crate::devices::{Allocatable, DeviceLocation};
+
+/// One allocation result.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldDevice {
+    /// As allocated, with any subrequest.
+    pub request: String,
+    /// As published, such as `gpu-0`.
+    pub name: String,
+    /// The GPU that the name stood for. For an IMEX channel, the name again.
+    pub uuid: String,
+    #[serde(flatten)]
+    pub kind: DeviceKind,
+    /// Admin access sees a device without holding it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub admin_access: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_slice: Option<TimeSlice>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mps: Option<HeldMps>,
+    /// The faults in spite of which its containers may start.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<DeviceToleration>,
+    /// The IDs that the Go driver gave the kubelet, which keeps them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adopted_ids: Vec<String>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// A device's part in an MPS control daemon.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldMps {
+    /// It follows from the daemon's devices, so claims that share one find the same daemon.
+    pub daemon: String,
+    pub pipe: PathBuf,
+    pub shm: PathBuf,
+    pub multi_user: bool,
+    /// Other claims may use the daemon too. The limits are then this claim's variables, and not its defaults.
+    pub is_share: bool,
+    pub thread_percentage: Option<u8>,
+    pub memory_limit_mib: Option<NonZeroU64>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+impl HeldDevice {
+    pub fn pool<'a>(&'a self, node_name: &'a str) -> &'a str {
+        match &self.kind {
+            DeviceKind::Gpu | DeviceKind::Mig(_) => node_name,
+            DeviceKind::ImexChannel(channel) => &channel.pool,
+        }
+    }
+
+    /// Its name after its GPU's, such as `-mig-1g5gb-19-0`.
+    pub fn suffix(&self) -> &str {
+        self.name.find("-mig-").map_or("", |at| &self.name[at..])
+    }
+
+    pub fn on_demand(&self) -> Option<(Placement, &OnDemand)> {
+        self.kind.partition().and_then(|partition| Some((partition.placement, partition.on_demand.as_ref()?)))
+    }
+
+    pub fn set_stage(&mut self, stage: Stage) {
+        if let DeviceKind::Mig(HeldPartition { on_demand: Some(on_demand), .. }) = &mut self.kind {
+            on_demand.stage = stage;
+        }
+    }
+
+    /// Whether it is this whole GPU or existing partition, given that they are on the same GPU.
+    pub fn is(&self, offer: &Allocatable<'_>) -> bool {
+        let own_uuid = self.kind.partition().and_then(|partition| partition.uuid.as_deref());
+        let is_adopted_as = |uuid| !self.adopted_ids.is_empty() && own_uuid == Some(uuid);
+        offer.uuid().is_some_and(|uuid| offer.suffix() == self.suffix() || is_adopted_as(uuid))
+    }
+
+    pub fn location(&self) -> DeviceLocation {
+        DeviceLocation {
+            gpu: self.uuid.clone(),
+            placement: self.kind.partition().map(|partition| partition.placement),
+        }
+    }
+
+    /// What CUDA calls it. A channel has no such name, nor has a partition that is yet to be made.
+    pub fn own_uuid(&self) -> Option<&str> {
+        match (&self.kind, self.on_demand()) {
+            (_, Some((_, OnDemand { stage: Stage::Made { uuid, .. }, .. }))) => Some(uuid),
+            (DeviceKind::Gpu, _) => Some(&self.uuid),
+            (DeviceKind::Mig(partition), _) => partition.uuid.as_deref(),
+            (DeviceKind::ImexChannel(_), _) => None,
+        }
+    }
+
+    /// The nodes of a partition that was made for it.
+    pub fn made_nodes(&self) -> &[cdi::DeviceNode] {
+        match self.on_demand() {
+            Some((_, OnDemand { stage: Stage::Made { nodes, .. }, .. })) => nodes,
+            _ => &[],
+        }
+    }
+
+    pub fn is_share_of_same(&self, other: &Self) -> bool {
+        (&self.uuid, self.suffix()) == (&other.uuid, other.suffix())
+            && self.share_id.is_some()
+            && other.share_id.is_some()
+    }
+
+    /// Whether two claims can't have these two. The scheduler counts shares, but knows nothing of their configs.
+    pub fn excludes(&self, other: &Self) -> bool {
+        let daemon =
+            |device: &Self| device.mps.as_ref().map(|mps| (mps.daemon.clone(), mps.multi_user, mps.is_share));
+        let agree = daemon(self) == daemon(other)
+            && self.time_slice.zip(other.time_slice).is_none_or(|(a, b)| a == b);
+        self.overlaps(other) && !(self.is_share_of_same(other) && agree)
+    }
+
+    pub fn has_sharing(&self) -> bool {
+        self.time_slice.is_some() || self.mps.is_some()
+    }
+
+    /// Whether the two are, in any part, the same hardware.
+    fn overlaps(&self, other: &Self) -> bool {
+        let are_apart = |ours: &HeldPartition, theirs: &HeldPartition| {
+            let siblings = ours.shared_compute.zip(theirs.shared_compute).is_some_and(|(a, b)| a != b);
+            !ours.placement.overlaps(theirs.placement) || siblings && ours.placement == theirs.placement
+        };
+        self.uuid == other.uuid
+            && !self.kind.partition().zip(other.kind.partition()).is_some_and(|(a, b)| are_apart(a, b))
+    }
+}

@@ -1,0 +1,151 @@
+//! Whether a claim's containers still run, as the node itself shows it. The API server may have forgotten them.
+
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::PathBuf;
+
+use kubelet_plugin::ClaimRef;
+use model::record::{Pod, Record};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::host::pod_logs::pods_in;
+use crate::host::{pod_of, processes};
+
+const MAX_STATE_BYTES: u64 = 64 << 20;
+
+/// Where to look.
+#[derive(Clone)]
+pub struct Containers {
+    /// The host's `/proc`.
+    pub proc: PathBuf,
+    /// The kubelet's `dra_manager_state`. Only it knows the later pods of a shared claim.
+    pub kubelet_state: PathBuf,
+    /// The kubelet's directory that has those pods' names.
+    pub pod_logs: PathBuf,
+}
+
+/// The node at one moment.
+pub struct RunningPods {
+    /// The UIDs of the pods that have a process.
+    running: BTreeSet<String>,
+    /// By UID.
+    kubelet: io::Result<BTreeMap<String, KubeletClaim>>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Usage {
+    /// A container runs, or that can't be ruled out.
+    Possible,
+    /// None does. It is for the API server to say whether this claim is gone.
+    Stopped(ClaimRef),
+    /// None does, the claim's name is lost, and the kubelet will never ask about it.
+    Forgotten,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct KubeletClaim {
+    #[serde(rename = "ClaimUID")]
+    uid: String,
+    claim_name: String,
+    namespace: String,
+    #[serde(rename = "PodUIDs")]
+    pods: Option<BTreeMap<String, IgnoredAny>>,
+}
+
+impl Containers {
+    pub fn running_pods(&self) -> io::Result<RunningPods> {
+        // First, so that a pod which it lists has either started before the scan, or never will.
+        let by_uid = |claim: KubeletClaim| (claim.uid.clone(), claim);
+        let kubelet = self.kubelet_claims().map(|claims| claims.into_iter().map(by_uid).collect());
+        let running = processes(&self.proc)?.filter_map(|(_, process)| pod_of(&process)).collect();
+        Ok(RunningPods { running, kubelet })
+    }
+
+    /// Whether a claim is worth a census, which reads a file of every process.
+    pub fn may_have_pods(&self, record: &Record) -> bool {
+        !record.pods.is_empty() || self.kubelet_may_know(&record.uid)
+    }
+
+    pub fn kubelet_may_know(&self, uid: &str) -> bool {
+        let is_known = |claims: Vec<KubeletClaim>| claims.iter().any(|claim| claim.uid == uid);
+        self.kubelet_claims().map_or_else(|error| error.kind() != ErrorKind::NotFound, is_known)
+    }
+
+    /// Gives each record the pods that have its claim now. The kubelet prepares a claim only for its first pod.
+    pub fn update_pods(&self, records: &mut [Record]) {
+        let logged = LazyCell::new(|| pods_in(&self.pod_logs).unwrap_or_default());
+        let pods = |claim: KubeletClaim| Some((claim.uid, claim.pods?));
+        let by_claim: BTreeMap<_, _> = self.kubelet_claims().into_iter().flatten().filter_map(pods).collect();
+        for record in records {
+            let Some(uids) = by_claim.get(&record.uid) else { continue };
+            let named = |uid: &String| {
+                let recorded = record.pods.iter().find(|pod| pod.uid == *uid).map(|pod| &pod.name);
+                let name =
+                    recorded.or_else(|| logged.iter().find(|pod| pod.uid == *uid).map(|pod| &pod.name));
+                Pod { name: name.unwrap_or(uid).clone(), uid: uid.clone() }
+            };
+            record.pods = uids.keys().map(named).collect();
+        }
+    }
+
+    fn kubelet_claims(&self) -> io::Result<Vec<KubeletClaim>> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Envelope {
+            data: String,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct State {
+            #[serde(deserialize_with = "Option::deserialize")]
+            claim_info_state_list: Option<Vec<KubeletClaim>>,
+        }
+        let mut bytes = Vec::new();
+        File::open(&self.kubelet_state)?.take(MAX_STATE_BYTES).read_to_end(&mut bytes)?;
+        let Envelope { data } = serde_json::from_slice(&bytes)?;
+        Ok(serde_json::from_str::<State>(&data)?.claim_info_state_list.unwrap_or_default())
+    }
+}
+
+impl RunningPods {
+    /// Whether one of its pods has a process, or which pods it has can't be told. A claim that is reserved for
+    /// a PodGroup names none, so only the kubelet knows them.
+    pub fn may_run(&self, record: &Record) -> bool {
+        let is_unreadable = self.kubelet.as_ref().is_err_and(|error| error.kind() != ErrorKind::NotFound);
+        self.runs(record) || is_unreadable && record.pods.is_empty()
+    }
+
+    fn runs(&self, record: &Record) -> bool {
+        let later = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
+        record.pods.iter().map(|pod| &pod.uid).chain(later).any(|pod| self.running.contains(pod))
+    }
+
+    /// The claim's pods that only the kubelet knows. Their UIDs stand in for their names.
+    pub fn unrecorded_pods(&self, record: &Record) -> Vec<Pod> {
+        let all = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
+        let unrecorded = all.filter(|uid| record.pods.iter().all(|pod| pod.uid != **uid));
+        unrecorded.map(|uid| Pod { name: uid.clone(), uid: uid.clone() }).collect()
+    }
+
+    fn known(&self, record: &Record) -> Option<&KubeletClaim> {
+        self.kubelet.as_ref().ok()?.get(&record.uid)
+    }
+
+    pub fn usage(&self, record: &Record) -> Usage {
+        if self.may_run(record) {
+            return Usage::Possible;
+        }
+        let known = self.known(record);
+        let (namespace, name) =
+            known.map_or((&record.namespace, &record.name), |claim| (&claim.namespace, &claim.claim_name));
+        match ClaimRef::new(namespace, name, &record.uid) {
+            Ok(claim) => Usage::Stopped(claim),
+            Err(_) if self.kubelet.is_ok() => Usage::Forgotten,
+            Err(_) => Usage::Possible,
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! What one search for device plugins has found.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use nvidia::{Gpu, Kernel};
+
+use super::checkpoint::Checkpoint;
+use super::device_id::DeviceId;
+use super::sockets::live_sockets;
+use crate::host::{pod_of, processes};
+
+/// What device plugins have of the node's GPUs at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DevicePlugins {
+    /// By the name of the live socket.
+    pub(super) offered: BTreeMap<String, BTreeSet<DeviceId>>,
+    /// By the UID of the running pod.
+    pub(super) held: BTreeMap<String, BTreeSet<DeviceId>>,
+    /// The GPUs of one that is not live, and why they count all the same.
+    pub(super) expected: Option<(Conflict, BTreeSet<DeviceId>)>,
+    /// The IDs that the kubelet has from it, which may be none. `None` if it knows no GPU resource.
+    pub(super) registered: Option<Vec<String>>,
+    /// Why the checkpoint can't be read. A live plugin then has all GPUs, and no pod is known.
+    pub checkpoint_error: Option<String>,
+}
+
+/// Why a GPU is not this driver's to hand out.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Conflict {
+    #[error("the device plugin at {socket} hands it out")]
+    Offered { socket: String },
+    #[error("the pod with UID {pod} has it from a device plugin")]
+    Held { pod: String },
+    #[error("the device plugin's pod {pod} is on this node, and may hand it out at any moment")]
+    Starting { pod: String },
+    #[error("a device plugin had it, and may only be restarting")]
+    Away,
+    #[error("a device plugin may have it, since {0}")]
+    Unknown(String),
+}
+
+impl DevicePlugins {
+    /// Both paths are as this process sees them. It never waits for a plugin or touches a GPU, and reads
+    /// `host_proc` only if the checkpoint lists a pod with a GPU. Fails if the sockets can't be listed.
+    pub(super) fn find(directory: &Path, host_proc: &Path, kernel: &Kernel) -> io::Result<Self> {
+        let sockets = live_sockets(directory)?;
+        let (checkpoint, checkpoint_error) = match Checkpoint::read(directory) {
+            Ok(checkpoint) => (checkpoint, None),
+            Err(error) => {
+                (Checkpoint::default(), (error.kind() != ErrorKind::NotFound).then(|| error.to_string()))
+            }
+        };
+        let offered = offers(&sockets, &checkpoint).into_iter();
+        let held = still_running(checkpoint.held(), host_proc).into_iter();
+        let registered = checkpoint.registered_gpus().into_iter().map(String::from);
+        Ok(Self {
+            offered: offered.map(|(socket, ids)| (socket.into(), parse_all(&ids, kernel))).collect(),
+            held: held.map(|(pod, ids)| (pod.into(), parse_all(&ids, kernel))).collect(),
+            expected: None,
+            registered: checkpoint.knows_gpus().then(|| registered.collect()),
+            checkpoint_error,
+        })
+    }
+
+    /// The sockets of the plugins that hand out NVIDIA GPUs now.
+    pub fn live(&self) -> impl Iterator<Item = &str> {
+        self.offered.keys().map(String::as_str)
+    }
+
+    /// The UIDs of the running pods that have a GPU from a plugin, which may have gone.
+    pub fn pods(&self) -> impl Iterator<Item = &str> {
+        self.held.keys().map(String::as_str)
+    }
+
+    /// Why a plugin that is not live still counts.
+    pub fn expected(&self) -> Option<&Conflict> {
+        self.expected.as_ref().map(|(reason, _)| reason)
+    }
+
+    /// Whether none runs or is expected, and the kubelet has forgotten its resources.
+    pub fn are_gone(&self) -> bool {
+        self.offered.is_empty()
+            && self.expected.is_none()
+            && self.registered.is_none()
+            && self.checkpoint_error.is_none()
+    }
+
+    /// `None` if no part of this GPU is a device plugin's.
+    pub fn conflict(&self, gpu: &Gpu) -> Option<Conflict> {
+        let has_it = |ids: &BTreeSet<DeviceId>| ids.iter().any(|id| id.may_be_on(gpu));
+        let user = |users: &BTreeMap<String, BTreeSet<DeviceId>>| {
+            users.iter().find(|(_, ids)| has_it(ids)).map(|(name, _)| name.clone())
+        };
+        let offered = user(&self.offered).map(|socket| Conflict::Offered { socket });
+        let expected =
+            self.expected.as_ref().filter(|(_, ids)| has_it(ids)).map(|(reason, _)| reason.clone());
+        offered.or_else(|| user(&self.held).map(|pod| Conflict::Held { pod })).or(expected)
+    }
+}
+
+/// Without any ID, it may be any GPU.
+pub(super) fn parse_all(ids: &[impl AsRef<str>], kernel: &Kernel) -> BTreeSet<DeviceId> {
+    let by_index = kernel.bound_addresses();
+    let known = ids.iter().map(|id| DeviceId::parse(id.as_ref(), &by_index));
+    known.chain(ids.is_empty().then_some(DeviceId::Unknown)).collect()
+}
+
+/// Each NVIDIA plugin's socket, and the IDs that the kubelet has from it.
+fn offers<'a>(sockets: &'a [String], checkpoint: &'a Checkpoint) -> Vec<(&'a str, Vec<&'a str>)> {
+    let sockets = sockets.iter().map(String::as_str);
+    let named = sockets.clone().filter(|socket| socket.starts_with("nvidia"));
+    // NVIDIA's is `nvidia-<resource>.sock`, and GKE's `nvidiaGPU-<time>.sock`.
+    let resource = |socket: &'a str| socket.strip_prefix("nvidia-")?.strip_suffix(".sock");
+    let named: Vec<_> =
+        named.map(|socket| (socket, checkpoint.registered(resource(socket).unwrap_or("gpu")))).collect();
+    // The checkpoint does not say whose the GPUs are, so any other plugin may be the one.
+    let gpus = checkpoint.registered_gpus();
+    if named.is_empty() && !gpus.is_empty() {
+        return sockets.map(|socket| (socket, gpus.clone())).collect();
+    }
+    named
+}
+
+/// The kubelet forgets a pod's devices only at its next allocation. If in doubt, a pod runs.
+fn still_running<'a, T>(mut pods: BTreeMap<&'a str, T>, host_proc: &Path) -> BTreeMap<&'a str, T> {
+    if !pods.is_empty()
+        && let Ok(processes) = processes(host_proc)
+    {
+        let running: BTreeSet<_> = processes.filter_map(|(_, process)| pod_of(&process)).collect();
+        pods.retain(|pod, _| running.contains(*pod));
+    }
+    pods
+}

@@ -1,0 +1,46 @@
+//! What the claims' records add to a scan of the GPUs.
+
+use model::devices::{DeviceLocation, gpu_name, is_on};
+use model::record::Stage;
+use store::Store;
+
+use crate::snapshot::NodeSnapshot;
+
+/// The result is sound only if the store's latest change is the same before the scan and after this. Otherwise an
+/// instance that was made for a claim could pass for someone else's.
+pub fn add_holdings(store: &Store, mut node: NodeSnapshot) -> Result<NodeSnapshot, store::Error> {
+    for gpu in node.inventory.gpus.iter_mut().chain(&mut node.unresponsive) {
+        gpu.mig.switchable &= !store.mig_modes.is_fixed(&gpu.uuid, &node.boot_id);
+        for record in store.claims.read_holders(&gpu.uuid)? {
+            let mut record = match record {
+                Ok(record) => record,
+                Err(cause) => {
+                    node.holdings.withheld.push(DeviceLocation::whole(&gpu.uuid));
+                    node.holdings.unreadable.push(format!("{} is not offered: {cause}", gpu_name(gpu)));
+                    continue;
+                }
+            };
+            record.enter_boot(&node.boot_id);
+            let (holdings, is_ended) = (&mut node.holdings, store.pending_releases.contains(&record.uid));
+            for device in record.owned().filter(|device| device.uuid == gpu.uuid) {
+                let made = device.on_demand().filter(|(_, on_demand)| on_demand.stage != Stage::Absent);
+                holdings.made.extend(made.map(|(placement, _)| (gpu.uuid.clone(), placement)));
+                if record.withheld {
+                    holdings.withheld.push(DeviceLocation::whole(&gpu.uuid));
+                } else if is_ended || has_older_name(&device.name) {
+                    holdings.withheld.push(device.location());
+                } else if !record.salvaged && !is_on(&device.name, gpu) {
+                    holdings.renamed.insert(gpu.uuid.clone());
+                }
+            }
+        }
+    }
+    Ok(node)
+}
+
+/// Up to v25.8 the Go driver named a partition as in `gpu-0-mig-19-0-1`. The scheduler takes its present name for free.
+fn has_older_name(device: &str) -> bool {
+    device
+        .split_once("-mig-")
+        .is_some_and(|(_, shape)| shape.split('-').all(|part| part.parse::<u32>().is_ok()))
+}

@@ -1,0 +1,30 @@
+//! The node as it is: its driver, GPUs and device nodes, and what else runs on it.
+//!
+//! A [`Scanner`] reads the host into an immutable [`NodeSnapshot`]. A late driver, an upgrade and a lost GPU are all
+//! one case: the snapshot goes stale, and another scan replaces it. The base CDI spec follows the latest snapshot.
+
+#![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
+
+pub mod containers;
+mod device_nodes;
+pub mod device_plugins;
+mod exclusions;
+pub mod fabric;
+mod holdings;
+pub mod host;
+mod host_dev;
+mod scanner;
+mod snapshot;
+pub mod specs;
+mod unavailable;
+mod uvm;
+mod volume;
+
+pub use device_nodes::{DeviceNode, DeviceNodes, ExtraModule, number_of};
+pub use exclusions::Exclusions;
+pub use holdings::add_holdings;
+pub use host::Host;
+pub use scanner::{HOOK_FILE, Scan, Scanner, hook_source};
+pub use snapshot::{NVML_LIBRARY, NodeSnapshot, NodeState};
+pub use unavailable::Unavailable;
+pub use uvm::exec_in_root;

@@ -1,0 +1,132 @@
+//! What a container gets, with the host's paths.
+
+use std::path::Path;
+
+use cdi::{ContainerEdits, Hook, HookName, Mount, NodeType};
+use model::devices::{Allocatable, Kind, Use};
+use model::record::{DeviceKind, HeldDevice};
+use nvidia::{Gpu, Partition};
+
+use crate::device_nodes::DeviceNode;
+use crate::snapshot::{HostFile, NodeSnapshot};
+
+const HOOK_TIMEOUT_SECONDS: u32 = 30;
+
+/// NVIDIA's CUDA compatibility guide allows data-centre GPUs, which have the first two brands or a vGPU one,
+/// and some RTX cards, which have the last two. The host's `libcuda` runs on any card, so it serves the rest.
+const COMPAT_BRANDS: [&str; 9] = [
+    "Tesla",
+    "Nvidia",
+    "NvidiaVApps",
+    "NvidiaVPC",
+    "NvidiaVCS",
+    "NvidiaVWS",
+    "NvidiaCloudGaming",
+    "QuadroRTX",
+    "NvidiaRTX",
+];
+
+/// The driver and the control nodes. `PATH` and `LD_LIBRARY_PATH` are left to the image: CDI could
+/// only replace them.
+pub fn driver(node: &NodeSnapshot) -> ContainerEdits {
+    let stage = |file: &HostFile| {
+        bind(
+            &file.seen_at,
+            &hook::Setup::staged_file(file.place),
+            if file.is_socket { "noexec" } else { "ro" },
+        )
+    };
+    let nodes = [&node.device_nodes.control[..], &node.device_nodes.optional].concat();
+    let mut edits = ContainerEdits {
+        // Stops NVIDIA's runtime, where a node has it, from acting on an image's `all`.
+        env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
+        device_nodes: device_nodes(node, &nodes),
+        mounts: node.host_files.iter().map(stage).collect(),
+        ..Default::default()
+    };
+    node.to_host.apply_to_edits(&mut edits);
+
+    // These two have their host paths already.
+    edits.mounts.push(bind(node.volume.path(), &hook::Setup::staged_volume(), "ro"));
+    let runs_compat = |gpu: &Gpu| gpu.brand.is_some_and(|brand| COMPAT_BRANDS.contains(&brand));
+    let setup = hook::Setup {
+        volume: node.volume.path().into(),
+        is_staged: true,
+        binds: node.host_files.iter().map(|file| file.place.into()).collect(),
+        allow_compat: node.inventory.gpus.iter().all(runs_compat),
+    };
+    edits.hooks.push(hook(&node.hook, setup.to_arguments()));
+    edits
+}
+
+pub fn hook(program: &Path, args: Vec<String>) -> Hook {
+    Hook {
+        hook_name: HookName::CreateRuntime,
+        path: program.into(),
+        args,
+        // With none, the hook would inherit the variables that the image chose.
+        env: vec!["LC_ALL=C".into()],
+        timeout: Some(HOOK_TIMEOUT_SECONDS),
+    }
+}
+
+/// A whole GPU, or a partition's GPU with the partition's capabilities if it exists already.
+pub fn device(node: &NodeSnapshot, offer: &Allocatable<'_>) -> Result<ContainerEdits, &'static str> {
+    let nodes = &node.device_nodes;
+    let own = match offer.kind {
+        Kind::Whole => nodes.of_gpu(offer.gpu),
+        Kind::Existing(partition) => [vec![nodes.parent(offer.gpu)], nodes.of_partition(partition)?].concat(),
+        Kind::OnDemand(..) => return Ok(parent(node, offer.gpu)),
+    };
+    Ok(only_nodes(node, &own))
+}
+
+/// What the base spec has for a held device. `None` if the node does not show it.
+pub fn held(node: &NodeSnapshot, held: &HeldDevice) -> Option<ContainerEdits> {
+    let gpu = node.inventory.gpu(&held.uuid)?;
+    match &held.kind {
+        DeviceKind::ImexChannel(_) => None,
+        DeviceKind::Gpu => device(node, &Allocatable { gpu, kind: Kind::Whole }).ok(),
+        DeviceKind::Mig(_) if held.on_demand().is_some() => Some(parent(node, gpu)),
+        DeviceKind::Mig(_) => {
+            device(node, node.catalogue().allocatable(gpu, Use::AsItIs).iter().find(|offer| held.is(offer))?)
+                .ok()
+        }
+    }
+}
+
+/// What any partition of this GPU needs.
+pub fn parent(node: &NodeSnapshot, gpu: &Gpu) -> ContainerEdits {
+    only_nodes(node, &[node.device_nodes.parent(gpu)])
+}
+
+pub fn capability_nodes(
+    node: &NodeSnapshot,
+    partition: &Partition,
+) -> Result<Vec<cdi::DeviceNode>, &'static str> {
+    Ok(only_nodes(node, &node.device_nodes.of_partition(partition)?).device_nodes)
+}
+
+pub fn only_nodes(node: &NodeSnapshot, nodes: &[DeviceNode]) -> ContainerEdits {
+    let mut edits = ContainerEdits { device_nodes: device_nodes(node, nodes), ..Default::default() };
+    node.to_host.apply_to_edits(&mut edits);
+    edits
+}
+
+fn device_nodes(node: &NodeSnapshot, devices: &[DeviceNode]) -> Vec<cdi::DeviceNode> {
+    let convert = |device: &DeviceNode| cdi::DeviceNode {
+        path: Path::new("/dev").join(&device.name),
+        host_path: Some(node.device_nodes.directory.join(&device.name)),
+        node_type: Some(NodeType::Character),
+        major: device.number.major.into(),
+        minor: device.number.minor.into(),
+        file_mode: Some(device.mode),
+        ..Default::default()
+    };
+    devices.iter().map(convert).collect()
+}
+
+pub fn bind(source: &Path, place: &str, option: &str) -> Mount {
+    let options = [option, "nosuid", "nodev", "bind", "rprivate"].map(String::from).into();
+    Mount { host_path: source.into(), container_path: place.into(), options, mount_type: String::new() }
+}

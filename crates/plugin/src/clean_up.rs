@@ -1,0 +1,105 @@
+//! `gpu-dra clean-node`: removes what the plugin has left on a node. An uninstall runs it in the plugin's place.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
+
+use kubelet_plugin::OwnNode;
+use node::HOOK_FILE;
+use node::specs::names;
+use prepare::MPS_DIRECTORY;
+use process::Fatal;
+use store::Store;
+use tokio::time::{Instant, sleep};
+
+use super::enforcement;
+use crate::settings::Settings;
+
+/// The kubelet copies it into the container's status, where the uninstall reads it.
+const TERMINATION_LOG: &str = "/dev/termination-log";
+const MPS_STOP_LIMIT: Duration = Duration::from_secs(40);
+
+/// By name, since the directory may hold others' files.
+const IN_VOLUME_ROOT: [&str; 5] =
+    ["volumes", MPS_DIRECTORY, HOOK_FILE, enforcement::HOOK_FILE, hook::PROGRAM];
+
+pub fn clean_node(settings: &Settings) -> Result<(), Fatal> {
+    process::run(async |stop| {
+        let kept = stop.or_outcome_of(clean(settings)).await.ok_or("stopped before the node was clean")??;
+        tracing::info!("{}", kept.as_deref().unwrap_or("the node is clean"));
+        if let Some(kept) = kept.filter(|_| Path::new(TERMINATION_LOG).exists()) {
+            fs::write(TERMINATION_LOG, kept)?;
+        }
+        Ok(())
+    })
+}
+
+/// Returns what had to stay, and why.
+async fn clean(settings: &Settings) -> Result<Option<String>, Fatal> {
+    let Settings { store, volume_root, host, .. } = settings;
+    let directory = &store.directory;
+    // The kubelet runs this again until the pod is deleted, and a run that is cut short would leave new files.
+    if Store::ENTRIES.iter().all(|name| !directory.join(name).exists()) {
+        return Ok(None);
+    }
+    store.create()?;
+    let _no_plugin = store.locks.ownership().await?;
+    enforcement::remove_rules(host)?;
+    if settings.labels_clique {
+        let client = process::cluster::connect(settings.kubeconfig.as_deref()).await?;
+        OwnNode::watch(&client, store.driver.0, &settings.node_name).set_labels(&BTreeMap::new()).await?;
+    }
+    if let Some(reason) = reason_to_keep(store, &host.kernel())? {
+        return Ok(Some(format!("{reason}, so the records, specs and volumes stay")));
+    }
+
+    let daemons = settings.mps_daemons();
+    let deadline = Instant::now() + MPS_STOP_LIMIT;
+    while daemons.is_supervised()? {
+        if Instant::now() >= deadline {
+            return Err("the MPS pod is still running".into());
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+    for id in daemons.ids()? {
+        daemons.withdraw(&id).and_then(|()| daemons.wait_until_gone(&id, MPS_STOP_LIMIT))?;
+    }
+    settings.specs.remove(&names::base_file(store.driver))?;
+    let files = IN_VOLUME_ROOT.map(|name| volume_root.join(name));
+    files
+        .into_iter()
+        .chain(Store::ENTRIES.map(|name| directory.join(name)))
+        .try_for_each(|path| remove(&path))?;
+    Ok(None)
+}
+
+fn reason_to_keep(store: &Store, kernel: &nvidia::Kernel) -> Result<Option<String>, Fatal> {
+    let claims = store.claims.uids()?.len();
+    let is_changed = |gpu: &String| {
+        store.mig_modes.is_ours(gpu)
+            || store.saved_settings.get(gpu, || kernel.driver_load()) != Default::default()
+    };
+    Ok(if node::device_plugins::go_driver(&store.directory)?.is_some() || store.takeover.is_due() {
+        Some("the node is still the Go driver's".into())
+    } else if claims > 0 {
+        Some(format!("{claims} claims are still prepared"))
+    } else {
+        store
+            .claims
+            .indexed_gpus()?
+            .into_iter()
+            .find(is_changed)
+            .map(|gpu| format!("{gpu} still has a claim's MIG mode or settings"))
+    })
+}
+
+fn remove(path: &Path) -> Result<(), String> {
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(cause) if cause.kind() != ErrorKind::NotFound => {
+            Err(format!("cannot remove {}: {cause}", path.display()))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,77 @@
+//! Grants for running containers, which may have been created before their specs had the hook.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use device_cgroup::Device;
+use futures::{StreamExt, stream};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::{Api, Client, ResourceExt};
+use prepare::Context;
+
+use super::error::Error;
+use super::pods::{Container, Pod, Pods};
+
+const READ_LIMIT: Duration = Duration::from_secs(3);
+const READS_AT_ONCE: usize = 16;
+
+/// A pod names its claims, but records go by UID: a name can be used again, and an adopted record may lack it.
+///
+/// By the pod's UID and the claim's name. `Ok(None)` is a claim that is gone.
+#[derive(Default)]
+pub struct ClaimUids(BTreeMap<(String, String), Result<Option<String>, String>>);
+
+impl ClaimUids {
+    /// Reads each pod's claims once.
+    pub async fn update(&mut self, client: &Client, pods: &Pods) {
+        self.0.retain(|(pod, _), answer| answer.is_ok() && pods.contains_key(pod));
+        let mut unknown = BTreeMap::new();
+        for (uid, pod) in pods {
+            let used = pod.containers.iter().flat_map(|container| &container.uses);
+            let keys =
+                used.map(|used| (uid.clone(), used.claim.clone())).filter(|key| !self.0.contains_key(key));
+            unknown.extend(keys.map(|key| (key, pod.namespace.clone())));
+        }
+        let read = |(key, namespace): ((String, String), String)| async move {
+            let answer = read_uid(Api::namespaced(client.clone(), &namespace), &key.1).await;
+            (key, answer)
+        };
+        self.0.extend(
+            stream::iter(unknown).map(read).buffer_unordered(READS_AT_ONCE).collect::<Vec<_>>().await,
+        );
+    }
+
+    /// What the container's hooks would grant it.
+    pub fn devices_of(
+        &self,
+        (pod_uid, pod): (&str, &Pod),
+        container: &Container,
+        context: &Context,
+    ) -> Result<BTreeSet<Device>, Error> {
+        let mut devices = BTreeSet::new();
+        for used in &container.uses {
+            let answer = self.0.get(&(pod_uid.into(), used.claim.clone())).cloned();
+            let uid = answer
+                .unwrap_or_else(|| Err("it has not been asked for".into()))
+                .map_err(|cause| Error::UnknownClaim(format!("{}/{}", pod.namespace, used.claim), cause))?;
+            // Another driver's claim has no record.
+            let Some(record) = uid.map(|uid| context.store.claims.read(&uid)).transpose()?.flatten() else {
+                continue;
+            };
+            for held in record.devices.iter().filter(|held| used.covers(&held.request)) {
+                let numbers = prepare::device_numbers(context, &record.uid, held)?;
+                if numbers.is_empty() {
+                    return Err(Error::UnknownDevice { device: held.name.clone(), claim: record.title() });
+                }
+                devices.extend(numbers);
+            }
+        }
+        Ok(devices)
+    }
+}
+
+async fn read_uid(claims: Api<ResourceClaim>, name: &str) -> Result<Option<String>, String> {
+    let answer =
+        tokio::time::timeout(READ_LIMIT, claims.get_opt(name)).await.map_err(|_| "no answer in time")?;
+    Ok(answer.map_err(|error| error.to_string())?.and_then(|claim| claim.uid()))
+}

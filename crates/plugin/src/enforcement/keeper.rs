@@ -1,0 +1,249 @@
+//! One round of bringing the rules up to date. Each starts from what the kernel has, so it mends
+//! whatever a kill, a reboot or another pod left.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use device_cgroup::{CgroupId, Mode, Policy, Rules};
+use model::LogOnce;
+use node::NodeState;
+use prepare::Context;
+
+use super::adoption::ClaimUids;
+use super::cgroups::{Place, PodCgroup};
+use super::error::Error;
+use super::guards::Guarded;
+use super::pods::{Pod, Pods};
+use super::report::Report;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// While an exempt pod is about to get its cgroup, which no watch shows.
+const HURRY: Duration = Duration::from_millis(100);
+/// For a container that was created just before its spec got the hook to show in its pod's status.
+const SETTLE_TIME: Duration = Duration::from_secs(3);
+
+/// The way to enforcing. Rules deny nothing until its end, so running pods keep their devices.
+#[derive(Clone, Copy)]
+enum Stage {
+    /// A spec may lack its hooks.
+    Unhooked,
+    /// Every container that is created since then gets its own grants.
+    Hooked(Instant),
+    /// So have all the earlier ones.
+    Settled,
+}
+
+pub struct Keeper {
+    mode: Mode,
+    exempt_namespaces: Vec<String>,
+    place: Place,
+    context: Arc<Context>,
+    _ownership: Arc<dyn Send + Sync>,
+    stage: Stage,
+    guarded: Guarded,
+    /// What this process last put in force.
+    installed: Option<Policy>,
+    /// The containers that it has granted their claims.
+    adopted: BTreeSet<CgroupId>,
+    report: Report,
+    failures: LogOnce,
+}
+
+/// A pod that has a cgroup.
+type Placed<'a> = (&'a str, &'a Pod, &'a PodCgroup);
+
+impl Keeper {
+    pub fn new(
+        mode: Mode,
+        exempt_namespaces: Vec<String>,
+        place: Place,
+        context: Arc<Context>,
+        report: Report,
+        ownership: Arc<dyn Send + Sync>,
+    ) -> Self {
+        Self {
+            mode,
+            exempt_namespaces,
+            place,
+            context,
+            _ownership: ownership,
+            stage: Stage::Unhooked,
+            guarded: Guarded::default(),
+            installed: None,
+            adopted: BTreeSet::new(),
+            report,
+            failures: LogOnce::default(),
+        }
+    }
+
+    /// Returns the pause before the next round, or why there can be no rules.
+    pub fn round(&mut self, pods: Option<&Pods>, claims: &ClaimUids) -> Result<Duration, Error> {
+        let mut failures = Vec::new();
+        let pause = match self.try_round(pods, claims, &mut failures) {
+            Ok(pause) => pause,
+            Err(error) if error.is_final() => return Err(error),
+            Err(error) => {
+                failures.push(error);
+                INTERVAL
+            }
+        };
+        let failures =
+            failures.iter().map(|cause| format!("enforcement is not up to date: {cause}")).collect();
+        let events = &self.context.events;
+        self.failures.new_among(failures).for_each(|failure| events.warn("EnforcementFailing", failure));
+        Ok(pause)
+    }
+
+    /// What concerns one pod goes into `failures`, and does not stop the others.
+    fn try_round(
+        &mut self,
+        pods: Option<&Pods>,
+        claims: &ClaimUids,
+        failures: &mut Vec<Error>,
+    ) -> Result<Duration, Error> {
+        let (context, state) = (self.context.clone(), self.context.states.borrow().clone());
+        let has_scanned = !matches!(state, NodeState::Unknown);
+        self.guarded = Guarded::of(&context.kernel);
+        let rules = self.rules()?;
+        if matches!(self.stage, Stage::Unhooked) {
+            match prepare::refresh_hooks(&context) {
+                Ok(true) => self.stage = Stage::Hooked(Instant::now()),
+                Ok(false) => {}
+                Err(error) => failures.push(error.into()),
+            }
+        }
+
+        let Some(pods) = pods else { return Ok(INTERVAL) };
+        let cgroups = self.place.pods()?;
+        let placed: Vec<Placed<'_>> =
+            pods.iter().filter_map(|(uid, pod)| Some((uid.as_str(), pod, cgroups.get(uid)?))).collect();
+        self.report.note_pods(placed.iter().map(|(_, pod, cgroup)| (cgroup.id, *pod)));
+        for (uid, _, PodCgroup { cgroup, .. }) in &placed {
+            failures.extend(unless_gone(rules.set_exempt(cgroup, self.is_exempt(uid, pods))).err());
+        }
+        // Until then, the Go driver's claims have no records.
+        if has_scanned && !context.store.takeover.is_due() {
+            self.adopt(&rules, &placed, claims, failures);
+            // A pod whose grants are missing must not lose its devices to the switch.
+            let is_safe = failures.is_empty() || rules.mode() == self.mode;
+            if is_safe && matches!(self.stage, Stage::Hooked(since) if since.elapsed() >= SETTLE_TIME) {
+                self.settle()?;
+            }
+        }
+        self.tell(&rules)?;
+        Ok(self.pause(pods, &cgroups))
+    }
+
+    /// The rules, in as strict a mode as is wanted and safe.
+    fn rules(&mut self) -> Result<Rules, Error> {
+        let found = match Rules::find(&self.place.root) {
+            // After a rollback. Starting over costs a few seconds without rules, and no pod its devices.
+            Err(device_cgroup::Error::UnknownFormat(_)) => Rules::remove(&self.place.root).map(|_| None)?,
+            found => found?,
+        };
+        let hook = &self.context.grant_hook.program;
+        if self.installed.is_none() || !hook.exists() {
+            driver_volume::install_program(&node::hook_source().map_err(Error::NoHook)?, hook)?;
+        }
+        let Some(rules) = found else {
+            (self.stage, self.adopted) = (Stage::Unhooked, BTreeSet::new());
+            return self.install(Mode::Audit);
+        };
+        let mode = match (self.mode, self.stage) {
+            (Mode::Enforce, Stage::Unhooked | Stage::Hooked(_)) => rules.mode(),
+            (wanted, _) => wanted,
+        };
+        let is_stale = self.installed != Some(self.policy(mode));
+        if mode != rules.mode() || is_stale { self.install(mode) } else { Ok(rules) }
+    }
+
+    fn policy(&self, mode: Mode) -> Policy {
+        Policy { mode, guards: self.guarded.guards() }
+    }
+
+    fn install(&mut self, mode: Mode) -> Result<Rules, Error> {
+        let policy = self.policy(mode);
+        let rules = Rules::install(&self.place.root, &policy)?;
+        rules.set_exempt(&self.place.own_pod, true)?;
+        self.installed = Some(policy);
+        Ok(rules)
+    }
+
+    fn settle(&mut self) -> Result<(), Error> {
+        self.install(self.mode)?;
+        self.stage = Stage::Settled;
+        let message = match self.mode {
+            Mode::Audit => "enforcement is active: opens of unclaimed devices are reported, but not denied",
+            Mode::Enforce => "enforcement is active: opens of unclaimed devices are denied",
+        };
+        self.context.events.note("EnforcementActive", message);
+        Ok(())
+    }
+
+    fn is_exempt(&self, uid: &str, pods: &Pods) -> bool {
+        let Some(pod) = pods.get(uid) else { return false };
+        uid == self.place.own_uid
+            || self.exempt_namespaces.contains(&pod.namespace)
+            || pods.get(&self.place.own_uid).is_some_and(|own| own.is_of_same_release(pod))
+    }
+
+    /// Grants go to containers. One on the pod would reach those that list no claim.
+    fn adopt(&mut self, rules: &Rules, placed: &[Placed<'_>], claims: &ClaimUids, failures: &mut Vec<Error>) {
+        let earlier = std::mem::take(&mut self.adopted);
+        for (uid, pod, pod_cgroup) in placed {
+            for container in &pod.containers {
+                let Some((id, cgroup)) = pod_cgroup.container(&container.id) else { continue };
+                let grant = || {
+                    let devices = claims.devices_of((uid, pod), container, &self.context)?;
+                    // An empty level would take away what a hook granted in a cgroup below.
+                    if devices.is_empty() {
+                        return Ok(());
+                    }
+                    unless_gone(rules.grant(cgroup, &Vec::from_iter(devices)))
+                };
+                match if earlier.contains(id) { Ok(()) } else { grant() } {
+                    Ok(()) => drop(self.adopted.insert(*id)),
+                    Err(error) => failures.push(error),
+                }
+            }
+        }
+    }
+
+    fn tell(&mut self, rules: &Rules) -> Result<(), Error> {
+        let levels = rules.levels()?;
+        let has_leftovers = levels.values().any(|level| level.cgroup.is_none());
+        self.report.note_levels(levels, &self.guarded);
+        // Earlier, a container that is not yet adopted would be blamed.
+        if matches!(self.stage, Stage::Settled) {
+            for violation in rules.drain_violations()? {
+                self.report.violation(&violation, &self.guarded);
+            }
+            if has_leftovers {
+                rules.prune()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn pause(&self, pods: &Pods, cgroups: &BTreeMap<String, PodCgroup>) -> Duration {
+        let is_awaited = |(uid, pod): (&String, &Pod)| {
+            pod.is_pending && !cgroups.contains_key(uid) && self.is_exempt(uid, pods)
+        };
+        match self.stage {
+            _ if pods.iter().any(is_awaited) => HURRY,
+            Stage::Hooked(since) => {
+                SETTLE_TIME.checked_sub(since.elapsed()).map_or(INTERVAL, |left| left.min(INTERVAL))
+            }
+            _ => INTERVAL,
+        }
+    }
+}
+
+/// A pod may end at any moment.
+fn unless_gone(outcome: Result<(), device_cgroup::Error>) -> Result<(), Error> {
+    match outcome {
+        Err(device_cgroup::Error::NoCgroup(_)) => Ok(()),
+        other => Ok(other?),
+    }
+}

@@ -1,0 +1,94 @@
+//! What the kubelet is told of each device.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kubelet_plugin::{DeviceHealth, Health};
+use model::devices::{DeviceLocation, Use};
+use model::faults::Faults;
+use node::NodeState;
+use prepare::Context;
+use process::supervisor;
+use store::Store;
+use tokio::sync::watch;
+use tokio::task::JoinError;
+
+/// Follows the node and its faults, on the current runtime.
+pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
+    let (mut states, mut faults) = (context.states.clone(), context.faults.clone());
+    let (latest, report) = watch::channel(Vec::new());
+    supervisor::spawn("the report of the devices' health", async move {
+        loop {
+            let (state, known) = (states.borrow_and_update().clone(), faults.borrow_and_update().clone());
+            let own = context.clone();
+            let list = tokio::task::spawn_blocking(move || {
+                devices(&state, &known, &own.store, own.policy.on_demand)
+            });
+            let devices = match list.await.map_err(JoinError::try_into_panic) {
+                Ok(devices) => devices,
+                Err(Ok(panic)) => std::panic::resume_unwind(panic),
+                Err(Err(_stopping)) => return,
+            };
+            let now = devices.into_iter().map(|(device, health)| DeviceHealth {
+                pool: context.node_name.clone(),
+                device,
+                health,
+            });
+            latest.send_if_modified(|before| std::mem::replace(before, now.collect()) != *before);
+            tokio::select! {
+                changed = states.changed() => if changed.is_err() { return },
+                Ok(()) = faults.changed() => {}
+            }
+        }
+    });
+    report
+}
+
+/// Every device that a claim could have, and those that claims hold on GPUs which the node does not show.
+fn devices(state: &NodeState, faults: &Faults, store: &Store, on_demand: bool) -> BTreeMap<String, Health> {
+    let otherwise = |location: &DeviceLocation| match state {
+        NodeState::Ready(node) if node.inventory.gpu(&location.gpu).is_some() => {
+            node.unregistered.get(&location.gpu).cloned().map_or(Health::Healthy, Health::Unhealthy)
+        }
+        NodeState::Ready(node) if node.inventory.silent.is_empty() && node.inventory.unlisted == 0 => {
+            Health::Unknown("the GPU is excluded, or gone".into())
+        }
+        NodeState::Ready(node) => Health::Unhealthy(node.inventory.problems.join("; ")),
+        NodeState::Unavailable(cause) => Health::Unhealthy(cause.clone()),
+        NodeState::Maintenance(cause) => Health::Unknown(cause.clone()),
+        NodeState::Unknown => Health::Unknown("the plugin is starting".into()),
+    };
+    let health = |location: DeviceLocation| {
+        let causes = faults
+            .at(&location)
+            .map(|fault| fault.cause.to_string())
+            .reduce(|all, cause| format!("{all}; {cause}"));
+        causes.map_or_else(|| otherwise(&location), Health::Unhealthy)
+    };
+
+    let mut locations = BTreeMap::new();
+    if let Some(node) = state.ready() {
+        // A partition outlives a change of the gate.
+        let usage = if on_demand || !node.holdings.made.is_empty() { Use::OnDemand } else { Use::AsItIs };
+        for gpu in &node.inventory.gpus {
+            locations.extend(
+                node.catalogue().allocatable(gpu, usage).iter().map(|offer| (offer.name(), offer.location())),
+            );
+        }
+    }
+    let is_listed = |gpu: &String| {
+        state.ready().is_some_and(|node| {
+            let is_withheld = node.holdings.withheld.iter().any(|location| location.gpu == *gpu);
+            node.inventory.gpu(gpu).is_some() && !node.holdings.renamed.contains(gpu) && !is_withheld
+        })
+    };
+    for gpu in store.claims.indexed_gpus().unwrap_or_default().iter().filter(|gpu| !is_listed(gpu)) {
+        for record in
+            store.claims.read_holders(gpu).into_iter().flatten().flatten().filter(|record| !record.salvaged)
+        {
+            let held = record.owned().filter(|device| device.uuid == *gpu && device.kind.is_on_a_gpu());
+            locations.extend(held.map(|device| (device.name.clone(), device.location())));
+        }
+    }
+    locations.into_iter().map(|(name, location)| (name, health(location))).collect()
+}

@@ -1,0 +1,397 @@
+//! Turns what the GPUs and the kernel log show into faults, and lifts those that are over.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kubelet_plugin::Events;
+use model::devices::{DeviceLocation, gpu_name};
+use model::faults::{Cause, Fault, Faults, RECOVERY_ACTION_CHANGED, REMAP_FAILED};
+use model::overrides::{NodeOverrides, REPAIRED};
+use node::NodeSnapshot;
+use nvidia::{Gpu, HealthEvent, HealthMonitor, NvmlError, Placement, RecoveryAction, Remap};
+use prepare::Context;
+
+use super::fault_list::FaultList;
+use super::xid_log::{LoggedXid, XidLog};
+use crate::metrics::Metrics;
+use crate::settings::HealthSettings;
+
+/// A workload that keeps crashing must not flood the API server.
+const EVENT_INTERVAL: Duration = Duration::from_secs(300);
+/// How long after its line in the log an XID may still come as an event.
+const ECHO_LIMIT: Duration = Duration::from_secs(10);
+
+/// The recovery action of each GPU that has just answered, if its driver has one. By UUID.
+type Answers = BTreeMap<String, Option<RecoveryAction>>;
+
+pub struct FaultTracker {
+    fault_list: FaultList,
+    log: XidLog,
+    /// The XIDs that make devices unschedulable.
+    xids: BTreeSet<u64>,
+    follows_recovery_action: bool,
+    node_name: String,
+    events: Events,
+    metrics: Arc<Metrics>,
+    faults: Faults,
+    /// The faults that have no Event yet.
+    unreported: Vec<Fault>,
+    /// By GPU. Only a later scan can show that a fault is over.
+    raised_at: HashMap<String, Instant>,
+    /// Each GPU's last XID that is fatal only if a recovery action follows, and when that came.
+    suspects: HashMap<String, (u64, Instant)>,
+    /// The XIDs just taken from the log. NVML may tell them again.
+    logged: Vec<(DeviceLocation, u64, Instant)>,
+    said_at: HashMap<String, Instant>,
+}
+
+/// What one round goes by.
+pub struct Round<'a> {
+    /// The scan that the watch began with.
+    pub watched: &'a NodeSnapshot,
+    /// The latest scan of the same load of the driver. Without one every GPU fails, and none is at fault.
+    pub latest: Option<&'a NodeSnapshot>,
+    pub overrides: NodeOverrides,
+}
+
+impl FaultTracker {
+    pub fn new(
+        mut fault_list: FaultList,
+        settings: HealthSettings,
+        context: &Context,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let (node_name, events) = (context.node_name.clone(), context.events.clone());
+        let loaded = fault_list.load().inspect_err(|cause| {
+            let remedy = "so the faults are taken anew from the kernel log and the GPUs";
+            events.warn("FaultsDamaged", &format!("faults.json is unreadable, {remedy}: {cause}"));
+        });
+        fault_list.is_saved = loaded.is_ok();
+        if settings.xids.is_empty() {
+            events.warn(
+                "GpuUnwatched",
+                "no XID makes a GPU unhealthy, since health.xids (--unhealthy-xids) is none",
+            );
+        }
+        let faults = fault_list.faults().borrow().clone();
+        Self {
+            log: XidLog::new(settings.kmsg_path, &context.store, loaded.is_ok()),
+            xids: settings.xids,
+            follows_recovery_action: settings.follows_recovery_action,
+            faults,
+            fault_list,
+            node_name,
+            events,
+            metrics,
+            unreported: Vec::new(),
+            raised_at: HashMap::new(),
+            suspects: HashMap::new(),
+            logged: Vec::new(),
+            said_at: HashMap::new(),
+        }
+    }
+
+    /// No GPU is watched for now, so any may be reset unseen.
+    pub fn note_gap(&mut self) {
+        self.log.note_gap();
+    }
+
+    /// Nothing is stored unless `is_owner` still holds afterwards.
+    pub fn update(
+        &mut self,
+        events: Vec<HealthEvent>,
+        round: &Round<'_>,
+        monitor: Option<&mut HealthMonitor>,
+        is_owner: impl FnOnce() -> bool,
+    ) {
+        let answer = |event: &HealthEvent| match event {
+            HealthEvent::Probe(gpu, Ok(action)) => Some((gpu.clone(), *action)),
+            _ => None,
+        };
+        let answers: Answers = events.iter().filter_map(answer).collect();
+        self.logged.retain(|(.., at)| at.elapsed() < ECHO_LIMIT);
+        let has_log = self.read_log(round, &answers, monitor);
+        events.into_iter().for_each(|event| self.handle(event, round, has_log));
+        self.handle_recovery_actions(round, &answers);
+        if let Some(latest) = round.latest {
+            self.handle_scan(latest, round);
+            self.lift(latest, &answers, &round.overrides);
+        }
+        if is_owner() {
+            self.fault_list.store(&self.faults);
+            if self.fault_list.is_saved {
+                self.log.save();
+            }
+        }
+        for fault in std::mem::take(&mut self.unreported) {
+            if self.faults.iter().any(|kept| kept.cause == fault.cause) {
+                let action = answers.get(&fault.location.gpu).copied().flatten();
+                self.events.warn("GpuUnhealthy", &self.describe(&fault, action));
+            }
+        }
+    }
+
+    /// Returns whether the log can be read.
+    fn read_log(
+        &mut self,
+        round: &Round<'_>,
+        answers: &Answers,
+        mut monitor: Option<&mut HealthMonitor>,
+    ) -> bool {
+        let node = round.latest.unwrap_or(round.watched);
+        let read = self.log.read(&node.boot_id, &round.overrides.repaired);
+        if let Err(cause) = &read {
+            let path = self.log.source.display();
+            let message = format!("XIDs may go unnoticed: cannot read the kernel log {path}: {cause}");
+            self.warn_rarely("GpuUnwatched", message);
+        }
+        let gpu_of = |xid: &LoggedXid| {
+            let mut gpus = node.inventory.gpus.iter().chain(&node.unresponsive);
+            gpus.find(|gpu| gpu.pci_address.is_some_and(|address| address.to_string() == xid.address))
+        };
+        self.log.note_unwatched(|xid| gpu_of(xid).is_none());
+        // Only a GPU that answers can tell its recovery action, or where a new instance is.
+        let is_due = |xid: &LoggedXid| {
+            let needs_an_answer = xid.is_replayed || xid.instance_id.is_some();
+            gpu_of(xid).is_some_and(|gpu| !needs_an_answer || answers.contains_key(&gpu.uuid))
+        };
+        for xid in self.log.take(is_due) {
+            let Some(gpu) = gpu_of(&xid) else { continue };
+            self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, xid.code, xid.count);
+            if xid.is_replayed && !self.still_stands(&xid, gpu, answers, &round.overrides) {
+                if self.xids.contains(&xid.code) {
+                    let (name, code) = (gpu_name(gpu), xid.code);
+                    let message = format!(
+                        "{name} logged XID {code} while it was not watched, and stays schedulable: it needs no recovery now"
+                    );
+                    self.warn_rarely("GpuXid", message);
+                }
+                continue;
+            }
+            let locate = |id| {
+                let known = gpu.mig.instances.iter().find(|instance| instance.id == id);
+                let asked = monitor.as_mut().and_then(|monitor| monitor.locate(&gpu.uuid, id));
+                asked.or(known.map(|instance| instance.placement))
+            };
+            let placement = xid.instance_id.and_then(locate);
+            self.logged.push((DeviceLocation { gpu: gpu.uuid.clone(), placement }, xid.code, Instant::now()));
+            self.handle_xid(gpu, placement, xid.code, round);
+        }
+        read.is_ok()
+    }
+
+    /// Whether no reset or repair has followed a replayed XID.
+    fn still_stands(&self, xid: &LoggedXid, gpu: &Gpu, answers: &Answers, overrides: &NodeOverrides) -> bool {
+        let repairs = overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
+        let is_unrepaired = repairs.iter().all(|entry| xid.earlier_repairs.contains(entry));
+        let action =
+            answers.get(&gpu.uuid).copied().flatten().filter(|action| *action != RecoveryAction::UNTOLD);
+        // A reset would have finished the remap.
+        let is_unreset =
+            gpu.remap == Some(Remap::Pending) || action.map_or(is_unrepaired, RecoveryAction::is_a_fault);
+        (self.xids.contains(&xid.code) || may_be_fatal(xid.code)) && is_unreset
+    }
+
+    fn handle(&mut self, event: HealthEvent, round: &Round<'_>, has_log: bool) {
+        match event {
+            HealthEvent::Probe(_, Ok(_)) => {}
+            HealthEvent::Probe(gpu, Err(error)) => {
+                if let Some(gpu) = round.watched.inventory.gpu(&gpu).filter(|_| round.latest.is_some()) {
+                    self.raise(gpu, None, cause_of(&error));
+                }
+            }
+            HealthEvent::Xid { gpu, code, placement } => {
+                let Some(gpu) = round.watched.inventory.gpu(&gpu) else { return };
+                // The log has each XID once, and NVML may have none or one for each channel.
+                if !has_log {
+                    self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, code, 1);
+                }
+                let location = DeviceLocation { gpu: gpu.uuid.clone(), placement };
+                if !self.logged.iter().any(|(at, logged, _)| (at, *logged) == (&location, code)) {
+                    self.handle_xid(gpu, placement, code, round);
+                }
+            }
+            HealthEvent::EventsUnavailable(cause) => {
+                self.warn_rarely("GpuUnwatched", format!("XIDs may go unnoticed: {cause}"))
+            }
+        }
+    }
+
+    fn handle_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
+        match code {
+            // Also logged when the action goes back to none. The probe reads the action itself.
+            RECOVERY_ACTION_CHANGED => {}
+            _ if self.xids.contains(&code) => self.raise_xid(gpu, placement, code, round),
+            _ => {
+                self.suspects.extend(may_be_fatal(code).then(|| (gpu.uuid.clone(), (code, Instant::now()))));
+                let unless = if may_be_fatal(code) { ", unless the driver asks for a recovery" } else { "" };
+                self.warn_rarely(
+                    "GpuXid",
+                    format!("{} reported XID {code}, and stays schedulable{unless}", gpu_name(gpu)),
+                );
+            }
+        }
+    }
+
+    fn handle_recovery_actions(&mut self, round: &Round<'_>, answers: &Answers) {
+        self.suspects.retain(|_, (_, at)| at.elapsed() < EVENT_INTERVAL);
+        for gpu in &round.watched.inventory.gpus {
+            let action = answers.get(&gpu.uuid).copied().flatten();
+            let Some(action) = action.filter(|action| *action != RecoveryAction::NONE) else { continue };
+            if self.has_xid_fault(gpu, |_| true) {
+                continue;
+            }
+            if action.is_a_fault() && self.follows_recovery_action {
+                let code = self.suspects.remove(&gpu.uuid).map_or(RECOVERY_ACTION_CHANGED, |(code, _)| code);
+                self.raise_xid(gpu, None, code, round);
+            } else {
+                self.warn_rarely("GpuXid", format!("{} stays schedulable, though {action}", gpu_name(gpu)));
+            }
+        }
+    }
+
+    fn handle_scan(&mut self, latest: &NodeSnapshot, round: &Round<'_>) {
+        for gpu in &latest.unresponsive {
+            if let Some(error) = latest.inventory.silent.get(&gpu.index) {
+                self.raise(gpu, None, cause_of(error));
+            }
+        }
+        // Its XID may be from an earlier boot.
+        for gpu in latest.inventory.gpus.iter().filter(|gpu| gpu.remap == Some(Remap::Failed)) {
+            if self.xids.contains(&REMAP_FAILED) && !self.has_xid_fault(gpu, |code| code == REMAP_FAILED) {
+                self.raise_xid(gpu, None, REMAP_FAILED, round);
+            }
+        }
+    }
+
+    fn has_xid_fault(&self, gpu: &Gpu, is_wanted: impl Fn(u64) -> bool) -> bool {
+        let whole = DeviceLocation::whole(&gpu.uuid);
+        self.faults.iter().any(|fault| fault.location == whole && fault.cause.xid().is_some_and(&is_wanted))
+    }
+
+    fn raise_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
+        if placement.is_none() && code != RECOVERY_ACTION_CHANGED {
+            // A probe may see the recovery action before the XID that explains it.
+            self.faults.lift(|fault| {
+                fault.location.gpu == gpu.uuid && fault.cause.xid() == Some(RECOVERY_ACTION_CHANGED)
+            });
+        }
+        let repairs = round.overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
+        self.raise(
+            gpu,
+            placement,
+            Cause::of_xid(code, &self.xids, round.watched.driver_load.clone(), repairs),
+        );
+    }
+
+    fn raise(&mut self, gpu: &Gpu, placement: Option<Placement>, cause: Cause) {
+        let since = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
+        let fault = Fault {
+            location: DeviceLocation { gpu: gpu.uuid.clone(), placement },
+            name: gpu_name(gpu),
+            since,
+            cause,
+        };
+        if self.faults.raise(fault.clone()) {
+            self.raised_at.insert(gpu.uuid.clone(), Instant::now());
+            self.unreported.push(fault);
+        }
+    }
+
+    fn lift(&mut self, node: &NodeSnapshot, answers: &Answers, overrides: &NodeOverrides) {
+        let mut obstacles = Vec::new();
+        let is_over = |fault: &mut Fault| {
+            let Some(gpu) = node.inventory.gpu(&fault.location.gpu) else { return false };
+            // Only the release that raised it knows when it is over.
+            if matches!(fault.cause, Cause::Unknown(_)) {
+                return false;
+            }
+            let (name, xid) = (gpu_name(gpu), fault.cause.xid());
+            let is_listed =
+                xid.is_some_and(|code| code != RECOVERY_ACTION_CHANGED && self.xids.contains(&code));
+            // A faulty GPU answers too, so an XID needs more than that.
+            if let Cause::Xid { driver_load, earlier_repairs, .. } = &mut fault.cause {
+                let repairs = overrides.repairs_of(&name, &gpu.uuid);
+                earlier_repairs.retain(|entry| repairs.contains(entry));
+                let is_unrepaired = repairs.iter().all(|entry| earlier_repairs.contains(entry));
+                if is_listed && *driver_load == node.driver_load && is_unrepaired {
+                    return false;
+                }
+            }
+            let is_scan_older = self.raised_at.get(&gpu.uuid).is_some_and(|at| node.seen_at <= *at);
+            let Some(action) = answers.get(&gpu.uuid).filter(|_| !is_scan_older) else { return false };
+            let may_be_needed =
+                |action: &RecoveryAction| action.is_a_fault() || *action == RecoveryAction::UNTOLD;
+            let action = action.filter(|action| self.follows_recovery_action && may_be_needed(action));
+            let obstacle = match (action, gpu.remap) {
+                // The fault's own Event has said that.
+                (Some(_), _) if xid.is_some() && !is_listed => return false,
+                (Some(action), _) => action.to_string(),
+                _ if xid.is_some_and(|code| !is_listed && !comes_from_action(code)) => return true,
+                (_, Some(Remap::Untold)) if xid == Some(REMAP_FAILED) => {
+                    "its row remaps can't be checked while it has partitions; remove them".into()
+                }
+                (_, Some(Remap::Settled | Remap::Untold)) => return true,
+                (_, Some(Remap::Pending)) => "a row remap is pending; reset the GPU, or reboot".into(),
+                (_, Some(Remap::Failed)) => "a row remap has failed; replace the GPU".into(),
+                (_, None) => "it does not tell the state of its row remaps".into(),
+            };
+            obstacles.push(format!("{name} answers, but stays unschedulable: {obstacle}"));
+            false
+        };
+        for Fault { name, cause, .. } in self.faults.lift(is_over) {
+            self.events.note("GpuRecovered", &format!("{name} has recovered from this: {cause}"));
+        }
+        obstacles.into_iter().for_each(|obstacle| self.warn_rarely("GpuUnhealthy", obstacle));
+    }
+
+    fn describe(
+        &self,
+        Fault { location, name, since, cause }: &Fault,
+        action: Option<RecoveryAction>,
+    ) -> String {
+        let part = location
+            .placement
+            .map(|at| format!("the partition at slice {} of ", at.start))
+            .unwrap_or_default();
+        let action = action.filter(|action| action.is_a_fault());
+        let asked = action.map(|action| format!(", and {action}")).unwrap_or_default();
+        let remedy = match cause.xid() {
+            Some(code) if code != RECOVERY_ACTION_CHANGED && self.xids.contains(&code) => format!(
+                "It returns after a reboot or a driver reload, or after a reset with: kubectl annotate --overwrite node {} {REPAIRED}={name}@{}",
+                self.node_name,
+                since.0.as_second()
+            ),
+            Some(_) => "It returns when that is done".into(),
+            None => "It returns when it answers again".into(),
+        };
+        format!("{part}{name} is unschedulable: {cause}{asked}. {remedy}")
+    }
+
+    pub fn warn_rarely(&mut self, reason: &str, message: String) {
+        self.said_at.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
+        if !self.said_at.contains_key(&message) {
+            self.events.warn(reason, &message);
+            self.said_at.insert(message, Instant::now());
+        }
+    }
+}
+
+/// A context switch timeout, and NVLink 5's errors, are often harmless.
+fn may_be_fatal(xid: u64) -> bool {
+    matches!(xid, 109 | 144..=150)
+}
+
+fn comes_from_action(xid: u64) -> bool {
+    xid == RECOVERY_ACTION_CHANGED || may_be_fatal(xid)
+}
+
+fn cause_of(error: &NvmlError) -> Cause {
+    match error {
+        NvmlError::Hung(_) | NvmlError::Stuck => Cause::Hung,
+        other => Cause::Lost(other.to_string()),
+    }
+}

@@ -1,0 +1,251 @@
+//! Keeps a watch on the GPUs of the latest scan, on a thread of its own.
+
+use std::collections::BTreeSet;
+use std::iter::Peekable;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use model::faults::Checked;
+use model::overrides::NodeOverrides;
+use node::{NodeSnapshot, NodeState};
+use nvidia::{HealthEvent, HealthMonitor, Kernel, NvmlError};
+use prepare::Context;
+use process::supervisor;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+
+use super::fault_list::FaultList;
+use super::tracker::{FaultTracker, Round};
+use crate::metrics::Metrics;
+use crate::rescan_schedule;
+use crate::settings::HealthSettings;
+
+/// The least that a round takes, so that a storm of XIDs or a worker that keeps crashing can't take a core.
+const BREATH: Duration = Duration::from_millis(100);
+const START_RETRY: Duration = Duration::from_secs(2);
+/// A watch that may miss XIDs is replaced, less and less often: some cards never report any.
+const SUBSCRIBE_RETRIES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_secs(5))
+    .with_max_delay(Duration::from_secs(3600))
+    .without_max_times();
+/// Without persistence mode, NVML takes up to 3 s for each GPU.
+const FIRST_CHECK_LIMIT: Duration = Duration::from_secs(120);
+
+pub struct Watcher {
+    pub context: Arc<Context>,
+    pub fault_list: FaultList,
+    pub settings: HealthSettings,
+    /// When the GPUs were last found to be as the monitor saw them.
+    pub confirmed_at: watch::Sender<Instant>,
+    pub checked: watch::Sender<Checked>,
+    pub overrides: watch::Receiver<Option<NodeOverrides>>,
+    pub metrics: Arc<Metrics>,
+}
+
+/// The watch ends soon after this is dropped.
+pub struct Watching {
+    _alive: watch::Sender<()>,
+}
+
+impl Watcher {
+    /// Returns once each GPU has been checked, so that a restart withdraws none meanwhile.
+    pub async fn start(self) -> std::io::Result<Watching> {
+        let Self { context, fault_list, settings, confirmed_at, checked, overrides, metrics } = self;
+        let mut states = context.states.clone();
+        let ((alive, owner), mut progress) = (watch::channel(()), checked.subscribe());
+        let run = Run {
+            tracker: FaultTracker::new(fault_list, settings, &context, metrics),
+            kernel: context.kernel.clone(),
+            states: states.clone(),
+            confirmed_at,
+            checked,
+            overrides,
+            subscribe_retries: SUBSCRIBE_RETRIES.build().peekable(),
+            owner,
+        };
+        let runtime = Handle::current();
+        supervisor::spawn_thread("the health watch", move || run.run(&runtime))?;
+        let first_check = async {
+            loop {
+                let is_done = match &*states.borrow_and_update() {
+                    NodeState::Unknown => false,
+                    NodeState::Ready(node) => {
+                        let checked = progress.borrow_and_update();
+                        *checked != Checked::Elsewhere
+                            && node.inventory.gpus.iter().all(|gpu| checked.covers(&gpu.uuid))
+                    }
+                    NodeState::Unavailable(_) | NodeState::Maintenance(_) => true,
+                };
+                tokio::select! {
+                    biased;
+                    () = std::future::ready(()), if is_done => return,
+                    Ok(()) = states.changed() => {}
+                    Ok(()) = progress.changed() => {}
+                    else => return,
+                }
+            }
+        };
+        let _ = tokio::time::timeout(FIRST_CHECK_LIMIT, first_check).await;
+        Ok(Watching { _alive: alive })
+    }
+}
+
+struct Run {
+    tracker: FaultTracker,
+    kernel: Kernel,
+    states: watch::Receiver<NodeState>,
+    confirmed_at: watch::Sender<Instant>,
+    checked: watch::Sender<Checked>,
+    overrides: watch::Receiver<Option<NodeOverrides>>,
+    subscribe_retries: Peekable<ExponentialBackoff>,
+    owner: watch::Receiver<()>,
+}
+
+impl Run {
+    fn run(mut self, runtime: &Handle) {
+        let mut outdated = None;
+        while self.is_owner() {
+            let state = self.states.borrow_and_update().clone();
+            let NodeState::Ready(node) = state else {
+                outdated = None;
+                if !matches!(state, NodeState::Unknown) {
+                    self.tracker.note_gap();
+                    self.checked.send_replace(Checked::default());
+                }
+                if runtime.block_on(self.states.changed()).is_err() {
+                    return;
+                }
+                continue;
+            };
+            let monitor = self.start_watch(&node, outdated.take());
+            outdated = monitor.and_then(|monitor| self.watch(monitor, &node)).map(|monitor| (monitor, node));
+        }
+    }
+
+    fn is_owner(&self) -> bool {
+        self.owner.has_changed().is_ok()
+    }
+
+    fn start_watch(
+        &mut self,
+        node: &NodeSnapshot,
+        outdated: Option<(HealthMonitor, Arc<NodeSnapshot>)>,
+    ) -> Option<HealthMonitor> {
+        let (library, gpus) = (node.library(), &node.inventory.gpus);
+        let monitor = match outdated {
+            Some((earlier, watched)) => {
+                let (last_signs, mut monitor) = earlier.hand_over(&node.nvml, &library, gpus);
+                self.round(last_signs, &watched, monitor.as_mut().ok());
+                monitor
+            }
+            None => HealthMonitor::start(&node.nvml, &library, gpus),
+        };
+        let events = match monitor {
+            Ok(monitor) => return Some(monitor),
+            Err(NvmlError::MadeWay | NvmlError::Busy(_)) => return None,
+            // No room for a process or a lock says nothing about any GPU.
+            Err(error @ NvmlError::Worker(_)) => vec![HealthEvent::EventsUnavailable(error.to_string())],
+            Err(error) => {
+                gpus.iter().map(|gpu| HealthEvent::Probe(gpu.uuid.clone(), Err(error.clone()))).collect()
+            }
+        };
+        self.round(events, node, None);
+        std::thread::sleep(START_RETRY);
+        None
+    }
+
+    /// One watch, for as long as it is the right one for the node. It is returned if it still works.
+    fn watch(&mut self, mut monitor: HealthMonitor, node: &NodeSnapshot) -> Option<HealthMonitor> {
+        tracing::debug!(gpus = node.inventory.gpus.len(), "watching the GPUs");
+        let (begun, mut compared_at, mut is_unsubscribed) = (Instant::now(), Instant::now(), false);
+        let mut excluded = self.overrides().excluded;
+        loop {
+            let asked_at = Instant::now();
+            let events = match monitor.events() {
+                Ok(events) => events,
+                Err(NvmlError::MadeWay) => return None,
+                Err(error) => {
+                    self.tracker
+                        .warn_rarely("GpuUnwatched", format!("the watch on the GPUs starts again: {error}"));
+                    std::thread::sleep(BREATH);
+                    return None;
+                }
+            };
+            let has_failure = events.iter().any(|event| matches!(event, HealthEvent::Probe(_, Err(_))));
+            is_unsubscribed |= events.iter().any(|event| matches!(event, HealthEvent::EventsUnavailable(_)));
+            self.round(events, node, Some(&mut monitor));
+            std::thread::sleep(BREATH.saturating_sub(asked_at.elapsed()));
+
+            let state = self.states.borrow().clone();
+            // Scans may fail while this worker still hears XIDs.
+            if matches!(state, NodeState::Unavailable(_))
+                && self.is_owner()
+                && self.kernel.driver_load() == node.driver_load
+                && self.overrides().excluded == excluded
+            {
+                continue;
+            }
+            let latest = state.ready().filter(|_| self.is_owner())?;
+            excluded = self.overrides().excluded;
+            // A handle that has failed may never work again, so a new scan is worth a new worker.
+            if !is_watched_alike(latest, node) || has_failure && latest.seen_at > node.seen_at {
+                return Some(monitor);
+            }
+            if !has_failure
+                && compared_at.elapsed() >= rescan_schedule::confirmation_interval(&latest.inventory)
+            {
+                compared_at = Instant::now();
+                if monitor.confirms(&latest.inventory) {
+                    self.confirmed_at.send_replace(compared_at);
+                }
+            }
+            if self.subscribe_retries.peek().is_some_and(|pause| begun.elapsed() >= *pause) {
+                if is_unsubscribed {
+                    self.subscribe_retries.next();
+                    return Some(monitor);
+                }
+                self.subscribe_retries = SUBSCRIBE_RETRIES.build().peekable();
+            }
+        }
+    }
+
+    fn overrides(&self) -> NodeOverrides {
+        self.overrides.borrow().clone().unwrap_or_default()
+    }
+
+    fn round(
+        &mut self,
+        events: Vec<HealthEvent>,
+        watched: &NodeSnapshot,
+        monitor: Option<&mut HealthMonitor>,
+    ) {
+        let state = self.states.borrow().clone();
+        let latest = state.ready().filter(|latest| latest.driver_load == watched.driver_load);
+        let probed = |event: &HealthEvent| {
+            if let HealthEvent::Probe(gpu, _) = event { Some(gpu.clone()) } else { None }
+        };
+        let mut checked: BTreeSet<_> = events.iter().filter_map(probed).collect();
+        let (round, owner) = (Round { watched, latest, overrides: self.overrides() }, &self.owner);
+        self.tracker.update(events, &round, monitor, || owner.has_changed().is_ok());
+
+        // Only now that their faults are known. An excluded GPU is checked again when it is back.
+        let is_here = |uuid: &String| {
+            watched.inventory.gpus.iter().chain(&watched.unresponsive).any(|gpu| gpu.uuid == *uuid)
+        };
+        match &*self.checked.borrow() {
+            Checked::Gpus(earlier) => checked.extend(earlier.iter().filter(|uuid| is_here(uuid)).cloned()),
+            // The other pod has checked them until a moment ago.
+            Checked::Elsewhere => checked.extend(watched.inventory.gpus.iter().map(|gpu| gpu.uuid.clone())),
+        }
+        self.checked.send_if_modified(|known| std::mem::replace(known, Checked::Gpus(checked)) != *known);
+    }
+}
+
+fn is_watched_alike(a: &NodeSnapshot, b: &NodeSnapshot) -> bool {
+    let gpus = |node: &NodeSnapshot| {
+        node.inventory.gpus.iter().map(|gpu| (gpu.index, gpu.minor, gpu.uuid.clone())).collect::<Vec<_>>()
+    };
+    (&a.driver_load, a.volume.name(), gpus(a)) == (&b.driver_load, b.volume.name(), gpus(b))
+        && a.nvml.reaches_same_gpus(&b.nvml)
+}

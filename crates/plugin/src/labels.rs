@@ -1,0 +1,71 @@
+//! Labels the node with its clique, from which the controller makes the pools of IMEX channels.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use kubelet_plugin::OwnNode;
+use model::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, NOT_READY_LABEL};
+use node::{NodeSnapshot, NodeState};
+use nvidia::Fabric;
+use process::Fatal;
+use tokio::sync::watch;
+
+/// After each write or failure. It also bounds the writes if another labeller disagrees.
+const PAUSE: Duration = Duration::from_secs(2);
+
+/// The labels stay when the plugin stops, so that a restart moves no pool.
+pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) -> Result<Infallible, Fatal> {
+    let mut reported = String::new();
+    loop {
+        let present = own_node.metadata.borrow_and_update().as_ref().map(|metadata| metadata.labels.clone());
+        let is_declared = present.as_ref().is_some_and(|labels| imex::declared_pool(labels).is_some());
+        let wanted = wanted(&states.borrow_and_update(), is_declared);
+        if let Some((wanted, present)) =
+            wanted.zip(present).filter(|(wanted, present)| !is_met(wanted, present))
+        {
+            match own_node.set_labels(&wanted).await {
+                Ok(()) => {
+                    tracing::info!(now = ?wanted.get(CLIQUE_LABEL), before = ?present.get(CLIQUE_LABEL), "labelled the clique")
+                }
+                Err(cause) if cause == reported => {}
+                Err(cause) => {
+                    tracing::warn!("cannot label this node with its clique: {cause}");
+                    reported = cause;
+                }
+            }
+            tokio::time::sleep(PAUSE).await;
+            continue;
+        }
+        tokio::select! {
+            changed = states.changed() => changed?,
+            changed = own_node.metadata.changed() => changed?,
+        }
+    }
+}
+
+/// `None` while the node's state is unknown. A node leaves its pool with its clique label, but a domain label is
+/// someone else's, and stays.
+fn wanted(state: &NodeState, is_declared: bool) -> Option<BTreeMap<String, String>> {
+    let not_ready = Some(BTreeMap::from_iter(is_declared.then(|| (NOT_READY_LABEL.into(), "true".into()))));
+    let NodeSnapshot { inventory, unregistered, .. } = match state {
+        NodeState::Unknown => return None,
+        NodeState::Unavailable(_) | NodeState::Maintenance(_) => return not_ready,
+        NodeState::Ready(node) => &**node,
+    };
+    let clique = match &inventory.fabric {
+        Fabric::Ready(clique) => clique,
+        Fabric::Absent => return Some(BTreeMap::new()),
+        // As with FABRIC_MODE=1.
+        Fabric::Starting if unregistered.is_empty() => return Some(BTreeMap::new()),
+        Fabric::Starting | Fabric::Broken(_) => return not_ready,
+    };
+    let channels = inventory.channels.map_or(0, |channels| channels.count);
+    Some([(CLIQUE_LABEL.into(), clique.clone()), (CHANNELS_LABEL.into(), channels.to_string())].into())
+}
+
+/// A clique label without the other one is someone else's, and is left alone.
+fn is_met(wanted: &BTreeMap<String, String>, present: &BTreeMap<String, String>) -> bool {
+    wanted.iter().all(|(key, value)| present.get(key) == Some(value))
+        && [CHANNELS_LABEL, NOT_READY_LABEL].iter().all(|key| wanted.get(*key) == present.get(*key))
+}

@@ -1,0 +1,36 @@
+//! `gpu-dra plugin`: the node's long-running tasks.
+//!
+//! `serve` assembles them from [`Settings`]. Every instance scans the node and answers the kubelet. While two pods
+//! overlap in a rollout, only the `owner` watches health, publishes, changes GPUs and cleans up.
+
+#![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
+
+mod clean_up;
+mod enforcement;
+mod health;
+mod labels;
+mod listen;
+mod maintenance;
+mod metrics;
+mod migration;
+mod mps_pod;
+mod mps_supervisor;
+mod operations;
+mod overrides;
+mod owner;
+mod pool;
+mod rescan_schedule;
+mod retention;
+mod rollout;
+mod scan_loop;
+mod serve;
+mod service;
+mod settings;
+mod spec_keeper;
+mod takeover;
+
+pub use clean_up::clean_node;
+pub use mps_supervisor::supervise_mps;
+pub use prepare::Policy;
+pub use serve::run;
+pub use settings::{HealthSettings, MetricsSettings, MigLayout, MpsDaemonSet, Settings};

@@ -1,0 +1,106 @@
+//! Reports the GPUs that differ from the declared MIG layout and, with the operator's consent, repartitions them.
+
+use kubelet_plugin::NodeMetadata;
+use model::devices::gpu_name;
+use model::layout::{self, Layout, Target, Verdict};
+use nvidia::{Gpu, Mig, MigEditor, MigError};
+use prepare::FULL_EFFORT;
+use process::Fatal;
+
+use super::operation::{Holder, LockedGpu, Operation};
+use crate::settings::MigLayout;
+
+/// A mistake in the annotation does not bring the Helm value back, which might destroy what the annotation was to keep.
+pub fn layout_of(settings: &MigLayout, metadata: &NodeMetadata) -> Result<Layout, String> {
+    match metadata.annotations.get(layout::ANNOTATION) {
+        Some(text) => {
+            text.parse().map_err(|cause| format!("the annotation {} is ignored: {cause}", layout::ANNOTATION))
+        }
+        None => Ok(settings.default.clone()),
+    }
+}
+
+pub struct Repartition(pub MigLayout);
+
+impl Repartition {
+    fn target(&self, gpu: &Gpu, metadata: &NodeMetadata) -> Option<Target> {
+        match layout_of(&self.0, metadata).ok()?.verdict(gpu) {
+            Verdict::Differs(_, target) if self.0.applies => Some(target),
+            _ => None,
+        }
+    }
+
+    /// The GPU's partitions now, and its target, moved if need be so that it has the holders' devices.
+    fn plan(&self, locked: &mut LockedGpu<'_>) -> Result<(Mig, Target), Fatal> {
+        let target = self.target(locked.gpu, locked.metadata).ok_or("it has its layout")?;
+        let held = Vec::from_iter(locked.holders.iter().map(|holder| holder.device.as_str()));
+        Ok((locked.editor.read()?, target.around(locked.gpu, &held)))
+    }
+}
+
+impl Operation for Repartition {
+    fn reason(&self) -> &'static str {
+        "MigLayout"
+    }
+
+    fn outcome(&self) -> &'static str {
+        "repartitioned"
+    }
+
+    fn is_due(&self, gpu: &Gpu, metadata: &NodeMetadata) -> bool {
+        self.target(gpu, metadata).is_some()
+    }
+
+    fn reports(&self, gpus: &[Gpu], metadata: &NodeMetadata) -> Vec<String> {
+        let mut reports = Vec::new();
+        let layout =
+            layout_of(&self.0, metadata).map_err(|mistake| reports.push(mistake)).unwrap_or_default();
+        reports.extend(
+            layout
+                .strays(gpus)
+                .map(|key| format!("the MIG layout names GPU {key}, which this node does not show")),
+        );
+        reports.extend(gpus.iter().filter_map(|gpu| match layout.verdict(gpu) {
+            Verdict::Impossible(report) | Verdict::Differs(report, _) => Some(report),
+            Verdict::Undeclared | Verdict::Matches => (gpu.mig.pending != gpu.mig.enabled).then(|| {
+                format!("{} has a MIG mode change pending, which its next reset applies", gpu_name(gpu))
+            }),
+        }));
+        reports
+    }
+
+    /// A reboot takes the partitions and leaves their claims, which wait for exactly this operation. So a claim is no
+    /// obstacle if its device is among those to be made, and nothing is to be destroyed.
+    fn obstacle(&self, locked: &mut LockedGpu<'_>) -> Result<Option<Holder>, Fatal> {
+        let (mig, target) = self.plan(locked)?;
+        let only_adds =
+            mig.instances.iter().all(|instance| instance.computes.is_empty() || target.keeps(&mig, instance));
+        let coming = target.device_names(locked.gpu);
+        Ok(locked.holders.iter().find(|holder| !only_adds || !coming.contains(&holder.device)).cloned())
+    }
+
+    fn act(&self, locked: &mut LockedGpu<'_>) -> Result<(), Fatal> {
+        let ((mig, target), uuid) = (self.plan(locked)?, &locked.gpu.uuid);
+        let changed = change(&mut locked.editor, &mig, &target);
+        locked.store.mig_modes.set_ours(uuid, false)?;
+        if let Err(MigError::NeedsReset) = changed {
+            locked.store.mig_modes.note_fixed(uuid, &locked.node.boot_id)?;
+        }
+        Ok(changed?)
+    }
+}
+
+fn change(editor: &mut MigEditor<'_>, mig: &Mig, target: &Target) -> Result<(), MigError> {
+    let (kept, doomed): (Vec<_>, Vec<_>) =
+        mig.instances.iter().partition(|instance| target.keeps(mig, instance));
+    doomed.iter().try_for_each(|instance| editor.destroy(instance.id))?;
+    let Target::Partitions(partitions) = target else { return editor.set_mode(false, FULL_EFFORT) };
+    editor.set_mode(true, FULL_EFFORT)?;
+    for (profile, placement) in
+        partitions.iter().filter(|(_, at)| kept.iter().all(|instance| instance.placement != *at))
+    {
+        editor.create(profile.id, *placement)?;
+        editor.fill(profile.id, *placement)?;
+    }
+    Ok(())
+}

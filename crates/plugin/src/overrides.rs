@@ -1,0 +1,40 @@
+//! Follows the Node's overrides. A copy on disk stands in while the API server is away.
+
+use std::time::Duration;
+
+use kubelet_plugin::OwnNode;
+use model::overrides::NodeOverrides;
+use process::supervisor;
+use store::Store;
+use tokio::sync::watch;
+
+const FIRST_READ_LIMIT: Duration = Duration::from_secs(3);
+
+/// The copy on disk. A damaged copy counts as none.
+pub fn stored(store: &Store) -> NodeOverrides {
+    store.overrides.read().ok().flatten().unwrap_or_default()
+}
+
+/// The receiver has `None` for the moment that it takes to read the Node.
+pub fn follow(mut own_node: OwnNode, store: Store) -> watch::Receiver<Option<NodeOverrides>> {
+    let (latest, overrides) = watch::channel(None);
+    supervisor::spawn("the watch on the Node", async move {
+        let mut saved = stored(&store);
+        let _ = tokio::time::timeout(FIRST_READ_LIMIT, own_node.metadata.wait_for(Option::is_some)).await;
+        loop {
+            let now = own_node
+                .metadata
+                .borrow_and_update()
+                .as_ref()
+                .map_or_else(|| saved.clone(), NodeOverrides::of);
+            if now != saved && store.overrides.write(&now).is_ok() {
+                saved = now.clone();
+            }
+            latest.send_if_modified(|known| known.replace(now) != *known);
+            if own_node.metadata.changed().await.is_err() {
+                return;
+            }
+        }
+    });
+    overrides
+}

@@ -1,0 +1,105 @@
+//! What only one of a node's plugin pods may do: watch health, publish, label, change GPUs, enforce and clean up.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use kubelet_plugin::{Publisher, Status};
+use model::faults::Checked;
+use model::overrides::NodeOverrides;
+use prepare::{Context, StatusWriter, janitor};
+use process::Fatal;
+use process::supervisor::Group;
+use store::Lock;
+use tokio::sync::watch;
+
+use crate::enforcement::Enforcement;
+use crate::health::Watcher;
+use crate::mps_pod::MpsPod;
+use crate::pool::PoolBuilder;
+use crate::retention::Retention;
+use crate::settings::Settings;
+use crate::spec_keeper::SpecKeeper;
+use crate::takeover::Takeover;
+use crate::{labels, maintenance, migration, operations};
+
+pub struct Owner<'a> {
+    pub settings: &'a Settings,
+    pub client: kube::Client,
+    pub context: Arc<Context>,
+    pub statuses: Arc<StatusWriter>,
+    pub publisher: Publisher,
+    pub overrides: watch::Receiver<Option<NodeOverrides>>,
+    pub retention: Arc<Retention>,
+    pub takeover: Takeover,
+    /// `None` with health checks off.
+    pub watcher: Option<Watcher>,
+    pub enforcement: Enforcement,
+}
+
+impl Owner<'_> {
+    /// Waits for the ownership lock, and then runs until it is dropped.
+    pub async fn run(self, server: Status) -> Result<Infallible, Fatal> {
+        let ownership = tokio::select! {
+            lock = self.become_owner(&server) => Arc::new(lock?),
+            Some(never) = async { Some(self.watcher.as_ref()?.fault_list.follow().await) } => match never {},
+        };
+        tracing::info!("this instance now publishes and cleans up");
+
+        let (settings, client, context) = (self.settings, &self.client, &self.context);
+        let (operations, published) = (operations::all(settings), self.publisher.published());
+        let (pool, wanted) = watch::channel(None);
+        let builder = PoolBuilder { settings, operations: &operations, overrides: self.overrides };
+        let mut tasks = Group::default();
+        tasks.add("the pool", async {
+            let _watching = match self.watcher {
+                Some(watcher) => Some(watcher.start().await?),
+                None => None,
+            };
+            builder.run(context, pool).await
+        });
+        tasks.add("the publisher", async { Ok(self.publisher.run(wanted).await) });
+        tasks.add(
+            "the keeper of CDI specs",
+            SpecKeeper::new(context.clone(), self.retention).run(context.states.clone()),
+        );
+        tasks.add("the pending releases", janitor::finish_releases(context));
+        tasks.add("the janitor", janitor::sweep_regularly(context, &self.statuses));
+        tasks.add("enforcement", self.enforcement.run(context.clone(), ownership.clone()));
+        tasks.add(
+            "maintenance",
+            maintenance::run(context.states.clone(), context.clone(), context.containers.proc.clone()),
+        );
+        for operation in &operations {
+            let settle_time = settings.mig_layout.settle_time;
+            tasks.add(
+                operation.reason(),
+                operations::run(operation.clone(), context.clone(), published.clone(), settle_time),
+            );
+        }
+        if settings.labels_clique {
+            tasks.add("the clique label", labels::run(context.states.clone(), context.own_node.clone()));
+        }
+        if let Some(daemon_set) = &settings.mps_daemon_set {
+            tasks.add("the MPS pod's replacement", MpsPod { client, daemon_set, context }.keep_current());
+        }
+        tasks.add("the watch for the Go driver", async { Ok(self.takeover.warn_if_it_returns().await) });
+        tasks.add("the Go driver's clean-up", async {
+            Ok(migration::delete_mps_deployments(context, client, &settings.go_driver_namespaces).await)
+        });
+        if settings.removes_device_plugin_resources {
+            tasks.add("the device plugin's clean-up", migration::remove_device_plugin_resources(context));
+        }
+        Err(tasks.run().await)
+    }
+
+    async fn become_owner(&self, server: &Status) -> Result<Lock, store::Error> {
+        // Devices that the kubelet can't prepare would only attract pods that never start.
+        server.registered().await;
+        let locks = &self.context.store.locks;
+        if let Some(lock) = locks.try_ownership()? {
+            return Ok(lock);
+        }
+        self.watcher.iter().for_each(|watcher| drop(watcher.checked.send_replace(Checked::Elsewhere)));
+        locks.ownership().await
+    }
+}

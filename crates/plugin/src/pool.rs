@@ -1,0 +1,171 @@
+//! The pool to publish, as a function of the node's state, its faults, its holders and the operator's wishes.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use driver_volume::Stamp;
+use kubelet_plugin::{NodeMetadata, Pool};
+use model::LogOnce;
+use model::devices::{self, DeviceLocation, Use, gpu_name, make_shareable, sort_for_packing};
+use model::faults::{Checked, Faults};
+use model::layout::Verdict;
+use model::overrides::{DEVICE_PLUGIN, NodeOverrides};
+use node::device_plugins::DevicePlugins;
+use node::{NodeSnapshot, NodeState};
+use prepare::Context;
+use process::Fatal;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use crate::operations::{Operation, layout_of};
+use crate::settings::Settings;
+
+/// For what no channel announces: device plugins, and which NVLink groups are in use.
+const POLL: Duration = Duration::from_secs(3);
+/// For a device plugin that began to listen long after it made its socket.
+const QUIET_POLL: Duration = Duration::from_secs(60);
+
+pub struct PoolBuilder<'s> {
+    pub settings: &'s Settings,
+    pub operations: &'s [Arc<dyn Operation>],
+    pub overrides: watch::Receiver<Option<NodeOverrides>>,
+}
+
+/// What is polled.
+#[derive(Default, PartialEq)]
+struct Others {
+    device_plugins: DevicePlugins,
+    /// The GPUs that have a holder. It is left empty where that can't change their order.
+    held: BTreeSet<String>,
+    /// Where there is nothing else to follow, this tells when to look again.
+    quiet: Option<Stamp>,
+}
+
+impl PoolBuilder<'_> {
+    pub async fn run(
+        self,
+        context: &Context,
+        pool: watch::Sender<Option<Pool>>,
+    ) -> Result<Infallible, Fatal> {
+        let (mut states, mut faults) = (context.states.clone(), context.faults.clone());
+        let (mut checks, mut overrides) = (context.checked.clone(), self.overrides.clone());
+        let (mut metadata, mut conflicts) = (context.own_node.metadata.clone(), LogOnce::default());
+        loop {
+            // One state for both, or a node that has just become ready would be offered with no look for rivals.
+            let state = states.borrow_and_update().clone();
+            overrides.mark_unchanged();
+            let others = self.others(&state, context).await?;
+            let latest = metadata.borrow_and_update().clone();
+            // In this order, since a GPU counts as checked only after its faults are known.
+            let (checked, known) = (checks.borrow_and_update().clone(), faults.borrow_and_update().clone());
+            let wanted = match (&state, latest) {
+                (NodeState::Unknown, _) | (_, None) => None,
+                (NodeState::Unavailable(_) | NodeState::Maintenance(_), _) => Some(Pool::default()),
+                (NodeState::Ready(node), Some(latest)) => {
+                    Some(self.pool(node, &known, &checked, &latest, &others))
+                }
+            };
+            pool.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
+
+            let gpus = state.ready().into_iter().flat_map(|node| &node.inventory.gpus);
+            let contested = gpus.filter_map(|gpu| {
+                let conflict = others.device_plugins.conflict(gpu)?;
+                Some(format!("{} is not offered: {conflict}. Take the device plugin off this node, label the node {DEVICE_PLUGIN}=false, and let its pods end", gpu_name(gpu)))
+            });
+            conflicts
+                .new_among(contested.collect())
+                .for_each(|message| context.events.warn("DevicePluginRunning", message));
+            drop(state);
+
+            tokio::select! {
+                changed = states.changed() => changed.map_err(|_| "the node's monitor has stopped")?,
+                changed = metadata.changed() => changed?,
+                Ok(()) = faults.changed() => {}
+                Ok(()) = checks.changed() => {}
+                Ok(()) = overrides.changed() => {}
+                changed = self.change_from(&others, context) => changed?,
+            }
+        }
+    }
+
+    async fn change_from(&self, known: &Others, context: &Context) -> Result<(), Fatal> {
+        let mut since = Instant::now();
+        loop {
+            sleep(POLL).await;
+            if known.quiet.as_ref().is_some_and(Stamp::is_current) && since.elapsed() < QUIET_POLL {
+                continue;
+            }
+            since = Instant::now();
+            let state = context.states.borrow().clone();
+            if self.others(&state, context).await? != *known {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn others(&self, state: &NodeState, context: &Context) -> Result<Others, Fatal> {
+        let (finder, store) = (context.device_plugins.clone(), context.store.clone());
+        let NodeState::Ready(node) = state.clone() else {
+            finder.inspect(|finder| finder.note_no_driver());
+            return Ok(Others::default());
+        };
+        let grace = self.settings.device_plugin_grace;
+        // Moving a GPU that is cut on demand would rewrite every slice.
+        let has_order = !self.settings.policy.on_demand;
+        let look = move || {
+            let gpus = node.inventory.gpus.iter();
+            let groups: BTreeSet<_> = gpus.clone().filter_map(|gpu| gpu.nvlink_group.as_ref()).collect();
+            let follows_holders = has_order && groups.len() > 1;
+            let is_held = |uuid: &String| {
+                follows_holders && store.claims.holders(uuid).is_ok_and(|all| !all.is_empty())
+            };
+            let stamp = finder.as_ref().map(|finder| finder.stamp()).unwrap_or_default();
+            let found = finder.map(|finder| finder.follow(grace)).unwrap_or_default();
+            Others {
+                quiet: (!follows_holders && found == DevicePlugins::default()).then_some(stamp),
+                device_plugins: found,
+                held: gpus.map(|gpu| gpu.uuid.clone()).filter(is_held).collect(),
+            }
+        };
+        Ok(tokio::task::spawn_blocking(look).await?)
+    }
+
+    /// A GPU that does not answer stays in the pool only with a taint that says so.
+    fn pool<'a>(
+        &self,
+        node: &'a NodeSnapshot,
+        faults: &Faults,
+        checked: &Checked,
+        metadata: &NodeMetadata,
+        others: &Others,
+    ) -> Pool {
+        let is_tainted_whole =
+            |uuid: &str| faults.iter().any(|fault| fault.location == DeviceLocation::whole(uuid));
+        let tainted = node.unresponsive.iter().filter(|gpu| is_tainted_whole(&gpu.uuid));
+        let mut gpus: Vec<_> = node.inventory.gpus.iter().chain(tainted).collect();
+        sort_for_packing(&mut gpus, &others.held);
+        let layout = layout_of(&self.settings.mig_layout, metadata).unwrap_or_default();
+        let usage = |gpu: &'a nvidia::Gpu| match others.device_plugins.conflict(gpu) {
+            Some(_) => (gpu, Use::Withdrawn),
+            None if !checked.covers(&gpu.uuid) && !is_tainted_whole(&gpu.uuid) => (gpu, Use::Withdrawn),
+            None if node.unregistered.contains_key(&gpu.uuid) => (gpu, Use::Withdrawn),
+            // From the first slice on, so that nothing lands on it.
+            None if self.operations.iter().any(|operation| operation.is_due(gpu, metadata)) => {
+                (gpu, Use::Withdrawn)
+            }
+            None if self.settings.policy.on_demand && layout.verdict(gpu) == Verdict::Undeclared => {
+                (gpu, Use::OnDemand)
+            }
+            None => (gpu, Use::AsItIs),
+        };
+        let taints = |location: &DeviceLocation| faults.taints(self.settings.store.driver, location);
+        let mut pool = devices::pool(node.catalogue(), &Vec::from_iter(gpus.into_iter().map(usage)), taints);
+        pool.retain(|device| {
+            make_shareable(device, self.settings.policy.shares);
+            true
+        });
+        pool
+    }
+}

@@ -1,0 +1,78 @@
+//! Halts a rollout whose new pod would take the node's GPUs away.
+//!
+//! The DaemonSet keeps the old pod until the new one is ready, and ready means registered. So the new pod does
+//! not register while it lacks a usable driver and the old one still serves GPUs.
+
+use std::path::Path;
+use std::time::Duration;
+
+use kubelet_plugin::{Events, Publisher};
+use model::LogOnce;
+use node::{Host, Scanner, Unavailable};
+use process::{Fatal, supervisor};
+use tokio::time::Instant;
+
+use super::health::FaultList;
+use crate::overrides;
+use crate::settings::Settings;
+
+const RETRY: Duration = Duration::from_secs(3);
+/// A restart of the kubelet wipes the old pod's slices for a moment, and one of its container takes its socket.
+const PEER_GRACE: Duration = Duration::from_secs(20);
+
+/// Gives the scanner back when this pod may go on. Until then it has changed no CDI spec.
+pub async fn wait_for_a_driver(
+    settings: &Settings,
+    mut scanner: Scanner,
+    publisher: &Publisher,
+    fault_list: Option<&FaultList>,
+    events: &Events,
+) -> Result<Scanner, Fatal> {
+    let (directory, mut reported) = (&settings.store.directory, LogOnce::default());
+    let mut halted_at = None::<Instant>;
+    loop {
+        let peer_serves = has_a_peer(directory) && publisher.has_devices().await != Ok(false);
+        if settings.forces_rollout || !peer_serves && halted_at.is_none_or(|at| at.elapsed() > PEER_GRACE) {
+            break;
+        }
+        let overrides = overrides::stored(&settings.store);
+        if overrides.maintenance.is_some() {
+            break;
+        }
+        scanner.exclude(&overrides.excluded);
+        let (host, has_faults) =
+            (settings.host.clone(), fault_list.is_some_and(FaultList::has_stored_faults));
+        let scan = move || (obstacle(&host, &mut scanner, has_faults), scanner);
+        let cause;
+        (cause, scanner) = supervisor::spawn_thread("the rollout's scan", scan)?.await?;
+        let Some(cause) = cause else { break };
+        halted_at = if peer_serves { Some(Instant::now()) } else { halted_at };
+        let message = format!(
+            "the rollout halts here, and the earlier pod keeps serving: the new one finds no usable driver at the \
+             host's {} (Helm value nvidiaDriverRoot). Correct the values, or set kubeletPlugin.forceRollout. {cause}",
+            settings.host.host_driver_root.display()
+        );
+        reported.new_among(vec![message]).for_each(|message| events.warn("RolloutHalted", message));
+        tokio::time::sleep(RETRY).await;
+    }
+    Ok(scanner)
+}
+
+fn has_a_peer(directory: &Path) -> bool {
+    let sockets = node::device_plugins::live_sockets(directory).unwrap_or_default();
+    sockets.iter().any(|socket| socket.ends_with("@plugin.sock"))
+}
+
+fn obstacle(host: &Host, scanner: &mut Scanner, has_faults: bool) -> Option<String> {
+    // A saved volume would hide a wrong root until the next driver upgrade.
+    if host.search().find().is_err_and(|not_found| not_found.other_version.is_none()) {
+        return Some("That directory has none of the driver's files".into());
+    }
+    let cause = match scanner.scan().node {
+        // A faulty GPU can keep NVML from starting, and the new release may be the one that copes.
+        Err(Unavailable::Nvml(..)) if has_faults => return None,
+        Ok(node) if node.inventory.gpus.is_empty() && !has_faults => "NVML shows no usable GPU".into(),
+        other => other.and_then(|node| node.check_has_cuda()).err()?.to_string(),
+    };
+    Some(format!("The cause: {cause}"))
+}

@@ -1,0 +1,212 @@
+//! Follows the node on a thread of its own, so that a slow driver delays nothing else.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Instant;
+
+use model::LogOnce;
+use model::devices::gpu_name;
+use model::overrides::{self, NodeOverrides};
+use node::{NodeSnapshot, NodeState, Scan, Scanner};
+use nvidia::{Fabric, Inventory};
+use prepare::Context;
+use process::{Fatal, supervisor};
+use tokio::sync::watch;
+
+use super::rescan_schedule::{RescanSchedule, SHORTEST_PAUSE};
+use super::retention::Retention;
+use super::takeover::Takeover;
+
+/// A look during which a partition came or went is taken again, but steady churn must not hide the node.
+const MAX_DISCARDED_SCANS: u32 = 2;
+/// So many scans in a row may fail, within about 7 s, while the last good one stands.
+const MAX_FAILED_SCANS: u32 = 3;
+
+pub struct ScanLoop {
+    pub scanner: Scanner,
+    pub context: Arc<Context>,
+    pub retention: Arc<Retention>,
+    pub takeover: Takeover,
+    pub overrides: watch::Receiver<Option<NodeOverrides>>,
+    pub schedule: RescanSchedule,
+}
+
+/// What has been said already.
+#[derive(Default)]
+struct Reported {
+    warnings: LogOnce,
+    events: LogOnce,
+    unregistered: LogOnce,
+    /// The warnings of the scan before.
+    last_warnings: Vec<String>,
+    had_gpus: bool,
+}
+
+impl ScanLoop {
+    /// The thread ends with the process.
+    pub fn start(self, states: watch::Sender<NodeState>) -> std::io::Result<()> {
+        let calls = self.calls();
+        supervisor::spawn_thread("the scan loop", move || self.run(&states, &calls)).map(drop)
+    }
+
+    /// What this process knows at once to be worth another look.
+    fn calls(&self) -> mpsc::Receiver<()> {
+        let (mut overrides, mut faults, mut claims) =
+            (self.overrides.clone(), self.context.faults.clone(), self.context.store.changes.subscribe());
+        let (call, calls) = mpsc::sync_channel(1);
+        supervisor::spawn("the scan loop's triggers", async move {
+            loop {
+                tokio::select! {
+                    Ok(()) = overrides.changed() => {}
+                    Ok(()) = faults.changed() => {}
+                    Ok(()) = claims.changed() => {}
+                    else => return,
+                }
+                let _already_called = call.try_send(());
+            }
+        });
+        calls
+    }
+
+    fn run(mut self, states: &watch::Sender<NodeState>, calls: &mpsc::Receiver<()>) {
+        let (mut reported, mut discarded, mut failed) = (Reported::default(), 0, 0);
+        loop {
+            let _answered = calls.try_recv();
+            let overrides = self.overrides.borrow().clone();
+            let Some(NodeOverrides { maintenance: None, excluded, .. }) = overrides else {
+                if let Some(cause) = overrides.and_then(|overrides| overrides.maintenance) {
+                    states.send_replace(NodeState::Maintenance(format!("it is in maintenance, by {cause}")));
+                }
+                match calls.recv() {
+                    Ok(()) => continue,
+                    Err(_stopping) => return,
+                }
+            };
+            self.scanner.exclude(&excluded);
+            let (begun, changes) = (Instant::now(), self.context.store.changes.latest());
+            let Scan { node, warnings, freshness } = self.scanner.scan();
+            let earlier = states.borrow().clone();
+            let mut node = node.map_err(Fatal::from).and_then(|node| self.complete(node, earlier.ready()));
+            if let Some(node) = node.as_mut().ok().filter(|_| self.context.store.changes.latest() != changes)
+            {
+                let Some(earlier) = earlier.ready().filter(|_| discarded >= MAX_DISCARDED_SCANS) else {
+                    discarded += 1;
+                    continue;
+                };
+                doubt_new_instances(node, earlier);
+            }
+            discarded = 0;
+            let state = node.and_then(|node| self.adopt(node)).map_err(|cause| cause.to_string());
+
+            self.schedule.note_scan(begun, state.as_deref().ok(), &self.context.faults.borrow());
+            failed = if state.is_ok() { 0 } else { failed + 1 };
+            let is_same_driver =
+                |earlier: &NodeSnapshot| earlier.driver_load == self.context.kernel.driver_load();
+            match state {
+                Err(cause) if failed <= MAX_FAILED_SCANS && earlier.ready().is_some_and(is_same_driver) => {
+                    tracing::warn!("a scan has failed, so the last one stands for now: {cause}");
+                }
+                state => {
+                    self.report(state.as_deref(), warnings, &mut reported);
+                    states.send_replace(state.map_or_else(NodeState::Unavailable, NodeState::Ready));
+                }
+            }
+            drop(earlier);
+
+            std::thread::sleep(SHORTEST_PAUSE);
+            while let Some(pause) = self.schedule.pause()
+                && self.context.store.changes.latest() == changes
+                && self.scanner.is_fresh(&freshness)
+            {
+                match calls.recv_timeout(pause) {
+                    Ok(()) => break,
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+            }
+        }
+    }
+
+    /// Adds what the plugin knows besides.
+    fn complete(
+        &self,
+        mut node: NodeSnapshot,
+        earlier: Option<&NodeSnapshot>,
+    ) -> Result<NodeSnapshot, Fatal> {
+        let earlier = earlier.filter(|earlier| {
+            earlier.driver_load == node.driver_load && earlier.nvml.reaches_same_gpus(&node.nvml)
+        });
+        let known =
+            earlier.iter().flat_map(|earlier| earlier.inventory.gpus.iter().chain(&earlier.unresponsive));
+        let now = &node.inventory;
+        let is_silent =
+            |gpu: &&nvidia::Gpu| now.silent.contains_key(&gpu.index) && now.gpu(&gpu.uuid).is_none();
+        node.unresponsive = known.filter(is_silent).cloned().collect();
+        self.takeover.adopt_claims(&node)?;
+        Ok(node::add_holdings(&self.context.store, node)?)
+    }
+
+    fn adopt(&self, node: NodeSnapshot) -> Result<Arc<NodeSnapshot>, Fatal> {
+        tracing::debug!(gpus = node.inventory.gpus.len(), volume = node.volume.name(), "scanned the node");
+        self.retention.revive(node.volume.name());
+        let node = Arc::new(node);
+        Ok(self.context.base.sync(&node).map(|()| node)?)
+    }
+
+    fn report(
+        &self,
+        state: Result<&NodeSnapshot, &String>,
+        mut warnings: Vec<String>,
+        reported: &mut Reported,
+    ) {
+        let mut events = Vec::new();
+        match state {
+            // On most nodes of a cluster that is no news.
+            Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is offered: {reason}")),
+            Err(reason) => events.push(format!("no GPU is offered: {reason}")),
+            Ok(NodeSnapshot { inventory, holdings, unregistered, .. }) => {
+                reported.had_gpus = true;
+                // A partition that is destroyed during a scan has lost its files, and the next scan lacks it too.
+                let last = std::mem::replace(&mut reported.last_warnings, warnings.clone());
+                warnings.retain(|warning| !Inventory::costs_a_partition(warning) || last.contains(warning));
+                (events, warnings) =
+                    warnings.into_iter().partition(|warning| Inventory::costs_a_device(warning));
+                events.extend(holdings.unreadable.iter().cloned());
+                if matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
+                    warnings.push(inventory.fabric.to_string());
+                }
+                let unschedulable = inventory.gpus.iter().filter_map(|gpu| {
+                    Some(format!("{} is unschedulable: {}", gpu_name(gpu), unregistered.get(&gpu.uuid)?))
+                });
+                let unreported = reported.unregistered.new_among(unschedulable.collect());
+                unreported.for_each(|event| self.context.events.warn("FabricNotReady", event));
+                let renamed =
+                    |gpu| format!("{gpu} is not offered while a claim holds it under its earlier name");
+                warnings.extend(holdings.renamed.iter().map(renamed));
+                events.extend(self.scanner.unmatched_exclusions().iter().map(|entry| {
+                    format!(
+                        "{} has {entry:.80?}, which is the UUID or PCI address of no GPU here",
+                        overrides::EXCLUDE
+                    )
+                }));
+            }
+        }
+        reported.warnings.new_among(warnings).for_each(|warning| tracing::warn!("{warning}"));
+        reported.events.new_among(events).for_each(|event| self.context.events.warn("GpuNotOffered", event));
+    }
+}
+
+/// Until a quiet look, only an instance that was someone else's before counts as that.
+fn doubt_new_instances(node: &mut NodeSnapshot, earlier: &NodeSnapshot) {
+    let instances = |node: &NodeSnapshot| -> Vec<_> {
+        let of = |gpu: &nvidia::Gpu| {
+            Vec::from_iter(gpu.mig.instances.iter().map(|i| (gpu.uuid.clone(), i.placement)))
+        };
+        node.inventory.gpus.iter().flat_map(of).collect()
+    };
+    let (before, now) = (instances(earlier), instances(node));
+    let doubtful = now
+        .into_iter()
+        .filter(|location| !before.contains(location) || earlier.holdings.made.contains(location));
+    node.holdings.made.extend(doubtful);
+}

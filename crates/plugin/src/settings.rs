@@ -1,0 +1,91 @@
+//! Everything that the operator has chosen for one driver on one node.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cdi::SpecDir;
+use model::layout::Layout;
+use node::Host;
+use prepare::{MPS_DIRECTORY, Policy};
+use store::Store;
+
+pub struct Settings {
+    pub node_name: String,
+    pub host: Host,
+    /// The driver's name and its state directory.
+    pub store: Store,
+    pub kubeconfig: Option<PathBuf>,
+    /// Where the kubelet looks for plugins.
+    pub registry_directory: PathBuf,
+    /// The file in which the kubelet keeps its claims, on the host.
+    pub kubelet_state: PathBuf,
+    /// Where the library volumes and the hooks go. It has the same path on the host.
+    pub volume_root: PathBuf,
+    pub specs: SpecDir,
+    pub probe_port: Option<u16>,
+    /// How long a prepare waits for the API server.
+    pub api_timeout: Duration,
+    /// How long a prepare waits for a device that is held or unhealthy.
+    pub device_wait_time: Duration,
+    pub policy: Policy,
+    pub mig_layout: MigLayout,
+    /// `None` with health checks off.
+    pub health: Option<HealthSettings>,
+    pub metrics: MetricsSettings,
+    /// `None` with enforcement off.
+    pub enforcement: Option<device_cgroup::Mode>,
+    pub exempt_namespaces: Vec<String>,
+    pub checks_cdi: bool,
+    pub labels_clique: bool,
+    pub forces_rollout: bool,
+    pub mps_daemon_set: Option<MpsDaemonSet>,
+    pub ignores_device_plugins: bool,
+    /// How long a device plugin must be away to count as gone.
+    pub device_plugin_grace: Duration,
+    pub removes_device_plugin_resources: bool,
+    pub go_driver_namespaces: Vec<String>,
+}
+
+impl Settings {
+    pub(crate) fn mps_daemons(&self) -> mps::Directory {
+        mps::Directory::new(self.volume_root.join(MPS_DIRECTORY), &self.host.proc_root)
+    }
+}
+
+#[derive(Clone)]
+pub struct MigLayout {
+    /// For a Node without the layout annotation.
+    pub default: Layout,
+    /// Whether a GPU that differs is repartitioned, and not only reported.
+    pub applies: bool,
+    /// From withdrawing a GPU to changing it. The scheduler's last allocations arrive meanwhile.
+    pub settle_time: Duration,
+}
+
+#[derive(Clone)]
+pub struct HealthSettings {
+    /// The XIDs that make a device unschedulable.
+    pub xids: BTreeSet<u64>,
+    pub follows_recovery_action: bool,
+    pub kmsg_path: PathBuf,
+}
+
+pub struct MetricsSettings {
+    /// An address, unless any will do, and a port.
+    pub http: Option<(Option<IpAddr>, u16)>,
+    pub https: Option<(Option<IpAddr>, u16)>,
+    pub path: String,
+    /// Without a directory, the certificate is self-signed.
+    pub tls_directory: Option<PathBuf>,
+    pub shows_tenants_to_anyone: bool,
+}
+
+#[derive(Clone)]
+pub struct MpsDaemonSet {
+    pub namespace: String,
+    pub name: String,
+    /// Of the MPS pod that belongs to this plugin's revision of the chart.
+    pub checksum: String,
+}

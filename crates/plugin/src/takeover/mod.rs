@@ -1,0 +1,191 @@
+//! Taking a node over from the Go driver, whose directory this driver shares.
+
+mod adoption;
+mod checkpoint;
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kubelet_plugin::Events;
+use model::hash::checksum;
+use model::record::Record;
+use node::NodeSnapshot;
+use process::Fatal;
+use store::{GpuSettings, Store};
+
+use self::checkpoint::{Checkpoint, Claim};
+
+const POLL: Duration = Duration::from_millis(500);
+const RETURN_POLL: Duration = Duration::from_secs(10);
+const MAX_CHECKPOINT_BYTES: u64 = 64 << 20;
+
+#[derive(Clone)]
+pub struct Takeover {
+    pub registry_directory: PathBuf,
+    /// The Go driver's checkpoint does not say who made a partition. Like it, this driver goes by the gate.
+    pub on_demand: bool,
+    pub store: Store,
+    pub events: Events,
+}
+
+impl Takeover {
+    /// Waits until the Go driver has stopped. While the returned lock is held, it can prepare nothing.
+    pub async fn wait_until_it_has_stopped(&self) -> Result<File, Fatal> {
+        let path = self.store.directory.join("pu.lock");
+        let lock = File::options().create(true).append(true).open(&path);
+        let lock = lock.map_err(|cause| format!("cannot open {}: {cause}", path.display()))?;
+        let mut is_said = false;
+        while self.is_running() || lock.try_lock_shared().is_err() {
+            if !std::mem::replace(&mut is_said, true) {
+                let message = "the Go driver is still running on this node, so this plugin waits. Uninstall it, \
+                               and its claims will be taken over";
+                self.events.warn("WaitingForGoDriver", message);
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        // The kubelet would try this one for good.
+        let _ = fs::remove_file(self.registry_directory.join(format!("{}-reg.sock", self.store.driver)));
+        if let Some(bytes) = self.read_checkpoint()? {
+            self.store.takeover.forget_unless_of(&checksum(&bytes))?;
+        }
+        Ok(lock)
+    }
+
+    /// If it starts again, the kubelet sends it the calls, and all of them fail.
+    pub async fn warn_if_it_returns(&self) -> Infallible {
+        let mut was_running = false;
+        loop {
+            tokio::time::sleep(RETURN_POLL).await;
+            if !std::mem::replace(&mut was_running, self.is_running()) && was_running {
+                let message = "the Go driver has started on this node, which this plugin serves. No GPU pod \
+                               can start until one of the two is uninstalled";
+                self.events.warn("GoDriverRunning", message);
+            }
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        node::device_plugins::go_driver(&self.store.directory).is_ok_and(|socket| socket.is_some())
+    }
+
+    /// Turns the checkpoint's claims into records, once. A kill leaves the rest for the next look.
+    pub fn adopt_claims(&self, node: &NodeSnapshot) -> Result<(), Fatal> {
+        if !self.store.takeover.is_due() {
+            return self.reconsider_withheld(node);
+        }
+        let _turn = self.store.locks.takeover()?;
+        let Some(bytes) = self.read_checkpoint()?.filter(|_| self.store.takeover.is_due()) else {
+            return Ok(());
+        };
+        let checkpoint = Checkpoint::parse(&bytes).unwrap_or_else(|cause| {
+            let message = format!(
+                "the Go driver's checkpoint is damaged ({cause}), so no claim is taken over. Only the scheduler \
+                 keeps their devices from others; drain the node when you can"
+            );
+            self.events.warn("TakeoverFailed", &message);
+            Checkpoint::default()
+        });
+        let mut adopted = Vec::new();
+        // An unfinished prepare may name a device that a running pod has.
+        let mut claims = Vec::from_iter(&checkpoint.claims);
+        claims.sort_by_key(|(_, claim)| !claim.as_ref().is_ok_and(Claim::is_finished));
+        for (uid, claim) in claims {
+            let boot_id = checkpoint.boot_id.as_deref().unwrap_or(&node.boot_id);
+            let record = claim.as_ref().map(|claim| {
+                Some(claim).zip(adoption::record(
+                    self.store.driver,
+                    uid,
+                    claim,
+                    boot_id,
+                    node,
+                    self.on_demand,
+                ))
+            });
+            let failure = match record {
+                _ if self.store.claims.has(uid) => None,
+                Ok(None) => continue,
+                Ok(Some((claim, record))) => self.keep(claim, &record, node)?,
+                Err(cause) => Some(cause.clone()),
+            };
+            match failure {
+                None => adopted.push(uid.clone()),
+                Some(cause) => self.events.warn(
+                    "TakeoverFailed",
+                    &format!("the Go driver's claim {uid:.64?} is not taken over: {cause}"),
+                ),
+            }
+        }
+        self.events.note("TookOver", &format!("took over {} of the Go driver's claims", adopted.len()));
+        Ok(self.store.takeover.note(checksum(&bytes), adopted)?)
+    }
+
+    /// A GPU that was silent or excluded at the takeover may answer now.
+    fn reconsider_withheld(&self, node: &NodeSnapshot) -> Result<(), Fatal> {
+        let withheld = |uid: &str| self.store.claims.read(uid).ok()?.filter(|record| record.withheld);
+        let mut uids = self.store.takeover.adopted();
+        uids.retain(|uid| withheld(uid).is_some());
+        let bytes = if uids.is_empty() { None } else { self.read_checkpoint()? };
+        let Some(Ok(checkpoint)) = bytes.as_deref().map(Checkpoint::parse) else { return Ok(()) };
+        for uid in uids {
+            let Some(Ok(claim)) = checkpoint.claims.get(&uid) else { continue };
+            let Some(_lock) = self.store.locks.try_claim(&uid)? else { continue };
+            let Some(earlier) = withheld(&uid) else { continue };
+            let is_better = |record: &Record| !record.withheld && record.owned_gpus() == earlier.owned_gpus();
+            let record =
+                adoption::record(self.store.driver, &uid, claim, &earlier.boot_id, node, self.on_demand);
+            if let Some(record) = record.filter(is_better) {
+                self.keep(claim, &record, node)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns what stands in the way of this one claim.
+    fn keep(
+        &self,
+        claim: &Claim,
+        record: &Record,
+        node: &NodeSnapshot,
+    ) -> Result<Option<String>, store::Error> {
+        let made = record.owned().filter(|device| device.on_demand().is_some());
+        // The Go driver would have switched it back after the last partition.
+        for gpu in made.filter_map(|device| node.inventory.gpu(&device.uuid)).filter(|gpu| gpu.mig.switchable)
+        {
+            self.store.mig_modes.set_ours(&gpu.uuid, true)?;
+        }
+        // Before the record, since a claim that has one is not looked at again.
+        for device in record.owned().filter(|_| record.boot_id == node.boot_id) {
+            let (settings, _gpu) =
+                (claim.settings_to_restore(&device.name), self.store.claims.lock_gpu(&device.uuid)?);
+            if settings != GpuSettings::default() {
+                self.store.saved_settings.set(&device.uuid, &node.driver_load, settings)?;
+            }
+        }
+        match self.store.claims.acquire(record) {
+            Err(held @ store::Error::Held { .. }) => return Ok(Some(held.to_string())),
+            other => drop(other?),
+        }
+        if record.withheld {
+            let message = format!(
+                "the Go driver's claim {} uses MPS, VFIO or a device that this node does not show, so its GPUs are unschedulable until it ends",
+                record.title()
+            );
+            self.events.warn("GpuWithheld", &message);
+        }
+        Ok(None)
+    }
+
+    fn read_checkpoint(&self) -> Result<Option<Vec<u8>>, Fatal> {
+        let (path, mut bytes) = (self.store.takeover.go_checkpoint(), Vec::new());
+        let read: io::Result<_> =
+            File::open(&path).and_then(|file| file.take(MAX_CHECKPOINT_BYTES).read_to_end(&mut bytes));
+        match read {
+            Ok(_) => Ok(Some(bytes)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(cause) => Err(format!("cannot read {}: {cause}", path.display()).into()),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! A claim's own CDI spec, and its CDI IDs.
+
+use std::collections::BTreeMap;
+
+use cdi::{ContainerEdits, Device, Spec};
+use model::DriverName;
+use model::hash::checksum;
+use model::record::{DeviceKind, HeldDevice, Record};
+use node::NodeSnapshot;
+use node::specs::{edits, grants, names};
+
+use crate::checks::check_device;
+use crate::context::Context;
+use crate::effects::EFFECTS;
+use crate::error::Error;
+
+/// The kubelet reports health under the first ID, so that is an ID which no other device has.
+pub fn cdi_ids(driver: DriverName, record: &Record, device: &HeldDevice) -> Vec<String> {
+    let own = cdi::qualified_name(&names::claim_kind(driver), &name_of(&record.uid, device));
+    let base = cdi::qualified_name(&names::base_kind(driver), &names::in_base_spec(device));
+    match &device.kind {
+        _ if record.is_adopted() => device.adopted_ids.clone(),
+        DeviceKind::ImexChannel(_) => vec![own],
+        DeviceKind::Mig(partition) if partition.on_demand.is_some() => vec![own, base],
+        DeviceKind::Gpu | DeviceKind::Mig(_) => vec![base, own],
+    }
+}
+
+/// The caller holds the claim's lock.
+pub fn write(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Result<(), Error> {
+    let name = names::claim_file(context.store.driver, &record.uid);
+    // Without a scan, nothing shows that the reason for a refusal has passed.
+    if node.is_none() && context.specs.read(&name).ok().flatten().is_some_and(|spec| refuses(&spec)) {
+        return Ok(());
+    }
+    let Some(spec) = spec(context, record, node) else { return Ok(()) };
+    Ok(context.specs.write(&name, &context.grant_hook.apply(spec)).map(drop)?)
+}
+
+/// After this, no container can start with the claim.
+pub fn remove(context: &Context, uid: &str) -> Result<(), Error> {
+    Ok(context.specs.remove(&names::claim_file(context.store.driver, uid))?)
+}
+
+/// Adds or removes every spec's grant hooks. It takes the locks, and returns false if a claim's lock was held.
+pub fn refresh_hooks(Context { store, specs, base, grant_hook, .. }: &Context) -> Result<bool, Error> {
+    base.refresh_hooks()?;
+    let mut is_complete = true;
+    for uid in store.claims.uids()? {
+        let is_withheld = matches!(store.claims.read(&uid), Ok(Some(Record { withheld: true, .. })));
+        if is_withheld || store.pending_releases.contains(&uid) {
+            continue;
+        }
+        match store.locks.try_claim(&uid)? {
+            Some(_lock) => grant_hook.refresh(specs, &names::claim_file(store.driver, &uid))?,
+            None => is_complete = false,
+        }
+    }
+    Ok(is_complete)
+}
+
+/// The numbers of the device nodes that a container gets with this device. It needs no lock.
+pub fn device_numbers(
+    context: &Context,
+    uid: &str,
+    held: &HeldDevice,
+) -> Result<Vec<device_cgroup::Device>, Error> {
+    // Only the file has the nodes of an adopted claim.
+    let written = context.specs.read(&names::claim_file(context.store.driver, uid)).ok().flatten();
+    let own =
+        written.into_iter().flat_map(|spec| spec.devices).filter(|device| device.name == name_of(uid, held));
+    let edits = Vec::from_iter(own.map(|device| device.container_edits).chain([own_edits(held)]));
+    Ok(context.base.numbers_of(held)?.into_iter().chain(edits.iter().flat_map(grants::numbers)).collect())
+}
+
+/// It needs no `node`, unless the record is adopted: the Go driver's IDs don't lead to the base spec, so the claim's
+/// spec needs those edits too. Returns `None` if the node does not show them now.
+fn spec(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Option<Spec> {
+    let (stands_alone, device_plugins) = (record.is_adopted(), context.find_device_plugins());
+    let hook = |arguments| edits::hook(&context.setup_hook, arguments);
+    // Two requests may name one device if one has admin access. The other knows more, and comes last.
+    let admin_first = record.devices.iter().filter(|device| device.admin_access).chain(record.owned());
+    let distinct: BTreeMap<_, _> = admin_first.map(|device| (name_of(&record.uid, device), device)).collect();
+    let device = |(name, held): (String, &HeldDevice)| {
+        let mut edits = own_edits(held);
+        // The kubelet does not ask before a restart or a later pod, so an unusable device gets a hook that fails.
+        if let Err(cause) = check_device(context, held, &device_plugins, node) {
+            edits.hooks.push(hook(hook::Refuse { reason: cause.to_string() }.to_arguments()));
+        }
+        if stands_alone {
+            edits.device_nodes.extend(edits::held(node?, held)?.device_nodes);
+        }
+        Some(Device::new(name, edits))
+    };
+    let mut shared = if stands_alone { edits::driver(node?) } else { ContainerEdits::default() };
+    shared.hooks.extend(EFFECTS.iter().filter_map(|effect| effect.hook_arguments(record)).map(hook));
+    let devices = distinct.into_iter().map(device).collect::<Option<_>>()?;
+    Some(Spec::new(names::claim_kind(context.store.driver), shared, devices))
+}
+
+/// Whether the spec keeps containers from starting on one of its devices.
+fn refuses(spec: &Spec) -> bool {
+    let mut hooks = spec.devices.iter().flat_map(|device| &device.container_edits.hooks);
+    hooks.any(|hook| hook::Refuse::is_in(&hook.args))
+}
+
+/// Each share under MPS has limits of its own, and one claim may have several shares of a device.
+fn name_of(uid: &str, held: &HeldDevice) -> String {
+    let name = names::in_claim_spec(uid, &held.name);
+    match held.share_id.as_ref().filter(|_| held.mps.as_ref().is_some_and(|mps| mps.is_share)) {
+        Some(share) => format!("{name}-{}", checksum(share.as_bytes())),
+        None => name,
+    }
+}
+
+fn own_edits(device: &HeldDevice) -> ContainerEdits {
+    let mut edits = ContainerEdits::default();
+    EFFECTS.iter().for_each(|effect| effect.cdi_edits(device, &mut edits));
+    if device.kind.is_on_a_gpu() {
+        // A variable for each device, since one list would be overwritten by the next device's.
+        let name = device.name.to_uppercase().replace('-', "_");
+        edits.env.push(format!("GPU_DRA_UUID_{name}={}", device.own_uuid().unwrap_or(&device.uuid)));
+    }
+    edits
+}

@@ -1,0 +1,107 @@
+//! What every step of a claim's life can use.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cdi::SpecDir;
+use kubelet_plugin::{Claims, Events, OwnNode};
+use model::devices::{MpsForShares, Shares};
+use model::faults::{Checked, Faults};
+use node::containers::{Containers, RunningPods};
+use node::device_plugins::{DevicePluginFinder, DevicePlugins};
+use node::specs::{BaseSpec, GrantHook};
+use node::{NodeSnapshot, NodeState};
+use store::{Lock, Store};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+
+use crate::error::Error;
+
+/// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
+const FIRST_SCAN_LIMIT: Duration = Duration::from_secs(30);
+
+/// What the operator allows, and has chosen for shares.
+#[derive(Clone, Copy)]
+pub struct Policy {
+    /// Whether partitions are made for claims.
+    pub on_demand: bool,
+    pub allows_time_slicing: bool,
+    pub allows_mps: bool,
+    pub shares: Shares,
+    pub mps_for_shares: MpsForShares,
+    /// Whether claims of different namespaces may have one MPS daemon.
+    pub mps_across_namespaces: bool,
+}
+
+/// One driver's handles to the node and the cluster.
+pub struct Context {
+    pub node_name: String,
+    pub policy: Policy,
+    pub store: Store,
+    pub specs: SpecDir,
+    pub base: BaseSpec,
+    pub grant_hook: GrantHook,
+    /// The installed hook that sets a container up.
+    pub setup_hook: PathBuf,
+    pub daemons: mps::Directory,
+    pub kernel: nvidia::Kernel,
+    pub containers: Containers,
+    /// `None` if they are to be ignored.
+    pub device_plugins: Option<Arc<DevicePluginFinder>>,
+    pub states: watch::Receiver<NodeState>,
+    pub faults: watch::Receiver<Faults>,
+    pub checked: watch::Receiver<Checked>,
+    pub claims: Claims,
+    pub own_node: OwnNode,
+    pub events: Events,
+}
+
+impl Context {
+    /// The latest snapshot. It waits for the first scan.
+    pub(crate) async fn node(&self) -> Result<Arc<NodeSnapshot>, Error> {
+        let mut states = self.states.clone();
+        let has_scanned = states.wait_for(|state| !matches!(state, NodeState::Unknown));
+        let _ = tokio::time::timeout(FIRST_SCAN_LIMIT, has_scanned).await;
+        match &*states.borrow() {
+            NodeState::Ready(node) => Ok(node.clone()),
+            NodeState::Unavailable(reason) | NodeState::Maintenance(reason) => {
+                Err(Error::Unavailable(reason.clone()))
+            }
+            NodeState::Unknown => Err(Error::Unavailable("the plugin is still scanning for them".into())),
+        }
+    }
+
+    /// Runs `work` on a thread. The claim stays locked until it has ended, even if the caller gives up.
+    pub(crate) async fn change<T: Send + 'static>(
+        self: &Arc<Self>,
+        lock: &Arc<Lock>,
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (lock, context, span) = (lock.clone(), self.clone(), tracing::Span::current());
+        let finished = spawn_blocking(move || {
+            let _held = (lock, span.enter());
+            work(&context)
+        });
+        finished.await.map_err(|_| Error::Bug)?
+    }
+
+    pub(crate) async fn running_pods(&self) -> Option<RunningPods> {
+        let containers = self.containers.clone();
+        let pods = spawn_blocking(move || containers.running_pods()).await.ok()?;
+        pods.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
+    }
+
+    /// Whether a claim may still be in use here, also one of the Go driver's that could not be taken over.
+    pub fn may_hold(&self, uid: &str) -> bool {
+        self.store.takeover.is_due() || self.store.claims.has(uid) || self.containers.kubelet_may_know(uid)
+    }
+
+    pub(crate) fn find_device_plugins(&self) -> DevicePlugins {
+        self.device_plugins.as_ref().map(|finder| finder.find()).unwrap_or_default()
+    }
+
+    pub(crate) fn boot_id(&self) -> String {
+        self.kernel.boot_id().unwrap_or_default()
+    }
+}

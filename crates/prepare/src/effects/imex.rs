@@ -1,0 +1,112 @@
+//! A claim's IMEX channels: whether this node can give them, and their device nodes.
+
+use std::time::Duration;
+
+use cdi::ContainerEdits;
+use model::imex;
+use model::record::{DeviceKind, HeldDevice, Record};
+use node::specs::edits;
+use node::{DeviceNode, NodeSnapshot};
+use nvidia::Fabric;
+use tokio::runtime::Handle;
+use tokio::time::timeout;
+
+use super::effect::Effect;
+use crate::context::Context;
+use crate::error::Error;
+
+const LABELS_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+enum ChannelError {
+    #[error("no IMEX channel can be used now: {0}")]
+    NotReady(Fabric),
+    #[error(
+        "the IMEX channel is of clique {pool}, but this node is now in {now}; recreate the claim and its pods"
+    )]
+    OtherClique { pool: String, now: String },
+    #[error(
+        "this node's driver has no IMEX channels; it needs version 550 or later, and NVreg_ImexChannelCount above 1"
+    )]
+    NoChannels,
+    #[error("the plugin has not yet read its Node, whose labels may name the clique; the kubelet will retry")]
+    LabelsUnknown,
+    #[error(
+        "IMEX channel {channel} is not among the 1 to {last} that this node hands out; see NVreg_ImexChannelCount"
+    )]
+    OutOfRange { channel: u32, last: u32 },
+}
+
+pub struct Imex;
+
+impl Effect for Imex {
+    /// This starts NVML, so it must not run for each try at a channel that another claim still holds.
+    fn admit(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
+        if record.channels().next().is_some() {
+            check_channels(context, record, node).map_err(|cause| Error::Refused(cause.into()))?;
+            locate_channels(record, node);
+        }
+        Ok(())
+    }
+
+    fn apply(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
+        for channel in locate_channels(record, node) {
+            node.make_in_dev_root(&channel, &context.kernel).inspect(|failure| tracing::warn!("{failure}"));
+        }
+        Ok(())
+    }
+
+    fn cdi_edits(&self, device: &HeldDevice, edits: &mut ContainerEdits) {
+        edits
+            .device_nodes
+            .extend(device.kind.channel().into_iter().flat_map(|channel| channel.nodes.clone()));
+    }
+}
+
+/// Checks the record's channels against the fabric as it is now.
+fn check_channels(context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), ChannelError> {
+    let mut metadata = context.own_node.metadata.clone();
+    let _ = Handle::current()
+        .block_on(async { timeout(LABELS_LIMIT, metadata.wait_for(Option::is_some)).await.is_ok() });
+    let labels =
+        metadata.borrow().as_ref().map(|node| node.labels.clone()).ok_or(ChannelError::LabelsUnknown)?;
+    let fabric = fabric_now(node);
+    record.channels().try_for_each(|channel| {
+        check_clique(&channel.pool, &fabric, imex::declared_pool(&labels))?;
+        check_number(channel.number, node.inventory.channels)
+    })
+}
+
+/// Notes each channel's device node in the record, and returns them. Each load of the driver has a major of its own.
+fn locate_channels(record: &mut Record, node: &NodeSnapshot) -> Vec<DeviceNode> {
+    let locate = |device: &mut HeldDevice| {
+        let DeviceKind::ImexChannel(channel) = &mut device.kind else { return None };
+        let located = DeviceNode::channel(node.inventory.channels?.major, channel.number);
+        channel.nodes = edits::only_nodes(node, std::slice::from_ref(&located)).device_nodes;
+        Some(located)
+    };
+    record.devices.iter_mut().filter_map(locate).collect()
+}
+
+/// Asks the GPUs now. A job that starts on a fabric that has just failed would hang, not fail.
+fn fabric_now(node: &NodeSnapshot) -> Fabric {
+    let gpus: Vec<_> = node.inventory.gpus.iter().map(|gpu| gpu.index).collect();
+    Fabric::discover(&node.nvml, &node.library(), &gpus)
+}
+
+/// `declared` is the node's `imex-domain` label, which stands in for the clique, also where NVML shows none.
+fn check_clique(pool: &str, fabric: &Fabric, declared: Option<&str>) -> Result<(), ChannelError> {
+    let now = match (fabric, declared) {
+        (Fabric::Ready(_) | Fabric::Absent, Some(declared)) => declared,
+        (Fabric::Ready(clique), None) => clique,
+        _ => return Err(ChannelError::NotReady(fabric.clone())),
+    };
+    if now == pool { Ok(()) } else { Err(ChannelError::OtherClique { pool: pool.into(), now: now.into() }) }
+}
+
+/// Channel 0 is what programs get that have no claim, so it separates nobody.
+fn check_number(channel: u32, channels: Option<nvidia::Channels>) -> Result<(), ChannelError> {
+    let channels = channels.filter(|channels| channels.count > 1).ok_or(ChannelError::NoChannels)?;
+    let last = channels.count - 1;
+    if (1..=last).contains(&channel) { Ok(()) } else { Err(ChannelError::OutOfRange { channel, last }) }
+}

@@ -1,0 +1,194 @@
+//! From a claim's configs and shares to its MPS daemons and limits. Nothing here touches the node.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU64;
+
+use api::{MemoryLimit, MpsConfig, Quantity};
+use driver_volume::DriverVersion;
+use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
+use model::devices::{MpsForShares, Shares};
+use model::hash::checksum;
+use model::plan::Draft;
+use model::record::{HeldDevice, HeldMps};
+use nvidia::{Gpu, Inventory};
+
+use crate::context::Policy;
+
+/// Under earlier drivers a process sees only one MIG partition, and an MPS server is one process.
+const FIRST_WITH_SEVERAL_PARTITIONS: u32 = 570;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error(transparent)]
+    Limit(#[from] api::LimitError),
+    #[error(
+        "sharing.strategy is MPS, which is off on this node; set the Helm value mps.enabled=true, or use TimeSlicing"
+    )]
+    MpsIsOff,
+    #[error(
+        "sharing.mpsConfig.multiUser is true, which needs compute capability 7.0, and {0} has less; remove it, and run all clients as one user"
+    )]
+    NoMultiUser(String),
+    #[error(
+        "request {0:?} has shares of several devices under MPS, and a container can use only one daemon; ask for one share, or for whole devices"
+    )]
+    SeveralDaemons(String),
+    #[error(
+        "one MPS daemon for {0} and other devices needs driver {FIRST_WITH_SEVERAL_PARTITIONS} or later, since one is a MIG partition; upgrade the driver, or give each partition a claim of its own"
+    )]
+    SeveralPartitions(String),
+    #[error("{0}")]
+    Directory(String),
+}
+
+/// What a claim has of a device that others may have too.
+#[derive(Clone, Copy, Default)]
+struct Share {
+    percentage: Option<u8>,
+    memory_mib: Option<NonZeroU64>,
+}
+
+/// One device that is to run under MPS.
+struct Client<'a> {
+    at: usize,
+    config: Option<(usize, &'a MpsConfig)>,
+    share: Option<Share>,
+}
+
+pub struct Planner<'a> {
+    pub policy: Policy,
+    pub daemons: &'a mps::Directory,
+}
+
+impl Planner<'_> {
+    pub fn plan(
+        &self,
+        Draft { devices, results, configs, inventory }: &mut Draft<'_>,
+    ) -> Result<(), Refusal> {
+        let mut clients = Vec::new();
+        for (at, (device, result)) in devices.iter().zip(*results).enumerate() {
+            // Admin access changes nothing about a device that is another's.
+            let Some(gpu) = inventory.gpu(&device.uuid).filter(|_| !device.admin_access) else { continue };
+            let config = configs[at].and_then(|entry| Some((entry.index, entry.config.mps()?)));
+            let share = self.share(device, result, gpu);
+            if config.is_some() || share.is_some() && self.policy.mps_for_shares != MpsForShares::Off {
+                clients.push(Client { at, config, share });
+            }
+        }
+        if !clients.is_empty() && !self.policy.allows_mps {
+            return Err(Refusal::MpsIsOff);
+        }
+
+        let planned: Vec<_> = clients
+            .iter()
+            .map(|client| self.mps(client, &clients, devices, inventory))
+            .collect::<Result<_, _>>()?;
+        let mut by_request = BTreeMap::new();
+        for (client, mps) in clients.iter().zip(planned) {
+            let device = &mut devices[client.at];
+            if by_request
+                .insert(device.request.clone(), mps.daemon.clone())
+                .is_some_and(|other| other != mps.daemon)
+            {
+                return Err(Refusal::SeveralDaemons(device.request.clone()));
+            }
+            device.mps = Some(mps);
+        }
+        Ok(())
+    }
+
+    /// `None` if the claim has the device to itself.
+    fn share(&self, device: &HeldDevice, result: &DeviceRequestAllocationResult, gpu: &Gpu) -> Option<Share> {
+        result.share_id.as_ref()?;
+        let consumed =
+            |name: &str| result.consumed_capacity.as_ref()?.get(name)?.0.parse::<Quantity>().ok()?.units();
+        let (asked_mib, total_mib) =
+            (consumed("memory").unwrap_or(0) >> 20, memory_mib(device, gpu, self.policy.on_demand));
+        let (part, whole) = match (self.policy.shares, consumed("shares")) {
+            (Shares::Count(all), Some(shares)) => (shares, all.get().into()),
+            (Shares::Unlimited, _) => {
+                return Some(Share { percentage: None, memory_mib: NonZeroU64::new(asked_mib) });
+            }
+            _ => (asked_mib, total_mib),
+        };
+        (part < whole).then(|| Share {
+            percentage: (100 * part).div_ceil(whole).try_into().ok().filter(|percentage| *percentage > 0),
+            memory_mib: NonZeroU64::new(asked_mib).or(NonZeroU64::new(total_mib * part / whole)),
+        })
+    }
+
+    /// Devices that are the claim's alone and have one config get one daemon. Each share has its device's.
+    fn mps(
+        &self,
+        client: &Client<'_>,
+        all: &[Client<'_>],
+        devices: &[HeldDevice],
+        inventory: &Inventory,
+    ) -> Result<HeldMps, Refusal> {
+        let (device, default) = (&devices[client.at], MpsConfig::default());
+        let (index, config) = client.config.unzip();
+        let config = config.unwrap_or(&default);
+        let group = all.iter().filter(|other| other.config.map(|(index, _)| index) == index);
+        let uuids: Vec<_> = group.clone().map(|other| identity(&devices[other.at])).collect();
+        let configured =
+            config.memory_limit_of(identity(device), &uuids)?.map(MemoryLimit::mib).and_then(NonZeroU64::new);
+
+        let multi_user = match (client.share, self.policy.mps_for_shares) {
+            (None, _) | (_, MpsForShares::Off) => config.multi_user,
+            (_, chosen) => chosen == MpsForShares::MultiUser,
+        };
+        let capability = inventory.gpu(&device.uuid).and_then(|gpu| gpu.compute_capability);
+        if multi_user && capability.is_some_and(|(major, _)| major < 7) {
+            return Err(Refusal::NoMultiUser(device.name.clone()));
+        }
+
+        let served =
+            group.filter(|other| other.at == client.at || other.share.is_none() && client.share.is_none());
+        let locations: BTreeSet<_> =
+            served.map(|other| devices[other.at].uuid.clone() + devices[other.at].suffix()).collect();
+        let branch =
+            inventory.driver_version.as_deref().and_then(DriverVersion::parse).map(|version| version.major());
+        if locations.len() > 1
+            && device.kind.partition().is_some()
+            && branch.is_some_and(|branch| branch < FIRST_WITH_SEVERAL_PARTITIONS)
+        {
+            return Err(Refusal::SeveralPartitions(device.name.clone()));
+        }
+        let daemon = checksum(String::from_iter(locations).as_bytes());
+        let unusable = |error: mps::Error| Refusal::Directory(error.to_string());
+        let share = client.share.unwrap_or_default();
+        // To the Go driver 0 is a valid percentage, and to MPS it is none.
+        let percentage =
+            config.thread_percentage.map(api::Percentage::get).filter(|percentage| *percentage > 0);
+        Ok(HeldMps {
+            pipe: self.daemons.pipe_directory(&daemon).map_err(unusable)?,
+            shm: self.daemons.shm_directory(&daemon).map_err(unusable)?,
+            daemon,
+            multi_user,
+            is_share: client.share.is_some(),
+            thread_percentage: percentage.into_iter().chain(share.percentage).min(),
+            memory_limit_mib: configured.into_iter().chain(share.memory_mib).min(),
+            unknown: Default::default(),
+        })
+    }
+}
+
+/// What a config can name it by. A partition that is yet to be made has only its name.
+fn identity(device: &HeldDevice) -> &str {
+    device.own_uuid().unwrap_or(&device.name)
+}
+
+/// A whole GPU that can be cut on demand is published with its largest profile's, which is a little less.
+fn memory_mib(device: &HeldDevice, gpu: &Gpu, on_demand: bool) -> u64 {
+    let profiles = gpu.mig.profiles.iter();
+    match device.kind.partition() {
+        Some(partition) => {
+            let placed = profiles.filter(|profile| profile.placements.contains(&partition.placement));
+            placed.map(|profile| profile.resources.memory_mib).min().unwrap_or(0)
+        }
+        None => {
+            let largest = profiles.map(|profile| profile.resources.memory_mib).max().filter(|_| on_demand);
+            largest.or(gpu.memory_bytes.map(|bytes| bytes >> 20)).unwrap_or(0)
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! One claim's life on a node: plan, record, apply and undo.
+//!
+//! Each call of the kubelet first waits: for the claim's lock, the API server and the first scan. The kubelet may
+//! cancel it there, and nothing has changed. The changes then run on a thread that owns the lock and always finishes.
+//! What a claim does to the node is in `effects`.
+
+#![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
+
+mod checks;
+mod claim_spec;
+mod context;
+mod effects;
+mod error;
+pub mod janitor;
+mod prepare;
+mod release;
+mod status;
+mod steps;
+
+pub use claim_spec::{device_numbers, refresh_hooks};
+pub use context::{Context, Policy};
+pub use effects::{FULL_EFFORT, MPS_DIRECTORY};
+pub use error::Error;
+pub use prepare::Preparer;
+pub use release::unprepare;
+pub use status::StatusWriter;
+pub use steps::restore;

@@ -1,0 +1,158 @@
+//! Unprepare, and the release of claims for which the kubelet will never ask.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kubelet_plugin::{ClaimError, ClaimRef};
+use node::containers::{RunningPods, Usage};
+use store::{Lock, Store};
+use tokio::time::{sleep, timeout};
+
+use crate::context::Context;
+use crate::effects::{DriverNeed, EFFECTS};
+use crate::error::Error;
+use crate::steps;
+
+/// After this long the pod may finish terminating, and the undo goes on without it.
+const UNDO_TIMEOUT: Duration = Duration::from_secs(10);
+/// A runtime's own helper may outlive the containers by a moment.
+const LAST_PROCESS_GRACE: Duration = Duration::from_millis(500);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
+
+/// An unhealthy driver never keeps a pod terminating: what can't be undone now becomes a pending release.
+pub async fn unprepare(context: &Arc<Context>, claim: &ClaimRef) -> Result<(), Error> {
+    // Kept until the release is deferred, or a prepare could slip in and be undone.
+    let mut lock = None;
+    let released = async {
+        let lock = lock.insert(interrupt(&context.store, &claim.uid).await?);
+        match release(context, lock, &claim.uid).await {
+            Err(Error::StillRunning) => sleep(LAST_PROCESS_GRACE).await,
+            outcome => return outcome,
+        }
+        release(context, lock, &claim.uid).await
+    };
+    let cause = match timeout(UNDO_TIMEOUT, released).await {
+        Ok(Err(
+            error @ (Error::Unavailable(_)
+            | Error::StillRunning
+            | Error::Gpu(_)
+            | Error::Daemon(_)
+            | Error::Store(store::Error::UnknownHolder(..))),
+        )) => error.to_string(),
+        Ok(outcome) => return outcome,
+        Err(_) => format!("that takes over {UNDO_TIMEOUT:?}"),
+    };
+    steps::defer_release(context, &claim.uid)?;
+    let message = format!(
+        "claim {claim} has ended, and its devices are unschedulable until they are restored: {cause}"
+    );
+    context.events.warn("UndoPending", &message);
+    Ok(())
+}
+
+/// Takes the claim's lock, and has a prepare that holds it give up.
+async fn interrupt(store: &Store, uid: &str) -> Result<Arc<Lock>, store::Error> {
+    loop {
+        if let Some(lock) = store.locks.try_claim(uid)? {
+            return Ok(Arc::new(lock));
+        }
+        store.pending_releases.add(uid)?;
+        sleep(LOCK_RETRY).await;
+    }
+}
+
+/// Undoes all that was done for a claim, and forgets it.
+pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Result<(), Error> {
+    // The claim may be the Go driver's, which the first scan turns into a record.
+    if context.store.takeover.is_due() {
+        context.node().await?;
+    }
+    let uid = uid.to_owned();
+    let Some(mut record) = steps::repaired_record(context, &uid)? else {
+        return context.change(lock, move |context| steps::release(context, &uid, None, None)).await;
+    };
+    record.enter_boot(&context.boot_id());
+    // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
+    if context.containers.may_have_pods(&record)
+        && let pods = context.running_pods().await.ok_or(Error::StillRunning)?
+        && pods.may_run(&record)
+    {
+        // The kubelet forgets the claim's pods as soon as its unprepare has returned.
+        let unrecorded = pods.unrecorded_pods(&record);
+        if !unrecorded.is_empty() {
+            record.pods.extend(unrecorded);
+            let written = context.change(lock, move |context| Ok(context.store.claims.write(&record)?)).await;
+            written.unwrap_or_else(|cause| tracing::warn!("cannot record the claim's pods: {cause}"));
+        }
+        return Err(Error::StillRunning);
+    }
+    let need = EFFECTS.iter().map(|effect| effect.undo_needs(context, &record)).max().unwrap_or_default();
+    if EFFECTS.iter().any(|effect| effect.is_shared(context, &record)) {
+        let leaving = record.clone();
+        context.change(lock, move |context| steps::detach(context, &leaving)).await?;
+    }
+    let node = match need {
+        DriverNeed::Required => Some(context.node().await?),
+        DriverNeed::IfPresent => context.node().await.ok(),
+        DriverNeed::None => None,
+    };
+    context.change(lock, move |context| steps::release(context, &uid, Some(record), node.as_deref())).await
+}
+
+/// Releases another claim, if it has ended or is abandoned. Returns whether it did.
+pub async fn reclaim(context: &Arc<Context>, uid: &str) -> bool {
+    if context.store.pending_releases.contains(uid) {
+        return finish_release(context, uid).await;
+    }
+    match context.running_pods().await {
+        Some(pods) => release_if_abandoned(context, uid, &pods).await,
+        None => false,
+    }
+}
+
+/// Another try at a pending release.
+pub async fn finish_release(context: &Arc<Context>, uid: &str) -> bool {
+    let Ok(Some(lock)) = context.store.locks.try_claim(uid) else { return false };
+    if !context.store.pending_releases.contains(uid) {
+        return false;
+    }
+    let outcome = release(context, &Arc::new(lock), uid).await;
+    match &outcome {
+        Ok(()) => tracing::info!(uid, "finished the release of a claim"),
+        Err(cause) => tracing::debug!(uid, "cannot yet finish the release of a claim: {cause}"),
+    }
+    outcome.is_ok()
+}
+
+/// A claim is abandoned if no container of it runs, and the API server itself says that it is gone.
+pub async fn release_if_abandoned(context: &Arc<Context>, uid: &str, pods: &RunningPods) -> bool {
+    let store = &context.store;
+    let Ok(Some(record)) = store.claims.read(uid) else { return false };
+    let claim = match pods.usage(&record) {
+        Usage::Possible => return false,
+        Usage::Forgotten => None,
+        Usage::Stopped(claim) => Some(claim),
+    };
+    let is_gone = async || match &claim {
+        Some(claim) => match context.claims.allocation(claim).await {
+            Ok(now) => !record.salvaged && !record.is_for(store.driver, &now.devices, &context.node_name),
+            Err(ClaimError::Missing | ClaimError::Recreated(_) | ClaimError::Unallocated) => true,
+            Err(ClaimError::Refused(_) | ClaimError::Unreachable(_)) => false,
+        },
+        None => true,
+    };
+    if !is_gone().await {
+        return false;
+    }
+    // Both checks again, under the lock: a prepare may have come meanwhile, and its pod may have started.
+    let Ok(Some(lock)) = store.locks.try_claim(uid) else { return false };
+    let is_same = store.claims.read(uid).is_ok_and(|now| now.as_ref() == Some(&record));
+    let has_stopped = |pods: RunningPods| pods.usage(&record) != Usage::Possible;
+    if !is_same || !is_gone().await || !context.running_pods().await.is_some_and(has_stopped) {
+        return false;
+    }
+    let message =
+        format!("claim {} is gone and its containers have stopped, so it is released", record.title());
+    context.events.note("ClaimReleased", &message);
+    steps::defer_release(context, uid).is_ok() && release(context, &Arc::new(lock), uid).await.is_ok()
+}

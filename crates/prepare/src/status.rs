@@ -1,0 +1,122 @@
+//! Writes each prepared device's real identity into its claim's status, off the prepare path.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use kubelet_plugin::{ClaimError, ClaimRef, DeviceStatus};
+use model::record::HeldDevice;
+use serde_json::json;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use crate::context::Context;
+
+/// So that the write does not compete with the pod's start, and a claim that ends at once costs none.
+const DELAY: Duration = Duration::from_secs(1);
+const BETWEEN_WRITES: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// One of each, so that an outage does not hide a later refusal.
+struct Warnings {
+    outage: Once,
+    refusal: Once,
+}
+
+pub struct StatusWriter {
+    context: Arc<Context>,
+    /// The UIDs of the claims whose status may be behind.
+    due: Mutex<BTreeSet<String>>,
+    grown: Notify,
+}
+
+impl StatusWriter {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self { context, due: Mutex::default(), grown: Notify::new() }
+    }
+
+    pub(crate) fn add(&self, uids: impl IntoIterator<Item = String>) {
+        self.due().extend(uids);
+        self.grown.notify_one();
+    }
+
+    /// Starting behind the last failure keeps one claim from holding up the rest.
+    fn take_from_after(&self, last_failed: &str) -> VecDeque<String> {
+        let mut due = VecDeque::from_iter(std::mem::take(&mut *self.due()));
+        due.rotate_left(due.partition_point(|uid| uid.as_str() <= last_failed));
+        due
+    }
+
+    fn due(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.due.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Every instance runs this for its own prepares. The owner adds what an earlier one may have left.
+    pub async fn run(self: Arc<Self>) -> Infallible {
+        let warnings = Warnings { outage: Once::new(), refusal: Once::new() };
+        loop {
+            self.grown.notified().await;
+            let pauses = ExponentialBuilder::new().with_min_delay(DELAY).with_max_delay(LONGEST_PAUSE);
+            let (mut pauses, mut last_failed) = (pauses.without_max_times().build(), String::new());
+            while let Err(uid) = self.write_due_statuses(&last_failed, &warnings).await {
+                // A new claim cuts the pause short.
+                let _ = timeout(pauses.next().unwrap_or(LONGEST_PAUSE), self.grown.notified()).await;
+                last_failed = uid;
+            }
+        }
+    }
+
+    /// Stops at the first claim that is worth another try, and returns its UID.
+    async fn write_due_statuses(&self, last_failed: &str, warnings: &Warnings) -> Result<(), String> {
+        sleep(DELAY).await;
+        let warn = |once: &Once, cause| {
+            once.call_once(|| tracing::warn!("cannot write the devices' UUIDs into claims' status: {cause}"))
+        };
+        let mut due = self.take_from_after(last_failed);
+        while let Some(uid) = due.pop_front() {
+            match self.write_status(&uid).await {
+                Err(ClaimError::Unreachable(cause)) => {
+                    warn(&warnings.outage, cause);
+                    self.due().extend(due.into_iter().chain([uid.clone()]));
+                    return Err(uid);
+                }
+                Err(ClaimError::Refused(cause)) => warn(&warnings.refusal, cause),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn write_status(&self, uid: &str) -> Result<(), ClaimError> {
+        let store = &self.context.store;
+        let Ok(Some(record)) = store.claims.read(uid) else { return Ok(()) };
+        let Ok(claim) = ClaimRef::new(&record.namespace, &record.name, uid) else { return Ok(()) };
+        // An entry may stand only once, and admin access may name a device a second time.
+        let mut seen = BTreeSet::new();
+        let devices = record
+            .owned()
+            .chain(&record.devices)
+            .filter(|device| seen.insert((&device.name, &device.share_id)));
+        let devices: Vec<_> = devices.filter_map(|device| self.status_of(device)).collect();
+        if devices.is_empty() || store.pending_releases.contains(uid) {
+            return Ok(());
+        }
+        sleep(BETWEEN_WRITES).await;
+        self.context.claims.set_device_status(&claim, store.driver.0, devices).await
+    }
+
+    fn status_of(&self, device: &HeldDevice) -> Option<DeviceStatus> {
+        let mut data = json!({"uuid": device.own_uuid()?});
+        if device.kind.partition().is_some() {
+            data["parentUUID"] = device.uuid.clone().into();
+        }
+        Some(DeviceStatus {
+            pool: self.context.node_name.clone(),
+            device: device.name.clone(),
+            share_id: device.share_id.clone(),
+            data,
+        })
+    }
+}

@@ -1,0 +1,136 @@
+//! The changes for one claim, in the order that makes a kill at any point safe. They may block.
+//!
+//! Unless a function says otherwise, the caller holds the claim's lock.
+
+use std::sync::Arc;
+
+use model::record::Record;
+use node::NodeSnapshot;
+use store::Unreadable;
+
+use crate::claim_spec;
+use crate::context::Context;
+use crate::effects::EFFECTS;
+use crate::error::Error;
+
+/// Every step is repeated each time, which repairs whatever a kill or a reboot left undone.
+pub fn prepare(context: &Context, record: &mut Record, node: &Arc<NodeSnapshot>) -> Result<(), Error> {
+    if record.withheld {
+        return Ok(());
+    }
+    if record.needs_set_up() {
+        record.driver_load.clone_from(&node.driver_load);
+    }
+    let gpus = context.store.claims.lock_if_free(record)?;
+    EFFECTS.iter().try_for_each(|effect| effect.admit(context, record, node))?;
+    record_and_apply(context, record, node)?;
+    drop(gpus);
+    context.base.sync_for(record, node)?;
+    // An unprepare may have timed out while it waited for those steps.
+    if context.store.pending_releases.contains(&record.uid) {
+        return Err(Error::Ended);
+    }
+    claim_spec::write(context, record, Some(node))
+}
+
+/// The caller holds the GPUs' locks too.
+fn record_and_apply(context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
+    context.store.claims.write(record)?;
+    EFFECTS.iter().try_for_each(|effect| effect.apply(context, record, node))
+}
+
+/// The first step of a release if other claims may share the claim's effects: it no longer counts as a holder.
+pub fn detach(context: &Context, record: &Record) -> Result<(), Error> {
+    claim_spec::remove(context, &record.uid)?;
+    context.store.pending_releases.add(&record.uid)?;
+    let _gpus = context.store.claims.lock_gpus(record)?;
+    EFFECTS.iter().rev().try_for_each(|effect| effect.detach(context, record))
+}
+
+/// Undoes the effects and forgets the claim. `node` may be `None` if no effect needs the driver.
+pub fn release(
+    context: &Context,
+    uid: &str,
+    mut record: Option<Record>,
+    node: Option<&NodeSnapshot>,
+) -> Result<(), Error> {
+    let store = &context.store;
+    // First, so that no container can start on what is about to go.
+    claim_spec::remove(context, uid)?;
+    if let Some((record, node)) = record.as_mut().zip(node) {
+        let _gpus = store.claims.lock_gpus(record)?;
+        EFFECTS.iter().rev().map(|effect| effect.undo(context, record, node)).fold(Ok(()), Result::and)?;
+    }
+    store.claims.release(uid, record.as_ref())?;
+    if store.pending_releases.remove(uid)? || record.is_some_and(|record| record.is_adopted()) {
+        store.changes.note();
+    }
+    Ok(())
+}
+
+/// Leaves a release to the janitor. It needs no lock, since a hung call may have that.
+pub fn defer_release(context: &Context, uid: &str) -> Result<(), Error> {
+    claim_spec::remove(context, uid)?;
+    context.store.pending_releases.add(uid)?;
+    context.store.changes.note();
+    Ok(())
+}
+
+/// Repairs a prepared claim's record, spec and effects, since the kubelet won't ask before a container restarts.
+/// It takes the claim's lock, and returns false if that is held.
+pub fn restore(context: &Context, uid: &str, node: Option<&NodeSnapshot>) -> Result<bool, Error> {
+    let Some(_lock) = context.store.locks.try_claim(uid)? else { return Ok(false) };
+    restore_locked(context, uid, node).map(|()| true)
+}
+
+fn restore_locked(context: &Context, uid: &str, node: Option<&NodeSnapshot>) -> Result<(), Error> {
+    let is_ended = || context.store.pending_releases.contains(uid);
+    let Some(mut record) = repaired_record(context, uid)? else { return Ok(()) };
+    // After a reboot the kubelet does ask, and the hardware has to be checked first.
+    if record.boot_id != context.boot_id() || is_ended() {
+        return Ok(());
+    }
+    node.map_or(Ok(()), |node| follow_driver_load(context, &mut record, node))?;
+    // An unprepare may have timed out while it waited for that.
+    if !record.is_complete() || is_ended() {
+        return Ok(());
+    }
+    context.store.claims.refresh_copy(&record);
+    claim_spec::write(context, &record, node)?;
+    node.map_or(Ok(()), |node| EFFECTS.iter().try_for_each(|effect| effect.maintain(context, &record, node)))
+}
+
+/// A driver can be reloaded under a pod whose containers don't have it open, and the kubelet won't ask again.
+fn follow_driver_load(context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
+    let is_behind = record.needs_set_up() && !record.withheld && record.driver_load != node.driver_load;
+    if !is_behind || node.driver_load != context.kernel.driver_load() {
+        return Ok(());
+    }
+    let _gpus = context.store.claims.lock_if_free(record)?;
+    record_and_apply(context, record, node)?;
+    record.driver_load.clone_from(&node.driver_load);
+    Ok(context.store.claims.write_record(record)?)
+}
+
+/// The claim's record. A damaged one is set aside, and replaced by what can be salvaged.
+pub fn repaired_record(Context { store, events, .. }: &Context, uid: &str) -> Result<Option<Record>, Error> {
+    let damage = match store.claims.read_as_stored(uid) {
+        Err(store::Error::Record(_, damage @ Unreadable::Damaged(_))) => damage,
+        other => return Ok(other?),
+    };
+    let record = store.claims.salvage(uid)?;
+    let remedy = match record.salvaged {
+        false => "its copy takes its place",
+        true => "it has no copy, so all of its GPUs count as held until the claim ends",
+    };
+    // On a full disk the damaged file stays, and every reader salvages it again.
+    let stored =
+        store.claims.set_aside(uid).and_then(|place| store.claims.write_record(&record).map(|()| place));
+    let fate = stored
+        .map_or_else(|error| error.to_string(), |place| format!("It is set aside as {}", place.display()));
+    events.warn(
+        "RecordDamaged",
+        &format!("the record of claim {}: {damage}; {remedy}. {fate}", record.title()),
+    );
+    Ok(Some(record))
+}

@@ -1,0 +1,106 @@
+//! One driver's state directory, and its parts.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use model::DriverName;
+use model::faults::Faults;
+use model::overrides::NodeOverrides;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::changes::Changes;
+use crate::claims::Claims;
+use crate::envelope::StoredFile;
+use crate::error::{Error, at};
+use crate::locks::Locks;
+use crate::mig_modes::MigModes;
+use crate::pending_releases::PendingReleases;
+use crate::retired_volumes::RetiredVolumes;
+use crate::saved_settings::SavedSettings;
+use crate::takeover::Takeover;
+
+/// The IDs of the GPUs that a device plugin has had. No ID means any GPU.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct DevicePluginGpus {
+    pub ids: BTreeSet<String>,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pub driver: DriverName,
+    pub directory: PathBuf,
+    pub claims: Claims,
+    pub pending_releases: PendingReleases,
+    pub locks: Locks,
+    pub changes: Changes,
+    pub mig_modes: MigModes,
+    pub saved_settings: SavedSettings,
+    pub retired_volumes: RetiredVolumes,
+    pub takeover: Takeover,
+    pub faults: StoredFile<Faults>,
+    /// The Node's overrides as last read, for a start without the API server.
+    pub overrides: StoredFile<NodeOverrides>,
+    /// Exists while a device plugin is not known to be gone.
+    pub device_plugin: StoredFile<DevicePluginGpus>,
+}
+
+impl Store {
+    /// Every name that the store or the Go driver has in the directory, with the locks last.
+    pub const ENTRIES: [&str; 15] = [
+        "adopted.json",
+        "checkpoint.json",
+        "claims",
+        "damaged",
+        "device-plugin.json",
+        "ended",
+        "faults.json",
+        "holders",
+        "kernel-log.json",
+        "mig",
+        "pu.lock",
+        "retired",
+        "settings",
+        "wishes.json",
+        "locks",
+    ];
+
+    /// The store of `driver`, below the kubelet's `plugins` directory. This touches no file.
+    pub fn new(plugins: &Path, driver: DriverName) -> Self {
+        let directory = plugins.join(driver.0);
+        let locks = Locks { directory: directory.join("locks") };
+        let claims = Claims { directory: directory.clone(), locks: locks.clone() };
+        let changes = Changes { path: directory.join("mig/changes"), own: Default::default() };
+        Self {
+            driver,
+            pending_releases: PendingReleases { directory: directory.join("ended"), claims: claims.clone() },
+            mig_modes: MigModes { directory: directory.join("mig"), changes: changes.clone() },
+            saved_settings: SavedSettings { directory: directory.join("settings") },
+            retired_volumes: RetiredVolumes { directory: directory.join("retired") },
+            takeover: Takeover { directory: directory.clone(), claims: claims.clone() },
+            faults: StoredFile::new(directory.join("faults.json"), true),
+            overrides: StoredFile::new(directory.join("wishes.json"), false),
+            device_plugin: StoredFile::new(directory.join("device-plugin.json"), true),
+            directory,
+            claims,
+            locks,
+            changes,
+        }
+    }
+
+    /// Makes the directories that a writer needs.
+    pub fn create(&self) -> Result<(), Error> {
+        for name in ["claims", "damaged", "ended", "holders", "locks", "mig", "settings"] {
+            let path = self.directory.join(name);
+            fs::create_dir_all(&path).map_err(at(&path))?;
+        }
+        self.locks.reserve();
+        Ok(())
+    }
+
+    /// How far the kernel log has been read.
+    pub fn kernel_log<T: Serialize + DeserializeOwned>(&self) -> StoredFile<T> {
+        StoredFile::new(self.directory.join("kernel-log.json"), false)
+    }
+}

@@ -1,0 +1,40 @@
+//! File operations that name their path when they fail.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use crate::error::{Error, at};
+
+/// The extension of a file that is still being written.
+pub const STAGING: &str = "new";
+
+/// Replaces a file atomically. It may have one writer at a time.
+pub fn replace(path: &Path, content: &[u8], durably: bool) -> io::Result<()> {
+    let staging = path.with_extension(STAGING);
+    let write = || {
+        let mut file = File::create(&staging)?;
+        file.write_all(content)?;
+        if !durably {
+            return fs::rename(&staging, path);
+        }
+        file.sync_all().and_then(|()| fs::rename(&staging, path)).and_then(|()| sync_parent(path))
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&staging)))
+}
+
+pub fn list(directory: &Path) -> Result<Vec<String>, Error> {
+    let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+    fs::read_dir(directory).and_then(|entries| entries.map(name).collect()).map_err(at(directory))
+}
+
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(path.parent().unwrap_or(path))?.sync_all()
+}
+
+pub fn remove(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::Io(path.into(), error)),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,26 @@
+//! Everything that the plugin keeps on a node's disk. Nothing is cached, so any plugin pod can serve any call.
+//!
+//! [`Store`] is one driver's state directory, and each of its parts has a module that describes its files.
+
+#![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
+
+mod changes;
+mod claims;
+mod directory;
+mod envelope;
+mod error;
+mod file_lock;
+mod files;
+mod locks;
+mod mig_modes;
+mod pending_releases;
+mod record_file;
+mod retired_volumes;
+mod saved_settings;
+mod takeover;
+
+pub use directory::{DevicePluginGpus, Store};
+pub use envelope::StoredFile;
+pub use error::{Error, Unreadable};
+pub use file_lock::Lock;
+pub use saved_settings::GpuSettings;
