@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use crate::fields::Field;
-use crate::mistake::one_of;
+use crate::text::one_of;
 use crate::{
     API_VERSION, Config, DeviceKey, GpuConfig, GpuSharing, Interval, Kind, MemoryLimit, MigDeviceConfig,
     MigSharing, Mistakes, MpsConfig, Percentage, Quantity,

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use serde_json::{Map, Value};
 
-use crate::mistake::{one_of, quote};
+use crate::text::{one_of, quote};
 use crate::{Mistake, Path, closest};
 
 /// A value, which is null if it is missing, with its place and the list that takes its mistakes.

@@ -14,6 +14,7 @@ mod path;
 mod precedence;
 mod quantity;
 mod spelling;
+mod text;
 
 pub use config::{
     API_VERSION, Config, DeviceType, GpuConfig, GpuSharing, Interval, Kind, MigDeviceConfig, MigSharing,

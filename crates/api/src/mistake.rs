@@ -5,9 +5,7 @@ use std::fmt;
 use serde_json::Value;
 
 use crate::Path;
-
-/// An event's text is cut at 1 KiB, so one long value must not crowd out the rest.
-const MAX_QUOTED_BYTES: usize = 60;
+use crate::text::quote;
 
 /// One thing that is wrong, at one field.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,19 +48,5 @@ impl fmt::Display for Mistake {
             _ => write!(f, "{} {}", self.path, self.problem)?,
         }
         self.suggestion.iter().try_for_each(|suggestion| write!(f, " (did you mean {suggestion:?}?)"))
-    }
-}
-
-pub(crate) fn quote(value: &Value) -> String {
-    let text = value.to_string();
-    let end = text.floor_char_boundary(MAX_QUOTED_BYTES);
-    if end == text.len() { text } else { format!("{}...", &text[..end]) }
-}
-
-/// Such as `a, b or c`.
-pub(crate) fn one_of(names: &[&str]) -> String {
-    match names {
-        [others @ .., last] if !others.is_empty() => format!("{} or {last}", others.join(", ")),
-        _ => names.concat(),
     }
 }

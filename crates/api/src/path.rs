@@ -43,7 +43,7 @@ impl fmt::Display for Path {
             |name: &str| (1..64).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric());
         self.0.iter().enumerate().try_for_each(|(depth, step)| match step {
             Step::Field(name) if is_plain(name) => write!(f, "{}{name}", if depth == 0 { "" } else { "." }),
-            Step::Field(name) => write!(f, "[{}]", crate::mistake::quote(&name.as_str().into())),
+            Step::Field(name) => write!(f, "[{}]", crate::text::quote(&name.as_str().into())),
             Step::Index(index) => write!(f, "[{index}]"),
         })
     }

@@ -39,6 +39,21 @@ impl Spec {
         spec
     }
 
+    /// The lowest version that has every feature this spec uses.
+    pub fn minimum_version(&self) -> Version {
+        let dotted_class = self.kind.split_once('/').is_some_and(|(_, class)| class.contains('.'));
+        let annotated =
+            !self.annotations.is_empty() || self.devices.iter().any(|d| !d.annotations.is_empty());
+        let for_names = if dotted_class || annotated {
+            Version::V0_6_0
+        } else if self.devices.iter().any(|d| d.name.starts_with(|c: char| c.is_ascii_digit())) {
+            Version::V0_5_0
+        } else {
+            Version::V0_3_0
+        };
+        self.all_edits().map(minimum_for_edits).fold(for_names, Version::max)
+    }
+
     /// The device with this unqualified name.
     pub fn device(&self, name: &str) -> Option<&Device> {
         self.devices.iter().find(|device| device.name == name)
@@ -229,6 +244,23 @@ pub struct NetDevice {
     pub host_interface_name: String,
     /// Its name in the container.
     pub name: String,
+}
+
+fn minimum_for_edits(edits: &ContainerEdits) -> Version {
+    let newer_rdt =
+        edits.intel_rdt.as_ref().is_some_and(|rdt| rdt.schemata.is_some() || rdt.enable_monitoring);
+    let mut host_paths = edits.device_nodes.iter().filter_map(|node| node.host_path.as_ref());
+    if newer_rdt || !edits.net_devices.is_empty() {
+        Version::V1_1_0
+    } else if edits.intel_rdt.is_some() || !edits.additional_gids.is_empty() {
+        Version::V0_7_0
+    } else if host_paths.any(|path| !path.as_os_str().is_empty()) {
+        Version::V0_5_0
+    } else if edits.mounts.iter().any(|mount| !mount.mount_type.is_empty()) {
+        Version::V0_4_0
+    } else {
+        Version::V0_3_0
+    }
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::{MAX_DEPTH, MAX_ENTRIES, MAX_GUARDS};
+use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_GUARDS};
 
 /// Why there can be no rules here. Trying again does not help.
 #[derive(Debug, thiserror::Error)]

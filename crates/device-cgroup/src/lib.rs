@@ -31,6 +31,7 @@ mod device;
 mod error;
 mod hierarchy;
 mod keys;
+mod limits;
 mod policy;
 mod program;
 mod rules;
@@ -41,16 +42,6 @@ pub use device::{Device, InvalidDevice, Kind};
 pub use error::{Error, Unavailable};
 pub use hierarchy::Hierarchy;
 pub use keys::Violation;
+pub use limits::{MAX_DEPTH, MAX_ENTRIES, MAX_GUARDS, MAX_ROOT_DEPTH, MAX_VIOLATIONS};
 pub use policy::{Guard, Mode, Policy};
 pub use rules::{Level, Rules};
-
-/// How many guards and exceptions a [`Policy`] may have in all.
-pub const MAX_GUARDS: usize = 1024;
-/// How many entries the rules hold: one for each level, each of its devices, and each exemption.
-pub const MAX_ENTRIES: u32 = 65_536;
-/// How many distinct violations are kept between two drains. Further ones get their verdict, but no record.
-pub const MAX_VIOLATIONS: u32 = 4096;
-/// How far below the root a level or an exemption may lie. Deeper cgroups inherit.
-pub const MAX_DEPTH: u8 = 16;
-/// How far below the top of the machine's hierarchy the root may lie. Under a deeper one no grant counts.
-pub const MAX_ROOT_DEPTH: u8 = 32;

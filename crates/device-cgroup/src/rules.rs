@@ -6,11 +6,10 @@ use std::path::Component;
 
 use crate::attachment::{Attached, Site};
 use crate::keys::{ENTRIES_MAP, ENTRY_SIZE, Entry, VIOLATION_SIZE, VIOLATIONS_MAP};
+use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_VIOLATIONS};
 use crate::program::{self, Maps};
 use crate::sys::Set;
-use crate::{
-    Cgroup, CgroupId, Device, Error, MAX_DEPTH, MAX_ENTRIES, MAX_VIOLATIONS, Mode, Policy, Violation,
-};
+use crate::{Cgroup, CgroupId, Device, Error, Mode, Policy, Violation};
 
 /// A handle on the rules in the kernel. Dropping it changes nothing.
 ///

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{COMPAT_DIRECTORY, MOUNT_POINT};
+use crate::paths::{COMPAT_DIRECTORY, MOUNT_POINT};
 
 /// The largest image config that is read.
 pub const MAX_IMAGE_CONFIG_BYTES: usize = 4 << 20;

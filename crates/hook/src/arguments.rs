@@ -6,7 +6,9 @@ use std::path::PathBuf;
 
 use device_cgroup::Device;
 
-use crate::{Error, PROGRAM, STAGING, Warnings};
+use crate::error::Error;
+use crate::names::{PROGRAM, STAGING};
+use crate::warnings::Warnings;
 
 /// What the hook is asked to do to a container.
 #[derive(Debug, PartialEq, Eq)]

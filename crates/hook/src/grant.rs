@@ -4,9 +4,11 @@ use std::io;
 
 use device_cgroup::{Cgroup, Hierarchy, Mode, Rules};
 
+use crate::arguments::Grant;
+use crate::error::Error;
 use crate::oci::State;
 use crate::report::Reporter;
-use crate::{Error, Grant, Warnings};
+use crate::warnings::Warnings;
 
 /// Fails where the container would start and find its devices denied, so that it is tried again.
 pub(crate) fn run(grant: &Grant, reporter: &mut Reporter, warnings: &mut Warnings) -> Result<(), Error> {

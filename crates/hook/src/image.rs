@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use driver_volume::MOUNT_POINT;
 
 use crate::glibc::Loader;
+use crate::links;
 use crate::loader::{self, Library};
 use crate::other_drivers::{self, OtherDrivers};
 use crate::rootfs::Rootfs;
 use crate::search_path::{NIX_DRIVER_DIRECTORY, SearchPath};
 use crate::volume::Volume;
-use crate::{Warnings, links};
+use crate::warnings::Warnings;
 
 /// Of the directories in `LD_LIBRARY_PATH`, to link the libraries into.
 const MAX_TRIED: usize = 16;

@@ -9,12 +9,14 @@
 mod arguments;
 mod bind;
 mod compat;
+mod error;
 mod glibc;
 mod grant;
 mod image;
 mod links;
 mod loader;
 mod mps;
+mod names;
 mod namespaces;
 mod oci;
 mod other_drivers;
@@ -27,52 +29,18 @@ mod rootfs;
 mod search_path;
 mod setup;
 mod volume;
+mod warnings;
 
-use std::ffi::OsStr;
 use std::io;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 pub use arguments::{Grant, Mps, Refuse, Setup};
+pub use names::{PROGRAM, STAGING};
 
 use crate::arguments::Action;
+use crate::error::Error;
 use crate::report::Reporter;
-
-/// The hook's file name.
-pub const PROGRAM: &str = "gpu-dra-hook";
-
-/// Where a CDI spec mounts things for the hook to put in place. A CDI mount would replace a pod's own
-/// mount of the same path, so specs use only this directory, which no pod has a reason to mount.
-pub const STAGING: &str = "/.gpu-dra";
-
-const USAGE: &str = "\
-usage: gpu-dra-hook setup --volume DIR [--staged] [--bind PATH]... [--no-compat] < OCI-STATE
-       gpu-dra-hook mps < OCI-STATE
-       gpu-dra-hook refuse REASON < OCI-STATE
-       gpu-dra-hook grant [--device c:MAJOR:MINOR]... < OCI-STATE";
-
-/// Why the container must not start.
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error("{0}\n{USAGE}")]
-    Usage(&'static str),
-    #[error("cannot read {what}: {cause}")]
-    Input { what: String, cause: io::Error },
-    #[error("cannot read the library volume {0}: {1}; the gpu-dra plugin rebuilds it")]
-    Volume(PathBuf, io::Error),
-    #[error("cannot enter the container's namespaces: {0}; use runc or crun")]
-    Namespaces(io::Error),
-    #[error("cannot use {0} as the container's root: {1}")]
-    Rootfs(PathBuf, io::Error),
-    #[error("CUDA could not load in this container: {0}")]
-    Cuda(String),
-    #[error("MPS could not work in this container: {0}")]
-    Mps(String),
-    #[error("{0}")]
-    Refused(String),
-    #[error("cannot grant the container its devices: {0}")]
-    Grant(#[from] device_cgroup::Error),
-}
+use crate::warnings::Warnings;
 
 /// The whole program.
 pub fn main() -> ExitCode {
@@ -96,20 +64,5 @@ pub fn main() -> ExitCode {
             reporter.report(&format!("{PROGRAM}: {error}\n"));
             ExitCode::FAILURE
         }
-    }
-}
-
-/// Steps that were skipped.
-#[derive(Default)]
-struct Warnings(Vec<String>);
-
-impl Warnings {
-    fn ignore(&mut self, what: &str, argument: &OsStr) {
-        self.0.push(format!("ignoring the unknown {what} {argument:?}"));
-    }
-
-    /// Returns whether the step worked.
-    fn note(&mut self, step: impl std::fmt::Display, result: io::Result<()>) -> bool {
-        result.map_err(|cause| self.0.push(format!("cannot {step}: {cause}"))).is_ok()
     }
 }

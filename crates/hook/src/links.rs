@@ -3,11 +3,11 @@
 use std::io;
 use std::path::Path;
 
-use crate::Warnings;
 use crate::loader::Library;
 use crate::rootfs::{Directory, Rootfs, is_same};
 use crate::search_path::NIX_DRIVER_DIRECTORY;
 use crate::volume::Volume;
+use crate::warnings::Warnings;
 
 /// A linker reads no cache, and run-time compilers link these.
 const FOR_THE_LINKER: [&str; 4] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1"];

@@ -8,8 +8,8 @@ use driver_volume::MOUNT_POINT;
 use driver_volume::elf::Machine;
 use driver_volume::ld_cache::{self, Cache};
 
-use crate::STAGING;
 use crate::compat::Choice;
+use crate::names::STAGING;
 use crate::rootfs::Rootfs;
 use crate::volume::Volume;
 

@@ -3,10 +3,14 @@
 use std::io;
 use std::path::Path;
 
+use crate::arguments::Mps;
 use crate::bind::bind;
+use crate::error::Error;
+use crate::names::STAGING;
+use crate::namespaces;
 use crate::oci::{Mount, State};
 use crate::report::Reporter;
-use crate::{Error, Mps, STAGING, Warnings, namespaces};
+use crate::warnings::Warnings;
 
 const SHARED_MEMORY: &str = "/dev/shm";
 /// In hexadecimal digits.

@@ -11,7 +11,7 @@ use std::path::Path;
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, set_thread_res_gid, set_thread_res_uid};
 
-use crate::Error;
+use crate::error::Error;
 use crate::oci::Config;
 use crate::rootfs::{Rootfs, identity};
 

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Warnings, parent};
+use crate::error::Error;
+use crate::parent;
+use crate::warnings::Warnings;
 
 const MAX_BYTES: u64 = 16 << 20;
 

@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use driver_volume::elf::{Elf, Machine};
 use driver_volume::{DriverVersion, Entry, MOUNT_POINT};
 
-use crate::Warnings;
 use crate::loader::Library;
 use crate::rootfs::{Rootfs, is_same};
 use crate::search_path::{COMPAT_DIRECTORIES, NIX_DRIVER_DIRECTORY};
 use crate::volume::Volume;
+use crate::warnings::Warnings;
 
 /// The loader tries these below each directory, before the directory itself.
 const VARIANTS: [&str; 4] =

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use driver_volume::COMPAT_DIRECTORY;
 use driver_volume::elf::Elf;
 
-use crate::Error;
+use crate::error::Error;
 use crate::oci::Process;
 use crate::rootfs::Rootfs;
 

@@ -4,14 +4,17 @@ use std::io;
 
 use driver_volume::MOUNT_POINT;
 
+use crate::arguments::Setup;
 use crate::compat::Choice;
+use crate::error::Error;
 use crate::image::Image;
 use crate::oci::State;
 use crate::report::Reporter;
 use crate::rootfs::Rootfs;
 use crate::search_path::SearchPath;
 use crate::volume::Volume;
-use crate::{Error, Setup, Warnings, bind, glibc, links, loader, namespaces, params, profile, redirect};
+use crate::warnings::Warnings;
+use crate::{bind, glibc, links, loader, namespaces, params, profile, redirect};
 
 pub(crate) fn run(setup: &Setup, reporter: &mut Reporter, warnings: &mut Warnings) -> Result<(), Error> {
     let state = State::read(io::stdin().lock())?;

@@ -6,8 +6,9 @@ use std::path::Path;
 use driver_volume::{Entry, MOUNT_POINT, Manifest};
 use rustix::mount::{MountPropagationFlags, mount_bind_recursive, mount_change};
 
+use crate::arguments::Setup;
+use crate::error::Error;
 use crate::rootfs::{Directory, Rootfs, identity, is_same};
-use crate::{Error, Setup};
 
 /// The library volume, as the container has it.
 pub(crate) struct Volume {

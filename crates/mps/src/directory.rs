@@ -5,10 +5,11 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::DaemonSpec;
 use crate::daemon_spec::{Wish, is_name};
+use crate::error::Error;
 use crate::files::{self, PASSABLE, failed_to, if_exists};
 use crate::place::Place;
-use crate::{DaemonSpec, Error};
 
 const MAX_SOCKET_PATH: usize = 107;
 const LONGEST_SOCKET: &str = "control_privileged";

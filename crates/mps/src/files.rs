@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use crate::Error;
+use crate::error::Error;
 
 const MAX_BYTES: u64 = 256 << 10;
 /// A server runs as its client's user, who may pass through, but not list.

@@ -15,34 +15,12 @@
 
 mod daemon_spec;
 mod directory;
+mod error;
 mod files;
 mod place;
 mod supervisor;
 
-use std::path::PathBuf;
-use std::time::Duration;
-
 pub use daemon_spec::{DaemonSpec, Device, DeviceNode};
 pub use directory::{Directory, Status};
+pub use error::Error;
 pub use supervisor::{Options, supervise};
-
-/// Why the directory could not be used as asked.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// No daemon can be run like this. A retry won't help.
-    #[error("{0}")]
-    Invalid(String),
-    /// A step on a file failed.
-    #[error("cannot {action} {}: {cause}", .path.display())]
-    Io {
-        /// The step.
-        action: &'static str,
-        /// The file.
-        path: PathBuf,
-        /// What the system said.
-        cause: std::io::Error,
-    },
-    /// A withdrawn daemon has not ended yet.
-    #[error("the MPS daemon {0} has not ended within {1:?}; if its server is stuck on the GPU, reset that")]
-    Lingering(String, Duration),
-}

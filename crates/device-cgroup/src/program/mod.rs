@@ -10,7 +10,8 @@ use self::assembler::Register::{self, Frame, R0, R1, R2, R3, R4, R6, R7, R8, R9}
 use self::assembler::Test::{Equal, Equal32, Less, Unequal, Unequal32};
 use self::assembler::Width::{U32, U64};
 use self::assembler::{Assembler, Function, Label};
-use crate::{CgroupId, Error, Guard, Kind, MAX_DEPTH, MAX_GUARDS, MAX_ROOT_DEPTH, Mode, Policy, keys, sys};
+use crate::limits::{MAX_DEPTH, MAX_GUARDS, MAX_ROOT_DEPTH};
+use crate::{CgroupId, Error, Guard, Kind, Mode, Policy, keys, sys};
 
 // The kernel's `bpf_cgroup_dev_ctx`. Its first field has the access above the device's kind.
 const ACCESS_AND_KIND: i16 = 0;

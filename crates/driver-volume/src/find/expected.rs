@@ -1,6 +1,7 @@
 //! The parts that a driver is expected to have, although no library is linked to them.
 
-use super::{Missing, Sources};
+use super::problems::Missing;
+use super::source::Sources;
 use crate::manifest::FIXED_PATHS;
 
 /// A path of the volume, the part that must then be there too, and what needs that.

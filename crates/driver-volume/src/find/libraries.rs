@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use super::places;
+use super::problems::Missing;
+use super::source::{Source, Sources};
 use super::tree::{Tree, describe};
-use super::{Missing, Search, Source, Sources, places};
 use crate::elf::{Elf, Machine};
 use crate::ld_cache::{self, Cache};
 use crate::{DriverVersion, Entry};
@@ -65,11 +67,11 @@ struct Library {
 }
 
 impl Candidates {
-    pub(super) fn gather(tree: &mut Tree, search: &Search) -> Self {
+    pub(super) fn gather(tree: &mut Tree, extra: &[PathBuf], machine: Machine) -> Self {
         let mut all = Self { list: Vec::new(), listed: BTreeSet::new() };
-        search.extra_directories.iter().for_each(|directory| all.add_directory(tree, directory));
+        extra.iter().for_each(|directory| all.add_directory(tree, directory));
         places::CACHES.iter().for_each(|cache| all.add_cache(tree, cache));
-        places::libraries(search.machine).iter().for_each(|directory| all.add_directory(tree, directory));
+        places::libraries(machine).iter().for_each(|directory| all.add_directory(tree, directory));
         all
     }
 
@@ -118,19 +120,20 @@ impl Candidates {
     pub(super) fn choose_version(
         &self,
         tree: &mut Tree,
-        search: &Search,
+        native: Machine,
+        wanted: Option<&DriverVersion>,
     ) -> Result<DriverVersion, Option<DriverVersion>> {
         let mut other_version = None;
         for candidate in self.list.iter().filter(|candidate| candidate.name.starts_with(ANCHOR)) {
             let found = tree.watch(&candidate.path).map_err(|error| describe(&error)).and_then(|entry| {
                 let (_, machine) = read_library(&entry)?;
-                if machine != search.machine {
-                    return Err(format!("is for {machine:?}, not {:?}", search.machine));
+                if machine != native {
+                    return Err(format!("is for {machine:?}, not {native:?}"));
                 }
                 DriverVersion::of_library(entry.name())
                     .ok_or(format!("{} has no driver version in its name", entry.name()))
             });
-            match (found, &search.version) {
+            match (found, wanted) {
                 (Ok(version), Some(wanted)) if version != *wanted => {
                     tree.reject(&candidate.path, format!("is version {version}, not {wanted}"));
                     other_version.get_or_insert(version);

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use super::places;
+use super::source::{Source, Sources};
 use super::tree::Tree;
-use super::{Search, Source, Sources, places};
 use crate::DriverVersion;
 use crate::elf::{Elf, ElfError, Machine};
 use crate::manifest::FIXED_PATHS;
@@ -30,10 +31,16 @@ const LOADER_DIRECTORIES: [(&str, &str); 5] = [
     ("egl/egl_external_platform.d", "/usr/share"),
 ];
 
-pub(super) fn collect(tree: &mut Tree, search: &Search, version: &DriverVersion, sources: &mut Sources) {
-    programs(tree, &search.before(places::PROGRAMS), search.machine, sources);
-    firmware(tree, &search.before(places::firmware()), version, sources);
-    for parent in search.before(places::LOADER_FILES) {
+pub(super) fn collect(
+    tree: &mut Tree,
+    extra: &[PathBuf],
+    machine: Machine,
+    version: &DriverVersion,
+    sources: &mut Sources,
+) {
+    programs(tree, &places::with_extra(extra, places::PROGRAMS), machine, sources);
+    firmware(tree, &places::with_extra(extra, places::firmware()), version, sources);
+    for parent in places::with_extra(extra, places::LOADER_FILES) {
         loader_files(tree, &parent, sources);
         take(
             tree,

@@ -61,3 +61,11 @@ pub(super) fn firmware() -> Vec<PathBuf> {
 /// The parents of `vulkan`, `glvnd` and the like. GKE has them at the top.
 pub(super) const LOADER_FILES: [&str; 6] =
     ["/etc", "/usr/local/share", "/usr/share", "/run/opengl-driver/share", "/run/opengl-driver/etc", "/"];
+
+/// The caller's `extra` directories, followed by the `known` ones.
+pub(super) fn with_extra(
+    extra: &[PathBuf],
+    known: impl IntoIterator<Item = impl Into<PathBuf>>,
+) -> Vec<PathBuf> {
+    extra.iter().cloned().chain(known.into_iter().map(Into::into)).collect()
+}

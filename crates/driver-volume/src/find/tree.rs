@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::{Rejection, Source};
+use super::problems::Rejection;
+use super::source::Source;
 use crate::{Entry, Root, Stamp};
 
 /// As in `libz.so`, `libz.so.1`, `libz.so.1.3`, and one to spare.

@@ -8,8 +8,9 @@ use std::path::Path;
 use rustix::fs::StatVfsMountFlags;
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 
+use super::error::{StoreError, failed_to};
 use super::label::{self, Label};
-use super::{StoreError, failed_to, write};
+use super::write;
 
 /// Copies the program `source` to `target` atomically, unless that is the same already.
 pub fn install_program(source: &Path, target: &Path) -> Result<(), StoreError> {

@@ -1,5 +1,6 @@
 //! A directory of immutable volumes, each named by its driver's version and a digest of its content.
 
+mod error;
 mod executable;
 mod label;
 mod write;
@@ -8,9 +9,11 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+pub use error::StoreError;
 pub use executable::{allow_execution, install_program};
 pub use label::share_with_containers;
 
+use self::error::failed_to;
 use crate::find::Driver;
 use crate::{DriverVersion, Item, Manifest};
 
@@ -18,23 +21,6 @@ use crate::{DriverVersion, Item, Manifest};
 const SCRATCH: &str = ".scratch";
 /// Remembers which volume the last files made, so that unchanged ones are not even read.
 const LAST_BUILD: &str = ".last-build";
-
-/// A failed step, which left no half volume behind.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {path}: {cause}")]
-pub struct StoreError {
-    /// What was being done.
-    pub action: &'static str,
-    /// To which file.
-    pub path: PathBuf,
-    /// The system's error.
-    pub cause: io::Error,
-}
-
-fn failed_to(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StoreError {
-    let path = path.to_owned();
-    move |cause| StoreError { action, path, cause }
-}
 
 /// A whole volume. While this value lives, no process can remove it from the store.
 #[derive(Debug)]

@@ -7,11 +7,11 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
+use super::error::{StoreError, failed_to};
 use super::label::{self, Label};
-use super::{StoreError, failed_to};
+use crate::Manifest;
 use crate::find::{Driver, Source};
 use crate::stamp::Identity;
-use crate::{Item, Manifest};
 
 pub(super) const DIGEST_DIGITS: usize = 16;
 
@@ -126,19 +126,6 @@ fn with_source<T>(
         )));
     }
     Ok(())
-}
-
-impl Driver {
-    /// The manifest that a volume of this driver has.
-    pub fn manifest(&self) -> Manifest {
-        let item = |source: &Source| match source {
-            Source::File(_, identity) | Source::Program(_, identity, _) => Item::File { size: identity.size },
-            Source::Text(text) => Item::File { size: text.len() as u64 },
-            Source::Link(target) => Item::Link { target: target.clone() },
-        };
-        let items = self.sources.iter().map(|(name, source)| (name.clone(), item(source))).collect();
-        Manifest { driver_version: self.version().clone(), machine: self.machine, items }
-    }
 }
 
 fn manifest_text(driver: &Driver) -> String {

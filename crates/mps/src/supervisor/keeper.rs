@@ -6,11 +6,13 @@ use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use super::running::Running;
-use super::{Supervisor, leftovers, nodes};
+use super::shared::Shared;
+use super::{leftovers, nodes};
+use crate::DaemonSpec;
 use crate::daemon_spec::Wish;
+use crate::error::Error;
 use crate::files::failed_to;
 use crate::place::Place;
-use crate::{DaemonSpec, Error};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -18,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const SETTLED: Duration = Duration::from_secs(60);
 
 pub(super) struct Keeper {
-    supervisor: Arc<Supervisor>,
+    shared: Arc<Shared>,
     id: String,
     place: Place,
     waker: SyncSender<()>,
@@ -37,10 +39,10 @@ enum State {
 }
 
 impl Keeper {
-    pub(super) fn new(supervisor: Arc<Supervisor>, id: &str, waker: SyncSender<()>) -> Result<Self, Error> {
+    pub(super) fn new(shared: Arc<Shared>, id: &str, waker: SyncSender<()>) -> Result<Self, Error> {
         Ok(Self {
-            place: supervisor.directory.place(id)?,
-            supervisor,
+            place: shared.directory.place(id)?,
+            shared,
             id: id.into(),
             waker,
             lock: None,
@@ -56,7 +58,7 @@ impl Keeper {
         loop {
             let rest = match self.step() {
                 Ok(Some(rest)) => rest,
-                Ok(None) if self.supervisor.retire(&self.id) => return,
+                Ok(None) if self.shared.retire(&self.id) => return,
                 Ok(None) => continue,
                 // Trouble with files is no reason to end the clients' work.
                 Err(error) => {
@@ -70,7 +72,7 @@ impl Keeper {
 
     /// Does what is due, and returns how long nothing will be. `None` once the place is gone.
     fn step(&mut self) -> Result<Option<Duration>, Error> {
-        let Some(spec) = self.supervisor.directory.spec(&self.id)? else {
+        let Some(spec) = self.shared.directory.spec(&self.id)? else {
             self.stop()?;
             // With this copy closed, the lock tells whether any process is still on its way out.
             self.lock = None;
@@ -86,7 +88,7 @@ impl Keeper {
             self.stop()?;
             self.spec = spec;
         }
-        match Wish::daemon(&self.spec, &self.supervisor.directory.boot_id()?) {
+        match Wish::daemon(&self.spec, &self.shared.directory.boot_id()?) {
             Ok(daemon) => self.keep(&daemon, lock).map(Some),
             Err(reason) => {
                 self.stop()?;
@@ -114,7 +116,7 @@ impl Keeper {
             if self.place.outcome_of(&self.spec)? != Some(Ok(())) {
                 self.place.report(&self.spec, Ok(()))?;
             }
-            return Ok(self.supervisor.options.probe_every);
+            return Ok(self.shared.options.probe_every);
         };
         let pause = self.pause;
         tracing::warn!(reason, "the MPS daemon has failed; starting it again in {pause:?}");
@@ -125,7 +127,7 @@ impl Keeper {
     }
 
     fn start(&self, daemon: &DaemonSpec, lock: File) -> Result<Running, String> {
-        let options = &self.supervisor.options;
+        let options = &self.shared.options;
         let prepare = || {
             leftovers::kill(&self.place)?;
             if options.privileged {
@@ -135,7 +137,7 @@ impl Keeper {
         };
         prepare().map_err(|error| error.to_string())?;
         let is_wanted =
-            || self.supervisor.directory.spec(&self.id).map_or(true, |now| now.as_ref() == Some(&self.spec));
+            || self.shared.directory.spec(&self.id).map_or(true, |now| now.as_ref() == Some(&self.spec));
         Running::spawn(daemon, &self.place, lock, options, self.waker.clone())?.set_up(daemon, is_wanted)
     }
 

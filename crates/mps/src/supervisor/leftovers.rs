@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
-use crate::Error;
+use crate::error::Error;
 use crate::files::failed_to;
 use crate::place::Place;
 

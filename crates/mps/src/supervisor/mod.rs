@@ -4,56 +4,25 @@ mod control;
 mod keeper;
 mod leftovers;
 mod nodes;
+mod options;
 mod running;
+mod shared;
 mod transcript;
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::btree_map::Entry;
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::Read;
-use std::path::PathBuf;
-use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, mpsc};
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use self::keeper::Keeper;
+pub use self::options::Options;
+use self::shared::Shared;
+use crate::Directory;
+use crate::error::Error;
 use crate::files::{self, failed_to};
-use crate::{Directory, Error};
-
-/// How a supervisor works.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// Whether it mounts and makes device nodes; by default, if it is root. Otherwise the directories are
-    /// plain ones, which real clients can't use.
-    pub privileged: bool,
-    /// Where it makes the nodes of `/dev`.
-    pub dev: PathBuf,
-    /// How often a daemon is asked whether it is well.
-    pub probe_every: Duration,
-    /// How long a daemon has for any answer.
-    pub answer_within: Duration,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            privileged: rustix::process::geteuid().is_root(),
-            dev: "/dev".into(),
-            probe_every: Duration::from_secs(15),
-            answer_within: Duration::from_secs(10),
-        }
-    }
-}
-
-/// What the threads share.
-struct Supervisor {
-    directory: Directory,
-    options: Options,
-    /// How to wake the keeper of each ID.
-    keepers: Mutex<BTreeMap<String, SyncSender<()>>>,
-}
 
 /// Follows the wishes for good, once no other supervisor does. After an error, exit: the daemons end with
 /// this process, and the next supervisor starts them again.
@@ -75,8 +44,7 @@ pub fn supervise(directory: &Directory, options: Options) -> Result<Infallible, 
     let _presence =
         File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(failed_to("lock", &path))?;
 
-    let supervisor =
-        Arc::new(Supervisor { directory: directory.clone(), options, keepers: Mutex::default() });
+    let shared = Arc::new(Shared::new(directory.clone(), options));
     let specs = directory.specs();
     let mut events = File::from(inotify::init(CreateFlags::CLOEXEC).map_err(failed_to("watch", &specs))?);
     let changes = WatchFlags::MOVE | WatchFlags::DELETE | WatchFlags::CLOSE_WRITE | WatchFlags::MOVE_SELF;
@@ -84,36 +52,25 @@ pub fn supervise(directory: &Directory, options: Options) -> Result<Infallible, 
         // Each time, since a watch ends with its directory.
         directory.create()?;
         inotify::add_watch(&events, &specs, changes).map_err(failed_to("watch", &specs))?;
-        supervisor.wake_keepers()?;
+        wake_keepers(&shared)?;
         events.read(&mut [0; 4096]).map(drop).map_err(failed_to("watch", &specs))?;
     }
 }
 
-impl Supervisor {
-    fn keepers(&self) -> MutexGuard<'_, BTreeMap<String, SyncSender<()>>> {
-        self.keepers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn wake_keepers(self: &Arc<Self>) -> Result<(), Error> {
-        let mut keepers = self.keepers();
-        for id in self.directory.ids()? {
-            if let Entry::Vacant(entry) = keepers.entry(id.clone()) {
-                let (waker, wakes) = mpsc::sync_channel(1);
-                let keeper = Keeper::new(self.clone(), &id, waker.clone())?;
-                std::thread::Builder::new()
-                    .spawn(move || keeper.run(&wakes))
-                    .map_err(failed_to("start a thread for", &self.directory.specs().join(&id)))?;
-                entry.insert(waker);
-            }
+/// Starts a thread for each ID that has none, and wakes every thread.
+fn wake_keepers(shared: &Arc<Shared>) -> Result<(), Error> {
+    let mut keepers = shared.keepers();
+    for id in shared.directory.ids()? {
+        if let Entry::Vacant(entry) = keepers.entry(id.clone()) {
+            let (waker, wakes) = mpsc::sync_channel(1);
+            let keeper = Keeper::new(shared.clone(), &id, waker.clone())?;
+            std::thread::Builder::new()
+                .spawn(move || keeper.run(&wakes))
+                .map_err(failed_to("start a thread for", &shared.directory.specs().join(&id)))?;
+            entry.insert(waker);
         }
-        // A full channel means that a wake is on its way already.
-        keepers.values().for_each(|waker| _ = waker.try_send(()));
-        Ok(())
     }
-
-    /// Lets a keeper go, unless its wish is back. Under the lock, so that no wish is left without one.
-    fn retire(&self, id: &str) -> bool {
-        let mut keepers = self.keepers();
-        matches!(self.directory.spec(id), Ok(None)) && keepers.remove(id).is_some()
-    }
+    // A full channel means that a wake is on its way already.
+    keepers.values().for_each(|waker| _ = waker.try_send(()));
+    Ok(())
 }

@@ -7,8 +7,9 @@ use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{CWD, FileType, Mode};
 
+use crate::DeviceNode;
+use crate::error::Error;
 use crate::files::{self, failed_to};
-use crate::{DeviceNode, Error};
 
 /// Daemons share the control nodes.
 static MAKING: Mutex<()> = Mutex::new(());

@@ -15,8 +15,9 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use rustix::thread::UnshareFlags;
 
 use super::control::Control;
+use super::leftovers;
+use super::options::Options;
 use super::transcript::Transcript;
-use super::{Options, leftovers};
 use crate::DaemonSpec;
 use crate::place::Place;
 

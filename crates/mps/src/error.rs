@@ -1,0 +1,25 @@
+//! The crate's error type.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// Why the directory could not be used as asked.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// No daemon can be run like this. A retry won't help.
+    #[error("{0}")]
+    Invalid(String),
+    /// A step on a file failed.
+    #[error("cannot {action} {}: {cause}", .path.display())]
+    Io {
+        /// The step.
+        action: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// A withdrawn daemon has not ended yet.
+    #[error("the MPS daemon {0} has not ended within {1:?}; if its server is stuck on the GPU, reset that")]
+    Lingering(String, Duration),
+}
