@@ -3,8 +3,10 @@
 //! The driver's `libnvidia-ml.so.1` has NVML's C ABI, so programs load it as they load NVIDIA's and
 //! need no switch for it. Changes reach processes that have it loaded already.
 
+mod error;
 mod guard;
 mod install;
+mod limits;
 pub mod model;
 mod node;
 mod partition;
@@ -12,20 +14,10 @@ mod recording;
 mod sharing;
 mod xids;
 
+pub use error::Error;
 pub use guard::refuse_real_driver;
 pub use model::fabric::{Fabric, Phase};
 pub use model::profile::{PROFILES, Profile};
 pub use model::sharing::{Nvlink, Process, Settings};
 pub use model::state::{Effect, Fault, Gpu, Latency, State};
 pub use node::{DEFAULT_DRIVER, Hardware, Node};
-
-/// Why a node could not be made or changed.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The request makes no sense.
-    #[error("{0}")]
-    Refused(String),
-    /// The node's files could not be read or written.
-    #[error("cannot use {0} as a simulated node: {1}")]
-    Io(std::path::PathBuf, std::io::Error),
-}

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use driver_volume::DriverVersion;
 
+use crate::limits::MAX_GPUS;
 use crate::model::events::KERNEL_LOG;
 use crate::model::mig::Mig;
 use crate::model::sharing::{Nvlink, Settings};
@@ -16,8 +17,6 @@ use crate::{Error, Phase, Profile, install, recording, xids};
 /// The driver that a node has unless told otherwise.
 pub const DEFAULT_DRIVER: &str = "580.95.05";
 
-/// As many as the driver has minors for in its MIG tables.
-pub(crate) const MAX_GPUS: u32 = 32;
 const OWN_DIRECTORIES: [&str; 5] = ["dev", "etc", "proc", "sys", "usr"];
 
 /// What a new node has.

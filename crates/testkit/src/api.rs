@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::{RUNTIME, protobuf};
+use crate::protobuf;
+use crate::runtime::RUNTIME;
 
 const SLICES: &str = "/apis/resource.k8s.io/v1/resourceslices";
 

@@ -8,8 +8,9 @@ use prost::Message;
 use serde_json::Value;
 use tokio::task::JoinHandle;
 
+use crate::Host;
 use crate::grpc::{frame, serve};
-use crate::{Host, RUNTIME};
+use crate::runtime::RUNTIME;
 
 #[derive(Message)]
 struct Version {

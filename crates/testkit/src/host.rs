@@ -9,10 +9,10 @@ use gpu_sim::{Hardware, Node};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{ApiServer, Claim, Kubelet, Plugin, names_in, wait_for};
-
-/// The node's name.
-pub const NODE: &str = "node-1";
+use crate::files::names_in;
+use crate::names::NODE;
+use crate::wait::wait_for;
+use crate::{ApiServer, Claim, Kubelet, Plugin};
 
 const CLAIMS: &str = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims";
 

@@ -11,7 +11,8 @@ use prost::Message;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
-use crate::{PATIENCE, RUNTIME};
+use crate::runtime::RUNTIME;
+use crate::wait::PATIENCE;
 
 const DRA: &str = "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin";
 

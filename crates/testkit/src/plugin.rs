@@ -5,7 +5,9 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
-use crate::{Kubelet, names_in, wait_for, wait_until};
+use crate::Kubelet;
+use crate::files::names_in;
+use crate::wait::{wait_for, wait_until};
 
 /// A plugin process, which is killed when this is dropped.
 pub struct Plugin {

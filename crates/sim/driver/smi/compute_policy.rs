@@ -2,7 +2,8 @@
 
 use std::process::ExitCode;
 
-use crate::{Nvml, USAGE};
+use crate::nvml::Nvml;
+use crate::usage::USAGE;
 
 const TIME_SLICES: [&str; 4] = ["Default", "Short", "Medium", "Long"];
 const RULE: &str = "+-------------------------------------+";

@@ -125,7 +125,7 @@ pub fn uuid(gpu_uuid: &str, instance: u32, compute: u32) -> String {
         (salt, gpu_uuid, instance, compute).hash(&mut hasher);
         hasher.finish()
     };
-    format!("MIG-{}", super::state::uuid_of([half(0), half(1)]))
+    format!("MIG-{}", super::uuid::uuid_of([half(0), half(1)]))
 }
 
 /// The capability minor of a GPU instance, or of one of its compute instances.

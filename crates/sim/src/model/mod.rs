@@ -1,5 +1,6 @@
 //! The simulated hardware and kernel. The driver's files compile this too, so it uses only `std`.
 
+mod event;
 pub mod events;
 pub mod fabric;
 pub mod identity;
@@ -9,4 +10,6 @@ pub mod shapes;
 pub mod sharing;
 pub mod state;
 mod state_file;
+mod storage;
 pub mod tree;
+mod uuid;

@@ -1,16 +1,14 @@
 //! Everything that can change on a simulated node, in one text file that every call reads afresh.
 
 use std::fmt::{self, Display};
-use std::fs::{self, File};
-use std::io;
-use std::path::Path;
 use std::str::FromStr;
 
-use super::events::Event;
+use super::event::Event;
 use super::fabric::{Fabric, Phase};
 use super::mig::Mig;
 use super::profile::Profile;
 use super::sharing::{MpsFaults, Nvlink, Process, Settings};
+pub use super::uuid::uuid_of;
 
 /// Holds the state file, below the node's root.
 pub const DIRECTORY: &str = "gpu-sim";
@@ -210,37 +208,4 @@ impl State {
     pub fn fabric_phase(&self, gpu: usize) -> Phase {
         self.gpus[gpu].fabric_phase.unwrap_or(self.fabric.phase)
     }
-
-    /// Reads the state of the node at `root`.
-    pub fn load(root: &Path) -> io::Result<Self> {
-        Self::parse(&fs::read_to_string(root.join(DIRECTORY).join("state"))?)
-            .ok_or_else(|| io::Error::other("its state file is damaged"))
-    }
-
-    /// Changes the state under a lock, and brings `/proc`, `/sys` and `/dev` into line.
-    pub fn update<T>(root: &Path, change: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
-        let lock = File::open(root.join(DIRECTORY))?;
-        lock.lock()?;
-        let mut state = Self::load(root)?;
-        let result = change(&mut state);
-        state.save(root)?;
-        Ok(result)
-    }
-
-    /// Makes this the state of the node at `root`.
-    pub fn save(&self, root: &Path) -> io::Result<()> {
-        super::tree::write(&root.join(DIRECTORY).join("state"), self.to_string().as_bytes())?;
-        super::tree::write(&root.join(CLIENTS), b"")?;
-        for directory in [HOLDERS, CHANGING] {
-            (0..self.gpus.len())
-                .try_for_each(|gpu| super::tree::write(&root.join(format!("{directory}/{gpu}")), b""))?;
-        }
-        super::tree::publish(root, self)
-    }
-}
-
-/// 128 bits, in the five groups of a UUID.
-pub fn uuid_of(bits: [u64; 2]) -> String {
-    let hex = format!("{:016x}{:016x}", bits[0], bits[1]);
-    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }

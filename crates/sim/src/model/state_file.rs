@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use super::events::Event;
+use super::event::Event;
 use super::fabric::Fabric;
 use super::mig::{Instance, Mig};
 use super::profile::Profile;

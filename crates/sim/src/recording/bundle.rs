@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::common;
 use crate::model::profile::{Profile, RECORDED};
 use crate::model::shapes::Shape;
 use crate::model::state::unversioned;
@@ -137,8 +138,8 @@ pub(super) fn parse(text: &str, id: String) -> Result<State, String> {
     }
     let Driver { installed, loaded } = &bundle.driver;
     let installed = installed.as_ref().or(loaded.as_ref()).ok_or("its node has no driver to simulate")?;
-    let mut state = State::new(id, super::driver_version(installed)?, RECORDED);
-    state.loaded = loaded.as_deref().map(super::driver_version).transpose()?;
+    let mut state = State::new(id, common::driver_version(installed)?, RECORDED);
+    state.loaded = loaded.as_deref().map(common::driver_version).transpose()?;
     let has_major = |name: &str| bundle.file("proc/devices").split_whitespace().any(|word| word == name);
     state.uvm_loaded = has_major("nvidia-uvm");
     state.extra_modules =
@@ -149,7 +150,7 @@ pub(super) fn parse(text: &str, id: String) -> Result<State, String> {
 
     let described =
         Vec::from_iter(bundle.nvml.iter().filter(|exchange| exchange.question == Question::Describe));
-    super::check_count(described.len())?;
+    common::check_count(described.len())?;
     let (mut fabrics, all_facts) = (Vec::new(), described.iter().map(|exchange| exchange.read::<Facts>()));
     let all_facts: Vec<_> = all_facts.collect::<Result<_, _>>()?;
     let mut unnamed = bundle.unnamed_addresses(&all_facts);
@@ -163,9 +164,9 @@ pub(super) fn parse(text: &str, id: String) -> Result<State, String> {
     for address in unnamed {
         let gpu = bundle.gpu(Facts::default(), &mut [address.clone()].into_iter());
         state.gpus.push(gpu.map_err(|cause| format!("GPU {address:.40}: {cause}"))?);
-        super::check_count(state.gpus.len())?;
+        common::check_count(state.gpus.len())?;
     }
-    super::set_fabric(&mut state, &fabrics);
+    common::set_fabric(&mut state, &fabrics);
     let has = |key: &str| {
         bundle
             .nvml
@@ -234,7 +235,7 @@ impl Bundle {
             .or(in_proc("Device Minor").and_then(|minor| minor.parse().ok()))
             .ok_or("it has no minor")?;
         let uuid = facts.uuid.as_deref().or(in_proc("GPU UUID")).unwrap_or_default();
-        let mut gpu = super::gpu(&profile, uuid, minor, &bus_id)?;
+        let mut gpu = common::gpu(&profile, uuid, minor, &bus_id)?;
 
         let is_root = |name: &&str| {
             name.starts_with("pci") && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b':')
@@ -248,7 +249,7 @@ impl Bundle {
             let computes = Vec::from_iter(computes.iter().map(|compute| (compute.id, compute.slices)));
             let shape = gpu.profile.shapes.iter().find(|shape| shape.id == profile_id);
             if !shape
-                .is_some_and(|shape| super::add_instance(&mut gpu, id, shape, placement.start, &computes))
+                .is_some_and(|shape| common::add_instance(&mut gpu, id, shape, placement.start, &computes))
             {
                 return Err(format!("its GPU instance {id} fits no MIG profile or placement"));
             }

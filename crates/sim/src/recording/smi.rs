@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use roxmltree::{Document, Node, ParsingOptions};
 
-use super::models;
+use super::{common, models};
 use crate::model::profile::{Profile, RECORDED};
 use crate::model::shapes::Shape;
 use crate::model::sharing::COMPUTE_MODES;
@@ -55,15 +55,15 @@ pub(super) fn parse(text: &str, id: String) -> Result<State, String> {
     if elements.is_empty() {
         return Err("it has no <gpu>; give all of the output of `nvidia-smi -q -x`".into());
     }
-    super::check_count(elements.len())?;
+    common::check_count(elements.len())?;
 
-    let version = super::driver_version(log.text("driver_version"))
+    let version = common::driver_version(log.text("driver_version"))
         .map_err(|cause| format!("driver_version: {cause}"))?;
     let mut state = State::new(id, version, RECORDED);
     for (index, element) in (0..).zip(&elements) {
         state.gpus.push(gpu(*element, index).map_err(|cause| format!("GPU {index}: {cause}"))?);
     }
-    super::set_fabric(&mut state, &Vec::from_iter(elements.iter().copied().map(fabric)));
+    common::set_fabric(&mut state, &Vec::from_iter(elements.iter().copied().map(fabric)));
     // The output has no links. Cards on a fabric, and SXM ones, are sold with them.
     let has_links = state.fabric.phase != Phase::Absent
         || state.gpus.iter().all(|gpu| gpu.profile.product.contains("SXM"));
@@ -94,7 +94,7 @@ fn gpu(element: Element<'_>, index: u32) -> Result<Gpu, String> {
     };
     // Windows has no minors.
     let minor = if element.is("minor_number", "N/A") { index } else { element.number("minor_number")? };
-    let mut gpu = super::gpu(&profile, element.text("uuid"), minor, element.text("pci/pci_bus_id"))?;
+    let mut gpu = common::gpu(&profile, element.text("uuid"), minor, element.text("pci/pci_bus_id"))?;
     gpu.settings.compute_mode = element.place("compute_mode", &COMPUTE_MODES).unwrap_or(0);
     gpu.remap_pending = element.is("remapped_rows/remapped_row_pending", "Yes");
     gpu.remap_failed = element.is("remapped_rows/remapped_row_failure", "Yes");
@@ -131,7 +131,7 @@ fn add_partitions(gpu: &mut Gpu, element: Element<'_>) -> Result<(), String> {
         let computes = Vec::from_iter(computes.iter().map(|(id, count)| (*id, slices(*count))));
         let usual = id.saturating_sub(whole.size / shape.size - 1).saturating_mul(shape.size);
         let mut starts = [usual].into_iter().chain(shape.starts.iter().rev().copied());
-        starts.find(|start| super::add_instance(gpu, id, shape, *start, &computes)).ok_or_else(misfit)?;
+        starts.find(|start| common::add_instance(gpu, id, shape, *start, &computes)).ok_or_else(misfit)?;
     }
     Ok(())
 }

@@ -1,0 +1,4 @@
+//! Names that the fakes agree on.
+
+/// The node's name.
+pub const NODE: &str = "node-1";
