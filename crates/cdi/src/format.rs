@@ -2,8 +2,6 @@
 
 use std::str::FromStr;
 
-use serde_json::Value;
-
 use crate::{Invalid, Spec};
 
 /// The largest spec that is read.
@@ -78,56 +76,25 @@ impl Spec {
     /// Validates the spec and writes it as text.
     pub fn render(&self, format: Format) -> Result<String, Invalid> {
         self.validate()?;
-        let unwritable = |problem: String| Invalid { field: "spec".into(), problem };
         let text = match format {
-            Format::Json => serde_json::to_string(self).map_err(|e| unwritable(e.to_string()))? + "\n",
-            Format::Yaml => yaml_lines(&serde_json::to_value(self).map_err(|e| unwritable(e.to_string()))?)
-                .into_iter()
-                .map(|line| line + "\n")
-                .collect(),
+            Format::Json => to_json(self).map_err(|error| error.to_string()),
+            Format::Yaml => to_yaml(self).map_err(|error| error.to_string()),
         };
-        Ok(escape_for_yaml_readers(&text))
+        text.map_err(|problem| Invalid { field: "spec".into(), problem })
     }
 }
 
-/// These say what a mapping is, so they come first.
-const LEADING_KEYS: [&str; 5] = ["cdiVersion", "hookName", "kind", "name", "path"];
-
-/// Block-style YAML with every string quoted. Runtimes read YAML 1.1, where a bare `on` or `no` is
-/// a boolean, and YAML 1.2 writers leave those bare.
-fn yaml_lines(value: &Value) -> Vec<String> {
-    match value {
-        Value::Object(map) if !map.is_empty() => {
-            let mut entries = Vec::from_iter(map);
-            entries.sort_by_key(|(key, _)| !LEADING_KEYS.contains(&key.as_str()));
-            entries.into_iter().flat_map(|(key, value)| yaml_entry(key, value)).collect()
-        }
-        Value::Array(items) if !items.is_empty() => {
-            items.iter().flat_map(|item| indent(yaml_lines(item), "- ")).collect()
-        }
-        // A scalar, `[]` or `{}` is the same in JSON.
-        _ => vec![serde_json::to_string(value).unwrap_or_default()],
-    }
+fn to_json(spec: &Spec) -> serde_json::Result<String> {
+    Ok(escape_for_yaml_readers(&serde_json::to_string(spec)?) + "\n")
 }
 
-fn yaml_entry(key: &str, value: &Value) -> Vec<String> {
-    const KEYWORDS: [&str; 10] = ["", "y", "n", "yes", "no", "on", "off", "true", "false", "null"];
-    let is_plain = key.bytes().all(|byte| byte.is_ascii_alphabetic())
-        && !KEYWORDS.contains(&key.to_lowercase().as_str());
-    let key = if is_plain { key.into() } else { Value::from(key).to_string() };
-    match value {
-        Value::Object(_) | Value::Array(_) => {
-            std::iter::once(format!("{key}:")).chain(indent(yaml_lines(value), "  ")).collect()
-        }
-        _ => vec![format!("{key}: {}", yaml_lines(value).concat())],
-    }
+/// Quotes every string value. Runtimes read YAML 1.1, where a bare `on` is a boolean and `1e3` a number.
+fn to_yaml(spec: &Spec) -> Result<String, serde_saphyr::ser::Error> {
+    serde_saphyr::to_string_with_options(spec, serde_saphyr::ser_options! { quote_all: true })
 }
 
-fn indent(lines: Vec<String>, first: &'static str) -> impl Iterator<Item = String> {
-    lines.into_iter().enumerate().map(move |(i, line)| format!("{}{line}", if i == 0 { first } else { "  " }))
-}
-
-/// Runtimes read both formats with a YAML parser, which refuses or folds these characters.
+/// Runtimes read JSON specs with a YAML parser too, which refuses or folds these characters unless they
+/// are escaped. `serde-saphyr` escapes them in YAML output, but `serde_json` does not.
 fn escape_for_yaml_readers(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {

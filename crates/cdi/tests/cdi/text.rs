@@ -42,8 +42,55 @@ fn empty_fields_are_left_out() {
 #[test]
 fn strings_stay_strings_for_yaml_1_1_readers() {
     let yaml = Spec::parse(every_field().to_string().as_bytes()).unwrap().render(Format::Yaml).unwrap();
-    for line in [r#""example.com/note": "on""#, r#""no": "0000:00:01.0""#, r#"- name: "0""#] {
+    for line in ["example.com/note: 'on'", r#""no": '0000:00:01.0'"#, "- name: '0'"] {
         assert!(yaml.contains(line), "{line} is not in:\n{yaml}");
+    }
+}
+
+#[test]
+fn values_and_keys_that_yaml_1_1_would_read_as_another_type_are_quoted() {
+    let keys = [
+        "on",
+        "Off",
+        "no",
+        "YES",
+        "y",
+        "N",
+        "true",
+        "null",
+        "1",
+        "1.5",
+        "1e3",
+        "0o7",
+        "017",
+        "0x1f",
+        "0b1",
+        "1_000",
+        "2001-12-14",
+    ];
+    let values_only = ["0:1", "1:30", "~", "", ".inf", "-1", "<<", "="];
+    let mut spec = plain_spec();
+    spec.annotations = keys.map(|key| (key.into(), key.into())).into();
+    spec.annotations.extend(values_only.iter().zip(0..).map(|(value, i)| (format!("v{i}"), (*value).into())));
+
+    let yaml = spec.render(Format::Yaml).unwrap();
+    let quoted_keys = keys.map(|key| format!("  \"{key}\": '{key}'\n"));
+    for part in quoted_keys.into_iter().chain(values_only.map(|value| format!(": '{value}'\n"))) {
+        assert!(yaml.contains(&part), "{part} is not in:\n{yaml}");
+    }
+    assert_eq!(Spec::parse(yaml.as_bytes()).unwrap(), spec);
+}
+
+#[test]
+fn characters_that_yaml_parsers_refuse_or_fold_are_escaped_in_both_formats() {
+    for c in ('\u{7f}'..='\u{9f}').chain(['\u{2028}', '\u{2029}', '\u{feff}', '\u{fffe}', '\u{ffff}']) {
+        let mut spec = plain_spec();
+        spec.container_edits.env.push(format!("A=before {c} after"));
+        for format in [Format::Json, Format::Yaml] {
+            let text = spec.render(format).unwrap();
+            assert!(text.is_ascii() && !text.contains(c), "{c:?} is not escaped in:\n{text}");
+            assert_eq!(serde_saphyr::from_str::<Spec>(&text).unwrap(), spec);
+        }
     }
 }
 
