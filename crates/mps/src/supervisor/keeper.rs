@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
 use super::running::Running;
 use super::shared::Shared;
 use super::{leftovers, nodes};
@@ -29,8 +31,8 @@ pub(super) struct Keeper {
     /// The text that `state` is about.
     spec: String,
     state: State,
-    /// Before the next start, should this one fail.
-    pause: Duration,
+    /// The pauses between failed starts.
+    backoff: ExponentialBackoff,
 }
 
 enum State {
@@ -48,7 +50,7 @@ impl Keeper {
             lock: None,
             spec: String::new(),
             state: State::Waiting { until: Instant::now() },
-            pause: FIRST_PAUSE,
+            backoff: restart_backoff(),
         })
     }
 
@@ -106,7 +108,7 @@ impl Keeper {
             }),
             State::Running(running) => {
                 if running.age() >= SETTLED {
-                    self.pause = FIRST_PAUSE;
+                    self.backoff = restart_backoff();
                 }
                 running.check()
             }
@@ -118,10 +120,9 @@ impl Keeper {
             }
             return Ok(self.shared.options.probe_every);
         };
-        let pause = self.pause;
+        let pause = self.backoff.next().unwrap_or(LONGEST_PAUSE);
         tracing::warn!(reason, "the MPS daemon has failed; starting it again in {pause:?}");
         self.state = State::Waiting { until: Instant::now() + pause };
-        self.pause = LONGEST_PAUSE.min(2 * pause);
         self.place.report(&self.spec, Err(&reason))?;
         leftovers::kill(&self.place).map(|()| pause)
     }
@@ -144,7 +145,7 @@ impl Keeper {
     /// Quits the daemon, kills what is left, and forgets its failures.
     fn stop(&mut self) -> Result<(), Error> {
         self.place.retract_report()?;
-        self.pause = FIRST_PAUSE;
+        self.backoff = restart_backoff();
         let stopped = State::Waiting { until: Instant::now() };
         if let State::Running(running) = std::mem::replace(&mut self.state, stopped) {
             running.quit();
@@ -152,4 +153,13 @@ impl Keeper {
         }
         leftovers::kill(&self.place)
     }
+}
+
+/// Doubles the pause after each failure, and never gives up.
+fn restart_backoff() -> ExponentialBackoff {
+    ExponentialBuilder::new()
+        .with_min_delay(FIRST_PAUSE)
+        .with_max_delay(LONGEST_PAUSE)
+        .without_max_times()
+        .build()
 }
