@@ -1,23 +1,4 @@
-//! Finds an NVIDIA driver under any root, and copies its user space into one *library volume*.
-//!
-//! A container that mounts the volume at [`MOUNT_POINT`] has the driver's libraries, programs,
-//! firmware and loader files, whatever the host's layout was. The volume never changes once built,
-//! so running containers outlive a driver upgrade.
-//!
-//! ```no_run
-//! use driver_volume::{Search, Store};
-//!
-//! let driver = Search::new("/run/nvidia/driver").find()?;
-//! for missing in driver.missing() {
-//!     eprintln!("warning: {missing}");
-//! }
-//! let volume = Store::open("/var/lib/gpu-dra/volumes")?.build(&driver)?;
-//! println!("driver {} is in {}", driver.version(), volume.path().display());
-//! # Ok::<(), Box<dyn std::error::Error>>(())
-//! ```
-//!
-//! [`Root`], [`elf`] and [`ld_cache`] read files that may be hostile: they bound every size and
-//! never leave the root. [`ImageConfig`] serves engines that can't run a hook.
+#![doc = include_str!("../README.md")]
 
 pub mod elf;
 mod find;
