@@ -1,4 +1,4 @@
-//! Configs once they are decoded. Users' text goes through [`Config::decode`].
+//! The decoded config types. User input goes through [`Config::decode`].
 
 use std::fmt;
 
@@ -35,32 +35,32 @@ pub struct MigDeviceConfig {
 /// How processes share a whole GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GpuSharing {
-    /// They take turns.
+    /// The processes take turns on the GPU.
     TimeSlicing(Interval),
-    /// They run at once, through an MPS server.
+    /// The processes run concurrently, through an MPS server.
     Mps(MpsConfig),
 }
 
 /// How processes share a MIG partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MigSharing {
-    /// They take turns, as they do anyway. A partition has no interval of its own.
+    /// The processes take turns, which is the default. A MIG partition has no interval setting.
     TimeSlicing,
-    /// They run at once, through an MPS server.
+    /// The processes run concurrently, through an MPS server.
     Mps(MpsConfig),
 }
 
-/// How long a process's turn lasts.
+/// The length of a time slice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Interval {
-    /// The driver's own choice.
+    /// The NVIDIA driver's default.
     #[default]
     Default,
-    /// For latency.
+    /// Favours latency.
     Short,
-    /// In between.
+    /// Between `Short` and `Long`.
     Medium,
-    /// For throughput.
+    /// Favours throughput.
     Long,
 }
 
@@ -87,7 +87,7 @@ pub enum DeviceType {
 }
 
 impl Config {
-    /// Its kind.
+    /// The config's `kind`.
     pub fn kind(&self) -> Kind {
         match self {
             Self::Gpu(_) => Kind::Gpu,
@@ -96,7 +96,7 @@ impl Config {
         }
     }
 
-    /// Its MPS settings, if that is its strategy.
+    /// The MPS settings, if the sharing strategy is MPS.
     pub fn mps(&self) -> Option<&MpsConfig> {
         match self {
             Self::Gpu(GpuConfig { sharing: Some(GpuSharing::Mps(mps)) })
@@ -118,7 +118,7 @@ impl Kind {
     /// Every kind that is supported.
     pub const ALL: [Self; 3] = [Self::Gpu, Self::MigDevice, Self::ImexChannel];
 
-    /// As it is written in a config.
+    /// The kind as a config spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Gpu => "GpuConfig",
@@ -129,7 +129,7 @@ impl Kind {
 }
 
 impl DeviceType {
-    /// The one kind of config that suits it.
+    /// The only config kind that applies to this device type.
     pub fn kind(self) -> Kind {
         match self {
             Self::Gpu => Kind::Gpu,

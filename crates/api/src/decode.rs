@@ -1,6 +1,6 @@
 //! From the JSON that users write to a [`Config`]. The fields and defaults are the Go driver's.
 //!
-//! A function here returns `None`, or leaves a part out, only after it has reported why.
+//! A function here that returns `None`, or omits a field, has already recorded a mistake.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -14,7 +14,7 @@ use crate::{
     MigSharing, Mistakes, MpsConfig, Percentage, Quantity,
 };
 
-/// The Go driver's other kinds.
+/// The Go driver's config kinds that this driver does not support.
 pub const UNSUPPORTED_KINDS: [&str; 3] =
     ["VfioDeviceConfig", "ComputeDomainChannelConfig", "ComputeDomainDaemonConfig"];
 
@@ -100,7 +100,8 @@ fn mig_sharing(sharing: Field) -> Option<MigSharing> {
     })
 }
 
-/// One strategy's settings. Ignoring them under another would run a pod without the limits that it asked for.
+/// The settings block of the strategy `owner`. A block for another strategy than the chosen one is a mistake,
+/// because ignoring it would run the pod without the limits that it asked for.
 fn block_of(owner: Strategy, chosen: Option<Strategy>, block: Field) -> Option<Field> {
     let block = block.present()?;
     if let Some((name, _)) =
@@ -132,7 +133,7 @@ fn mps_config(mps: Field) -> Option<MpsConfig> {
     })
 }
 
-/// `50.0` will do, since Go's tools turn it into `50` on the way.
+/// Accepts `50.0` too, because Go's tools convert it to `50`.
 fn percentage(field: Field) -> Option<Percentage> {
     field.read("a whole number from 0 to 100", |value| {
         value.as_f64()?.to_string().parse::<u64>().ok()?.try_into().ok()
@@ -153,7 +154,7 @@ fn memory_limit(field: Field) -> Option<MemoryLimit> {
     let parse = |text: &str| MemoryLimit::from_bytes(text.trim().parse::<Quantity>().ok()?.units()?);
     let text = field.value.as_str().map_or_else(|| field.value.to_string(), String::from);
     parse(&text).or_else(|| {
-        // People write 10GB, 10 GiB and 512m.
+        // Suggest the right unit for common misspellings such as 10GB, 10 GiB and 512m.
         let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let meant = unit.get(..1).map(|letter| format!("{}{}i", number.trim(), letter.to_uppercase()));
         let meant = meant.filter(|meant| unit.len() <= "GiB".len() && parse(meant).is_some());

@@ -1,4 +1,4 @@
-//! Reads JSON strictly, and goes on after a mistake, so that one attempt shows them all.
+//! Reads JSON strictly, and continues after a mistake so that all mistakes are reported together.
 
 use std::cell::RefCell;
 
@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use crate::text::{one_of, quote};
 use crate::{Mistake, Path, closest};
 
-/// A value, which is null if it is missing, with its place and the list that takes its mistakes.
+/// A JSON value (null if missing), its path, and the list that collects mistakes.
 pub struct Field<'a> {
     pub value: &'a Value,
     pub path: Path,
@@ -36,7 +36,7 @@ impl<'a> Field<'a> {
         self.mistakes.borrow_mut().push(mistake.suggesting(suggestion));
     }
 
-    /// What `read` makes of the value. If nothing, the mistake says what is `allowed`.
+    /// Converts the value with `read`. If that fails, records a mistake that says what is `allowed`.
     pub fn read<T>(&self, allowed: &str, read: impl FnOnce(&'a Value) -> Option<T>) -> Option<T> {
         read(self.value).or_else(|| {
             self.reject(allowed, None);
@@ -44,7 +44,8 @@ impl<'a> Field<'a> {
         })
     }
 
-    /// The choice that the value names. A near miss is reported, and then taken for what it resembles.
+    /// The choice that the value names. A misspelling is reported and then treated as the closest choice, so
+    /// that decoding can continue.
     pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Option<T> {
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
         let meant = self.value.as_str().and_then(|text| closest(text, names.iter().copied()));
@@ -58,7 +59,7 @@ impl<'a> Field<'a> {
         self.read("an object", Value::as_object)
     }
 
-    /// The `known` fields of an object. Any other is a mistake, unless it is null and so asks for nothing.
+    /// The `known` fields of an object. Any other field is a mistake, unless it is null.
     pub fn fields<const N: usize>(&self, known: [&str; N]) -> Option<[Self; N]> {
         let unknown =
             self.object()?.iter().filter(|(name, value)| !known.contains(&name.as_str()) && !value.is_null());

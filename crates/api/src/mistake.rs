@@ -12,13 +12,13 @@ use crate::text::quote;
 pub struct Mistake {
     /// The field.
     pub path: Path,
-    /// What it has, and what is allowed.
+    /// The field's value, and what is allowed.
     pub problem: String,
     /// What was probably meant.
     pub suggestion: Option<String>,
 }
 
-/// Everything that is wrong with one config. It is never empty.
+/// Every mistake in one config. The list is never empty.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .0.iter().map(Mistake::to_string).collect::<Vec<_>>().join("; "))]
 pub struct Mistakes(pub Vec<Mistake>);
@@ -29,7 +29,7 @@ impl Mistake {
         Self { path, problem: problem.into(), suggestion: None }
     }
 
-    /// A field that has `value`, or is missing if that is null, in place of what is `allowed`.
+    /// A mistake for a field whose `value` is not `allowed`. A null value is reported as missing.
     pub fn expected(path: Path, value: &Value, allowed: &str) -> Self {
         let found = if value.is_null() { "missing".into() } else { quote(value) };
         Self::new(path, format!("is {found}, but must be {allowed}"))

@@ -11,7 +11,7 @@ pub struct MpsConfig {
     pub thread_percentage: Option<Percentage>,
     /// `defaultPinnedDeviceMemoryLimit`: what each client may allocate on each device.
     pub memory_limit: Option<MemoryLimit>,
-    /// `defaultPerDevicePinnedMemoryLimit`: exceptions to that.
+    /// `defaultPerDevicePinnedMemoryLimit`: overrides `memory_limit` for single devices.
     pub device_memory_limits: BTreeMap<DeviceKey, MemoryLimit>,
     /// `multiUser`: whether clients with different user IDs share one server.
     pub multi_user: bool,
@@ -32,23 +32,23 @@ pub struct DeviceKey(String);
 /// Why the per-device limits don't fit a group of devices.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LimitError {
-    /// A key names none of them.
+    /// A key matches no device in the group.
     #[error(
         "sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit has the key \"{key}\", but the config's devices are {}; \
          use one of those UUIDs, or an index below {}", .group.join(", "), .group.len()
     )]
     UnknownDevice {
-        /// That key.
+        /// The key that matches no device.
         key: DeviceKey,
         /// The UUIDs, sorted.
         group: Vec<String>,
     },
-    /// Two keys give one of them different limits.
+    /// Two keys set different limits for the same device.
     #[error(
         "sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit has two limits for {uuid}, one of them under \"{key}\"; remove one"
     )]
     Conflict {
-        /// One of those keys.
+        /// One of the two keys.
         key: DeviceKey,
         /// The device.
         uuid: String,
@@ -56,8 +56,8 @@ pub enum LimitError {
 }
 
 impl MpsConfig {
-    /// The limit for the device `uuid`, which is one of `group`: the UUIDs, in any order, of all devices for
-    /// which this config won. Every key is checked, so all devices of a group get the same error.
+    /// The memory limit for the device `uuid`. `group` holds the UUIDs, in any order, of all devices that
+    /// this config applies to. Every key is checked, so all devices of a group get the same error.
     pub fn memory_limit_of(
         &self,
         uuid: &str,
@@ -79,7 +79,7 @@ impl MpsConfig {
 }
 
 impl Percentage {
-    /// The number.
+    /// The percentage as a number.
     pub fn get(self) -> u8 {
         self.0
     }
@@ -98,12 +98,12 @@ impl TryFrom<u64> for Percentage {
 }
 
 impl MemoryLimit {
-    /// Rounds down to whole MiB. `None` if that leaves nothing.
+    /// Rounds down to whole MiB. `None` below 1 MiB.
     pub fn from_bytes(bytes: u64) -> Option<Self> {
         NonZeroU64::new(bytes >> 20).map(Self)
     }
 
-    /// The number, which MPS takes with the suffix `M`.
+    /// The limit in MiB, which MPS takes with the suffix `M`.
     pub fn mib(self) -> u64 {
         self.0.get()
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// Such as `spec.devices.config[0].opaque`. The default is the document itself.
+/// A field path, such as `spec.devices.config[0].opaque`. The default is the document's root.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Path(Vec<Step>);
 
@@ -31,7 +31,7 @@ impl Path {
         Self([self.steps(), rest.steps()].concat())
     }
 
-    /// From the outside in.
+    /// The path's steps, outermost first.
     pub fn steps(&self) -> &[Step] {
         &self.0
     }

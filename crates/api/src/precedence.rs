@@ -6,7 +6,7 @@ use k8s_openapi::api::resource::v1::DeviceAllocationConfiguration;
 
 use crate::{Config, DeviceType, Kind, Mistakes};
 
-/// Who gave a config. A claim's beats its class's.
+/// Where a config comes from. A claim's config takes precedence over its class's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     /// The DeviceClass.
@@ -18,14 +18,14 @@ pub enum Source {
 /// One config of an allocation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// Its place in the allocation's list, other drivers' entries included. Devices whose winners have
-    /// the same index form a group, and are configured together.
+    /// The config's index in the allocation's list, counting other drivers' entries. Devices that get the
+    /// same config form a group, and are configured together.
     pub index: usize,
-    /// Who gave it.
+    /// Where the config comes from.
     pub source: Source,
-    /// The requests that it names. With none, it is for every device that its kind suits.
+    /// The requests that the config names. If empty, the config applies to every device that its kind suits.
     pub requests: Vec<String>,
-    /// What it asks for.
+    /// The decoded config.
     pub config: Config,
 }
 
@@ -50,7 +50,8 @@ pub struct Unsuited {
     pub device: DeviceType,
 }
 
-/// Decodes the configs for `driver` in `status.allocation.devices.config`. All must be valid, even one that never wins.
+/// Decodes the configs for `driver` in `status.allocation.devices.config`. All must be valid, even a config
+/// that applies to no device.
 pub fn entries(driver: &str, configs: &[DeviceAllocationConfiguration]) -> Result<Vec<Entry>, BadEntries> {
     let (mut valid, mut invalid) = (Vec::new(), Vec::new());
     for (index, entry) in configs.iter().enumerate() {
@@ -67,8 +68,8 @@ pub fn entries(driver: &str, configs: &[DeviceAllocationConfiguration]) -> Resul
 
 /// The config for a device that was allocated for `request`, such as `gpu` or `gpu/large`.
 ///
-/// Of those that apply, the claim's last one wins, or else the class's last one. It wins whole, and even over
-/// an earlier one that is more specific. `None` means that the device is left as it is.
+/// Among the configs that apply, the claim's last one wins, or else the class's last one. Configs are not
+/// merged, and a more specific one has no priority. `None` means that the device is left as it is.
 pub fn winner<'a>(
     entries: &'a [Entry],
     request: &str,

@@ -13,20 +13,20 @@ const BINARY_SUFFIXES: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 const DECIMAL_SUFFIXES: [(&str, i32); 9] =
     [("n", -9), ("u", -6), ("m", -3), ("k", 3), ("M", 6), ("G", 9), ("T", 12), ("P", 15), ("E", 18)];
 
-/// An exact amount, of at most 2⁶³ − 1 either way. As in Kubernetes, what is finer than 10⁻⁹ rounds away from zero.
+/// An exact amount between −(2⁶³ − 1) and 2⁶³ − 1. As in Kubernetes, digits below 10⁻⁹ round away from zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Quantity {
     nanos: i128,
 }
 
-/// Why a text is no [`Quantity`].
+/// Why a string is not a [`Quantity`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum QuantityError {
     /// It does not start with a decimal number.
     #[error("a quantity starts with a number, as in 10Gi")]
     Number,
-    /// What follows the number is no suffix and no exponent.
+    /// The number is followed by something other than a suffix or an exponent.
     #[error("a quantity's suffix is one of Ki, Mi, Gi, Ti, Pi, Ei, n, u, m, k, M, G, T, P and E")]
     Suffix,
     /// It is out of range.
@@ -35,7 +35,7 @@ pub enum QuantityError {
 }
 
 impl Quantity {
-    /// Nothing.
+    /// Zero.
     pub const ZERO: Self = Self { nanos: 0 };
 
     /// Rounded up to whole units, such as bytes. `None` if it is negative.
@@ -43,17 +43,17 @@ impl Quantity {
         u64::try_from(u128::try_from(self.nanos).ok()?.div_ceil(NANOS_PER_UNIT.unsigned_abs())).ok()
     }
 
-    /// The sum, or the end of the range.
+    /// The sum, clamped to the valid range.
     pub fn saturating_add(self, other: Self) -> Self {
         Self { nanos: (self.nanos + other.nanos).clamp(-MAX_NANOS, MAX_NANOS) }
     }
 
-    /// The difference, or the end of the range.
+    /// The difference, clamped to the valid range.
     pub fn saturating_sub(self, other: Self) -> Self {
         self.saturating_add(Self { nanos: -other.nanos })
     }
 
-    /// The least multiple of `step` that is no smaller. `None` if that is out of range, or `step` is not positive.
+    /// Rounds up to a multiple of `step`. `None` if the result is out of range, or `step` is not positive.
     pub fn next_multiple_of(self, step: Self) -> Option<Self> {
         let nanos = (step.nanos > 0).then(|| self.nanos + (-self.nanos).rem_euclid(step.nanos))?;
         (nanos <= MAX_NANOS).then_some(Self { nanos })
@@ -118,7 +118,7 @@ fn multiply(digits: impl DoubleEndedIterator<Item = u8>, factor: i128) -> impl I
     })
 }
 
-/// With the largest binary suffix that loses nothing.
+/// Prints the quantity with the largest binary suffix that keeps it exact.
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sign = if self.nanos < 0 { "-" } else { "" };

@@ -1,6 +1,6 @@
-//! "Did you mean".
+//! Finds "did you mean" suggestions.
 
-/// No name that is worth a suggestion is longer, and comparing takes quadratic time.
+/// Longer words get no suggestion, because comparing them takes quadratic time.
 const MAX_WORD_BYTES: usize = 256;
 
 /// The candidate of which `word` is most likely a misspelling: it may differ in case and separators,

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// An event's text is cut at 1 KiB, so one long value must not crowd out the rest.
+/// An Event's message is cut at 1 KiB, so one long value must not fill it.
 const MAX_QUOTED_BYTES: usize = 60;
 
 pub(crate) fn quote(value: &Value) -> String {
@@ -11,7 +11,7 @@ pub(crate) fn quote(value: &Value) -> String {
     if end == text.len() { text } else { format!("{}...", &text[..end]) }
 }
 
-/// Such as `a, b or c`.
+/// Joins names as in `a, b or c`.
 pub(crate) fn one_of(names: &[&str]) -> String {
     match names {
         [others @ .., last] if !others.is_empty() => format!("{} or {last}", others.join(", ")),

@@ -12,7 +12,7 @@ const STAGING: &str = "tmp";
 /// A failure with one spec file.
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
-    /// The name would lead out of the directory.
+    /// The name is not a plain file name.
     #[error("{0:?} is not a CDI spec name: it must be a file name")]
     Name(String),
     /// The spec is not valid.
@@ -23,7 +23,7 @@ pub enum FileError {
         /// The mistake.
         cause: ParseError,
     },
-    /// The filesystem refused.
+    /// A filesystem operation failed.
     #[error("cannot {action} CDI spec {path}: {cause}")]
     Io {
         /// `read`, `write` or `remove`.
@@ -35,7 +35,8 @@ pub enum FileError {
     },
 }
 
-/// Spec files by name, without their extensions. Each may have one writer at a time.
+/// A directory of spec files, which are named without their extensions. Each name may have one writer at a
+/// time.
 #[derive(Clone, Debug)]
 pub struct SpecDir {
     directory: PathBuf,
@@ -53,10 +54,10 @@ impl SpecDir {
         self.path_in(name, self.format)
     }
 
-    /// Validates a spec and puts it in place atomically, unless the file already says the same.
+    /// Validates a spec and writes it atomically, unless the file already has the same content.
     ///
-    /// A copy in the other format is removed, since a device that two files define resolves in
-    /// neither. Nothing is synced: specs are meant to be written again after a reboot.
+    /// A copy in the other format is removed, because runtimes ignore a device that two files define. Nothing
+    /// is synced to disk, so write the specs again after a reboot.
     pub fn write(&self, name: &str, spec: &Spec) -> Result<PathBuf, FileError> {
         let path = self.path(name)?;
         let text = match spec.render(self.format) {
@@ -94,8 +95,8 @@ impl SpecDir {
         self.remove_in(name, Format::Yaml)
     }
 
-    /// Runtimes notice a rename within the directory, and ignore the staging file's extension. Its name is
-    /// fixed, so what a kill leaves goes with the next write or removal.
+    /// Writes a staging file and renames it. Runtimes ignore the staging file's extension. The staging name
+    /// is fixed, so the next write or removal cleans up after a crash.
     fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
         let staging = path.with_extension(STAGING);
         let make_directory = || DirBuilder::new().recursive(true).mode(0o755).create(&self.directory);
@@ -125,7 +126,7 @@ impl SpecDir {
     }
 }
 
-/// Reads one byte past the limit, so that parsing can tell.
+/// Reads one byte past the limit, so that [`Spec::parse`] can report an oversized file.
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     File::open(path)?.take(MAX_SPEC_BYTES as u64 + 1).read_to_end(&mut text)?;

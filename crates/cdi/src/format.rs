@@ -13,7 +13,7 @@ pub enum Format {
     /// Compact JSON, the cheapest for a runtime, which parses every spec again on each change.
     #[default]
     Json,
-    /// YAML, for people.
+    /// YAML, which is easier to read.
     Yaml,
 }
 
@@ -48,13 +48,13 @@ impl FromStr for Format {
 /// Why text is not a usable spec.
 #[derive(Debug, thiserror::Error)]
 pub enum ParseError {
-    /// It is over [`MAX_SPEC_BYTES`].
+    /// The text is over [`MAX_SPEC_BYTES`].
     #[error("the spec is over the limit of {MAX_SPEC_BYTES} bytes")]
     TooLarge,
     /// Bad syntax, or an unknown, missing or mistyped field.
     #[error("{0}")]
     Syntax(String),
-    /// It breaks a rule of the specification.
+    /// The spec breaks a rule of the CDI specification.
     #[error(transparent)]
     Invalid(#[from] Invalid),
 }

@@ -11,14 +11,14 @@ use crate::Version;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Spec {
-    /// The version that a reader must know.
+    /// The CDI version that a runtime must support.
     pub cdi_version: Version,
     /// `vendor/class`.
     pub kind: String,
     /// Metadata, which never reaches a container.
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
-    /// At least one, with distinct names.
+    /// The devices: at least one, with distinct names.
     pub devices: Vec<Device>,
     /// Applied once to a container that gets any of the devices.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -75,7 +75,7 @@ pub struct Device {
     /// Metadata, which never reaches a container.
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
-    /// At least one edit.
+    /// The edits for a container that gets this device. Must not be empty.
     pub container_edits: ContainerEdits,
 }
 
@@ -117,15 +117,15 @@ pub struct ContainerEdits {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct DeviceNode {
-    /// Where the container sees it.
+    /// The node's path in the container.
     pub path: PathBuf,
-    /// Where the host has it; `path` if absent.
+    /// The node's path on the host. Defaults to `path`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub host_path: Option<PathBuf>,
-    /// Taken from the host's node if absent.
+    /// The node's type. Taken from the host's node if absent.
     #[serde(default, rename = "type", skip_serializing_if = "is_default")]
     pub node_type: Option<NodeType>,
-    /// If 0, both numbers are taken from the host's node.
+    /// The major number. If 0, both numbers are taken from the host's node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub major: i64,
     /// The minor number.
@@ -182,17 +182,17 @@ pub struct Mount {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Hook {
-    /// When it runs.
+    /// The point in the container's life at which the hook runs.
     pub hook_name: HookName,
     /// The program: a host path, except for [`HookName::StartContainer`].
     pub path: PathBuf,
-    /// Starting with `argv[0]`.
+    /// The arguments, starting with `argv[0]`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub args: Vec<String>,
     /// `KEY=VALUE`. If empty, some runtimes pass on the container's environment.
     #[serde(default, skip_serializing_if = "is_default")]
     pub env: Vec<String>,
-    /// In seconds.
+    /// The timeout in seconds.
     #[serde(default, skip_serializing_if = "is_default")]
     pub timeout: Option<u32>,
 }
@@ -240,9 +240,9 @@ pub struct IntelRdt {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NetDevice {
-    /// Its name on the host.
+    /// The interface's name on the host.
     pub host_interface_name: String,
-    /// Its name in the container.
+    /// The interface's name in the container.
     pub name: String,
 }
 

@@ -81,7 +81,7 @@ impl RootTransform {
         }
     }
 
-    /// `target::link` is how hooks are told to make a link, so both halves are paths.
+    /// Hooks take a symlink as the argument `target::link`, so both halves are rewritten.
     fn argument(&self, argument: &str) -> String {
         let halves = argument.splitn(2, "::").map(|half| self.path(Path::new(half)).display().to_string());
         halves.collect::<Vec<_>>().join("::")

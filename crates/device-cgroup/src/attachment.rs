@@ -1,4 +1,4 @@
-//! Our program among those of a cgroup: finding, replacing and detaching it.
+//! Finds, replaces and detaches this crate's program among a cgroup's device programs.
 
 use std::fs::File;
 use std::io;
@@ -6,12 +6,12 @@ use std::io;
 use crate::sys::Program;
 use crate::{Cgroup, Error, Mode, Unavailable};
 
-/// Every release's program has a name that starts so.
+/// Every release names its program with this prefix.
 const NAME_PREFIX: &str = "gpu_dra_";
 const LOAD_ATTEMPTS: usize = 5;
 const LOG_BYTES: usize = 1 << 20;
 
-/// The name carries the mode, so the two change together.
+/// The mode is part of the program's name, so that replacing the program changes both at once.
 fn name_of(mode: Mode) -> &'static str {
     match mode {
         Mode::Audit => "gpu_dra_audit",
@@ -20,29 +20,29 @@ fn name_of(mode: Mode) -> &'static str {
 }
 
 /// An open cgroup.
-pub(crate) struct Site<'a> {
+pub(crate) struct OpenCgroup<'a> {
     cgroup: &'a Cgroup,
     directory: File,
 }
 
-/// A program of ours that was found attached. Its maps live at least as long as this.
+/// An attached program of this crate. Holding this value keeps the program's maps alive.
 pub(crate) struct Attached {
     program: Program,
-    /// `None` for one that only a later release knows.
+    /// `None` if a later release attached the program in a mode that this release does not know.
     pub(crate) mode: Option<Mode>,
     pub(crate) maps: Vec<u32>,
 }
 
-impl<'a> Site<'a> {
+impl<'a> OpenCgroup<'a> {
     pub(crate) fn for_reading(cgroup: &'a Cgroup) -> Result<Self, Error> {
         Ok(Self { cgroup, directory: cgroup.open()? })
     }
 
-    /// Takes turns with other processes, or two might each attach a program with maps of its own.
+    /// Locks the cgroup, so that two processes cannot each attach a program with separate maps.
     pub(crate) fn for_changing(cgroup: &'a Cgroup) -> Result<Self, Error> {
-        let site = Self::for_reading(cgroup)?;
-        site.directory.lock().map_err(Error::of_file("lock", cgroup.path()))?;
-        Ok(site)
+        let opened = Self::for_reading(cgroup)?;
+        opened.directory.lock().map_err(Error::of_file("lock", cgroup.path()))?;
+        Ok(opened)
     }
 
     pub(crate) fn attached(&self) -> Result<Option<Attached>, Error> {
@@ -55,7 +55,7 @@ impl<'a> Site<'a> {
     fn search(&self) -> io::Result<Option<Attached>> {
         'listing: loop {
             for id in Program::attached_to(&self.directory)? {
-                // It was detached just now, and ours may have taken its place.
+                // The program was detached after the listing. Ours may have replaced it, so list again.
                 let Some(program) = Program::open(id)? else { continue 'listing };
                 let (name, maps) = program.describe()?;
                 if name.starts_with(NAME_PREFIX) {
@@ -67,12 +67,13 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// Each access is judged either by `old` or by the new program.
+    /// Attaches a new program, replacing `old` atomically so that no access goes unchecked.
     pub(crate) fn attach(&self, mode: Mode, code: &[[u8; 8]], old: Option<&Attached>) -> Result<(), Error> {
         let (program, path) = (self.load(name_of(mode), code)?, self.cgroup.path());
         program.attach(&self.directory, old.map(|old| &old.program)).map_err(|cause| {
             match cause.raw_os_error() {
-                // Loading took the same privileges, so it is not for lack of those.
+                // Loading needs the same privileges and succeeded, so `EPERM` here means an exclusive
+                // program.
                 Some(libc::EPERM) => Error::Exclusive(path.into()),
                 _ => Error::of_bpf("attach the device program to", path)(cause),
             }
@@ -86,7 +87,7 @@ impl<'a> Site<'a> {
 
     fn load(&self, name: &str, code: &[[u8; 8]]) -> Result<Program, Error> {
         let mut result = Program::load(name, code, None);
-        // A signal makes the verifier give up.
+        // The verifier fails with `EAGAIN` when a signal interrupts it.
         for _ in 1..LOAD_ATTEMPTS {
             if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
                 result = Program::load(name, code, None);

@@ -8,17 +8,17 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, sys};
 
-/// The kernel's name for a cgroup: its inode number. It is the same in every namespace, and is not
-/// used again before a reboot.
+/// A cgroup's ID, which is its inode number. The ID is the same in every namespace, and is not reused before
+/// a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CgroupId(pub u64);
 
-/// The place of a cgroup, which need not exist. It comes from a [`Hierarchy`](crate::Hierarchy).
+/// The path of a cgroup, which need not exist. Get one from a [`Hierarchy`](crate::Hierarchy).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cgroup(pub(crate) PathBuf);
 
 impl Cgroup {
-    /// Its directory.
+    /// The cgroup's directory.
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -34,13 +34,14 @@ impl Cgroup {
         self.0.ancestors().skip(1).take_while(|path| is_cgroup_v2(path)).map(|path| Self(path.into()))
     }
 
-    /// Its ID, or [`Error::NoCgroup`].
+    /// The cgroup's ID, or [`Error::NoCgroup`].
     pub fn id(&self) -> Result<CgroupId, Error> {
-        let metadata = fs::metadata(&self.0).map_err(Error::of_file("look at", &self.0))?;
+        let metadata = fs::metadata(&self.0).map_err(Error::of_file("stat", &self.0))?;
         metadata.is_dir().then(|| CgroupId(metadata.ino())).ok_or_else(|| Error::NoCgroup(self.0.clone()))
     }
 
-    /// Every cgroup below this one. The kernel's listing can skip one whose sibling is removed meanwhile.
+    /// Every cgroup below this one. The kernel's listing can miss a cgroup if a sibling is removed at the
+    /// same time.
     pub fn descendants(&self) -> Result<BTreeMap<CgroupId, Self>, Error> {
         let (mut found, mut unread) = (BTreeMap::new(), self.children()?);
         while let Some((id, cgroup)) = unread.pop() {
@@ -68,7 +69,7 @@ impl Cgroup {
     }
 
     /// Whether any cgroup of this hierarchy has the ID.
-    pub(crate) fn knows(&self, id: CgroupId) -> Result<bool, Error> {
+    pub(crate) fn has_id(&self, id: CgroupId) -> Result<bool, Error> {
         sys::cgroup_exists(&self.open()?, id.0)
             .map_err(Error::of_file("look up a cgroup ID through", &self.0))
     }

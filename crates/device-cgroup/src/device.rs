@@ -17,9 +17,9 @@ pub enum Kind {
 pub struct Device {
     /// Block or character.
     pub kind: Kind,
-    /// The driver's number.
+    /// The major number.
     pub major: u32,
-    /// The device's number in that driver.
+    /// The minor number.
     pub minor: u32,
 }
 

@@ -1,11 +1,11 @@
-//! What can go wrong, with what this machine can never do set apart.
+//! The crate's errors. [`Unavailable`] holds those that are permanent on a host.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_GUARDS};
 
-/// Why there can be no rules here. Trying again does not help.
+/// Why this host cannot enforce device rules. Retrying does not help.
 #[derive(Debug, thiserror::Error)]
 pub enum Unavailable {
     /// The host has cgroup v1 alone.
@@ -22,7 +22,7 @@ pub enum Unavailable {
 /// A failed operation.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// This machine can have no rules.
+    /// This host cannot enforce device rules.
     #[error(transparent)]
     Unavailable(#[from] Unavailable),
     /// The cgroup was removed, or is not there yet.
@@ -39,13 +39,13 @@ pub enum Error {
     /// The policy is too large.
     #[error("{0} guards and exceptions are over the limit of {MAX_GUARDS}; guard whole majors instead")]
     TooManyGuards(usize),
-    /// There is no room, even without the cgroups that are gone.
+    /// The rules map is full, even after pruning deleted cgroups.
     #[error("the device rules are at their limit of {MAX_ENTRIES} entries; end some containers")]
     Full,
     /// Another program was attached without `BPF_F_ALLOW_MULTI`.
     #[error("a device program at or above {0} allows no other beside it; `bpftool cgroup tree` shows which")]
     Exclusive(PathBuf),
-    /// Rules that this release can only remove.
+    /// The rules are in another release's format, so this release can only remove them.
     #[error("the device rules at {0} are in another release's format; remove them, or run that release")]
     UnknownFormat(PathBuf),
     /// The kernel's verifier refused the program.

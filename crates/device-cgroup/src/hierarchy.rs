@@ -11,7 +11,7 @@ use crate::{Cgroup, Error, Unavailable};
 pub struct Hierarchy(Cgroup);
 
 impl Hierarchy {
-    /// Looks where container runtimes do, on a host whose `/` is at `host_root`.
+    /// Finds the mount at the paths that container runtimes use, on a host whose `/` is at `host_root`.
     pub fn find(host_root: impl AsRef<Path>) -> Result<Self, Unavailable> {
         let usual = host_root.as_ref().join("sys/fs/cgroup");
         let mount = [usual.clone(), usual.join("unified")].into_iter().find(|path| is_cgroup_v2(path));
@@ -35,7 +35,8 @@ impl Hierarchy {
             fs::read_to_string(cgroup.path().join("cgroup.procs"))
                 .is_ok_and(|members| members.lines().any(|member| member == pid))
         };
-        // That name starts at the caller's cgroup namespace, which need not be where the mount does.
+        // The path in `/proc` is relative to the caller's cgroup namespace, which may differ from the mount's
+        // root. If the process is not there, search the whole mount.
         match named.filter(has_process) {
             Some(cgroup) => Ok(Some(cgroup)),
             None => Ok(self.0.descendants()?.into_values().chain([self.0.clone()]).find(has_process)),

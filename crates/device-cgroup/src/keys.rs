@@ -1,5 +1,5 @@
-//! The keys of the two maps, which are sets. Every release that shares a node reads them, so a new
-//! layout needs a new map name.
+//! The key layouts of the two BPF maps, which are used as sets. Other releases on the node read the same
+//! maps, so a new layout needs a new map name.
 
 use crate::{CgroupId, Device, Kind};
 
@@ -9,9 +9,9 @@ pub(crate) const VIOLATIONS_MAP: &str = "gpu_dra_opens1";
 pub(crate) const ENTRY_SIZE: usize = 20;
 pub(crate) const VIOLATION_SIZE: usize = 56;
 
-// Offsets. A violation starts with the entry that would have granted it.
+// Byte offsets in a key. A violation's key starts with the key of the grant that was missing.
 pub(crate) const CGROUP: u8 = 0;
-/// A device's [`Kind`], or one of the marks below.
+/// A device's [`Kind`], or [`LEVEL_TAG`] or [`EXEMPT_TAG`].
 pub(crate) const TAG: u8 = 8;
 pub(crate) const MAJOR: u8 = 12;
 pub(crate) const MINOR: u8 = 16;
@@ -19,14 +19,14 @@ pub(crate) const DENIED: u8 = 20;
 pub(crate) const LINEAGE: u8 = 24;
 pub(crate) const LINEAGE_LENGTH: u8 = 4;
 
-pub(crate) const LEVEL_MARK: u32 = 3;
-pub(crate) const EXEMPT_MARK: u32 = 4;
+pub(crate) const LEVEL_TAG: u32 = 3;
+pub(crate) const EXEMPT_TAG: u32 = 4;
 
 /// One fact about a cgroup. Each has its own key, so that writers need no lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Entry {
     Grant(Device),
-    /// It has only what it is granted.
+    /// The cgroup may open only the devices that it is granted.
     Level,
     Exempt,
 }
@@ -35,8 +35,8 @@ impl Entry {
     pub(crate) fn key(self, cgroup: CgroupId) -> [u8; ENTRY_SIZE] {
         let (tag, major, minor) = match self {
             Self::Grant(device) => (device.kind as u32, device.major, device.minor),
-            Self::Level => (LEVEL_MARK, 0, 0),
-            Self::Exempt => (EXEMPT_MARK, 0, 0),
+            Self::Level => (LEVEL_TAG, 0, 0),
+            Self::Exempt => (EXEMPT_TAG, 0, 0),
         };
         let mut key = [0; ENTRY_SIZE];
         let mut put = |offset: u8, bytes: &[u8]| key[offset.into()..][..bytes.len()].copy_from_slice(bytes);
@@ -47,12 +47,12 @@ impl Entry {
         key
     }
 
-    /// `None` for a tag that only a later release knows.
+    /// `None` for a tag that only a later release has_id.
     pub(crate) fn parse(key: &[u8]) -> Option<(CgroupId, Self)> {
         let (major, minor) = (number(key, MAJOR)?, number(key, MINOR)?);
         let entry = match number(key, TAG)? {
-            LEVEL_MARK => Self::Level,
-            EXEMPT_MARK => Self::Exempt,
+            LEVEL_TAG => Self::Level,
+            EXEMPT_TAG => Self::Exempt,
             tag => {
                 let kind = [Kind::Block, Kind::Character].into_iter().find(|kind| *kind as u32 == tag)?;
                 Self::Grant(Device { kind, major, minor })
@@ -67,10 +67,10 @@ impl Entry {
 pub struct Violation {
     /// The cgroup of the process.
     pub cgroup: CgroupId,
-    /// The first four cgroups, at most, on the way there from below the root. A process that is
-    /// denied tends to exit and take its cgroup with it; these still tell whose it was.
+    /// Up to four cgroups on the path from below the root to the process. A denied process often exits, and
+    /// its cgroup is then deleted. These ancestors still identify the pod.
     pub lineage: Vec<CgroupId>,
-    /// What it tried to open.
+    /// The device that the process tried to open.
     pub device: Device,
     /// False in [`Mode::Audit`](crate::Mode::Audit).
     pub denied: bool,

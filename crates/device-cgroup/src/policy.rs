@@ -2,7 +2,7 @@
 
 use crate::{Device, Kind};
 
-/// What holds for a whole root. It is compiled into the program, so it changes in one step.
+/// The settings for all cgroups below a root. They are compiled into the program, so a change is atomic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
     /// What happens to an `open` without a grant.
@@ -11,7 +11,7 @@ pub struct Policy {
     pub guards: Vec<Guard>,
 }
 
-/// Both modes record a [`Violation`](crate::Violation).
+/// What happens to an `open` without a grant. Both modes record a [`Violation`](crate::Violation).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     /// The `open` goes ahead.
@@ -25,11 +25,11 @@ pub enum Mode {
 pub enum Guard {
     /// One device.
     Device(Device),
-    /// A driver's devices, those that appear later included.
+    /// Every device with this major number, including devices that appear later.
     Major {
         /// Block or character.
         kind: Kind,
-        /// The driver's number.
+        /// The major number.
         major: u32,
         /// Minors that this guard leaves out.
         except: Vec<u32>,

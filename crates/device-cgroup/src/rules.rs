@@ -1,10 +1,10 @@
-//! The rules at one root: installing them, and what each cgroup is granted.
+//! Installs the rules at a root cgroup, and grants devices to the cgroups below it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Component;
 
-use crate::attachment::{Attached, Site};
+use crate::attachment::{Attached, OpenCgroup};
 use crate::keys::{ENTRIES_MAP, ENTRY_SIZE, Entry, VIOLATION_SIZE, VIOLATIONS_MAP};
 use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_VIOLATIONS};
 use crate::program::{self, Maps};
@@ -13,8 +13,8 @@ use crate::{Cgroup, CgroupId, Device, Error, Mode, Policy, Violation};
 
 /// A handle on the rules in the kernel. Dropping it changes nothing.
 ///
-/// Any number of processes may use the rules at once. A handle stays good when the policy changes, and
-/// has no effect after [`Rules::remove`].
+/// Any number of processes may use the rules at once. A handle stays valid when the policy changes, and has
+/// no effect after [`Rules::remove`].
 #[derive(Debug)]
 pub struct Rules {
     root: Cgroup,
@@ -23,24 +23,24 @@ pub struct Rules {
     violations: Set<VIOLATION_SIZE>,
 }
 
-/// What the rules say of one cgroup.
+/// The grants and the exemption of one cgroup.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Level {
-    /// Where it is, or `None` if it is not among the root's [descendants](Cgroup::descendants).
+    /// The cgroup, or `None` if it is not among the root's [descendants](Cgroup::descendants).
     pub cgroup: Option<Cgroup>,
-    /// What it was granted.
+    /// The devices that the cgroup was granted.
     pub devices: BTreeSet<Device>,
-    /// Whether it is exempt.
+    /// Whether the cgroup is exempt.
     pub exempt: bool,
 }
 
 impl Rules {
-    /// Puts `policy` in force below `root`. If rules are there, from any process or release, it takes
-    /// their policy's place in one step, and their grants, exemptions and violations stay. On an
-    /// error nothing has changed.
+    /// Applies `policy` below `root`. If any process or release has installed rules there, their policy is
+    /// replaced atomically, and their grants, exemptions and violations are kept. After an error, nothing has
+    /// changed.
     pub fn install(root: &Cgroup, policy: &Policy) -> Result<Self, Error> {
-        let site = Site::for_changing(root)?;
-        let old = site.attached()?;
+        let opened = OpenCgroup::for_changing(root)?;
+        let old = opened.attached()?;
         let rules = match &old {
             Some(old) => Self::open(root, policy.mode, old)?,
             None => {
@@ -48,13 +48,13 @@ impl Rules {
             }
         };
         let maps = Maps { entries: rules.entries.descriptor(), violations: rules.violations.descriptor() };
-        site.attach(policy.mode, &program::compile(policy, root.id()?, maps)?, old.as_ref())?;
+        opened.attach(policy.mode, &program::compile(policy, root.id()?, maps)?, old.as_ref())?;
         Ok(rules)
     }
 
     /// The rules that were installed at `root`.
     pub fn find(root: &Cgroup) -> Result<Option<Self>, Error> {
-        let Some(attached) = Site::for_reading(root)?.attached()? else { return Ok(None) };
+        let Some(attached) = OpenCgroup::for_reading(root)?.attached()? else { return Ok(None) };
         let mode = attached.mode.ok_or_else(|| Error::UnknownFormat(root.path().into()))?;
         Self::open(root, mode, &attached).map(Some)
     }
@@ -66,8 +66,8 @@ impl Rules {
 
     /// Removes any release's rules from `root`, with all their grants. Returns whether there were any.
     pub fn remove(root: &Cgroup) -> Result<bool, Error> {
-        let site = Site::for_changing(root)?;
-        Ok(site.attached()?.map(|attached| site.detach(&attached)).transpose()?.is_some())
+        let opened = OpenCgroup::for_changing(root)?;
+        Ok(opened.attached()?.map(|attached| opened.detach(&attached)).transpose()?.is_some())
     }
 
     /// Where the rules are attached.
@@ -80,36 +80,40 @@ impl Rules {
         self.mode
     }
 
-    /// Adds to what `cgroup` is granted. From now on it is a level, even with no device, and so it
-    /// and those below it have nothing else. After an error, some of the devices may be granted.
+    /// Grants more devices to `cgroup`. This makes the cgroup a level, even if `devices` is empty: it and its
+    /// descendants can open no guarded device that it was not granted. After an error, some of the devices
+    /// may be granted.
     pub fn grant(&self, cgroup: &Cgroup, devices: &[Device]) -> Result<(), Error> {
-        let id = self.reach(cgroup)?;
-        // The mark comes last, so an inherited device that is granted here is not denied in between.
+        let id = self.id_in_reach(cgroup)?;
+        // Insert the level entry last. Otherwise a device that is both inherited and granted here would be
+        // denied for a moment.
         let mut entries = devices.iter().copied().map(Entry::Grant).chain([Entry::Level]);
         entries.try_for_each(|entry| self.insert(id, entry))
     }
 
-    /// Takes grants back. The cgroup stays a level, and what it has open stays open.
+    /// Revokes grants. The cgroup stays a level, and open descriptors keep working.
     pub fn revoke(&self, cgroup: &Cgroup, devices: &[Device]) -> Result<(), Error> {
-        let id = self.reach(cgroup)?;
+        let id = self.id_in_reach(cgroup)?;
         devices.iter().try_for_each(|device| self.delete(&Entry::Grant(*device).key(id)))
     }
 
-    /// Lets `cgroup` and all below it open whatever no level above it withholds, or ends that.
+    /// Sets or clears an exemption. An exempt cgroup and its descendants may open every device that the
+    /// levels above it allow.
     pub fn set_exempt(&self, cgroup: &Cgroup, exempt: bool) -> Result<(), Error> {
-        let id = self.reach(cgroup)?;
+        let id = self.id_in_reach(cgroup)?;
         if exempt { self.insert(id, Entry::Exempt) } else { self.delete(&Entry::Exempt.key(id)) }
     }
 
-    /// Every level and exemption, whoever made it.
+    /// Every level and exemption, including those that other processes made.
     pub fn levels(&self) -> Result<BTreeMap<CgroupId, Level>, Error> {
         let keys = self.entries.keys().map_err(self.failed_to("list the grants of"))?;
-        // Second, so that it has the cgroup of even the newest grant.
-        let mut living = self.root.descendants()?;
+        // List the cgroups after the keys, so that the listing includes the cgroup of the newest grant.
+        let mut existing = self.root.descendants()?;
         let mut levels = BTreeMap::new();
         for (id, entry) in keys.iter().filter_map(|key| Entry::parse(key)) {
-            let level =
-                levels.entry(id).or_insert_with(|| Level { cgroup: living.remove(&id), ..Level::default() });
+            let level = levels
+                .entry(id)
+                .or_insert_with(|| Level { cgroup: existing.remove(&id), ..Level::default() });
             match entry {
                 Entry::Grant(device) => level.devices.extend([device]),
                 Entry::Exempt => level.exempt = true,
@@ -119,13 +123,13 @@ impl Rules {
         Ok(levels)
     }
 
-    /// Forgets the cgroups that are gone, and returns what they had. That only frees room, since a new
-    /// cgroup of the same name has a new ID. It also happens by itself when room runs out.
+    /// Removes the entries of deleted cgroups, and returns them. This only frees room, because a new cgroup
+    /// of the same name has a new ID. Pruning also happens automatically when the map is full.
     pub fn prune(&self) -> Result<BTreeMap<CgroupId, Level>, Error> {
         let mut gone = BTreeMap::new();
         for (id, level) in self.levels()? {
-            // A listing can miss a cgroup, and a job would then lose its devices.
-            if level.cgroup.is_some() || self.root.knows(id)? {
+            // A directory listing can miss a live cgroup, so ask the kernel by ID before removing its grants.
+            if level.cgroup.is_some() || self.root.has_id(id)? {
                 continue;
             }
             let grants = level.devices.iter().copied().map(Entry::Grant);
@@ -135,7 +139,7 @@ impl Rules {
         Ok(gone)
     }
 
-    /// Takes the violations since the last drain. Each goes to only one caller.
+    /// Removes and returns the violations since the last drain. Each violation goes to only one caller.
     pub fn drain_violations(&self) -> Result<Vec<Violation>, Error> {
         let drain = || -> io::Result<_> {
             let mut drained = Vec::new();
@@ -167,8 +171,8 @@ impl Rules {
         Ok(Self { root: root.clone(), mode, entries, violations })
     }
 
-    /// The ID of a cgroup that the program looks at.
-    fn reach(&self, cgroup: &Cgroup) -> Result<CgroupId, Error> {
+    /// The cgroup's ID, or [`Error::OutOfReach`] if the program never checks that cgroup.
+    fn id_in_reach(&self, cgroup: &Cgroup) -> Result<CgroupId, Error> {
         let is_in_reach = cgroup.path().strip_prefix(self.root.path()).is_ok_and(|way| {
             way.components().all(|step| matches!(step, Component::Normal(_)))
                 && (1..=MAX_DEPTH.into()).contains(&way.components().count())

@@ -1,4 +1,4 @@
-//! What an ELF file says about itself, from a few small reads. Driver libraries reach 100 MB.
+//! Reads an ELF file's metadata with a few small reads, because driver libraries reach 100 MB.
 
 use std::io::{self, Read, Seek, SeekFrom};
 
@@ -19,16 +19,16 @@ const MAX_NOTE_REGIONS: usize = 32;
 /// Why a file is not a usable ELF file.
 #[derive(Debug, thiserror::Error)]
 pub enum ElfError {
-    /// It is something else, such as a script.
+    /// The file has no ELF header, as with a script.
     #[error("not an ELF file")]
     NotElf,
-    /// It ends early, as while an installer is still writing it.
+    /// The file ends early, for example while an installer is still writing it.
     #[error("truncated ELF file")]
     Truncated,
-    /// Its headers make no sense.
+    /// The file's headers are inconsistent.
     #[error("malformed ELF file: {0}")]
     Malformed(String),
-    /// It could not be read.
+    /// The file could not be read.
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -45,7 +45,7 @@ impl From<goblin::error::Error> for ElfError {
 pub enum Machine {
     /// 64-bit x86.
     X86_64,
-    /// 32-bit x86, which runs beside it.
+    /// 32-bit x86, whose programs also run on 64-bit x86.
     I386,
     /// 64-bit Arm.
     Aarch64,
@@ -60,7 +60,7 @@ impl Machine {
         (self == Self::X86_64).then_some(Self::I386)
     }
 
-    /// Its name in Debian's library directories.
+    /// The architecture's name in Debian's library directories.
     pub fn triplet(self) -> &'static str {
         match self {
             Self::X86_64 => "x86_64-linux-gnu",
@@ -69,7 +69,7 @@ impl Machine {
         }
     }
 
-    /// The path at which its programs expect glibc's loader.
+    /// The path at which this architecture's programs expect glibc's loader.
     pub fn loader(self) -> &'static str {
         match self {
             Self::X86_64 => "/lib64/ld-linux-x86-64.so.2",
@@ -78,7 +78,7 @@ impl Machine {
         }
     }
 
-    /// The volume's directory for its libraries.
+    /// The volume's directory for this architecture's libraries.
     pub fn volume_directory(self) -> &'static str {
         if self == Self::I386 { "lib" } else { "lib64" }
     }
@@ -100,20 +100,20 @@ pub struct Note {
 pub struct Interpreter {
     /// Its path.
     pub path: String,
-    /// Where that text starts in the file.
+    /// The offset of the path in the file.
     pub offset: u64,
 }
 
-/// The facts of one ELF file.
+/// The metadata of one ELF file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Elf {
     /// `None` for any other architecture, class or byte order.
     pub machine: Option<Machine>,
     /// `None` for a library or a static program.
     pub interpreter: Option<Interpreter>,
-    /// The name by which programs ask for it.
+    /// The SONAME, by which programs ask for the library.
     pub soname: Option<String>,
-    /// The libraries that it is linked to.
+    /// The libraries that the file is linked to (`DT_NEEDED`).
     pub needed: Vec<String>,
     /// Its RUNPATH, or else its RPATH, with colons between the directories.
     pub run_path: String,
@@ -172,7 +172,7 @@ impl Elf {
             return Ok(());
         };
         let table = file.read(segment.p_offset, segment.p_filesz)?;
-        // goblin expects the whole file, and gets this segment alone.
+        // goblin expects the whole file but gets only this segment, so the segment's offset becomes 0.
         segment.p_offset = 0;
         let Some(dynamic) = Dynamic::parse(&table, &segments, ctx)? else { return Ok(()) };
 
@@ -200,8 +200,8 @@ fn machine_of(header: &Header, ctx: Ctx) -> Option<Machine> {
     }
 }
 
-/// Not every note is in a segment, and sections may be stripped. A loader needs neither, so damage
-/// here costs only the notes.
+/// Reads notes from both sections and segments: not every note is in a segment, and sections may be stripped.
+/// A loader needs no notes, so damaged ones are skipped without an error.
 fn read_notes<F: Read + Seek>(
     file: &mut Ranges<F>,
     header: &Header,

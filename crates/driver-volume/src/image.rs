@@ -13,13 +13,13 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 /// Why text is not an image config.
 #[derive(Debug, thiserror::Error)]
 pub enum ImageError {
-    /// It is over [`MAX_IMAGE_CONFIG_BYTES`].
+    /// The text is over [`MAX_IMAGE_CONFIG_BYTES`].
     #[error("over the limit of {MAX_IMAGE_CONFIG_BYTES} bytes for an image config")]
     TooLarge,
-    /// It is not JSON.
+    /// The text is not JSON.
     #[error("not JSON in UTF-8: {0}")]
     Syntax(#[from] serde_json::Error),
-    /// It is JSON of another shape.
+    /// The text is JSON, but not one image's config.
     #[error("{0}; give one image's config, as from `docker inspect IMAGE` or `skopeo inspect --config`")]
     Shape(&'static str),
 }

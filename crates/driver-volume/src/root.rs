@@ -16,14 +16,14 @@ const MAX_DIRECTORY_ENTRIES: usize = 100_000;
 
 /// A directory that stands for `/`: absolute links and `..` resolve inside it.
 ///
-/// This is `openat2` with `RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS`, done one descriptor at a time.
-/// That also works before Linux 5.6 (RHEL 8), and tells where the links led.
+/// This matches `openat2` with `RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS`, but resolves one component at a
+/// time. That works before Linux 5.6 (RHEL 8), and also yields the resolved path.
 #[derive(Debug)]
 pub struct Root {
     directory: OwnedFd,
 }
 
-/// What a path led to. It is held by descriptor, so it stays the same thing if the tree changes.
+/// A resolved file or directory. It is held by descriptor, so later changes to the tree cannot redirect it.
 #[derive(Debug)]
 pub struct Entry {
     handle: OwnedFd,
@@ -43,7 +43,7 @@ impl Root {
         self.resolve_or(path, |_, _| Err(Errno::NOENT.into()))
     }
 
-    /// As [`resolve`](Self::resolve), but `create` may make each name that a directory lacks.
+    /// Like [`resolve`](Self::resolve), but calls `create` for each missing component.
     pub fn resolve_or(
         &self,
         path: impl AsRef<Path>,
@@ -116,7 +116,8 @@ impl Entry {
         format!("/proc/self/fd/{}", self.handle.as_raw_fd()).into()
     }
 
-    /// Opens a regular file. Anything else is refused unopened: a FIFO blocks, and a device acts.
+    /// Opens a regular file. Other types are refused without opening: a FIFO would block, and opening a
+    /// device has side effects.
     pub fn open(&self) -> io::Result<File> {
         if self.file_type != FileType::RegularFile {
             return Err(io::Error::new(ErrorKind::InvalidInput, "not a regular file"));

@@ -21,19 +21,19 @@ impl From<Metadata> for Identity {
     }
 }
 
-/// How some paths looked at one time. Checking costs one `stat` for each.
+/// A snapshot of some paths' metadata. Checking it costs one `stat` per path.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stamp {
     paths: BTreeMap<PathBuf, Option<Identity>>,
 }
 
 impl Stamp {
-    /// Notes how `path` looks now, or that it is absent, unless it is noted already.
+    /// Records the current metadata of `path`, or its absence, unless the path is already recorded.
     pub fn add(&mut self, path: impl Into<PathBuf>) {
         self.paths.entry(path.into()).or_insert_with_key(|path| identity(path));
     }
 
-    /// Whether every path still looks the same.
+    /// Whether every recorded path is unchanged.
     pub fn is_current(&self) -> bool {
         self.paths.iter().all(|(path, before)| identity(path) == *before)
     }

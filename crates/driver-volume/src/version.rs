@@ -5,7 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// Two or three numbers. The text is kept as it is, since file names have its leading zeros.
+/// A driver version of two or three numbers. The original text is kept, because file names include its
+/// leading zeros.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct DriverVersion {

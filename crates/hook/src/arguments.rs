@@ -1,5 +1,5 @@
-//! The command line. A spec may be older or newer than the hook that it names, so no argument ever
-//! changes its meaning, and an unknown one is only a warning.
+//! The hook's command line. A CDI spec may come from an older or newer release than the hook, so no argument
+//! ever changes its meaning, and an unknown argument is only a warning.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -53,7 +53,7 @@ pub struct Setup {
     /// If true, this is a `createRuntime` hook, and the runtime mounts the volume at [`Setup::staged_volume`].
     /// Otherwise it is a `createContainer` hook, and the volume is at [`driver_volume::MOUNT_POINT`].
     pub is_staged: bool,
-    /// Where the container gets further files of the host. The runtime mounts each at [`Setup::staged_file`].
+    /// The container paths of further host files. The runtime mounts each file at [`Setup::staged_file`].
     pub binds: Vec<String>,
     /// Whether the GPUs can run CUDA's forward-compatibility libraries.
     pub allow_compat: bool,
@@ -101,8 +101,8 @@ impl Setup {
     }
 }
 
-/// Puts an MPS daemon's pipes and shared memory where CUDA looks for them. For a `createRuntime` hook.
-/// It does nothing in a container that has neither staged.
+/// Mounts an MPS daemon's pipes and shared memory where CUDA expects them. Runs as a `createRuntime` hook,
+/// and does nothing if the runtime has staged no daemon's directories.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mps;
 
@@ -121,16 +121,16 @@ impl Mps {
     }
 }
 
-/// Adds to what the container may open under [`device_cgroup::Rules`], if there are any. For a
-/// `createRuntime` hook, of which a container may have many.
+/// Grants devices to the container's cgroup, if [`device_cgroup::Rules`] are installed. Runs as a
+/// `createRuntime` hook. A container may have several of these hooks, and their grants add up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grant {
-    /// Those that no guard covers do no harm.
+    /// The devices to grant. Granting an unguarded device has no effect.
     pub devices: Vec<Device>,
 }
 
 impl Grant {
-    /// Whether a hook with these arguments is one.
+    /// Whether `arguments`, from `argv[0]` on, invoke this command.
     pub fn is_in(arguments: &[String]) -> bool {
         arguments.get(1).is_some_and(|command| command == "grant")
     }
@@ -155,7 +155,7 @@ impl Grant {
     }
 }
 
-/// Fails the start of a container whose device is unfit. For a `createRuntime` hook.
+/// Fails the start of a container whose device is unhealthy. Runs as a `createRuntime` hook.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refuse {
     /// What the user is told.
@@ -163,7 +163,7 @@ pub struct Refuse {
 }
 
 impl Refuse {
-    /// Whether a hook with these arguments is one.
+    /// Whether `arguments`, from `argv[0]` on, invoke this command.
     pub fn is_in(arguments: &[String]) -> bool {
         arguments.get(1).is_some_and(|command| command == "refuse")
     }

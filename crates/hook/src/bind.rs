@@ -1,4 +1,4 @@
-//! Mounts something that is staged at the path where programs expect it, and hides no mount of the pod.
+//! Mounts a staged file or directory at its final path, without hiding any of the pod's own mounts.
 
 use std::ffi::OsStr;
 use std::io;
@@ -12,7 +12,8 @@ use rustix::mount::{MountFlags, mount_bind, mount_move, mount_remount};
 use crate::oci::Mount;
 use crate::rootfs::{Rootfs, is_same, mount_of};
 
-/// `may_cover` tells a mount that the engine has made at `place` by itself from one that the pod asked for.
+/// Bind-mounts `staged` at `place`. An existing mount there is covered only if `may_cover` accepts it, as for
+/// a default mount of the engine.
 pub(crate) fn bind(
     rootfs: &Rootfs,
     staged: &Entry,
@@ -35,7 +36,7 @@ pub(crate) fn bind(
 
     let mut below = Vec::new();
     for mounted in rootfs.mounts().iter().filter(|mounted| mounted.id != covered) {
-        // One that is deeper still moves with the mount that it is on.
+        // Move only direct submounts. Deeper mounts move with their parent.
         if mounted.top.path().starts_with(target.path())
             && mount_of(parent(rootfs, &mounted.top)?.as_fd())? == covered
         {
@@ -53,7 +54,8 @@ pub(crate) fn bind(
     Ok(())
 }
 
-/// crun does this only after the hook, which would leave the hook's copies of the mount writable.
+/// Makes a mount read-only. crun does so only after the hook, which would leave the hook's bind mounts
+/// writable.
 pub(crate) fn make_read_only(top: &Entry) -> io::Result<()> {
     let now = rustix::fs::statvfs(top.descriptor_path())?.f_flag;
     if now.contains(StatVfsMountFlags::RDONLY) {
@@ -64,10 +66,11 @@ pub(crate) fn make_read_only(top: &Entry) -> io::Result<()> {
     Ok(mount_remount(top.descriptor_path(), flags, "")?)
 }
 
-/// Makes an empty directory or file to mount `source` on, as a runtime does, also in a writable volume.
+/// Creates an empty directory or file to mount `source` on. Like a runtime, this also creates it in a
+/// writable volume.
 fn mount_point(rootfs: &Rootfs, path: &Path, source: &Entry) -> io::Result<Entry> {
     let make = |directory: BorrowedFd<'_>, name: &OsStr, is_directory: bool| {
-        // crun has yet to make such a mount read-only.
+        // crun makes a mount read-only only after the hook, so check the configured option.
         if rootfs.mount_with(directory).is_some_and(|mount| mount.has_option("ro")) {
             return Err(io::Error::other("the pod mounts a read-only volume above it"));
         }
@@ -85,7 +88,8 @@ fn parent(rootfs: &Rootfs, entry: &Entry) -> io::Result<Entry> {
     rootfs.root.resolve(entry.path().parent().unwrap_or(entry.path()))
 }
 
-/// As a mount point is that an earlier container of the pod has left in a volume.
+/// Whether the file or directory is empty, like a mount point that an earlier container of the pod left in a
+/// volume.
 fn is_empty(entry: &Entry) -> io::Result<bool> {
     let found = entry.descriptor_path().metadata()?;
     Ok(if found.is_dir() { entry.list()?.is_empty() } else { found.is_file() && found.len() == 0 })

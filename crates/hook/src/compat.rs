@@ -1,4 +1,4 @@
-//! The host's `libcuda`, or the newer one that an image carries for older drivers.
+//! Chooses between the host's `libcuda` and the image's CUDA forward-compatibility ("compat") libraries.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,7 +11,7 @@ use crate::rootfs::Rootfs;
 use crate::search_path::{COMPAT_DIRECTORIES, SearchPath};
 use crate::volume::Volume;
 
-/// NVIDIA's package has about a dozen.
+/// The most compat libraries that are read. NVIDIA's package has about a dozen.
 const MAX_LIBRARIES: usize = 64;
 
 /// Which `libcuda` a container gets, and why.
@@ -26,7 +26,7 @@ pub(crate) struct Choice {
 impl Choice {
     pub(crate) fn make(rootfs: &Rootfs, volume: &Volume, search: &SearchPath, allow_compat: bool) -> Self {
         let host = &volume.manifest.driver_version;
-        // An image that names another directory, as conda's cuda-compat does, means that one first.
+        // Prefer a compat directory on the image's search path, such as that of conda's cuda-compat.
         let named =
             search.before_cache().filter_map(|path| path.to_str()).filter(|path| path.contains("compat"));
         let mut refusal = None;
@@ -62,7 +62,7 @@ impl fmt::Display for Choice {
 
 type Compat = (DriverVersion, BTreeMap<String, String>);
 
-/// `None` unless the directory has exactly one `libcuda`. The error says why that one can't be used.
+/// `None` unless the directory has exactly one `libcuda`. The error says why that library cannot be used.
 fn find_compat(
     rootfs: &Rootfs,
     volume: &Volume,
@@ -73,7 +73,8 @@ fn find_compat(
     let mut names = rootfs.root.resolve(directory).and_then(|directory| directory.list()).ok()?;
     names.retain(|name| name.starts_with("lib") && name.contains(".so"));
     names.truncate(4 * MAX_LIBRARIES);
-    // Docker and Podman keep a root across restarts, with the links to the volume that an earlier run made.
+    // Docker and Podman reuse the root filesystem across restarts, so skip the links that an earlier run made
+    // into the volume.
     names.retain(|name| rootfs.root.resolve(path(name)).is_ok_and(|file| !volume.holds(rootfs, &file)));
     let is_versioned_cuda =
         |name: &&String| name.strip_prefix("libcuda.so.").is_some_and(|rest| rest.contains('.'));
@@ -83,7 +84,7 @@ fn find_compat(
         let file = rootfs.root.resolve(path(name)).and_then(|entry| entry.open()).ok()?;
         Elf::read(file).ok().filter(|elf| elf.machine == Some(volume.manifest.machine))
     };
-    let judge = || {
+    let check = || {
         if !allow_compat {
             return Err("only data-centre GPUs and some professional RTX cards can run the image's".into());
         }
@@ -95,7 +96,7 @@ fn find_compat(
         let mut libraries: BTreeMap<_, _> =
             ["libcuda.so", "libcuda.so.1"].map(|name| (name.into(), path(cuda))).into();
         for (file, elf) in names.iter().take(MAX_LIBRARIES).filter_map(|file| Some((file, read(file)?))) {
-            // A SONAME is the image's text, and becomes a file name.
+            // The image controls the SONAME, which becomes a file name here, so validate it.
             let soname = elf.soname.filter(|soname| soname.starts_with("lib") && !soname.contains('/'));
             for name in soname.into_iter().chain([file.clone()]) {
                 libraries.entry(name).or_insert_with(|| path(file));
@@ -103,10 +104,11 @@ fn find_compat(
         }
         Ok((version, libraries))
     };
-    Some(judge())
+    Some(check())
 }
 
-/// A pod may mount the host's own libraries ahead of the cache, as on GKE, and the hook changes no mount.
+/// Fails if the pod mounts a `libcuda` that the loader would find first, as on GKE. The hook never changes a
+/// pod's mount.
 fn check_mounts(rootfs: &Rootfs, volume: &Volume, search: &SearchPath, compat: &str) -> Result<(), String> {
     let compat = rootfs.root.resolve(compat).map_err(|error| error.to_string())?;
     let is_mounted_by_pod = |file: &Entry| {

@@ -1,4 +1,5 @@
-//! The image's glibc loaders. The driver's libraries need one, and not every one reads `/etc/ld.so.cache`.
+//! Finds the image's glibc loaders. The driver's libraries need glibc, and not every loader reads
+//! `/etc/ld.so.cache`.
 
 use std::path::{Path, PathBuf};
 
@@ -14,10 +15,10 @@ const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
 const MAX_IN_A_STORE: usize = 32;
 
 pub(crate) struct Loader {
-    /// Its own directory, in which it looks last.
+    /// The loader's own directory, which it searches last.
     pub(crate) directory: PathBuf,
     pub(crate) reads_cache: bool,
-    /// Otherwise it only lies in a store that the pod has mounted.
+    /// False if the loader was only found in a Nix or Guix store that the pod mounts.
     pub(crate) is_used: bool,
 }
 
@@ -27,7 +28,7 @@ impl Loader {
     }
 }
 
-/// None in a musl image or a static one.
+/// The image's glibc loaders. Empty for a musl image or a static one.
 pub(crate) fn loaders(rootfs: &Rootfs, machine: Machine, search: &SearchPath) -> Vec<Loader> {
     let usual = Path::new(machine.loader());
     let name = usual.file_name().unwrap_or_default();
@@ -57,7 +58,8 @@ pub(crate) fn loaders(rootfs: &Rootfs, machine: Machine, search: &SearchPath) ->
     loaders
 }
 
-/// The path is compiled in. Nix's has the same end, below a prefix.
+/// Whether the loader's binary contains the path `/etc/ld.so.cache`. Nix's loader has that path only below a
+/// prefix.
 fn names_the_cache(loader: &[u8]) -> bool {
     let mut prefixes = loader.split(|byte| *byte == 0).filter_map(|text| text.strip_suffix(CACHE));
     prefixes.any(|prefix| prefix.last().is_none_or(|byte| !byte.is_ascii_graphic()))

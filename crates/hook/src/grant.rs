@@ -1,4 +1,4 @@
-//! Grants a new container its devices, before its first instruction and with no help from the plugin.
+//! Grants a new container its devices before its process starts. The plugin need not be running.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use crate::oci::State;
 use crate::report::Reporter;
 use crate::warnings::Warnings;
 
-/// Fails where the container would start and find its devices denied, so that it is tried again.
+/// Fails if the container would start with its devices denied, so that the kubelet retries the start.
 pub(crate) fn run(grant: &Grant, reporter: &mut Reporter, warnings: &mut Warnings) -> Result<(), Error> {
     let state = State::read(io::stdin().lock())?;
     let granted = grant_to(state.pid()?, grant, warnings);
@@ -24,7 +24,7 @@ fn grant_to(pid: u32, grant: &Grant, warnings: &mut Warnings) -> Result<(), Erro
             Err(error) if rules.mode() == Mode::Audit => error,
             result => return Ok(result?),
         },
-        // Then the plugin could install no rules either.
+        // On such a host the plugin cannot install rules either, so nothing is denied.
         Err(error @ device_cgroup::Error::Unavailable(_)) => error,
         Err(error) => return Err(error.into()),
     };
@@ -32,8 +32,8 @@ fn grant_to(pid: u32, grant: &Grant, warnings: &mut Warnings) -> Result<(), Erro
     Ok(())
 }
 
-/// The runtime has put the process where all of the container will be, or above that. Asking where
-/// it is works for any naming of cgroups, and for a runtime that adds a cgroup of its own.
+/// Finds the cgroup of the container's first process, which is at or above all of the container's cgroups.
+/// Going by the PID works for any cgroup naming scheme, and for a runtime that adds a nested cgroup.
 fn find_rules(pid: u32) -> Result<Option<(Rules, Cgroup)>, device_cgroup::Error> {
     let Ok(hierarchy) = Hierarchy::find("/") else { return Ok(None) };
     let Some(cgroup) = hierarchy.cgroup_of(pid)? else { return Ok(None) };

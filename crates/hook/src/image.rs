@@ -1,4 +1,5 @@
-//! The steps without which CUDA can't load: each loader must find the chosen libraries, and no others.
+//! The steps that CUDA needs in order to load: each loader must find the chosen libraries, and no other
+//! version.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +14,7 @@ use crate::search_path::{NIX_DRIVER_DIRECTORY, SearchPath};
 use crate::volume::Volume;
 use crate::warnings::Warnings;
 
-/// Of the directories in `LD_LIBRARY_PATH`, to link the libraries into.
+/// How many `LD_LIBRARY_PATH` directories are tried as a place for the libraries' links.
 const MAX_TRIED: usize = 16;
 
 pub(crate) struct Image<'a> {
@@ -24,7 +25,8 @@ pub(crate) struct Image<'a> {
 }
 
 impl Image<'_> {
-    /// Has each loader find the chosen libraries, and no others. The error says why one would not.
+    /// Makes each loader find the chosen libraries, and no other version. The error says why a loader would
+    /// not.
     pub(crate) fn serve(&self, loaders: &[Loader], warnings: &mut Warnings) -> Result<(), String> {
         let mut cached_elsewhere = Vec::new();
         let cached = loader::update_cache(self.rootfs, self.libraries, &mut cached_elsewhere);
@@ -51,7 +53,7 @@ impl Image<'_> {
         }))
     }
 
-    /// For the loaders that the cache does not serve.
+    /// Links the libraries into directories that loaders search without `ld.so.cache`.
     fn link_libraries(
         &self,
         loaders: &[Loader],
@@ -68,7 +70,8 @@ impl Image<'_> {
         let system = PathBuf::from(links::system_library_directory(rootfs, volume));
         let is_in_system = needs_links && link(&system);
 
-        // An image that names one of these was made for the container toolkit, which mounts the driver there.
+        // An image with one of these on `LD_LIBRARY_PATH` was built for the container toolkit, which mounts
+        // the driver there.
         let toolkit = ["/usr/lib64".into(), Path::new("/usr/lib").join(volume.manifest.machine.triplet())];
         let has_volume = |directory: &PathBuf| {
             let is_its_path = directory.starts_with(MOUNT_POINT) || directory.starts_with(&volume.path);
@@ -92,7 +95,8 @@ impl Image<'_> {
             Err(_) if !needs_links => false,
             _ => warnings.note(format_args!("link {NIX_DRIVER_DIRECTORY}"), for_nix),
         };
-        // Nix gives that RUNPATH to whatever uses CUDA, which the first program need not be.
+        // Nix puts this directory in the RUNPATH of every CUDA program, but the container's first program may
+        // not be one.
         let is_searched = search.before_cache().any(|directory| directory == Path::new(NIX_DRIVER_DIRECTORY));
         let is_served = |loader: &Loader| is_for_nix && (is_searched || loader.is_in_a_store());
         match unserved.iter().find(|loader| loader.is_used && !is_served(loader)) {

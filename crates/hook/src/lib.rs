@@ -2,9 +2,9 @@
 //! a container to its MPS daemon, [`Grant`] lets it open its devices under enforcement, and [`Refuse`] keeps
 //! it off an unhealthy device.
 //!
-//! The hook runs as root before `pivot_root`, on files that the image's author chose. So it runs and
-//! loads nothing, reads no variable, and reaches the image only through [`driver_volume::Root`].
-//! It skips a step that the image makes impossible, unless CUDA could not load without that step.
+//! The hook runs as root before `pivot_root`, on files that the image's author controls. So the hook runs no
+//! program, loads no library, reads no environment variable, and accesses the image only through
+//! [`driver_volume::Root`]. A step that fails is skipped with a warning, unless CUDA cannot load without it.
 
 mod arguments;
 mod bind;

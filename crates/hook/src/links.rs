@@ -1,4 +1,5 @@
-//! Links from the image's usual directories into the volume, for what no cache serves.
+//! Links from the image's standard directories into the volume, for files that are not found through
+//! `ld.so.cache`.
 
 use std::io;
 use std::path::Path;
@@ -9,13 +10,13 @@ use crate::search_path::NIX_DRIVER_DIRECTORY;
 use crate::volume::Volume;
 use crate::warnings::Warnings;
 
-/// A linker reads no cache, and run-time compilers link these.
+/// Run-time compilers link against these libraries, and a linker does not read `ld.so.cache`.
 const FOR_THE_LINKER: [&str; 4] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1"];
 
 /// GBM and VDPAU look for their back ends beside the image's own libraries.
 const BACK_ENDS: [&str; 2] = ["gbm", "vdpau"];
 
-/// Links what is looked for only in the image's own library directory.
+/// Links the files that programs search for only in the image's system library directory.
 pub(crate) fn system_libraries(rootfs: &Rootfs, volume: &Volume, all: &[Library], warnings: &mut Warnings) {
     let system = system_library_directory(rootfs, volume);
     let links = native(volume, all).filter(|(name, _)| FOR_THE_LINKER.contains(name));
@@ -29,7 +30,7 @@ pub(crate) fn system_libraries(rootfs: &Rootfs, volume: &Volume, all: &[Library]
     }
 }
 
-/// For a loader that searches this directory, and reads no cache.
+/// Links every native library into `directory`, for a loader that does not read `ld.so.cache`.
 pub(crate) fn every_library(
     rootfs: &Rootfs,
     volume: &Volume,
@@ -39,7 +40,8 @@ pub(crate) fn every_library(
     link_libraries(rootfs, &rootfs.directory(directory)?, native(volume, all))
 }
 
-/// One link is enough, unless the image has libraries of its own there.
+/// Links Nix's driver directory to the volume. If the image has that directory, links each library into it
+/// instead.
 pub(crate) fn nix_driver_directory(rootfs: &Rootfs, volume: &Volume, all: &[Library]) -> io::Result<()> {
     let path = Path::new(NIX_DRIVER_DIRECTORY);
     match rootfs.root.resolve(path) {
@@ -52,7 +54,8 @@ pub(crate) fn nix_driver_directory(rootfs: &Rootfs, volume: &Volume, all: &[Libr
     }
 }
 
-/// The directory may be the compat one, where a link must not take the place of its own target.
+/// Skips names that already resolve to their target. In the compat directory, such a link would replace its
+/// own target.
 fn link_libraries<'a>(
     rootfs: &Rootfs,
     directory: &Directory,
@@ -71,14 +74,14 @@ fn native<'a>(volume: &'a Volume, all: &'a [Library]) -> impl Iterator<Item = (&
     native.map(|library| (library.name.as_str(), library.path.clone()))
 }
 
-/// Links the programs into one directory that is on the container's `PATH`, which stays as it is.
+/// Links the programs into one directory on the container's `PATH`. The variable is not changed.
 pub(crate) fn programs(rootfs: &Rootfs, volume: &Volume, search_path: &str, warnings: &mut Warnings) {
     let on_path = || search_path.split(':').filter(|directory| directory.starts_with('/')).take(16);
     let usual =
         ["/usr/bin", "/bin", "/usr/local/bin"].into_iter().filter(|usual| on_path().any(|d| d == *usual));
     let mut result = Ok(());
     for directory in usual.chain(on_path()).chain(["/usr/bin"]) {
-        // A program that the pod mounts there stays the one that runs.
+        // A program that the pod mounts there takes precedence.
         let is_mounted = |name: &&str| {
             rootfs
                 .root
@@ -98,7 +101,7 @@ pub(crate) fn programs(rootfs: &Rootfs, volume: &Volume, search_path: &str, warn
     warnings.note("link programs onto the PATH", result);
 }
 
-/// Loader files and firmware, which are looked for at fixed paths.
+/// Links the loader config files and the firmware, which programs expect at fixed paths.
 pub(crate) fn fixed_paths(rootfs: &Rootfs, volume: &Volume, warnings: &mut Warnings) {
     for (place, path_in_volume) in volume.manifest.fixed_paths() {
         let Some((directory, name)) = place.rsplit_once('/') else { continue };

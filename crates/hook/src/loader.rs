@@ -15,7 +15,7 @@ use crate::volume::Volume;
 
 const MAX_CONFIG_BYTES: u64 = 64 << 10;
 const MAX_OTHER_ENTRIES: usize = 1024;
-/// Sorts first, so that its directories win when the image runs `ldconfig`.
+/// This name sorts first, so that the driver's directories take precedence when the image runs `ldconfig`.
 const CONFIG_NAME: &str = "00-gpu-dra.conf";
 
 /// A name that the loader must resolve, and where to.
@@ -25,7 +25,7 @@ pub(crate) struct Library {
     pub(crate) machine: Machine,
 }
 
-/// The volume's libraries, with the image's compat ones in their place where those were chosen.
+/// The volume's libraries. The image's compat libraries, if chosen, replace those of the same name.
 pub(crate) fn libraries(volume: &Volume, choice: &Choice) -> Vec<Library> {
     let native = volume.manifest.machine;
     let mut all: Vec<Library> = (choice.compat_libraries.iter())
@@ -41,14 +41,15 @@ pub(crate) fn libraries(volume: &Volume, choice: &Choice) -> Vec<Library> {
     all
 }
 
-/// Puts the libraries ahead of the image's own entries, which stay as they are. `others` gets the directories
-/// in which those entries have a library of the same name.
+/// Adds the libraries to `ld.so.cache`, ahead of the image's own entries. `others` receives the directories
+/// of the image's entries that have the same names.
 pub(crate) fn update_cache(
     rootfs: &Rootfs,
     libraries: &[Library],
     others: &mut Vec<PathBuf>,
 ) -> io::Result<()> {
-    // A cache that is absent, damaged or no file is no use to the loader either. A huge one may be.
+    // The loader cannot use a missing or damaged cache either, so start a new one. An oversized cache may be
+    // valid, so keep it.
     let bytes = match rootfs.root.read("/etc/ld.so.cache", ld_cache::MAX_BYTES) {
         Err(error) if error.kind() == ErrorKind::FileTooLarge => return Err(error),
         other => other.unwrap_or_default(),
@@ -59,7 +60,8 @@ pub(crate) fn update_cache(
         let path = std::str::from_utf8(entry.path).unwrap_or_default();
         let directory = Path::new(path).parent().filter(|_| names.contains(entry.name));
         others.extend(directory.filter(|_| others.len() < MAX_OTHER_ENTRIES).map(PathBuf::from));
-        // Docker and Podman keep a root across restarts, with the entries of an earlier driver.
+        // Docker and Podman reuse the root filesystem across restarts, so drop the entries of an earlier
+        // driver.
         !(path.starts_with(MOUNT_POINT) || path.starts_with(STAGING)) || rootfs.has(path)
     });
     // In reverse, so that 64-bit entries come first, as tools that read `ldconfig -p` expect.
@@ -69,8 +71,8 @@ pub(crate) fn update_cache(
     rootfs.directory("/etc")?.write("ld.so.cache", &cache.to_bytes())
 }
 
-/// Keeps the driver in the cache when the image runs `ldconfig`. A runtime shows nothing that a
-/// successful hook prints, so the file's comments are also where a user reads what the hook did.
+/// Keeps the driver in the cache when the image runs `ldconfig`. Runtimes hide the output of a successful
+/// hook, so the file's comments also record the choice of `libcuda` and the warnings.
 pub(crate) fn configure_ldconfig(
     rootfs: &Rootfs,
     volume: &Volume,
@@ -96,7 +98,8 @@ pub(crate) fn configure_ldconfig(
     rootfs.directory("/etc")?.write("ld.so.conf", main.as_bytes())
 }
 
-/// musl has no cache. Its one file replaces the default directories, so those are written too.
+/// Adds the volume to musl's path file. That file replaces musl's default directories, so a new file lists
+/// them too.
 pub(crate) fn update_musl_path(rootfs: &Rootfs, volume: &Volume) -> io::Result<()> {
     let loader = format!("ld-musl-{}", volume.manifest.machine.triplet().trim_end_matches("-linux-gnu"));
     if !rootfs.has(format!("/lib/{loader}.so.1")) {

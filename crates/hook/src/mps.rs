@@ -13,12 +13,12 @@ use crate::report::Reporter;
 use crate::warnings::Warnings;
 
 const SHARED_MEMORY: &str = "/dev/shm";
-/// In hexadecimal digits.
+/// The length of a CRI sandbox ID, in hexadecimal digits.
 const SANDBOX_ID_LENGTH: usize = 64;
 
 pub(crate) fn run(reporter: &mut Reporter, warnings: &mut Warnings) -> Result<(), Error> {
     let state = State::read(io::stdin().lock())?;
-    // Without the configuration, the engine's /dev/shm could not be told from a pod's.
+    // The OCI config is required here, to tell the engine's /dev/shm from a pod's volume.
     let (config, (root, _), pid) = (state.config()?, state.container(warnings)?, state.pid()?);
     reporter.add_termination_log(&config.mounts);
     let has_host_ipc = namespaces::other_than_ours(pid, "ipc").map_err(Error::Namespaces)?.is_none();
@@ -26,7 +26,8 @@ pub(crate) fn run(reporter: &mut Reporter, warnings: &mut Warnings) -> Result<()
 
     let daemons =
         rootfs.root.resolve(format!("{STAGING}/mps")).and_then(|all| all.list()).unwrap_or_default();
-    // An image, or an earlier run on the same root, may have left such directories.
+    // Count only real mounts: the image, or an earlier run on the same root filesystem, may have left such
+    // directories.
     let mounted = |daemon: &String| {
         let [pipe, shm] = Mps::staged(daemon).map(|path| rootfs.root.resolve(path).ok());
         pipe.filter(|pipe| !rootfs.is_image(pipe)).zip(shm)
@@ -57,7 +58,8 @@ pub(crate) fn run(reporter: &mut Reporter, warnings: &mut Warnings) -> Result<()
         .map_err(|cause| needs(SHARED_MEMORY, cause))
 }
 
-/// Every container gets a `/dev/shm`: a new one, its sandbox's, or with `hostIPC` the host's.
+/// Whether this is the `/dev/shm` that the engine gives every container: a new tmpfs, the sandbox's, or with
+/// `hostIPC` the host's.
 fn is_the_engines_shm(mount: &Mount, has_host_ipc: bool) -> bool {
     let is_sandbox_id =
         |name: &str| name.len() == SANDBOX_ID_LENGTH && name.bytes().all(|b| b.is_ascii_hexdigit());

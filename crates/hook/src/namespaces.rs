@@ -1,7 +1,7 @@
-//! Moves a `createRuntime` hook into the container.
+//! Moves a `createRuntime` hook into the container's namespaces.
 //!
-//! A `createContainer` hook starts there, but too late and with too few rights: crun before 1.26 has made
-//! the root read-only by then, and in a user namespace the bundle may be out of reach.
+//! A `createContainer` hook already starts there, but too late and with too few privileges. crun before 1.26
+//! has made the root read-only by then, and in a user namespace the bundle may be unreadable.
 
 use std::fs::File;
 use std::io;
@@ -23,7 +23,7 @@ pub(crate) fn enter(pid: u32, root: &Path, config: &Config) -> Result<Rootfs, Er
         let joined = move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount));
         joined.map_err(|cause| Error::Namespaces(cause.into()))?;
     }
-    // First, since the container's root user may be unable to reach that path.
+    // Open the root before changing user, because the container's root user may have no access to its path.
     let rootfs = Rootfs::open(root, config)?;
     users.map_or(Ok(()), become_root_of).map_err(Error::Namespaces)?;
     Ok(rootfs)
@@ -35,13 +35,14 @@ pub(crate) fn other_than_ours(pid: u32, kind: &str) -> io::Result<Option<File>> 
     (identity(theirs.as_ref())? != identity(ours.as_ref())?).then(|| File::open(theirs)).transpose()
 }
 
-/// What the hook makes then belongs to the container's root, and the image meets none of the host's rights.
+/// Becomes root in the container's user namespace. New files then belong to the container's root, and the
+/// image's files are handled without the host's privileges.
 fn become_root_of(users: File) -> io::Result<()> {
-    // A runtime without root may not drop groups, and has none that matter.
+    // Under a rootless runtime the groups cannot be dropped, and they grant nothing that matters.
     let _ = rustix::thread::set_thread_groups(&[]);
     move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
     set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
     set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
-    // A change of user closes /proc/self/fdinfo to the process itself.
+    // Changing user makes the process non-dumpable, which blocks its own access to /proc/self/fdinfo.
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?)
 }

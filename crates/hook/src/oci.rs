@@ -17,7 +17,7 @@ const MAX_BYTES: u64 = 16 << 20;
 pub(crate) struct State {
     #[serde(default)]
     bundle: PathBuf,
-    /// Only crun gives this.
+    /// The root filesystem's path. Only crun sets this field.
     root: Option<PathBuf>,
     pid: Option<u32>,
 }
@@ -64,7 +64,8 @@ pub(crate) struct Linux {
 impl State {
     pub(crate) fn read(input: impl Read) -> Result<Self, Error> {
         let mut state: Self = read_json(input).map_err(bad_state)?;
-        // crun gives its working directory, which it loses while it prepares mounts for a user namespace.
+        // crun reports its working directory as the bundle, and that becomes `/` while crun prepares mounts
+        // for a user namespace.
         if state.bundle == Path::new("/")
             && let Some(bundle) = parent::path_after("--bundle")
         {
@@ -89,7 +90,8 @@ impl State {
 
     /// The root filesystem's path on the host, and the configuration.
     ///
-    /// An SELinux policy or a user namespace can close the bundle to a hook. The state's own root is enough then.
+    /// An SELinux policy or a user namespace can make the bundle unreadable. The state's `root` is then used,
+    /// with an empty configuration.
     pub(crate) fn container(&self, warnings: &mut Warnings) -> Result<(PathBuf, Config), Error> {
         let config = match self.config() {
             Err(error @ Error::Input { .. }) if self.root.is_some() => {

@@ -1,7 +1,7 @@
 //! Keeps driver libraries of another version from loading, whatever order the loader searches in.
 //!
-//! Images carry them as a compat package, as stubs, or from `docker commit`. In every directory that a
-//! loader is likely to search, each of their names is made to lead to the library that the hook chose.
+//! Images carry such libraries as a compat package, as stubs, or from `docker commit`. In every directory
+//! that a loader is likely to search, they are replaced with links to the libraries that the hook chose.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};
@@ -16,7 +16,7 @@ use crate::search_path::{COMPAT_DIRECTORIES, NIX_DRIVER_DIRECTORY};
 use crate::volume::Volume;
 use crate::warnings::Warnings;
 
-/// The loader tries these below each directory, before the directory itself.
+/// The loader searches these subdirectories of each directory before the directory itself.
 const VARIANTS: [&str; 4] =
     ["glibc-hwcaps/x86-64-v4", "glibc-hwcaps/x86-64-v3", "glibc-hwcaps/x86-64-v2", "tls"];
 
@@ -27,7 +27,7 @@ pub(crate) struct OtherDrivers<'a> {
     visited: BTreeSet<PathBuf>,
 }
 
-/// Where an entry point's script may send the loader later.
+/// Directories that an entry point script may add to the loader's search path after the hook has run.
 pub(crate) fn usual_directories(machine: Machine) -> Vec<PathBuf> {
     let own = [format!("{MOUNT_POINT}/lib64"), format!("/usr/lib/{}", machine.triplet())];
     let others = [NIX_DRIVER_DIRECTORY, "/usr/lib64", "/usr/lib", "/usr/local/lib"];
@@ -39,8 +39,8 @@ impl<'a> OtherDrivers<'a> {
         Self { rootfs, volume, chosen, visited: BTreeSet::new() }
     }
 
-    /// Tries every name in a directory, and returns the first that would still load another version.
-    /// The loader searches the directories `earlier` before it.
+    /// Replaces the other drivers' libraries in a directory. The error names the first library that would
+    /// still load. `earlier` holds the directories that the loader searches before this one.
     pub(crate) fn replace_in(
         &mut self,
         path: &Path,
@@ -53,7 +53,8 @@ impl<'a> OtherDrivers<'a> {
         if !self.visited.insert(directory.path().into()) || self.volume.holds(self.rootfs, &directory) {
             return Ok(());
         }
-        // A mount may be a huge or slow volume, in which nothing could be removed anyway.
+        // List only the image's own directories. A mount may be huge or slow, and the hook could remove
+        // nothing in it anyway.
         let listed = self.rootfs.is_image(&directory).then(|| directory.list().ok()).flatten();
         let chosen = self.chosen.iter().map(|library| library.name.clone());
         let names = listed.unwrap_or_else(|| {
@@ -65,24 +66,25 @@ impl<'a> OtherDrivers<'a> {
         }
         for name in names.iter().filter(|name| self.may_be_the_drivers(name)) {
             let Err(cause) = self.replace(&directory, name) else { continue };
-            let complaint = format!(
+            let message = format!(
                 "{} is not the library of this node's driver {}, and can't be replaced: {cause}",
                 path.join(name).display(),
                 self.volume.manifest.driver_version
             );
-            // Only a linker asks for a name without a version, and CUDA's stubs have just those. One with another
-            // driver's version is asked for only by that driver.
-            let is_unasked = name.ends_with(".so") || DriverVersion::of_library(name).is_some();
-            if is_unasked || earlier.iter().any(|directory| self.is_chosen(&directory.join(name))) {
-                warnings.0.push(complaint);
+            // Two kinds of name never load here: an unversioned name, as CUDA's stubs have, is for the linker
+            // only, and a name with another driver's version is requested only by that driver.
+            let is_never_loaded = name.ends_with(".so") || DriverVersion::of_library(name).is_some();
+            if is_never_loaded || earlier.iter().any(|directory| self.is_chosen(&directory.join(name))) {
+                warnings.0.push(message);
             } else {
-                result = result.and(Err(complaint));
+                result = result.and(Err(message));
             }
         }
         result
     }
 
-    /// The EGL platform libraries have versions of their own, and work with any driver.
+    /// Whether the name may be a driver library. The EGL platform libraries are excluded, because they work
+    /// with any driver.
     fn may_be_the_drivers(&self, name: &str) -> bool {
         let has_prefix = ["libnvidia-", "libcudadebugger."].iter().any(|prefix| name.starts_with(prefix));
         let is_chosen = || {
@@ -116,7 +118,8 @@ impl<'a> OtherDrivers<'a> {
         let library =
             self.chosen.iter().find(|library| library.name == name && Some(library.machine) == machine);
         let Some(library) = library else {
-            // The chosen driver must not pick up another's part, and `ldconfig` would link another's file again.
+            // Remove another driver's library. The chosen driver might load it, and `ldconfig` would link to
+            // it again.
             let is_of_another = DriverVersion::of_library(file.name())
                 .is_some_and(|version| version != self.volume.manifest.driver_version);
             let must_go = is_of_another
@@ -135,7 +138,7 @@ impl<'a> OtherDrivers<'a> {
     }
 }
 
-/// A pod may mount the host's own files, of which the volume is a copy.
+/// Whether `file` is the same library as `wanted`, as when a pod mounts the host's own driver files.
 fn is_copy(wanted: &Entry, file: &Entry) -> bool {
     match [wanted, file].map(|entry| DriverVersion::of_library(entry.name())) {
         [Some(wanted), Some(found)] => wanted == found,

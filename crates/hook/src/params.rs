@@ -1,4 +1,4 @@
-//! Stops NVML from making nodes, inside the container, for GPUs that the container was not given.
+//! Stops NVML from creating device nodes in the container for GPUs that the container was not given.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use driver_volume::Entry;
 use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
 
-use crate::rootfs::{INERT, Rootfs};
+use crate::rootfs::{NO_SUID_DEV_EXEC, Rootfs};
 
 const DIRECTORY: &str = "/proc/driver/nvidia";
 const PARAMS: &str = "/proc/driver/nvidia/params";
@@ -28,13 +28,14 @@ pub(crate) fn forbid_node_creation(rootfs: &Rootfs) -> io::Result<()> {
         return Ok(());
     }
 
-    // The copy needs a filesystem for a moment. No pod can move a directory of /proc meanwhile.
+    // The copy needs a temporary tmpfs. Its mount point is in /proc, where no pod can rename a directory
+    // meanwhile.
     rootfs.mount_scratch(&rootfs.root.resolve(DIRECTORY)?)?;
     let scratch = rootfs.root.resolve(DIRECTORY)?;
     let covered = cover(&params, &scratch, &masked);
     unmount(scratch.descriptor_path(), UnmountFlags::DETACH)?;
     covered?;
-    let flags = MountFlags::BIND | MountFlags::RDONLY | INERT;
+    let flags = MountFlags::BIND | MountFlags::RDONLY | NO_SUID_DEV_EXEC;
     Ok(mount_remount(rootfs.root.resolve(PARAMS)?.descriptor_path(), flags, "")?)
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use crate::rootfs::Rootfs;
 
 const DIRECTORY: &str = "/etc/nvidia/nvidia-application-profiles-rc.d";
-/// The container toolkit's name, so that its file from a `docker commit` is replaced.
+/// The container toolkit's file name, so that a copy left by `docker commit` is replaced.
 const NAME: &str = "10-container.conf";
 
 pub(crate) fn limit_to_own_gpus(rootfs: &Rootfs) -> io::Result<()> {

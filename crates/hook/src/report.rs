@@ -10,16 +10,19 @@ use rustix::fs::{Mode, OFlags};
 use crate::oci::Mount;
 use crate::parent;
 
-/// Its files are opened in advance, since the hook gives up the right to open them.
+/// Writes an error where the user will see it. Files are opened early, because the hook later drops its
+/// privileges.
 pub(crate) struct Reporter {
     is_discarded: bool,
     outputs: Vec<File>,
-    /// Podman shows the one entry of this log, and only if there are several, what the runtime has printed.
+    /// The runtime's `--log` file. Podman shows this log if it has exactly one entry, and otherwise the
+    /// runtime's output.
     runtimes_log: Option<File>,
 }
 
 impl Reporter {
-    /// Podman and CRI-O show what the runtime itself prints, so that is one way.
+    /// If the hook's standard error is discarded, opens the runtime's own standard error and log, which
+    /// Podman and CRI-O show.
     pub(crate) fn new() -> Self {
         let null = Path::new("/dev/null").metadata().map(|null| null.rdev()).ok();
         let is_discarded =
@@ -30,7 +33,8 @@ impl Reporter {
         Self { is_discarded, outputs: stderr.into_iter().flatten().collect(), runtimes_log: log.flatten() }
     }
 
-    /// containerd shows only crun's last line, but the kubelet adds the termination log to the container's status.
+    /// Reports to the container's termination log too. containerd shows only crun's last line, but the
+    /// kubelet adds that log to the container's status.
     pub(crate) fn add_termination_log(&mut self, mounts: &[Mount]) {
         let log = mounts.iter().find(|mount| self.is_discarded && is_termination_log(&mount.source));
         self.outputs.extend(log.and_then(|log| append_to(&log.source, OFlags::NOFOLLOW)));
@@ -47,7 +51,8 @@ impl Reporter {
     }
 }
 
-/// The kubelet makes it as `pods/<UID>/containers/<name>/<random>`, wherever the pod has it mounted.
+/// The kubelet creates the termination log as `pods/<UID>/containers/<name>/<random>`, wherever the pod
+/// mounts it.
 fn is_termination_log(source: &Path) -> bool {
     let from_the_end = |place| source.iter().nth_back(place).unwrap_or_default();
     from_the_end(2) == "containers" && from_the_end(4) == "pods"

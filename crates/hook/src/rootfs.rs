@@ -1,4 +1,4 @@
-//! The only way in which the hook writes to the image: new names, in its own filesystem.
+//! All of the hook's writes to the image. They never open an existing file, and never go to a pod's volume.
 
 use std::cell::OnceCell;
 use std::ffi::{CString, OsStr};
@@ -16,7 +16,8 @@ use rustix::mount::MountFlags;
 use crate::error::Error;
 use crate::oci::{Config, Mount};
 
-pub(crate) const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+pub(crate) const NO_SUID_DEV_EXEC: MountFlags =
+    MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 pub(crate) struct Rootfs {
     pub(crate) root: Root,
@@ -53,7 +54,7 @@ impl Rootfs {
         open().map_err(|cause| Error::Rootfs(path.into(), cause))
     }
 
-    /// Most containers never need this, so it is found out on first use.
+    /// The container's mounts. Resolved on first use, because most containers never need them.
     pub(crate) fn mounts(&self) -> &[Mounted] {
         let find = |config: &Mount| {
             let top = self.root.resolve(&config.destination).ok()?;
@@ -62,13 +63,14 @@ impl Rootfs {
         self.mounted.get_or_init(|| self.configured.iter().filter_map(find).collect())
     }
 
-    /// The last of the configured mounts that leads to the one which `entry` is on.
+    /// The configuration of the mount that `entry` is on. If several entries resolve to that mount, the last
+    /// one wins.
     pub(crate) fn mount_with(&self, entry: impl AsFd) -> Option<&Mount> {
         let id = mount_of(entry.as_fd()).ok()?;
         self.mounts().iter().rfind(|mounted| mounted.id == id).map(|mounted| &mounted.config)
     }
 
-    /// Whether it is on the image's own filesystem, and not on a mount.
+    /// Whether `entry` is on the image's own filesystem, and not on a mount.
     pub(crate) fn is_image(&self, entry: impl AsFd) -> bool {
         mount_of(entry.as_fd()).is_ok_and(|id| id == self.mount)
     }
@@ -77,20 +79,28 @@ impl Rootfs {
         self.root.resolve(path).is_ok()
     }
 
-    /// Covers a directory with a small filesystem that only this container has.
+    /// Mounts a small private tmpfs over a directory.
     pub(crate) fn mount_scratch(&self, directory: &Entry) -> io::Result<()> {
         let context =
             if self.label.is_empty() { String::new() } else { format!(",context=\"{}\"", self.label) };
         let options = CString::new(format!("size=1m,mode=755{context}"))?;
-        Ok(rustix::mount::mount("tmpfs", directory.descriptor_path(), "tmpfs", INERT, options.as_c_str())?)
+        Ok(rustix::mount::mount(
+            "tmpfs",
+            directory.descriptor_path(),
+            "tmpfs",
+            NO_SUID_DEV_EXEC,
+            options.as_c_str(),
+        )?)
     }
 
-    /// A directory of the image, made if need be. The pod's volumes are mounted already, and are never written.
+    /// Opens or creates a directory of the image. Fails inside a pod's volume, which the hook must not write
+    /// to.
     pub(crate) fn directory(&self, path: impl AsRef<Path>) -> io::Result<Directory> {
         self.directory_where(path.as_ref(), |directory| self.is_image(directory))
     }
 
-    /// The same, or one on a tmpfs that ends with the container, such as Podman's `/run`.
+    /// Like [`Self::directory`], but also accepts a tmpfs that ends with the container, such as Podman's
+    /// `/run`.
     pub(crate) fn directory_or_tmpfs(&self, path: impl AsRef<Path>) -> io::Result<Directory> {
         self.directory_where(path.as_ref(), |directory| {
             self.is_image(directory) || self.mount_with(directory).is_some_and(Mount::is_new_tmpfs)
@@ -128,7 +138,7 @@ impl Directory {
         Ok(rustix::fs::unlinkat(&self.0, name, AtFlags::empty())?)
     }
 
-    /// Makes `name` a new file. What had the name before is never opened.
+    /// Replaces `name` with a new file. An existing file of that name is never opened.
     pub(crate) fn write(&self, name: &str, content: &[u8]) -> io::Result<()> {
         self.replace(name.as_ref(), |temporary| {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -149,7 +159,7 @@ impl Directory {
     }
 
     fn replace(&self, name: &OsStr, create: impl Fn(&str) -> io::Result<()>) -> io::Result<()> {
-        // The clock gives a name that the image can't have taken in advance.
+        // A name made from the clock, so that the image cannot have created it in advance.
         let temporary =
             format!(".gpu-dra-{:x}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
         let replaced =
@@ -170,7 +180,8 @@ pub(crate) fn is_same(one: &Entry, other: &Entry) -> bool {
     identity(&one.descriptor_path()).is_ok_and(|one| identity(&other.descriptor_path()).ok() == Some(one))
 }
 
-/// A bind mount has its source's device number, so only the mount's ID tells it from the image.
+/// The ID of the mount that a descriptor is on. The device number would not do, because a bind mount shares
+/// its source's.
 pub(crate) fn mount_of(descriptor: BorrowedFd<'_>) -> io::Result<u64> {
     let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", descriptor.as_raw_fd()))?;
     let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());

@@ -9,7 +9,8 @@ use crate::error::Error;
 use crate::oci::Process;
 use crate::rootfs::Rootfs;
 
-/// NVIDIA's framework images have the second, and their entry point puts it on the search path.
+/// The known compat directories. NVIDIA's framework images have the second, and their entry point adds it to
+/// the search path.
 pub(crate) const COMPAT_DIRECTORIES: [&str; 2] = [COMPAT_DIRECTORY, "/usr/local/cuda/compat/lib.real"];
 /// Programs that Nix has built have this in their RUNPATH.
 pub(crate) const NIX_DRIVER_DIRECTORY: &str = "/run/opengl-driver/lib";
@@ -21,7 +22,7 @@ pub(crate) struct SearchPath {
     pub(crate) variable: Vec<PathBuf>,
     /// The RPATH or RUNPATH of the container's first program.
     pub(crate) of_program: Vec<PathBuf>,
-    /// That program's loader.
+    /// The ELF interpreter of the container's first program.
     pub(crate) interpreter: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! Shows the library volume at `/usr/local/nvidia`, as far as the pod has mounted nothing there.
+//! Mounts the library volume at `/usr/local/nvidia`, without hiding the pod's own mounts.
 
 use std::io;
 use std::path::Path;
@@ -10,10 +10,10 @@ use crate::arguments::Setup;
 use crate::error::Error;
 use crate::rootfs::{Directory, Rootfs, identity, is_same};
 
-/// The library volume, as the container has it.
+/// The library volume, as the container sees it.
 pub(crate) struct Volume {
     pub(crate) manifest: Manifest,
-    /// The path at which the container finds all of it.
+    /// The container path at which the whole volume is visible.
     pub(crate) path: String,
     identity: (u64, u64),
 }
@@ -27,7 +27,8 @@ impl Volume {
         read().map_err(|cause| Error::Volume(setup.volume.clone(), cause))
     }
 
-    /// Its top directory in the container. Below that, no image has a say.
+    /// Opens the volume's top directory in the container, and checks that the image has not redirected the
+    /// path.
     pub(crate) fn open(&self, rootfs: &Rootfs) -> io::Result<Entry> {
         let top = rootfs.root.resolve(&self.path)?;
         if identity(&top.descriptor_path())? != self.identity {
@@ -36,22 +37,22 @@ impl Volume {
         Ok(top)
     }
 
-    /// Whether a file or directory is one of the volume's, by whichever mount.
+    /// Whether a file or directory is inside the volume, through any of its mounts.
     pub(crate) fn holds(&self, rootfs: &Rootfs, file: &Entry) -> bool {
         let mut above = file.path().ancestors().filter_map(|path| rootfs.root.resolve(path).ok());
         above.any(|directory| identity(&directory.descriptor_path()).is_ok_and(|it| it == self.identity))
     }
 
-    /// Readies it for mounts on it and of it.
+    /// Makes the volume's mount private and read-only, before the hook mounts over it or binds it elsewhere.
     pub(crate) fn make_read_only(&self, rootfs: &Rootfs) -> io::Result<()> {
         let top = self.open(rootfs)?;
-        // In a pod with bidirectional mounts, the hook's would otherwise reach the host.
+        // With bidirectional mount propagation, the hook's mounts would otherwise reach the host.
         mount_change(top.descriptor_path(), MountPropagationFlags::PRIVATE)?;
         crate::bind::make_read_only(&top)
     }
 
-    /// Mounts a staged volume at its usual place. Where the pod or the image has files below that, links
-    /// add the volume's to them. Where the pod has a mount there or above, that stays as it is.
+    /// Mounts a staged volume at [`MOUNT_POINT`]. If that directory already has files, links to the volume's
+    /// files are added beside them. A pod's mount at or above that path is left as it is.
     pub(crate) fn publish(&mut self, rootfs: &Rootfs) -> io::Result<()> {
         let top = self.open(rootfs)?;
         if !rootfs.root.resolve(MOUNT_POINT).is_ok_and(|there| is_same(&there, &top)) {

@@ -12,7 +12,7 @@ impl Warnings {
         self.0.push(format!("ignoring the unknown {what} {argument:?}"));
     }
 
-    /// Returns whether the step worked.
+    /// Records a warning if the step failed. Returns whether it succeeded.
     pub(crate) fn note(&mut self, step: impl std::fmt::Display, result: io::Result<()>) -> bool {
         result.map_err(|cause| self.0.push(format!("cannot {step}: {cause}"))).is_ok()
     }

@@ -1,28 +1,30 @@
-//! What a daemon should be like.
+//! The spec of an MPS control daemon, and its file format.
 
 use std::num::NonZeroU64;
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// Raised only for a change that an older supervisor must not ignore. It ignores unknown fields.
+/// The spec file's version. Raise it only for a change that an older supervisor must not ignore: unknown
+/// fields are ignored.
 const VERSION: u32 = 1;
 
-/// One control daemon.
+/// The desired configuration of one control daemon.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DaemonSpec {
-    /// The library volume whose programs and libraries it runs.
+    /// The library volume that has the MPS programs and their libraries.
     pub volume: PathBuf,
-    /// What it serves. Clients number the devices in this order.
+    /// The devices that the daemon serves. Clients number them in this order.
     pub devices: Vec<Device>,
     /// The part of a device's threads that each client may use, from 1 to 100.
     pub thread_percentage: Option<u8>,
     /// Whether clients of different users share one server, and do not wait for each other.
     pub multi_user: bool,
-    /// The size of the shared memory, which is also its clients' `/dev/shm`. Only the first wish of an ID sets it.
+    /// The size of the shared memory, which is also the clients' `/dev/shm`. A later spec for the same ID
+    /// does not resize it.
     pub shm_mib: NonZeroU64,
-    /// The nodes that it opens, which the supervisor's container may lack.
+    /// The device nodes that the daemon opens. The supervisor creates those that its container lacks.
     pub nodes: Vec<DeviceNode>,
 }
 
@@ -30,9 +32,9 @@ pub struct DaemonSpec {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Device {
-    /// With its `GPU-` or `MIG-` prefix.
+    /// The device's UUID, with its `GPU-` or `MIG-` prefix.
     pub uuid: String,
-    /// What each client may allocate on it.
+    /// The memory that each client may allocate on the device.
     pub memory_limit_mib: Option<NonZeroU64>,
 }
 
@@ -41,24 +43,24 @@ pub struct Device {
 pub struct DeviceNode {
     /// Such as `/dev/nvidia0` or `/dev/nvidia-caps/nvidia-cap21`.
     pub path: PathBuf,
-    /// The driver's number.
+    /// The major number.
     pub major: u32,
-    /// The device's number.
+    /// The minor number.
     pub minor: u32,
 }
 
-/// A file in `wishes`.
+/// The stored form of a [`DaemonSpec`], in `wishes/<id>`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Wish {
+pub(crate) struct SpecFile {
     version: u32,
     boot_id: String,
-    /// Tells a wish from an equal one that was withdrawn, whose daemon may be quitting.
+    /// Distinguishes this file from an equal spec that was withdrawn, whose daemon may still be quitting.
     made_at: String,
     daemon: DaemonSpec,
 }
 
-impl Wish {
+impl SpecFile {
     pub(crate) fn text(daemon: &DaemonSpec, boot_id: &str) -> Result<String, String> {
         daemon.check()?;
         let made_at = format!("{:?}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
@@ -66,20 +68,25 @@ impl Wish {
         serde_json::to_string(&spec).map_err(|cause| cause.to_string())
     }
 
-    /// The daemon to run in this boot, or why none is.
+    /// Parses a spec file. Fails if the file is damaged, invalid, of another version or from an earlier boot.
     pub(crate) fn daemon(text: &str, boot_id: &str) -> Result<DaemonSpec, String> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
-        let damaged = |cause| format!("the wish for the MPS daemon is damaged ({cause}); make it again");
+        let damaged = |cause| format!("the MPS daemon's spec is damaged ({cause}); write it again");
         let Versioned { version } = serde_json::from_str(text).map_err(damaged)?;
         if version != VERSION {
-            return Err(format!("the wish has version {version}, not {VERSION}; upgrade the MPS supervisor"));
+            return Err(format!(
+                "the MPS daemon's spec has version {version}, not {VERSION}; upgrade the MPS supervisor"
+            ));
         }
         let spec: Self = serde_json::from_str(text).map_err(damaged)?;
         if spec.boot_id != boot_id {
-            return Err("the wish is from an earlier boot, whose devices may be gone; make it again".into());
+            return Err(
+                "the MPS daemon's spec is from an earlier boot, whose devices may be gone; write it again"
+                    .into(),
+            );
         }
         spec.daemon.check().map(|()| spec.daemon)
     }
@@ -105,7 +112,7 @@ impl DaemonSpec {
 }
 
 impl DeviceNode {
-    /// `None` for a path that is not the driver's.
+    /// The path relative to `/dev`. `None` unless it starts with `/dev/nvidia`.
     pub(crate) fn below_dev(&self) -> Option<&Path> {
         let rest = self.path.strip_prefix("/dev").ok()?;
         let stays_inside = rest.components().all(|part| matches!(part, Component::Normal(_)));
@@ -113,7 +120,7 @@ impl DeviceNode {
     }
 }
 
-/// Whether it is safe in a path and in a list.
+/// Whether `text` is safe as a file name and in a comma-separated list.
 pub(crate) fn is_name(text: &str) -> bool {
     (1..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
@@ -131,7 +138,7 @@ mod tests {
 
     #[test]
     fn unknown_fields_are_ignored_and_all_else_that_is_odd_is_refused() {
-        let with = |old, new| Wish::daemon(&FIRST_RELEASE.replace(old, new), "b");
+        let with = |old, new| SpecFile::daemon(&FIRST_RELEASE.replace(old, new), "b");
         assert_eq!(with(r#""volume""#, r#""later":[],"volume""#).unwrap().thread_percentage, Some(50));
         for (old, new, cause) in [
             (r#""version":1"#, r#""version":2"#, "upgrade the MPS supervisor"),
@@ -150,11 +157,11 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn a_changed_wish_is_refused_or_can_be_made_again(at in 0..FIRST_RELEASE.len(), new in "[ -~]{0,2}") {
+        fn a_changed_spec_is_refused_or_can_be_written_again(at in 0..FIRST_RELEASE.len(), new in "[ -~]{0,2}") {
             let mut text = FIRST_RELEASE.to_owned();
             text.replace_range(at..=at, &new);
-            if let Ok(daemon) = Wish::daemon(&text, "b") {
-                prop_assert_eq!(Wish::daemon(&Wish::text(&daemon, "c").unwrap(), "c"), Ok(daemon));
+            if let Ok(daemon) = SpecFile::daemon(&text, "b") {
+                prop_assert_eq!(SpecFile::daemon(&SpecFile::text(&daemon, "c").unwrap(), "c"), Ok(daemon));
             }
         }
     }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Why the directory could not be used as asked.
+/// A failed operation on the MPS directory.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// No daemon can be run like this. A retry won't help.
+    /// The request is invalid. Retrying does not help.
     #[error("{0}")]
     Invalid(String),
     /// A step on a file failed.
@@ -16,7 +16,7 @@ pub enum Error {
         action: &'static str,
         /// The file.
         path: PathBuf,
-        /// What the system said.
+        /// The system's error.
         cause: std::io::Error,
     },
     /// A withdrawn daemon has not ended yet.

@@ -1,4 +1,4 @@
-//! File operations that both halves need.
+//! File operations that the client side and the supervisor share.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
@@ -8,14 +8,14 @@ use std::path::Path;
 use crate::error::Error;
 
 const MAX_BYTES: u64 = 256 << 10;
-/// A server runs as its client's user, who may pass through, but not list.
-pub(crate) const PASSABLE: u32 = 0o711;
+/// An MPS server runs as its client's user, who may traverse these directories but not list them.
+pub(crate) const TRAVERSE_ONLY: u32 = 0o711;
 
 pub(crate) fn failed_to<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> Error {
     move |cause| Error::Io { action, path: path.into(), cause: cause.into() }
 }
 
-/// `None` in place of the error that something does not exist.
+/// Turns a "not found" error into `None`.
 pub(crate) fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -35,7 +35,8 @@ pub(crate) fn read(path: &Path) -> Result<Option<String>, Error> {
     Ok(if_exists(read).map_err(failed_to("read", path))?.map(|_| String::from_utf8_lossy(&bytes).into()))
 }
 
-/// Atomic, for one writer in a directory at a time. Nothing here counts after a reboot, so it is not synced.
+/// Replaces a file atomically. A directory may have one writer at a time. The file is not synced, because it
+/// is void after a reboot.
 pub(crate) fn replace(path: &Path, text: &str) -> Result<(), Error> {
     let staged = path.with_file_name(".new");
     fs::write(&staged, text).and_then(|()| fs::rename(&staged, path)).map_err(failed_to("write", path))

@@ -1,23 +1,23 @@
-//! CUDA MPS control daemons that outlive the program that wants them.
+//! Runs CUDA MPS control daemons in a separate process, so that they outlive the program that requests them.
 //!
-//! One process leaves wishes in a [`Directory`], and another runs [`supervise`] on it. They share nothing
-//! else, so either may be restarted or upgraded alone. The directory must have the same path for both
-//! and on the host.
+//! One process writes [`DaemonSpec`]s to a [`Directory`], and another runs [`supervise`] on that directory.
+//! They share nothing else, so either may be restarted or upgraded alone. The directory must have the same
+//! path in both processes and on the host.
 //!
 //! ```text
 //! supervisor             locked while a supervisor runs
-//! wishes/<id>            a daemon that is wanted, and the boot in which it is
-//! run/<id>/              locked while a supervisor keeps it, or any of its processes lives
-//! run/<id>/report        how the last start went
-//! run/<id>/{pipe,shm}    for the clients; they outlast the daemon's restarts
-//! run/<id>/log           for the daemon, should it write files
+//! wishes/<id>            the spec of a requested daemon, with the boot ID
+//! run/<id>/              locked by the supervisor, and by each of the daemon's processes
+//! run/<id>/report        the result of the last start
+//! run/<id>/{pipe,shm}    mounted by clients, and kept when the daemon restarts
+//! run/<id>/log           the daemon's log directory
 //! ```
 
 mod daemon_spec;
 mod directory;
 mod error;
 mod files;
-mod place;
+mod run_directory;
 mod supervisor;
 
 pub use daemon_spec::{DaemonSpec, Device, DeviceNode};

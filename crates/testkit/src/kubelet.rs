@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
 use crate::runtime::RUNTIME;
-use crate::wait::PATIENCE;
+use crate::wait::TIMEOUT;
 
 const DRA: &str = "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin";
 
@@ -119,18 +119,17 @@ pub struct Kubelet {
 impl Kubelet {
     /// Does the handshake on a registration socket.
     pub fn register(socket: &Path) -> Self {
-        let info: PluginInfo =
-            call(socket, "pluginregistration.Registration/GetInfo", &(), PATIENCE).unwrap();
+        let info: PluginInfo = call(socket, "pluginregistration.Registration/GetInfo", &(), TIMEOUT).unwrap();
         assert_eq!((&*info.kind, &*info.name), ("DRAPlugin", "gpu.nvidia.com"));
         assert_eq!(info.versions[0], "v1.DRAPlugin");
-        call::<()>(socket, "pluginregistration.Registration/NotifyRegistrationStatus", &true, PATIENCE)
+        call::<()>(socket, "pluginregistration.Registration/NotifyRegistrationStatus", &true, TIMEOUT)
             .unwrap();
         Self { endpoint: info.endpoint.into() }
     }
 
     /// Prepares one claim.
     pub fn prepare(&self, claim: &Claim) -> Prepared {
-        self.prepare_all(std::slice::from_ref(claim), PATIENCE).unwrap().remove(0)
+        self.prepare_all(std::slice::from_ref(claim), TIMEOUT).unwrap().remove(0)
     }
 
     /// Prepares claims in one call. `None` if the call as a whole fails or takes over `limit`.
@@ -150,7 +149,7 @@ impl Kubelet {
     /// The first report of a health stream, `v1` or `v1alpha1`: each device as `Healthy` or `Unhealthy: cause`.
     pub fn health(&self, version: &str) -> HashMap<String, String> {
         let method = format!("{version}.DRAResourceHealth/NodeWatchResources");
-        let report: HealthReport = call(&self.endpoint, &method, &(), PATIENCE).unwrap();
+        let report: HealthReport = call(&self.endpoint, &method, &(), TIMEOUT).unwrap();
         let described = |DeviceHealth { device, health, message }| {
             let (device, state): (DeviceName, _) =
                 (Option::unwrap(device), ["Unknown", "Healthy", "Unhealthy"][health as usize]);
@@ -164,7 +163,7 @@ impl Kubelet {
     pub fn unprepare(&self, claim: &Claim) -> Result<(), String> {
         let request = Claims { claims: vec![claim.clone()] };
         let answer: UnprepareResponse =
-            call(&self.endpoint, &format!("{DRA}/NodeUnprepareResources"), &request, PATIENCE)
+            call(&self.endpoint, &format!("{DRA}/NodeUnprepareResources"), &request, TIMEOUT)
                 .map_err(|error| error.to_string())?;
         Some(answer.claims[&claim.uid].clone()).filter(|error| !error.is_empty()).map_or(Ok(()), Err)
     }

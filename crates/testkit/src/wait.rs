@@ -4,18 +4,18 @@ use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 /// Far longer than anything takes, so that a busy machine fails no test.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Waits until what `look` sees is `wanted`, and returns it.
+/// Waits until what `observe` sees is `wanted`, and returns it.
 #[track_caller]
-pub fn wait_for<T: Debug>(what: &str, mut look: impl FnMut() -> T, wanted: impl Fn(&T) -> bool) -> T {
+pub fn wait_for<T: Debug>(what: &str, mut observe: impl FnMut() -> T, wanted: impl Fn(&T) -> bool) -> T {
     let start = Instant::now();
     loop {
-        let seen = look();
+        let seen = observe();
         if wanted(&seen) {
             return seen;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}; last saw {seen:#?}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}; last saw {seen:#?}");
         std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(300)));
     }
 }

@@ -14,7 +14,7 @@ pub(super) enum Register {
     R7 = 7,
     R8 = 8,
     R9 = 9,
-    /// The end of the stack.
+    /// The frame pointer. The stack lies below it.
     Frame = 10,
 }
 
@@ -48,12 +48,12 @@ pub(super) enum Test {
     Equal = 0x15,
     Unequal = 0x55,
     Less = 0xa5,
-    /// Of the low halves, so that a constant's top bit is no sign.
+    /// Compares the low 32 bits, so that a constant is not sign-extended.
     Equal32 = 0x16,
     Unequal32 = 0x56,
 }
 
-/// The kernel's functions, by their numbers.
+/// The BPF helper functions, with the kernel's numbers.
 #[derive(Clone, Copy)]
 pub(super) enum Function {
     MapLookup = 1,
@@ -139,7 +139,7 @@ impl Assembler {
         self.emit(0x95, 0, 0, 0, 0);
     }
 
-    /// `None` if a jump has no place, or is too long to encode.
+    /// Resolves the jumps. `None` if a label was never placed, or a jump is too long to encode.
     pub(super) fn finish(mut self) -> Option<Vec<[u8; 8]>> {
         for (from, Label(label)) in self.jumps {
             let distance = i16::try_from(self.places[label]?.checked_signed_diff(from + 1)?).ok()?;

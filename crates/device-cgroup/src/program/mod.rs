@@ -13,7 +13,8 @@ use self::assembler::{Assembler, Function, Label};
 use crate::limits::{MAX_DEPTH, MAX_GUARDS, MAX_ROOT_DEPTH};
 use crate::{CgroupId, Error, Guard, Kind, Mode, Policy, keys, sys};
 
-// The kernel's `bpf_cgroup_dev_ctx`. Its first field has the access above the device's kind.
+// Offsets in the kernel's `bpf_cgroup_dev_ctx`. Its first field has the access type in the high 16 bits, and
+// the device's kind in the low 16 bits.
 const ACCESS_AND_KIND: i16 = 0;
 const MAJOR: i16 = 4;
 const MINOR: i16 = 8;
@@ -27,9 +28,10 @@ const FIRST_DEPTH: Register = R7;
 const STEP: Register = R8;
 const IS_GRANTED: Register = R9;
 
-// Two keys on the stack. The first is a grant's, and grows into a violation's.
+// Stack offsets of two map keys. The device key is used to look up a grant, and is then extended into a
+// violation's key.
 const DEVICE_KEY: i16 = -64;
-const MARK_KEY: i16 = -96;
+const TAG_KEY: i16 = -96;
 
 /// The descriptors of the maps.
 #[derive(Clone, Copy)]
@@ -81,13 +83,15 @@ fn leave_unless_guarded(code: &mut Assembler, guards: &[Guard], allow: Label) {
         code.jump(guarded);
         code.place(next);
     }
-    // Conditional only in form: with no guards, the kernel would refuse the rest as unreachable.
+    // This jump is always taken. It is conditional because, with no guards, the verifier would otherwise
+    // refuse the rest of the program as unreachable.
     code.set(R0, 0);
     code.jump_if(R0, Equal, 0, allow);
     code.place(guarded);
 }
 
-/// Leaves the minor in `R0`. Reading each field anew keeps the verifier's work linear in the guards.
+/// Jumps to `otherwise` unless the kind and major match, and leaves the minor in `R0`. Reloading each field
+/// keeps the verifier's work linear in the number of guards.
 fn match_driver(code: &mut Assembler, kind: Kind, major: u32, otherwise: Label) {
     code.load_u32(R0, REQUEST, MAJOR);
     code.jump_if(R0, Unequal32, major.cast_signed(), otherwise);
@@ -107,12 +111,12 @@ fn start_keys(code: &mut Assembler) {
     for (source, offset) in [(MAJOR, keys::MAJOR), (MINOR, keys::MINOR)] {
         code.load_u32(R0, REQUEST, source);
         code.store(U32, field(DEVICE_KEY, offset), R0);
-        code.store(U32, field(MARK_KEY, offset), 0);
+        code.store(U32, field(TAG_KEY, offset), 0);
     }
 }
 
-/// The kernel counts depths from the very top, which a process in a cgroup namespace can't see. So
-/// the program finds the root's depth for itself.
+/// The kernel counts depth from the top of the hierarchy, which a process in a cgroup namespace cannot see.
+/// So the program finds the root's depth at run time.
 fn find_root(code: &mut Assembler, root: CgroupId, too_deep: Label) {
     let (again, found) = (code.label(), code.label());
     code.set(FIRST_DEPTH, 0);
@@ -126,7 +130,7 @@ fn find_root(code: &mut Assembler, root: CgroupId, too_deep: Label) {
     code.place(found);
 }
 
-/// Falls through if no level was met.
+/// Checks each cgroup from below the root down to the caller's. Falls through if none of them is a level.
 fn walk_levels(code: &mut Assembler, entries: RawFd, allow: Label, violation: Label) {
     let (again, next, end) = (code.label(), code.label(), code.label());
     code.set(STEP, 0);
@@ -135,11 +139,11 @@ fn walk_levels(code: &mut Assembler, entries: RawFd, allow: Label, violation: La
     load_ancestor(code, STEP);
     code.jump_if(R0, Equal, 0, end);
     code.store(U64, field(DEVICE_KEY, keys::CGROUP), R0);
-    code.store(U64, field(MARK_KEY, keys::CGROUP), R0);
+    code.store(U64, field(TAG_KEY, keys::CGROUP), R0);
 
-    look_up_mark(code, entries, keys::EXEMPT_MARK);
+    look_up_tag(code, entries, keys::EXEMPT_TAG);
     code.jump_if(R0, Unequal, 0, allow);
-    look_up_mark(code, entries, keys::LEVEL_MARK);
+    look_up_tag(code, entries, keys::LEVEL_TAG);
     code.jump_if(R0, Equal, 0, next);
     look_up(code, entries, DEVICE_KEY);
     code.jump_if(R0, Equal, 0, violation);
@@ -162,7 +166,7 @@ fn record(code: &mut Assembler, violations: RawFd, denied: bool) {
     }
     code.set_map(R1, violations);
     point_at(code, R2, DEVICE_KEY);
-    // A set's value is one byte that nobody reads.
+    // The map's one-byte value is never read, so any readable address serves.
     point_at(code, R3, DEVICE_KEY);
     code.set(R4, i32::from(sys::ONLY_IF_ABSENT));
     code.call(Function::MapUpdate);
@@ -175,9 +179,9 @@ fn load_ancestor(code: &mut Assembler, step: impl Into<assembler::Operand>) {
     code.call(Function::CurrentAncestorCgroup);
 }
 
-fn look_up_mark(code: &mut Assembler, entries: RawFd, mark: u32) {
-    code.store(U32, field(MARK_KEY, keys::TAG), mark.cast_signed());
-    look_up(code, entries, MARK_KEY);
+fn look_up_tag(code: &mut Assembler, entries: RawFd, tag: u32) {
+    code.store(U32, field(TAG_KEY, keys::TAG), tag.cast_signed());
+    look_up(code, entries, TAG_KEY);
 }
 
 fn look_up(code: &mut Assembler, map: RawFd, key: i16) {

@@ -1,5 +1,6 @@
-//! What the calls pass to the kernel. A structure for `bpf(2)` is the start of the kernel's, which takes
-//! the rest to be zero. None has implicit padding, since the kernel refuses stray bytes.
+//! The structures that system calls pass to the kernel. Each one for `bpf(2)` is a prefix of the kernel's
+//! structure, whose other fields default to zero. None has implicit padding, because the kernel refuses
+//! non-zero padding.
 
 use std::os::fd::RawFd;
 
@@ -79,7 +80,7 @@ pub(super) struct Element {
     pub map: RawFd,
     pub padding: u32,
     pub key: Address,
-    /// Or the next key.
+    /// The value, or for `MapNextKey` the buffer for the next key.
     pub value: Address,
     pub flags: u64,
 }
@@ -116,7 +117,7 @@ pub(super) struct Query {
     pub flags: [u32; 2],
     pub ids: Address,
     pub count: u32,
-    /// Room for later fields, which a kernel may write whatever size it was told.
+    /// Room for newer fields, which a kernel may write regardless of the size that it was given.
     pub unused: [u32; 25],
 }
 

@@ -45,7 +45,8 @@ impl<const N: usize> Set<N> {
         self.0.as_raw_fd()
     }
 
-    /// Fails with `E2BIG` when the set is full. A key that is there stays in place for concurrent readers.
+    /// Fails with `E2BIG` when the set is full. An existing key is not rewritten, so concurrent readers
+    /// always see it.
     pub(crate) fn insert(&self, key: &[u8; N]) -> io::Result<()> {
         let value = Address::of(&[0_u8]);
         let mut attributes = abi::Element { value, flags: ONLY_IF_ABSENT.into(), ..self.element(Some(key)) };
@@ -59,7 +60,8 @@ impl<const N: usize> Set<N> {
         Ok(unless(libc::ENOENT, unsafe { bpf(Command::MapDelete, &mut self.element(Some(key))) })?.is_some())
     }
 
-    /// After a key that was just removed the kernel starts over, so it may repeat keys but skips none.
+    /// Lists the keys. If the current key is removed meanwhile, the kernel restarts the iteration, so no key
+    /// is skipped.
     pub(crate) fn keys(&self) -> io::Result<BTreeSet<[u8; N]>> {
         let (mut keys, mut last, mut next) = (BTreeSet::new(), None, [0; N]);
         loop {
@@ -86,7 +88,7 @@ impl<const N: usize> Set<N> {
 pub(crate) struct Program(OwnedFd);
 
 impl Program {
-    /// The verifier explains itself in `log`, if there is one.
+    /// Loads a program. The verifier writes its log to `log`, if given.
     pub(crate) fn load(name: &str, code: &[[u8; 8]], log: Option<&mut [u8]>) -> io::Result<Self> {
         let mut attributes = abi::ProgramLoad {
             program_type: abi::PROGRAM_TYPE_CGROUP_DEVICE,
@@ -104,7 +106,7 @@ impl Program {
         unsafe { open(Command::ProgramLoad, &mut attributes) }.map(Self)
     }
 
-    /// The IDs of those attached to this very cgroup.
+    /// The IDs of the programs that are attached directly to this cgroup.
     pub(crate) fn attached_to(cgroup: &impl AsRawFd) -> io::Result<Vec<u32>> {
         let mut ids = [0_u32; MAX_IDS as usize];
         let mut attributes = abi::Query {
@@ -119,13 +121,13 @@ impl Program {
         Ok(ids.into_iter().take(attributes.count as usize).collect())
     }
 
-    /// `None` if it is gone.
+    /// Opens a program by ID. `None` if the program no longer exists.
     pub(crate) fn open(mut id: u32) -> io::Result<Option<Self>> {
         // SAFETY: there is no address, and the result is a new descriptor.
         Ok(unless(libc::ENOENT, unsafe { open(Command::ProgramById, &mut id) })?.map(Self))
     }
 
-    /// Its name, and the IDs of its maps.
+    /// The program's name, and the IDs of its maps.
     pub(crate) fn describe(&self) -> io::Result<(String, Vec<u32>)> {
         let mut maps = [0_u32; MAX_IDS as usize];
         let mut info =
@@ -135,7 +137,7 @@ impl Program {
         Ok((info.name.text(), maps.into_iter().take(info.map_count as usize).collect()))
     }
 
-    /// Attaches it beside the cgroup's other programs, and in one step in the place of `old`.
+    /// Attaches the program beside the cgroup's other programs, atomically replacing `old`.
     pub(crate) fn attach(&self, cgroup: &impl AsRawFd, old: Option<&Self>) -> io::Result<()> {
         let (replace, replaced) = old.map_or((0, 0), |old| (abi::REPLACE, old.0.as_raw_fd()));
         let mut attributes = abi::Attach { flags: abi::ALLOW_MULTI | replace, replaced, ..self.at(cgroup) };
@@ -167,7 +169,7 @@ pub(crate) fn cgroup_exists(mount: &impl AsRawFd, id: u64) -> io::Result<bool> {
 /// # Safety
 /// The attributes must be the command's, and each address in them valid for what it does there.
 unsafe fn bpf<T>(command: Command, attributes: &mut T) -> io::Result<libc::c_long> {
-    // SAFETY: the attributes go with their size, and the caller answers for their content.
+    // SAFETY: the attributes go with their size, and the caller guarantees their content.
     check(unsafe {
         libc::syscall(libc::SYS_bpf, command as libc::c_long, &raw mut *attributes, size_of::<T>())
     })
@@ -176,7 +178,7 @@ unsafe fn bpf<T>(command: Command, attributes: &mut T) -> io::Result<libc::c_lon
 /// # Safety
 /// As for [`bpf`], and the command must return a new descriptor.
 unsafe fn open<T>(command: Command, attributes: &mut T) -> io::Result<OwnedFd> {
-    // SAFETY: the caller answers for both.
+    // SAFETY: the caller guarantees valid attributes, and that the result is a new descriptor.
     unsafe { own(bpf(command, attributes)) }
 }
 
@@ -184,7 +186,7 @@ unsafe fn open<T>(command: Command, attributes: &mut T) -> io::Result<OwnedFd> {
 /// A success must be a new descriptor.
 unsafe fn own(result: io::Result<libc::c_long>) -> io::Result<OwnedFd> {
     let descriptor = result?.try_into().map_err(io::Error::other)?;
-    // SAFETY: the caller answers for it.
+    // SAFETY: the caller guarantees that the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
@@ -192,7 +194,7 @@ unsafe fn own(result: io::Result<libc::c_long>) -> io::Result<OwnedFd> {
 /// `info` must be for this kind of object, and each address in it have room for its count.
 unsafe fn describe<T>(object: &OwnedFd, info: &mut T) -> io::Result<()> {
     let (object, size) = (object.as_raw_fd(), length(size_of::<T>())?);
-    // SAFETY: `info` goes with its size, and the caller answers for its content.
+    // SAFETY: `info` goes with its size, and the caller guarantees its content.
     unsafe { bpf(Command::Describe, &mut abi::Describe { object, size, info: Address::of_mut(info) }) }
         .map(drop)
 }

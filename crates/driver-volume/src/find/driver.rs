@@ -21,7 +21,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Its version.
+    /// The driver's version.
     pub fn version(&self) -> &DriverVersion {
         &self.version
     }
@@ -36,7 +36,7 @@ impl Driver {
         &self.left_out
     }
 
-    /// Goes stale when another search could give another result.
+    /// A stamp that stops being current when a new search could give another result.
     pub fn stamp(&self) -> &Stamp {
         &self.stamp
     }
@@ -66,7 +66,8 @@ impl Driver {
         Manifest { driver_version: self.version().clone(), machine: self.machine, items }
     }
 
-    /// A program that is the host's alone, such as `nvidia-modprobe`: its path inside the root.
+    /// Finds a program that stays out of the volume, such as `nvidia-modprobe`, and returns its path inside
+    /// the root.
     pub fn host_program(&self, name: &str) -> Option<PathBuf> {
         let paths = self.program_directories.iter().map(|directory| directory.join(name));
         paths.filter_map(|path| self.root.resolve(path).ok()).map(|entry| entry.path().to_owned()).next()

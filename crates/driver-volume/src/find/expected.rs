@@ -4,14 +4,14 @@ use super::problems::Missing;
 use super::source::Sources;
 use crate::manifest::FIXED_PATHS;
 
-/// A path of the volume, the part that must then be there too, and what needs that.
+/// Each entry: if the volume has the first path, it should have the second, which the named feature needs.
 const COMPANIONS: [(&str, &str, &str); 3] = [
     ("lib64/libnvidia-ml.so.1", "bin/nvidia-smi", "time-slicing"),
     ("lib64/libcuda.so.1", "lib64/libnvidia-ptxjitcompiler.so.1", "CUDA's PTX compilation"),
     ("bin/nvidia-cuda-mps-control", "bin/nvidia-cuda-mps-server", "MPS"),
 ];
 
-/// A library, the directory of the file by which a loader finds it, and that loader.
+/// Each entry: a library, the directory of the config file that points a loader to it, and the loader's name.
 const LOADER_FILES: [(&str, &str, &str); 3] = [
     ("lib64/libEGL_nvidia.so.0", "/usr/share/glvnd/egl_vendor.d/", "EGL"),
     ("lib64/libnvidia-glvkspirv.so", "/etc/vulkan/icd.d/", "Vulkan"),

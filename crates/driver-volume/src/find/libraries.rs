@@ -17,7 +17,7 @@ const ANCHOR: &str = "libnvidia-ml.so";
 /// Parts of the driver that have a version of their own.
 const OWN_VERSIONS: [&str; 3] = ["libnvidia-egl-", "libnvidia-nvvm70.so", "libnvidia-api.so"];
 
-/// They serve `nvidia-settings`, the X server or the container toolkit.
+/// Libraries that only `nvidia-settings`, the X server or the container toolkit use.
 const HOST_ONLY: [&str; 5] = [
     "libnvidia-gtk2",
     "libnvidia-gtk3",
@@ -26,7 +26,8 @@ const HOST_ONLY: [&str; 5] = [
     "libglxserver_nvidia",
 ];
 
-/// Names that a vendor-neutral loader has too, and the library that makes NVIDIA's own needless.
+/// Each entry: a library name that libglvnd has too, and the vendor library that supersedes NVIDIA's own
+/// copy.
 const NEUTRAL_NAMES: [(&str, &str); 4] = [
     ("libGL", "libGLX_nvidia"),
     ("libEGL", "libEGL_nvidia"),
@@ -116,7 +117,8 @@ impl Candidates {
         }
     }
 
-    /// The version of the first usable NVML. The error is a version that is there but not wanted.
+    /// The version of the first usable NVML. The error holds another version that was found instead of
+    /// `wanted`, if any.
     pub(super) fn choose_version(
         &self,
         tree: &mut Tree,
@@ -145,7 +147,7 @@ impl Candidates {
         Err(other_version)
     }
 
-    /// Adds the driver's libraries and their links to `sources`, and returns what they lack.
+    /// Adds the driver's libraries and their links to `sources`, and returns their missing dependencies.
     pub(super) fn collect(
         mut self,
         tree: &mut Tree,
@@ -169,14 +171,15 @@ impl Candidates {
             if !looks_like_the_drivers(entry.name()) {
                 continue;
             }
-            let taken = judge(&entry, version, machine, &libraries)
+            let taken = check_library(&entry, version, machine, &libraries)
                 .and_then(|library| Ok((library, tree.source(&entry).map_err(|error| error.to_string())?)));
             match taken {
                 Ok((mut library, source)) => {
                     library.aliases.insert(alias);
                     sources.insert(library.path(&library.file_name), source);
                     libraries.push(library);
-                    // A cache lists only what the loader finds by name. The rest lies beside it.
+                    // `ld.so.cache` does not list every driver library, so search this library's directory
+                    // too.
                     let rejections = tree.rejections.len();
                     let directory = entry.path().parent().unwrap_or(entry.path());
                     self.add_directory(tree, directory);
@@ -220,7 +223,8 @@ fn stem(file_name: &str) -> &str {
     file_name.split_once(".so").map_or(file_name, |(stem, _)| stem)
 }
 
-/// No list of names: whatever carries a driver version is a candidate, so new drivers just work.
+/// Any library with a driver version in its name is a candidate, so a new driver release needs no change
+/// here.
 fn looks_like_the_drivers(file_name: &str) -> bool {
     DriverVersion::of_library(file_name).is_some()
         || OWN_VERSIONS.iter().any(|start| file_name.starts_with(start))
@@ -238,7 +242,7 @@ fn read_library(entry: &Entry) -> Result<(Elf, Machine), String> {
     Ok((elf, machine))
 }
 
-fn judge(
+fn check_library(
     entry: &Entry,
     version: &DriverVersion,
     native: Machine,
@@ -277,7 +281,8 @@ fn judge(
     })
 }
 
-/// NVIDIA's own `libEGL` would hide the image's loader, which reaches `libEGL_nvidia` anyway.
+/// Drops NVIDIA's own `libEGL` and the like. They would hide the image's libglvnd, which loads
+/// `libEGL_nvidia` anyway.
 fn drop_superseded(libraries: &mut Vec<Library>, tree: &mut Tree, sources: &mut Sources) {
     let present: Vec<_> =
         libraries.iter().map(|library| (library.machine, library.stem().to_owned())).collect();

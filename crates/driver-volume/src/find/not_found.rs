@@ -16,11 +16,11 @@ pub struct NotFound {
     pub wanted: Option<DriverVersion>,
     /// Another version that is there instead.
     pub other_version: Option<DriverVersion>,
-    /// Why no other search would find one either.
+    /// Set if the host's platform is unsupported, so that no search could succeed.
     pub unsupported: Option<Unsupported>,
     /// Each place that was tried.
     pub tried: Vec<Rejection>,
-    /// Goes stale when another search could succeed.
+    /// A stamp that stops being current when a new search could succeed.
     pub stamp: Stamp,
 }
 

@@ -11,7 +11,8 @@ use crate::manifest::FIXED_PATHS;
 
 const MAX_LOADER_FILE_BYTES: u64 = 64 << 10;
 
-/// Not `nvidia-modprobe`: it is setuid, and makes device nodes.
+/// The programs that a volume gets. `nvidia-modprobe` stays out, because it is setuid and creates device
+/// nodes.
 const PROGRAMS: [&str; 7] = [
     "nvidia-smi",
     "nvidia-debugdump",
@@ -51,7 +52,8 @@ pub(super) fn collect(
     }
 }
 
-/// Takes the file at `path`, if there is one and nothing has that place yet.
+/// Adds the file at `path` to the volume as `place`, unless the file is absent or the volume already has that
+/// path.
 fn take(tree: &mut Tree, path: &Path, place: String, sources: &mut Sources) {
     if !sources.contains_key(&place)
         && let Ok(entry) = tree.watch(path)
@@ -85,7 +87,8 @@ fn programs(tree: &mut Tree, directories: &[PathBuf], machine: Machine, sources:
     }
 }
 
-/// NixOS has its programs name the loader in its store. The copy gets the usual path in that one's place.
+/// Whether a program's ELF interpreter exists only on the host, as in the Nix store. The standard path must
+/// fit in its place.
 fn is_the_hosts_loader(path: &str, machine: Machine) -> bool {
     let usual = machine.loader();
     path.len() > usual.len() && Path::new(path).file_name() == Path::new(usual).file_name()
@@ -113,7 +116,8 @@ fn loader_files(tree: &mut Tree, parent: &Path, sources: &mut Sources) {
             let bytes = tree.watch(&path).and_then(|entry| entry.read(MAX_LOADER_FILE_BYTES));
             match bytes.and_then(|bytes| String::from_utf8(bytes).map_err(std::io::Error::other)) {
                 Ok(text) => {
-                    // RPMs have one file for each architecture. Now alike, both would load the same driver.
+                    // RPMs ship one file per architecture. Without their directories the files are equal, so
+                    // keep one, or the driver would load twice.
                     let (text, place) =
                         (without_host_directories(&text), format!("{FIXED_PATHS}{place}/{loader}/"));
                     let is_twin = |(path, source): (&String, &Source)| {
@@ -133,7 +137,7 @@ fn is_nvidia_loader_file(name: &str) -> bool {
     name.contains("nvidia") && (name.ends_with(".json") || name.ends_with(".icd"))
 }
 
-/// RPMs name the library by its path on the host. In a container only its bare name resolves.
+/// Reduces library paths to file names. RPMs use the host's path, which does not exist in a container.
 fn without_host_directories(text: &str) -> String {
     let bare = |part| {
         let file_name = Path::new(part).file_name().and_then(|name| name.to_str()).unwrap_or_default();

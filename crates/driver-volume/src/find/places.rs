@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::elf::Machine;
 
-/// Talos keeps its glibc, and that one's cache, apart from the system.
+/// The `ld.so.cache` files. Talos keeps glibc and its cache under `/usr/local/glibc`.
 pub(super) const CACHES: [&str; 2] = ["/etc/ld.so.cache", "/usr/local/glibc/etc/ld.so.cache"];
 
 pub(super) fn libraries(machine: Machine) -> Vec<PathBuf> {
@@ -49,7 +49,7 @@ pub(super) const PROGRAMS: [&str; 12] = [
     "/",
 ];
 
-/// In the kernel's order, then the places of GKE and NixOS.
+/// The firmware directories: the kernel's, in its search order, then those of GKE and NixOS.
 pub(super) fn firmware() -> Vec<PathBuf> {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();

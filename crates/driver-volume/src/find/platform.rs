@@ -5,10 +5,10 @@ use super::tree::Tree;
 /// A kind of host on which no setting or package would help.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unsupported {
-    /// Its GPU is part of the Tegra chip.
+    /// A Jetson, whose GPU is part of the Tegra chip.
     #[error("this host is a Jetson, whose integrated GPU is not supported")]
     Jetson,
-    /// Its GPUs belong to Windows.
+    /// WSL, where Windows drives the GPUs.
     #[error("this host runs under WSL, whose GPUs are not supported")]
     Wsl,
 }

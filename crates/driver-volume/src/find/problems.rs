@@ -8,7 +8,7 @@ use std::path::PathBuf;
 pub struct Missing {
     /// Where the volume would have it, such as `lib64/libnvidia-glsi.so.580.95.05`.
     pub library: String,
-    /// What needs it.
+    /// The library or feature that needs the missing file.
     pub needed_by: String,
 }
 
@@ -22,12 +22,12 @@ impl fmt::Display for Missing {
     }
 }
 
-/// A place or file that gave nothing.
+/// A directory or file that the search rejected.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rejection {
-    /// Inside the root.
+    /// The path inside the root.
     pub path: PathBuf,
-    /// Why not.
+    /// Why the search rejected the path.
     pub reason: String,
 }
 

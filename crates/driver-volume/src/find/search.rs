@@ -12,13 +12,14 @@ use super::{expected, libraries, others, places};
 use crate::elf::Machine;
 use crate::{DriverVersion, Root, Stamp};
 
-/// Where and what to look for.
+/// The settings of a search for a driver.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Search {
     /// The directory that is `/` to the driver's files and links.
     pub root: PathBuf,
-    /// Take only this version, such as the loaded module's. Otherwise, the one that the loader would.
+    /// Accept only this version, such as the loaded kernel module's. If `None`, the first usable version is
+    /// taken.
     pub version: Option<DriverVersion>,
     /// The machine of the programs and 64-bit libraries.
     pub machine: Machine,
@@ -54,7 +55,8 @@ impl Search {
         let candidates = libraries::Candidates::gather(&mut tree, &self.extra_directories, self.machine);
         let found = candidates.choose_version(&mut tree, self.machine, self.version.as_ref());
         let version = match (found, Unsupported::of(&mut tree)) {
-            // A Tegra board may have a discrete card with the usual driver. Under WSL those files are of no use.
+            // A Tegra board may have a discrete GPU with the standard driver. Under WSL, the standard
+            // driver's files do not work.
             (Ok(version), None | Some(Unsupported::Jetson)) => version,
             (found, unsupported) => {
                 return Err(not_found(tree.rejections, found.err().flatten(), unsupported, tree.stamp));

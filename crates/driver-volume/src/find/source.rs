@@ -11,9 +11,10 @@ pub(crate) type Sources = BTreeMap<String, Source>;
 
 #[derive(Debug)]
 pub(crate) enum Source {
-    /// A file in the root, as it was when it was judged.
+    /// A file in the root, with its identity at the time of the search.
     File(PathBuf, Identity),
-    /// The same, of a program that names a loader which only the host has.
+    /// Like `File`, for a program whose ELF interpreter exists only on the host. The copy gets the standard
+    /// interpreter.
     Program(PathBuf, Identity, Interpreter),
     Text(String),
     Link(String),

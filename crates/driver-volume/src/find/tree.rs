@@ -1,4 +1,4 @@
-//! A root that remembers what a search looked at, and what it turned down.
+//! A driver root that records the paths that a search read, and the files that it rejected.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use super::problems::Rejection;
 use super::source::Source;
 use crate::{Entry, Root, Stamp};
 
-/// As in `libz.so`, `libz.so.1`, `libz.so.1.3`, and one to spare.
+/// Enough for a chain such as `libz.so`, `libz.so.1`, `libz.so.1.3`, with links to spare.
 const MAX_LOCAL_LINKS: usize = 4;
 
 pub(super) struct Tree {
@@ -26,7 +26,8 @@ impl Tree {
         Self { root, location: location.to_owned(), last_directory: None, stamp, rejections: Vec::new() }
     }
 
-    /// Resolves a path and stamps what it led to, or the first name on the way that is absent.
+    /// Resolves a path, and adds the result to the stamp. For a missing path, adds its first missing
+    /// component.
     pub(super) fn watch(&mut self, path: impl AsRef<Path>) -> io::Result<Entry> {
         let found = self.root.resolve(&path);
         let first_absent =
@@ -41,8 +42,8 @@ impl Tree {
         found
     }
 
-    /// The name of what `path` leads to, if that is in the same directory. It costs a tenth of resolving the
-    /// path, and a host has thousands of libraries.
+    /// The file name that `path` resolves to, if every link stays in the same directory. This costs a tenth
+    /// of a full resolution, which matters because a host has thousands of libraries.
     pub(super) fn final_name(&mut self, path: &Path) -> Option<String> {
         let (parent, mut name) = (path.parent()?, path.file_name()?.to_str()?.to_owned());
         if self.last_directory.as_ref().is_none_or(|(last, _)| last != parent) {
@@ -64,7 +65,7 @@ impl Tree {
         Ok((entry.path().to_owned(), entry.list()?))
     }
 
-    /// Takes a file into the volume.
+    /// Records a file as a source for the volume.
     pub(super) fn source(&mut self, entry: &Entry) -> io::Result<Source> {
         self.watch(entry.path())?;
         Ok(Source::File(entry.path().to_owned(), entry.open()?.metadata()?.into()))

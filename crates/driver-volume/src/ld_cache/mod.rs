@@ -30,7 +30,7 @@ pub struct Damaged(&'static str);
 pub struct Library<'a> {
     /// What programs ask for.
     pub name: &'a [u8],
-    /// Where it is.
+    /// The library's path.
     pub path: &'a [u8],
     /// Its ABI; a loader skips entries of any other.
     pub flags: u32,
@@ -79,8 +79,8 @@ impl<'a> Cache<'a> {
     }
 }
 
-/// The loader searches by halves, in descending order of this: runs of digits compare as numbers,
-/// and a digit outranks anything else.
+/// glibc's order of library names, which the cache must follow in reverse because the loader does a binary
+/// search. Runs of digits compare as numbers, and a digit sorts after any other character.
 fn compare_names(mut left: &[u8], mut right: &[u8]) -> Ordering {
     fn take_number(name: &mut &[u8]) -> u64 {
         let (digits, rest) = name.split_at(name.iter().take_while(|byte| byte.is_ascii_digit()).count());

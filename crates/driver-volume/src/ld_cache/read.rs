@@ -64,7 +64,8 @@ fn parse_hwcaps<'a>(file: &[u8], cache: &'a [u8], strings: &mut Strings) -> Resu
     Ok(Vec::new())
 }
 
-/// Entries may share strings, so a small file could stand for gigabytes. This counts them.
+/// Limits the total size of the strings read. Entries may share strings, so a small file could expand to
+/// gigabytes.
 struct Strings {
     budget: u64,
 }

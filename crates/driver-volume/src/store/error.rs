@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 pub struct StoreError {
     /// What was being done.
     pub action: &'static str,
-    /// To which file.
+    /// The file that the action was on.
     pub path: PathBuf,
     /// The system's error.
     pub cause: io::Error,

@@ -12,7 +12,7 @@ use super::error::{StoreError, failed_to};
 use super::label::{self, Label};
 use super::write;
 
-/// Copies the program `source` to `target` atomically, unless that is the same already.
+/// Copies the program `source` to `target` atomically, unless `target` already has the same content.
 pub fn install_program(source: &Path, target: &Path) -> Result<(), StoreError> {
     let program = File::open(source).map_err(failed_to("read", source))?;
     if File::open(target).and_then(|installed| have_same_content(&program, &installed)).unwrap_or(false) {
@@ -32,7 +32,7 @@ pub fn install_program(source: &Path, target: &Path) -> Result<(), StoreError> {
     install().map_err(failed_to("install", target))
 }
 
-/// In pieces: the allocator would keep the room for two whole programs for good.
+/// Compares in small pieces, because the allocator would never release the memory of two whole programs.
 fn have_same_content(one: &File, other: &File) -> io::Result<bool> {
     const PIECE_BYTES: usize = 32 << 10;
     let (size, mut ours, mut theirs) = (one.metadata()?.len(), [0; PIECE_BYTES], [0; PIECE_BYTES]);
@@ -52,9 +52,9 @@ fn have_same_content(one: &File, other: &File) -> io::Result<bool> {
 
 /// Makes `directory` executable where its filesystem is mounted `noexec`, as `/var` is on some hosts.
 ///
-/// From a container, this reaches the host if the directory is mounted with bidirectional
-/// propagation. A runtime may clear `noexec` on that mount alone, so `host_view` names the same
-/// directory below a recursive mount of the host's root. Returns whether anything was mounted.
+/// From a container, the new mount reaches the host if the directory has bidirectional mount propagation. A
+/// runtime may clear `noexec` on the container's mount only, so `host_view` gives the same directory below a
+/// recursive mount of the host's root. Returns whether anything was mounted.
 pub fn allow_execution(directory: &Path, host_view: Option<&Path>) -> Result<bool, StoreError> {
     write::create_directories(directory).map_err(failed_to("create", directory))?;
     let is_noexec =

@@ -21,7 +21,7 @@ pub fn share_with_containers(path: &Path) -> io::Result<()> {
     apply(path, Label::SharedWithContainers)
 }
 
-/// Labels `path` if a directory above it has a label, which is how a host with SELinux looks.
+/// Labels `path` on a host with SELinux, which is detected by a label on any parent directory.
 pub(super) fn apply(path: &Path, label: Label) -> io::Result<()> {
     let is_labelled = |directory: &Path| rustix::fs::getxattr(directory, ATTRIBUTE, &mut [0u8; 0]).is_ok();
     if !path.ancestors().skip(1).any(is_labelled) {
@@ -32,7 +32,8 @@ pub(super) fn apply(path: &Path, label: Label) -> io::Result<()> {
         Label::HostProgram => b"system_u:object_r:bin_t:s0\0",
     };
     match rustix::fs::lsetxattr(path, ATTRIBUTE, context, XattrFlags::empty()) {
-        // A policy without these types (Bottlerocket), a filesystem with one fixed label, or no root.
+        // Not an error: the policy lacks these types (Bottlerocket), the filesystem has a fixed label, or the
+        // caller is not root.
         Err(Errno::INVAL | Errno::NOTSUP | Errno::PERM | Errno::ACCESS) => Ok(()),
         other => Ok(other?),
     }

@@ -17,12 +17,12 @@ use self::error::failed_to;
 use crate::find::Driver;
 use crate::{DriverVersion, Item, Manifest};
 
-/// Where a volume is put together, and where one is taken apart. Only the lock's holder uses it.
+/// The directory in which a volume is built or deleted. Only the holder of the store's lock uses it.
 const SCRATCH: &str = ".scratch";
-/// Remembers which volume the last files made, so that unchanged ones are not even read.
+/// Records which volume the last build's source files gave, so that unchanged files need not be read again.
 const LAST_BUILD: &str = ".last-build";
 
-/// A whole volume. While this value lives, no process can remove it from the store.
+/// A complete volume. While this value lives, no process can remove the volume from the store.
 #[derive(Debug)]
 pub struct Volume {
     path: PathBuf,
@@ -44,17 +44,17 @@ impl Volume {
         Ok(Self { path, manifest, _in_use: in_use })
     }
 
-    /// Its directory.
+    /// The volume's directory.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Its name in the store.
+    /// The volume's name in the store.
     pub fn name(&self) -> &str {
         self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
     }
 
-    /// What it holds.
+    /// The volume's manifest.
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
     }
@@ -89,12 +89,12 @@ impl Store {
         let name = format!("{}-{}", driver.version(), write::digest_of_content(driver)?);
         let path = self.directory.join(&name);
         let volume = Volume::open(path.clone()).or_else(|_| self.create(driver, path))?;
-        // Losing this costs one more read of the driver, so a full disk is no reason to fail.
+        // Best-effort: without this record, the next build only has to read the driver again.
         let _ = fs::write(last_build, format!("{sources} {name}\n"));
         Ok(volume)
     }
 
-    /// The volume of this version that was in use last, for when its files are gone from the host.
+    /// The most recently used volume of this version. Useful when the driver's files are gone from the host.
     pub fn saved(&self, version: &DriverVersion) -> Option<Volume> {
         let last_build = fs::read_to_string(self.directory.join(LAST_BUILD)).unwrap_or_default();
         let mut names = self.names().ok()?;
@@ -143,7 +143,8 @@ impl Store {
     fn create(&self, driver: &Driver, path: PathBuf) -> Result<Volume, StoreError> {
         let scratch = self.directory.join(SCRATCH);
         let placed = write::volume(driver, &scratch).and_then(|()| {
-            // Containers may have a damaged volume mounted, so it is mended where it stands.
+            // Containers may have a damaged volume mounted, so repair it in place instead of replacing its
+            // directory.
             let place =
                 if path.is_dir() { write::move_into } else { |from: &Path, to: &Path| fs::rename(from, to) };
             place(&scratch, &path)
@@ -155,14 +156,14 @@ impl Store {
         Volume::open(path.clone()).map_err(failed_to("open", &path))
     }
 
-    /// Renaming first means that a kill leaves no half volume under a volume's name.
+    /// Renames before deleting, so that a crash leaves no partial volume under a valid name.
     fn discard(&self, path: &Path) -> io::Result<()> {
         let scratch = self.directory.join(SCRATCH);
         fs::rename(path, &scratch)?;
         fs::remove_dir_all(scratch)
     }
 
-    /// Takes the store's lock, and clears what a killed holder left.
+    /// Takes the store's lock, and removes the scratch directory that a crashed process left.
     fn lock(&self) -> Result<File, StoreError> {
         let lock = File::open(&self.directory).and_then(|file| file.lock().map(|()| file));
         let lock = lock.map_err(failed_to("lock", &self.directory))?;

@@ -15,12 +15,12 @@ use crate::stamp::Identity;
 
 pub(super) const DIGEST_DIGITS: usize = 16;
 
-/// Differs whenever the content might, without reading any.
+/// A digest of the source files' metadata. It changes whenever their content may have, and reads no file.
 pub(super) fn digest_of_identities(driver: &Driver) -> String {
     format!("{:x}", Sha256::digest(format!("{:?}", driver.sources)))
 }
 
-/// The same for the same files, wherever and whenever they were installed.
+/// A digest of the source files' content, independent of where and when they were installed.
 pub(super) fn digest_of_content(driver: &Driver) -> Result<String, StoreError> {
     let mut digest = Sha256::new();
     digest.update(manifest_text(driver));
@@ -110,16 +110,16 @@ fn finish(directory: &Path) -> io::Result<()> {
     File::open(directory)?.sync_all()
 }
 
-/// Uses a file, and fails if it is not, to the end, the one that was judged.
+/// Passes a source file to `consume`, and then fails if the file has changed since the search.
 fn with_source<T>(
     driver: &Driver,
     path: &Path,
-    judged: Identity,
+    expected: Identity,
     consume: impl FnOnce(&File) -> io::Result<T>,
 ) -> io::Result<()> {
     let file = driver.root.resolve(path)?.open()?;
     consume(&file)?;
-    if Identity::from(file.metadata()?) != judged {
+    if Identity::from(file.metadata()?) != expected {
         return Err(io::Error::other(format!(
             "{} changed meanwhile; is the driver being installed?",
             path.display()

@@ -30,7 +30,7 @@ fn names_notes_and_the_machine_are_read_in_both_classes() {
 }
 
 #[test]
-fn a_real_program_is_judged_from_a_few_kilobytes() {
+fn a_real_program_is_read_from_a_few_kilobytes() {
     struct Counting(std::fs::File, usize);
     impl Read for Counting {
         fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {

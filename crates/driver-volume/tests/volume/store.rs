@@ -71,15 +71,15 @@ fn what_a_killed_build_left_is_cleared() {
 }
 
 #[test]
-fn a_damaged_volume_is_mended_where_containers_have_it_mounted() {
+fn a_damaged_volume_is_repaired_where_containers_have_it_mounted() {
     let (install, store) = setup();
     let volume = store.build(&install.find()).unwrap();
     let directory = volume.path().metadata().unwrap().ino();
     fs::write(volume.path().join("lib64/libcuda.so"), "").unwrap();
 
-    let mended = store.build(&install.find()).unwrap();
-    assert_eq!(mended.path().metadata().unwrap().ino(), directory);
-    assert_ne!(mended.path().join("lib64/libcuda.so").metadata().unwrap().len(), 0);
+    let repaired = store.build(&install.find()).unwrap();
+    assert_eq!(repaired.path().metadata().unwrap().ino(), directory);
+    assert_ne!(repaired.path().join("lib64/libcuda.so").metadata().unwrap().len(), 0);
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! Talking to a daemon. Its protocol is private, so that goes through NVIDIA's front end.
+//! Sends commands to a daemon. Its protocol is private, so each command runs `nvidia-cuda-mps-control` as a
+//! client.
 
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
@@ -23,7 +24,8 @@ impl Control {
         Self { volume: volume.into(), pipe, limit }
     }
 
-    /// The program, which is both the daemon and its front end. It finds the server on the `PATH`.
+    /// A command for `nvidia-cuda-mps-control`, which is both the daemon and its client. It finds the MPS
+    /// server on the `PATH`.
     pub(super) fn command(&self) -> Command {
         let mut command = Command::new(self.volume.join("bin/nvidia-cuda-mps-control"));
         command
@@ -38,13 +40,13 @@ impl Control {
         self.ask(GET_PERCENTAGE).map(drop)
     }
 
-    /// The daemon drops a bad value in silence, so each is read back.
+    /// The daemon silently ignores a bad value, so each limit is read back.
     pub(super) fn set_limits(&self, daemon: &DaemonSpec) -> Result<(), String> {
         if let Some(percentage) = daemon.thread_percentage {
             let set = format!("set_default_active_thread_percentage {percentage}");
             self.set(&set, GET_PERCENTAGE, |shown| shown.parse() == Ok(f32::from(percentage)))?;
         }
-        // By ordinal: given a UUID, drivers 535 and 550 clear the limit of device 0 instead.
+        // Name devices by ordinal. Given a UUID, drivers 535 and 550 clear the limit of device 0 instead.
         for (ordinal, device) in daemon.devices.iter().enumerate() {
             let Some(mib) = device.memory_limit_mib else { continue };
             let set = format!("set_default_device_pinned_mem_limit {ordinal} {mib}M");
@@ -82,7 +84,8 @@ impl Control {
                 }
             }
         };
-        // All that it wrote has arrived. If it left its command unread, an error follows that.
+        // The client has exited, so its output is complete. Ignore the read error that follows if it never
+        // read the command.
         let mut answer = Vec::new();
         socket.set_nonblocking(true)?;
         let _ = socket.take(MAX_ANSWER_BYTES).read_to_end(&mut answer);
@@ -91,7 +94,7 @@ impl Control {
     }
 }
 
-/// From 1 GiB on, the daemon shows only whole ones.
+/// From 1 GiB up, the daemon prints a limit rounded down to whole GiB.
 fn shows_limit(shown: &str, mib: u64) -> bool {
     match shown.strip_suffix('G') {
         Some(gib) => mib >= 1024 && gib.parse() == Ok(mib >> 10),

@@ -1,4 +1,4 @@
-//! The processes of a place, such as a server that has outlived its control daemon.
+//! Kills a daemon's remaining processes, such as a server that has outlived its control daemon.
 
 use std::fs;
 use std::io;
@@ -11,32 +11,33 @@ use rustix::process::{Pid, PidfdFlags, Signal};
 
 use crate::error::Error;
 use crate::files::failed_to;
-use crate::place::Place;
+use crate::run_directory::RunDirectory;
 
-/// The variable that holds a daemon's place. Its servers inherit it, whatever becomes of their parent.
-pub(super) const MARK: &str = "GPU_DRA_MPS_PLACE";
-/// Both programs' names, as the kernel cuts them.
+/// The environment variable that holds a daemon's run directory. Servers inherit it, so it identifies
+/// orphaned ones too.
+pub(super) const OWNER_VARIABLE: &str = "GPU_DRA_MPS_PLACE";
+/// The `comm` of both MPS programs, which the kernel truncates to 15 bytes.
 const NAME: &[u8] = b"nvidia-cuda-mps\n";
-const PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Kills them, and waits until they have let go of their GPUs.
-pub(super) fn kill(place: &Place) -> Result<(), Error> {
-    let mark = [MARK.as_bytes(), b"=", place.path().as_os_str().as_bytes()].concat();
+/// Kills the MPS processes of a run directory, and waits until they have exited and released their GPUs.
+pub(super) fn kill(run_directory: &RunDirectory) -> Result<(), Error> {
+    let owner = [OWNER_VARIABLE.as_bytes(), b"=", run_directory.path().as_os_str().as_bytes()].concat();
     let kill_all = || {
         let pids = fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         let is_mps = |pid: &Pid| read(*pid, "comm") == NAME;
-        pids.filter_map(Pid::from_raw).filter(is_mps).try_for_each(|pid| kill_if_marked(pid, &mark))
+        pids.filter_map(Pid::from_raw).filter(is_mps).try_for_each(|pid| kill_if_owned(pid, &owner))
     };
-    kill_all().map_err(failed_to("end the MPS processes of", place.path()))
+    kill_all().map_err(failed_to("end the MPS processes of", run_directory.path()))
 }
 
-fn kill_if_marked(pid: Pid, mark: &[u8]) -> io::Result<()> {
-    // Opened first, so that the signal can't reach a later process of the same ID.
+fn kill_if_owned(pid: Pid, owner: &[u8]) -> io::Result<()> {
+    // Open the pidfd before the check, so that the signal cannot reach a process that reuses the PID.
     let process = match rustix::process::pidfd_open(pid, PidfdFlags::empty()) {
         Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(()),
         other => other?,
     };
-    if !read(pid, "environ").split(|byte| *byte == 0).any(|variable| variable == mark) {
+    if !read(pid, "environ").split(|byte| *byte == 0).any(|variable| variable == owner) {
         return Ok(());
     }
     match rustix::process::pidfd_send_signal(&process, Signal::KILL) {
@@ -44,7 +45,7 @@ fn kill_if_marked(pid: Pid, mark: &[u8]) -> io::Result<()> {
         other => other?,
     }
     let (start, second) = (Instant::now(), Timespec { tv_sec: 1, tv_nsec: 0 });
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < KILL_TIMEOUT {
         if rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&second)) == Ok(1) {
             return Ok(());
         }

@@ -1,4 +1,5 @@
-//! Device nodes. A container's `/dev` is a snapshot from its start, and lacks those of later partitions.
+//! Creates device nodes. A container's `/dev` is populated at its start, so it lacks the nodes of later MIG
+//! partitions.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
@@ -11,10 +12,10 @@ use crate::DeviceNode;
 use crate::error::Error;
 use crate::files::{self, failed_to};
 
-/// Daemons share the control nodes.
+/// Serializes node creation, because daemons share nodes such as `nvidiactl`.
 static MAKING: Mutex<()> = Mutex::new(());
 
-/// Makes a node that any user may open, since a server runs as its client's.
+/// Creates a node that any user may open, because an MPS server runs as its client's user.
 pub(super) fn make(dev: &Path, node: &DeviceNode) -> Result<(), Error> {
     let _making = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
     let Some(path) = node.below_dev().map(|rest| dev.join(rest)) else { return Ok(()) };
@@ -30,5 +31,6 @@ pub(super) fn make(dev: &Path, node: &DeviceNode) -> Result<(), Error> {
         rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), number)
             .map_err(failed_to("make the device node", &path))?;
     }
-    fs::set_permissions(&path, Permissions::from_mode(0o666)).map_err(failed_to("open up", &path))
+    fs::set_permissions(&path, Permissions::from_mode(0o666))
+        .map_err(failed_to("set the permissions of", &path))
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 /// How a supervisor works.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Whether it mounts and makes device nodes; by default, if it is root. Otherwise the directories are
-    /// plain ones, which real clients can't use.
+    /// Whether the supervisor mounts tmpfs and creates device nodes. Defaults to true for root. If false,
+    /// daemons get plain directories, which real clients cannot use.
     pub privileged: bool,
-    /// Where it makes the nodes of `/dev`.
+    /// The directory in which device nodes are created, normally `/dev`.
     pub dev: PathBuf,
-    /// How often a daemon is asked whether it is well.
+    /// The interval between liveness probes of a daemon.
     pub probe_every: Duration,
-    /// How long a daemon has for any answer.
+    /// The timeout of each command to a daemon.
     pub answer_within: Duration,
 }
 

@@ -19,15 +19,15 @@ use super::leftovers;
 use super::options::Options;
 use super::transcript::Transcript;
 use crate::DaemonSpec;
-use crate::place::Place;
+use crate::run_directory::RunDirectory;
 
 /// A restart ends all clients' work, so one slow answer is not enough.
 const MAX_MISSED_PROBES: u32 = 3;
-/// A server's start wakes its GPUs.
+/// How long to wait for a server, which has to initialize its GPUs.
 const SERVER_START: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(20);
 
-/// Dropping it kills the daemon, and so does the end of the thread that spawned it.
+/// A running daemon. It is killed when this value is dropped, or when the thread that spawned it ends.
 pub(super) struct Running {
     process: Child,
     control: Control,
@@ -36,7 +36,7 @@ pub(super) struct Running {
     started: Instant,
     probed: Instant,
     missed_probes: u32,
-    /// Keeps the volume in its store.
+    /// A shared lock that keeps the library volume from being removed.
     _volume: File,
 }
 
@@ -44,7 +44,7 @@ impl Running {
     /// `waker` is told when the daemon ends.
     pub(super) fn spawn(
         daemon: &DaemonSpec,
-        place: &Place,
+        run_directory: &RunDirectory,
         lock: File,
         options: &Options,
         waker: SyncSender<()>,
@@ -52,15 +52,21 @@ impl Running {
         let spawn = || -> io::Result<Self> {
             let volume = File::open(&daemon.volume)?;
             volume.lock_shared()?;
-            let control = Control::new(&daemon.volume, place.pipe(), options.answer_within);
+            let control = Control::new(&daemon.volume, run_directory.pipe(), options.answer_within);
             let uuids = Vec::from_iter(daemon.devices.iter().map(|device| device.uuid.as_str()));
             let (output, theirs) = io::pipe()?;
             let transcript = Transcript::follow(output)?;
             let mut command = control.command();
             command.arg("-f").args(daemon.multi_user.then_some("-M"));
-            command.env("CUDA_VISIBLE_DEVICES", uuids.join(",")).env("CUDA_MPS_LOG_DIRECTORY", place.log());
-            command.env(leftovers::MARK, place.path()).stdin(lock).stdout(theirs.try_clone()?).stderr(theirs);
-            let shm = CString::new(place.shm().as_os_str().as_bytes())?;
+            command
+                .env("CUDA_VISIBLE_DEVICES", uuids.join(","))
+                .env("CUDA_MPS_LOG_DIRECTORY", run_directory.log());
+            command
+                .env(leftovers::OWNER_VARIABLE, run_directory.path())
+                .stdin(lock)
+                .stdout(theirs.try_clone()?)
+                .stderr(theirs);
+            let shm = CString::new(run_directory.shm().as_os_str().as_bytes())?;
             confine(&mut command, options.privileged.then_some(shm));
 
             let (process, started) = (command.spawn()?, Instant::now());
@@ -102,7 +108,7 @@ impl Running {
             Ok(()) => Ok(self),
             Err(reason) => {
                 let reason = self.fail(&reason);
-                // A driver without `-M` runs the front end instead, which finds no daemon.
+                // A driver without `-M` runs the program as a client instead, which finds no daemon.
                 let lacks_option = daemon.multi_user && reason.contains("Cannot find MPS control daemon");
                 Err(if lacks_option {
                     format!("this driver has no multi-user MPS; upgrade it, or do without. {reason}")
@@ -156,7 +162,8 @@ impl Running {
         }
     }
 
-    /// A server that stays counts as started even if it never says so, since the log's wording may change.
+    /// A server that keeps running counts as started even without its "Ready" line, because the log's wording
+    /// may change.
     fn start_server(&mut self, is_wanted: impl Fn() -> bool) -> Result<(), String> {
         self.control.ask(&format!("start_server -uid {}", rustix::process::geteuid().as_raw()))?;
         let start = Instant::now();
@@ -167,20 +174,20 @@ impl Running {
             } else if self.transcript.has_ready_server() || start.elapsed() >= SERVER_START {
                 break;
             } else if !is_wanted() {
-                return Err("the wish changed during the start".into());
+                return Err("the MPS daemon's spec changed during the start".into());
             }
         }
         Ok(())
     }
 
-    /// Kills the daemon, and adds its last words to the reason.
+    /// Kills the daemon, and appends its last output to `reason`.
     fn fail(&mut self, reason: &str) -> String {
-        // Its server's words may still be on their way through it.
+        // The server's last output may still be passing through the daemon.
         std::thread::sleep(5 * POLL);
         let _ = self.process.kill();
-        match self.transcript.last_words() {
-            words if words.is_empty() => reason.into(),
-            words => format!("{reason}: {words}"),
+        match self.transcript.last_lines() {
+            lines if lines.is_empty() => reason.into(),
+            lines => format!("{reason}: {lines}"),
         }
     }
 }
@@ -192,7 +199,8 @@ impl Drop for Running {
     }
 }
 
-/// Has the process die with this thread and, in a mount namespace of its own, see `shm` as `/dev/shm`.
+/// Makes the process die with this thread. With `shm`, also gives it a mount namespace in which `shm` is
+/// `/dev/shm`.
 #[allow(unsafe_code)]
 fn confine(command: &mut Command, shm: Option<CString>) {
     let supervisor = rustix::process::getpid();

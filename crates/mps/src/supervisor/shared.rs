@@ -11,22 +11,23 @@ use crate::Directory;
 pub(super) struct Shared {
     pub(super) directory: Directory,
     pub(super) options: Options,
-    /// How to wake the keeper of each ID.
-    keepers: Mutex<BTreeMap<String, SyncSender<()>>>,
+    /// The channel that wakes each ID's worker.
+    workers: Mutex<BTreeMap<String, SyncSender<()>>>,
 }
 
 impl Shared {
     pub(super) fn new(directory: Directory, options: Options) -> Self {
-        Self { directory, options, keepers: Mutex::default() }
+        Self { directory, options, workers: Mutex::default() }
     }
 
-    pub(super) fn keepers(&self) -> MutexGuard<'_, BTreeMap<String, SyncSender<()>>> {
-        self.keepers.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn workers(&self) -> MutexGuard<'_, BTreeMap<String, SyncSender<()>>> {
+        self.workers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Lets a keeper go, unless its wish is back. Under the lock, so that no wish is left without one.
+    /// Unregisters a worker, unless its spec has reappeared. The check holds the lock, so that no spec is
+    /// left without a worker.
     pub(super) fn retire(&self, id: &str) -> bool {
-        let mut keepers = self.keepers();
-        matches!(self.directory.spec(id), Ok(None)) && keepers.remove(id).is_some()
+        let mut workers = self.workers();
+        matches!(self.directory.spec(id), Ok(None)) && workers.remove(id).is_some()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 const KEPT_LINES: usize = 5;
 const MAX_LINE_BYTES: u64 = 300;
-/// The starts of lines that every command and every start cause.
+/// The prefixes of routine lines, which every command and every start print.
 const ROUTINE: [&str; 9] = [
     "Accepting connection",
     "NEW UI",
@@ -19,42 +19,42 @@ const ROUTINE: [&str; 9] = [
     "Removed Shm file",
 ];
 
-pub(super) struct Transcript(Arc<Mutex<Heard>>);
+pub(super) struct Transcript(Arc<Mutex<RecentLines>>);
 
 #[derive(Default)]
-struct Heard {
+struct RecentLines {
     lines: VecDeque<String>,
     has_ready_server: bool,
 }
 
 impl Transcript {
-    /// Reads until the last writer has ended, so that none of them ever blocks.
+    /// Reads the output on a thread until every writer has exited, so that no writer blocks.
     pub(super) fn follow(output: PipeReader) -> io::Result<Self> {
-        let heard = Arc::<Mutex<Heard>>::default();
-        let (writer, span) = (Self(heard.clone()), tracing::Span::current());
+        let recent = Arc::<Mutex<RecentLines>>::default();
+        let (writer, span) = (Self(recent.clone()), tracing::Span::current());
         std::thread::Builder::new().spawn(move || {
             let (_span, mut output, mut line) = (span.entered(), BufReader::new(output), Vec::new());
             while matches!(output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line), Ok(1..)) {
-                writer.heard().add(&String::from_utf8_lossy(&std::mem::take(&mut line)));
+                writer.recent().add(&String::from_utf8_lossy(&std::mem::take(&mut line)));
             }
         })?;
-        Ok(Self(heard))
+        Ok(Self(recent))
     }
 
     pub(super) fn has_ready_server(&self) -> bool {
-        self.heard().has_ready_server
+        self.recent().has_ready_server
     }
 
-    pub(super) fn last_words(&self) -> String {
-        self.heard().lines.make_contiguous().join("; ")
+    pub(super) fn last_lines(&self) -> String {
+        self.recent().lines.make_contiguous().join("; ")
     }
 
-    fn heard(&self) -> MutexGuard<'_, Heard> {
+    fn recent(&self) -> MutexGuard<'_, RecentLines> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Heard {
+impl RecentLines {
     /// Takes a line such as `[2025-01-31 12:00:00.000 Control 77] NEW SERVER 78: Ready`.
     fn add(&mut self, line: &str) {
         let stamped = line.strip_prefix('[').and_then(|rest| rest.split_once(']'));
@@ -84,14 +84,14 @@ mod tests {
 
         #[test]
         fn routine_lines_never_push_out_an_error(before in prop::collection::vec("\\[?.{0,9}\\]?.{0,9}", 0..12), probes in 0..9usize) {
-            let mut heard = Heard::default();
-            before.iter().for_each(|line| heard.add(line));
-            heard.add("[2025-01-31 12:00:00.000 Other 78] Failed to start : no device\n");
+            let mut recent = RecentLines::default();
+            before.iter().for_each(|line| recent.add(line));
+            recent.add("[2025-01-31 12:00:00.000 Other 78] Failed to start : no device\n");
             for line in ["NEW UI", "Cmd:get_server_list", "78", "UI closed"].repeat(probes) {
-                heard.add(&format!("[2025-01-31 12:00:00.000 Control 77] {line}\n"));
+                recent.add(&format!("[2025-01-31 12:00:00.000 Control 77] {line}\n"));
             }
-            prop_assert!(heard.lines.len() <= KEPT_LINES);
-            prop_assert_eq!(heard.lines.back().unwrap(), "Failed to start : no device");
+            prop_assert!(recent.lines.len() <= KEPT_LINES);
+            prop_assert_eq!(recent.lines.back().unwrap(), "Failed to start : no device");
         }
     }
 }

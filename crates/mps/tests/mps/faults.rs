@@ -28,7 +28,7 @@ fn a_daemon_that_dies_or_hangs_comes_back_in_the_same_directories() {
 }
 
 #[test]
-fn a_failed_start_tells_the_daemons_words_and_is_tried_again() {
+fn a_failed_start_reports_the_daemons_output_and_is_tried_again() {
     let host = Host::new();
     host.node.refuse_mps("out of sockets").unwrap();
     let _supervisor = host.supervise();
@@ -75,7 +75,7 @@ fn a_supervisor_clears_what_was_withdrawn_in_its_absence() {
 }
 
 #[test]
-fn a_damaged_wish_or_a_missing_program_costs_only_itself() {
+fn a_damaged_spec_or_a_missing_program_costs_only_itself() {
     let host = Host::new();
     host.mps.want("bare", &DaemonSpec { volume: host.node.root().into(), ..host.daemon.clone() }).unwrap();
     fs::write(host.root.path().join("mps/wishes/damaged"), b"{\xff").unwrap();

@@ -1,4 +1,4 @@
-//! Wishes that come, change and go.
+//! Daemon specs that are added, changed and withdrawn.
 
 use std::fs::File;
 
@@ -18,7 +18,7 @@ fn a_daemon_has_its_limits_when_ready_and_leaves_nothing() {
     assert_eq!(host.ask("a", PERCENTAGE), "40.0");
     assert_eq!(host.ask("a", "get_default_device_pinned_mem_limit 0"), "2G");
     assert!(File::open(&host.daemon.volume).unwrap().try_lock().is_err());
-    assert!(host.mps.wait_until_gone("a", PATIENCE).is_err());
+    assert!(host.mps.wait_until_gone("a", TIMEOUT).is_err());
 
     let pids = host.pids("a");
     host.end("a");
@@ -27,7 +27,7 @@ fn a_daemon_has_its_limits_when_ready_and_leaves_nothing() {
 }
 
 #[test]
-fn an_equal_wish_changes_nothing_and_another_is_not_ready_before_it_holds() {
+fn an_equal_spec_changes_nothing_and_another_is_not_ready_before_it_holds() {
     let host = Host::new();
     let _supervisor = host.supervise();
     host.start("a", &host.daemon);
@@ -43,7 +43,7 @@ fn an_equal_wish_changes_nothing_and_another_is_not_ready_before_it_holds() {
 }
 
 #[test]
-fn a_partition_is_served_and_after_a_reboot_its_wish_is_not() {
+fn a_partition_is_served_and_after_a_reboot_its_spec_is_not() {
     let host = Host::new();
     host.node.partition(1, "1g.10gb").unwrap();
     let gpu = host.node.state().unwrap().gpus.remove(1);

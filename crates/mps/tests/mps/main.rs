@@ -1,4 +1,5 @@
-//! Both halves, with a supervisor in a process of its own and the simulator's MPS programs.
+//! The client side and the supervisor together. The supervisor runs in its own process, with the simulator's
+//! MPS programs.
 
 #![allow(clippy::unwrap_used)]
 
@@ -17,7 +18,7 @@ use mps::{DaemonSpec, Device, Directory, Options, Status};
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const ROOT: &str = "MPS_TEST_ROOT";
 
 struct Host {
@@ -94,19 +95,19 @@ impl Host {
     }
 
     #[track_caller]
-    fn await_failure(&self, id: &str, words: &str) {
+    fn await_failure(&self, id: &str, part: &str) {
         eventually(
             || self.mps.status(id).unwrap(),
-            |status| matches!(status, Status::Failed(why) if why.contains(words)),
+            |status| matches!(status, Status::Failed(why) if why.contains(part)),
         );
     }
 
     fn end(&self, id: &str) {
         self.mps.withdraw(id).unwrap();
-        self.mps.wait_until_gone(id, PATIENCE).unwrap();
+        self.mps.wait_until_gone(id, TIMEOUT).unwrap();
     }
 
-    /// What a client is told.
+    /// The daemon's answer to a command.
     fn ask(&self, id: &str, line: &str) -> String {
         let mut command = Command::new(self.daemon.volume.join("bin/nvidia-cuda-mps-control"));
         command.env("CUDA_MPS_PIPE_DIRECTORY", self.mps.pipe_directory(id).unwrap());
@@ -141,14 +142,14 @@ fn is_alive(pid: i32) -> bool {
 }
 
 #[track_caller]
-fn eventually<T: std::fmt::Debug>(look: impl Fn() -> T, is_right: impl Fn(&T) -> bool) {
+fn eventually<T: std::fmt::Debug>(observe: impl Fn() -> T, is_right: impl Fn(&T) -> bool) {
     let start = Instant::now();
     loop {
-        let seen = look();
+        let seen = observe();
         if is_right(&seen) {
             return;
         }
-        assert!(start.elapsed() < PATIENCE, "still {seen:?}");
+        assert!(start.elapsed() < TIMEOUT, "still {seen:?}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

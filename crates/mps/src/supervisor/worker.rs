@@ -1,4 +1,4 @@
-//! Keeps one ID's daemon as its wish says.
+//! The thread that reconciles one ID's daemon with its spec.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -11,24 +11,24 @@ use super::running::Running;
 use super::shared::Shared;
 use super::{leftovers, nodes};
 use crate::DaemonSpec;
-use crate::daemon_spec::Wish;
+use crate::daemon_spec::SpecFile;
 use crate::error::Error;
 use crate::files::failed_to;
-use crate::place::Place;
+use crate::run_directory::RunDirectory;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A daemon that has run this long is not in a loop of crashes.
-const SETTLED: Duration = Duration::from_secs(60);
+/// A daemon that has run this long is not crash-looping, so its backoff is reset.
+const STABLE_AFTER: Duration = Duration::from_secs(60);
 
-pub(super) struct Keeper {
+pub(super) struct Worker {
     shared: Arc<Shared>,
     id: String,
-    place: Place,
+    run_directory: RunDirectory,
     waker: SyncSender<()>,
-    /// The place's. The daemon's processes inherit it.
+    /// The run directory's lock. The daemon's processes inherit it.
     lock: Option<File>,
-    /// The text that `state` is about.
+    /// The text of the spec file that `state` belongs to.
     spec: String,
     state: State,
     /// The pauses between failed starts.
@@ -40,10 +40,10 @@ enum State {
     Running(Running),
 }
 
-impl Keeper {
+impl Worker {
     pub(super) fn new(shared: Arc<Shared>, id: &str, waker: SyncSender<()>) -> Result<Self, Error> {
         Ok(Self {
-            place: shared.directory.place(id)?,
+            run_directory: shared.directory.run_directory(id)?,
             shared,
             id: id.into(),
             waker,
@@ -54,52 +54,54 @@ impl Keeper {
         })
     }
 
-    /// Returns when the wish is withdrawn and nothing is left of it.
+    /// Returns once the spec is withdrawn, and the daemon's processes and run directory are gone.
     pub(super) fn run(mut self, wakes: &Receiver<()>) {
         let _span = tracing::info_span!("mps", id = self.id).entered();
         loop {
-            let rest = match self.step() {
-                Ok(Some(rest)) => rest,
+            let pause = match self.reconcile() {
+                Ok(Some(pause)) => pause,
                 Ok(None) if self.shared.retire(&self.id) => return,
                 Ok(None) => continue,
-                // Trouble with files is no reason to end the clients' work.
+                // Keep the daemon running after a file error, because stopping it would end its clients'
+                // work.
                 Err(error) => {
-                    tracing::warn!(%error, "cannot follow the wish");
+                    tracing::warn!(%error, "cannot reconcile the MPS daemon");
                     Duration::from_secs(1)
                 }
             };
-            let _ = wakes.recv_timeout(rest);
+            let _ = wakes.recv_timeout(pause);
         }
     }
 
-    /// Does what is due, and returns how long nothing will be. `None` once the place is gone.
-    fn step(&mut self) -> Result<Option<Duration>, Error> {
+    /// Reconciles once, and returns the time until the next pass. `None` once the run directory is gone.
+    fn reconcile(&mut self) -> Result<Option<Duration>, Error> {
         let Some(spec) = self.shared.directory.spec(&self.id)? else {
             self.stop()?;
-            // With this copy closed, the lock tells whether any process is still on its way out.
+            // Close this copy of the lock, so that the lock shows whether any of the daemon's processes is
+            // still exiting.
             self.lock = None;
-            return Ok((!self.place.remove_if_abandoned()?).then_some(FIRST_PAUSE));
+            return Ok((!self.run_directory.remove_if_abandoned()?).then_some(FIRST_PAUSE));
         };
         if self.lock.is_none() {
-            leftovers::kill(&self.place)?;
-            self.lock = self.place.occupy()?;
+            leftovers::kill(&self.run_directory)?;
+            self.lock = self.run_directory.create_and_lock()?;
         }
         let Some(lock) = &self.lock else { return Ok(Some(FIRST_PAUSE)) };
-        let lock = lock.try_clone().map_err(failed_to("lock", self.place.path()))?;
+        let lock = lock.try_clone().map_err(failed_to("lock", self.run_directory.path()))?;
         if spec != self.spec {
             self.stop()?;
             self.spec = spec;
         }
-        match Wish::daemon(&self.spec, &self.shared.directory.boot_id()?) {
-            Ok(daemon) => self.keep(&daemon, lock).map(Some),
+        match SpecFile::daemon(&self.spec, &self.shared.directory.boot_id()?) {
+            Ok(daemon) => self.keep_running(&daemon, lock).map(Some),
             Err(reason) => {
                 self.stop()?;
-                self.place.report(&self.spec, Err(&reason)).map(|()| Some(LONGEST_PAUSE))
+                self.run_directory.report(&self.spec, Err(&reason)).map(|()| Some(LONGEST_PAUSE))
             }
         }
     }
 
-    fn keep(&mut self, daemon: &DaemonSpec, lock: File) -> Result<Duration, Error> {
+    fn keep_running(&mut self, daemon: &DaemonSpec, lock: File) -> Result<Duration, Error> {
         let outcome = match &mut self.state {
             State::Waiting { until } if *until > Instant::now() => return Ok(*until - Instant::now()),
             State::Waiting { .. } => self.start(daemon, lock).map(|running| {
@@ -107,51 +109,52 @@ impl Keeper {
                 self.state = State::Running(running);
             }),
             State::Running(running) => {
-                if running.age() >= SETTLED {
+                if running.age() >= STABLE_AFTER {
                     self.backoff = restart_backoff();
                 }
                 running.check()
             }
         };
         let Err(reason) = outcome else {
-            // Each time, so that a report that could not be written is not lost.
-            if self.place.outcome_of(&self.spec)? != Some(Ok(())) {
-                self.place.report(&self.spec, Ok(()))?;
+            // Check the report on every pass, so that a failed write is retried.
+            if self.run_directory.outcome_of(&self.spec)? != Some(Ok(())) {
+                self.run_directory.report(&self.spec, Ok(()))?;
             }
             return Ok(self.shared.options.probe_every);
         };
         let pause = self.backoff.next().unwrap_or(LONGEST_PAUSE);
         tracing::warn!(reason, "the MPS daemon has failed; starting it again in {pause:?}");
         self.state = State::Waiting { until: Instant::now() + pause };
-        self.place.report(&self.spec, Err(&reason))?;
-        leftovers::kill(&self.place).map(|()| pause)
+        self.run_directory.report(&self.spec, Err(&reason))?;
+        leftovers::kill(&self.run_directory).map(|()| pause)
     }
 
     fn start(&self, daemon: &DaemonSpec, lock: File) -> Result<Running, String> {
         let options = &self.shared.options;
         let prepare = || {
-            leftovers::kill(&self.place)?;
+            leftovers::kill(&self.run_directory)?;
             if options.privileged {
                 daemon.nodes.iter().try_for_each(|node| nodes::make(&options.dev, node))?;
             }
-            self.place.furnish(daemon.shm_mib.get(), options.privileged)
+            self.run_directory.prepare(daemon.shm_mib.get(), options.privileged)
         };
         prepare().map_err(|error| error.to_string())?;
         let is_wanted =
             || self.shared.directory.spec(&self.id).map_or(true, |now| now.as_ref() == Some(&self.spec));
-        Running::spawn(daemon, &self.place, lock, options, self.waker.clone())?.set_up(daemon, is_wanted)
+        Running::spawn(daemon, &self.run_directory, lock, options, self.waker.clone())?
+            .set_up(daemon, is_wanted)
     }
 
-    /// Quits the daemon, kills what is left, and forgets its failures.
+    /// Quits the daemon, kills its remaining processes, and resets the backoff.
     fn stop(&mut self) -> Result<(), Error> {
-        self.place.retract_report()?;
+        self.run_directory.remove_report()?;
         self.backoff = restart_backoff();
         let stopped = State::Waiting { until: Instant::now() };
         if let State::Running(running) = std::mem::replace(&mut self.state, stopped) {
             running.quit();
             tracing::info!("the MPS daemon has quit");
         }
-        leftovers::kill(&self.place)
+        leftovers::kill(&self.run_directory)
     }
 }
 

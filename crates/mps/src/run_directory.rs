@@ -1,4 +1,4 @@
-//! One daemon's directories.
+//! One daemon's run directory: its pipes, shared memory, log and status report.
 
 use std::ffi::CString;
 use std::fs::{self, File, TryLockError};
@@ -10,24 +10,25 @@ use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::files::{self, PASSABLE, failed_to, if_exists};
+use crate::files::{self, TRAVERSE_ONLY, failed_to, if_exists};
 
 /// Clients may run as any user.
-const FOR_ANYONE: u32 = 0o1777;
-/// Keeps a client from filling the host's disk through the pipe directory, and the daemon through its log.
+const WORLD_WRITABLE: u32 = 0o1777;
+/// The tmpfs size of the pipe and log directories, so that neither a client nor the daemon can fill the
+/// host's disk.
 const SMALL_MIB: u64 = 4;
 
-pub(crate) struct Place(PathBuf);
+pub(crate) struct RunDirectory(PathBuf);
 
-/// How the last start went.
+/// The result of the daemon's last start.
 #[derive(Serialize, Deserialize)]
 struct Report {
-    /// The text of the wish that it is about.
+    /// The text of the spec file that the daemon was started with.
     spec: String,
     failure: Option<String>,
 }
 
-impl Place {
+impl RunDirectory {
     pub(crate) fn at(path: PathBuf) -> Self {
         Self(path)
     }
@@ -48,17 +49,19 @@ impl Place {
         self.0.join("log")
     }
 
-    /// Makes the place and locks it. `None` if another process has it, or has just removed it.
-    pub(crate) fn occupy(&self) -> Result<Option<File>, Error> {
-        files::make_directory(&self.0, PASSABLE)?;
+    /// Creates the directory and locks it. `None` if another process holds the lock, or has just removed the
+    /// directory.
+    pub(crate) fn create_and_lock(&self) -> Result<Option<File>, Error> {
+        files::make_directory(&self.0, TRAVERSE_ONLY)?;
         self.try_lock()
     }
 
-    /// Readies the directories for a start. They stay the same ones, since containers have them mounted.
-    pub(crate) fn furnish(&self, shm_mib: u64, may_mount: bool) -> Result<(), Error> {
+    /// Prepares the subdirectories for a start. Existing ones are reused, because containers have them
+    /// mounted.
+    pub(crate) fn prepare(&self, shm_mib: u64, may_mount: bool) -> Result<(), Error> {
         for (path, mode, mib) in [
-            (self.pipe(), FOR_ANYONE, SMALL_MIB),
-            (self.shm(), FOR_ANYONE, shm_mib),
+            (self.pipe(), WORLD_WRITABLE, SMALL_MIB),
+            (self.shm(), WORLD_WRITABLE, shm_mib),
             (self.log(), 0o755, SMALL_MIB),
         ] {
             files::make_directory(&path, mode)?;
@@ -67,11 +70,12 @@ impl Place {
             }
             driver_volume::share_with_containers(&path).map_err(failed_to("label", &path))?;
         }
-        // The daemon is root, and would follow a link that a client has left in place of one of its files.
+        // Empty the directories: the daemon runs as root, and would follow a symlink that a client left in
+        // place of one of its files.
         [self.pipe(), self.log()].iter().try_for_each(|path| empty(path).map_err(failed_to("empty", path)))
     }
 
-    /// Only for the holder of its lock.
+    /// The caller must hold the directory's lock.
     fn remove(&self) -> Result<(), Error> {
         for path in [self.pipe(), self.shm(), self.log()] {
             while rustix::mount::unmount(&path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
@@ -79,12 +83,12 @@ impl Place {
         if_exists(fs::remove_dir_all(&self.0)).map(drop).map_err(failed_to("remove", &self.0))
     }
 
-    /// Returns whether it is gone.
+    /// Removes the directory unless a process holds its lock. Returns whether the directory is gone.
     pub(crate) fn remove_if_abandoned(&self) -> Result<bool, Error> {
         if let Some(_lock) = self.try_lock()? {
             self.remove()?;
         }
-        Ok(!self.0.try_exists().map_err(failed_to("look for", &self.0))?)
+        Ok(!self.0.try_exists().map_err(failed_to("check for", &self.0))?)
     }
 
     pub(crate) fn report(&self, spec: &str, outcome: Result<(), &str>) -> Result<(), Error> {
@@ -93,7 +97,7 @@ impl Place {
         files::replace(&path, &serde_json::to_string(&report).map_err(failed_to("write", &path))?)
     }
 
-    pub(crate) fn retract_report(&self) -> Result<(), Error> {
+    pub(crate) fn remove_report(&self) -> Result<(), Error> {
         files::remove(&self.report_file())
     }
 
