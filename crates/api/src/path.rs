@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// Such as `spec.devices.config[0].opaque`. The default is the document itself.
+/// A field path, such as `spec.devices.config[0].opaque`. The default is the document's root.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Path(Vec<Step>);
 
@@ -31,7 +31,7 @@ impl Path {
         Self([self.steps(), rest.steps()].concat())
     }
 
-    /// From the outside in.
+    /// The path's steps, outermost first.
     pub fn steps(&self) -> &[Step] {
         &self.0
     }
@@ -43,7 +43,7 @@ impl fmt::Display for Path {
             |name: &str| (1..64).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric());
         self.0.iter().enumerate().try_for_each(|(depth, step)| match step {
             Step::Field(name) if is_plain(name) => write!(f, "{}{name}", if depth == 0 { "" } else { "." }),
-            Step::Field(name) => write!(f, "[{}]", crate::mistake::quote(&name.as_str().into())),
+            Step::Field(name) => write!(f, "[{}]", crate::text::quote(&name.as_str().into())),
             Step::Index(index) => write!(f, "[{index}]"),
         })
     }

@@ -11,14 +11,14 @@ use crate::Version;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Spec {
-    /// The version that a reader must know.
+    /// The CDI version that a runtime must support.
     pub cdi_version: Version,
     /// `vendor/class`.
     pub kind: String,
     /// Metadata, which never reaches a container.
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
-    /// At least one, with distinct names.
+    /// The devices: at least one, with distinct names.
     pub devices: Vec<Device>,
     /// Applied once to a container that gets any of the devices.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -37,6 +37,21 @@ impl Spec {
         };
         spec.cdi_version = spec.minimum_version();
         spec
+    }
+
+    /// The lowest version that has every feature this spec uses.
+    pub fn minimum_version(&self) -> Version {
+        let dotted_class = self.kind.split_once('/').is_some_and(|(_, class)| class.contains('.'));
+        let annotated =
+            !self.annotations.is_empty() || self.devices.iter().any(|d| !d.annotations.is_empty());
+        let for_names = if dotted_class || annotated {
+            Version::V0_6_0
+        } else if self.devices.iter().any(|d| d.name.starts_with(|c: char| c.is_ascii_digit())) {
+            Version::V0_5_0
+        } else {
+            Version::V0_3_0
+        };
+        self.all_edits().map(minimum_for_edits).fold(for_names, Version::max)
     }
 
     /// The device with this unqualified name.
@@ -60,7 +75,7 @@ pub struct Device {
     /// Metadata, which never reaches a container.
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
-    /// At least one edit.
+    /// The edits for a container that gets this device. Must not be empty.
     pub container_edits: ContainerEdits,
 }
 
@@ -102,15 +117,15 @@ pub struct ContainerEdits {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct DeviceNode {
-    /// Where the container sees it.
+    /// The node's path in the container.
     pub path: PathBuf,
-    /// Where the host has it; `path` if absent.
+    /// The node's path on the host. Defaults to `path`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub host_path: Option<PathBuf>,
-    /// Taken from the host's node if absent.
+    /// The node's type. Taken from the host's node if absent.
     #[serde(default, rename = "type", skip_serializing_if = "is_default")]
     pub node_type: Option<NodeType>,
-    /// If 0, both numbers are taken from the host's node.
+    /// The major number. If 0, both numbers are taken from the host's node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub major: i64,
     /// The minor number.
@@ -167,17 +182,17 @@ pub struct Mount {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Hook {
-    /// When it runs.
+    /// The point in the container's life at which the hook runs.
     pub hook_name: HookName,
     /// The program: a host path, except for [`HookName::StartContainer`].
     pub path: PathBuf,
-    /// Starting with `argv[0]`.
+    /// The arguments, starting with `argv[0]`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub args: Vec<String>,
     /// `KEY=VALUE`. If empty, some runtimes pass on the container's environment.
     #[serde(default, skip_serializing_if = "is_default")]
     pub env: Vec<String>,
-    /// In seconds.
+    /// The timeout in seconds.
     #[serde(default, skip_serializing_if = "is_default")]
     pub timeout: Option<u32>,
 }
@@ -225,10 +240,27 @@ pub struct IntelRdt {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NetDevice {
-    /// Its name on the host.
+    /// The interface's name on the host.
     pub host_interface_name: String,
-    /// Its name in the container.
+    /// The interface's name in the container.
     pub name: String,
+}
+
+fn minimum_for_edits(edits: &ContainerEdits) -> Version {
+    let newer_rdt =
+        edits.intel_rdt.as_ref().is_some_and(|rdt| rdt.schemata.is_some() || rdt.enable_monitoring);
+    let mut host_paths = edits.device_nodes.iter().filter_map(|node| node.host_path.as_ref());
+    if newer_rdt || !edits.net_devices.is_empty() {
+        Version::V1_1_0
+    } else if edits.intel_rdt.is_some() || !edits.additional_gids.is_empty() {
+        Version::V0_7_0
+    } else if host_paths.any(|path| !path.as_os_str().is_empty()) {
+        Version::V0_5_0
+    } else if edits.mounts.iter().any(|mount| !mount.mount_type.is_empty()) {
+        Version::V0_4_0
+    } else {
+        Version::V0_3_0
+    }
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -7,20 +7,20 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
+use super::error::{StoreError, failed_to};
 use super::label::{self, Label};
-use super::{StoreError, failed_to};
+use crate::Manifest;
 use crate::find::{Driver, Source};
 use crate::stamp::Identity;
-use crate::{Item, Manifest};
 
 pub(super) const DIGEST_DIGITS: usize = 16;
 
-/// Differs whenever the content might, without reading any.
+/// A digest of the source files' metadata. It changes whenever their content may have, and reads no file.
 pub(super) fn digest_of_identities(driver: &Driver) -> String {
     format!("{:x}", Sha256::digest(format!("{:?}", driver.sources)))
 }
 
-/// The same for the same files, wherever and whenever they were installed.
+/// A digest of the source files' content, independent of where and when they were installed.
 pub(super) fn digest_of_content(driver: &Driver) -> Result<String, StoreError> {
     let mut digest = Sha256::new();
     digest.update(manifest_text(driver));
@@ -110,35 +110,22 @@ fn finish(directory: &Path) -> io::Result<()> {
     File::open(directory)?.sync_all()
 }
 
-/// Uses a file, and fails if it is not, to the end, the one that was judged.
+/// Passes a source file to `consume`, and then fails if the file has changed since the search.
 fn with_source<T>(
     driver: &Driver,
     path: &Path,
-    judged: Identity,
+    expected: Identity,
     consume: impl FnOnce(&File) -> io::Result<T>,
 ) -> io::Result<()> {
     let file = driver.root.resolve(path)?.open()?;
     consume(&file)?;
-    if Identity::from(file.metadata()?) != judged {
+    if Identity::from(file.metadata()?) != expected {
         return Err(io::Error::other(format!(
             "{} changed meanwhile; is the driver being installed?",
             path.display()
         )));
     }
     Ok(())
-}
-
-impl Driver {
-    /// The manifest that a volume of this driver has.
-    pub fn manifest(&self) -> Manifest {
-        let item = |source: &Source| match source {
-            Source::File(_, identity) | Source::Program(_, identity, _) => Item::File { size: identity.size },
-            Source::Text(text) => Item::File { size: text.len() as u64 },
-            Source::Link(target) => Item::Link { target: target.clone() },
-        };
-        let items = self.sources.iter().map(|(name, source)| (name.clone(), item(source))).collect();
-        Manifest { driver_version: self.version().clone(), machine: self.machine, items }
-    }
 }
 
 fn manifest_text(driver: &Driver) -> String {
