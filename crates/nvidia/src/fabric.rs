@@ -3,42 +3,16 @@
 use std::fmt;
 use std::path::Path;
 
+use crate::kernel::Kernel;
 use crate::nvml::protocol::{FabricFacts, Request};
-use crate::nvml::{Access, Session};
-use crate::{Gpu, Inventory, Kernel, Nvml, NvmlError};
+use crate::nvml::{Access, Nvml, Session};
+use crate::types::{Gpu, NvmlError, Unregistered};
 
 const NOT_SUPPORTED: u8 = 0;
 const COMPLETED: u8 = 3;
 const DEFAULT_CHANNELS: u32 = 2048;
 
-/// Why CUDA can't start on a GPU of an NVSwitch system, although NVML shows it well.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unregistered {
-    /// The fabric manager has not got to it.
-    #[error("it has not yet registered with the NVLink fabric")]
-    Starting,
-    /// The fabric manager has turned it down, with this NVML error.
-    #[error("it failed to register with the NVLink fabric, with NVML error {0}")]
-    Failed(u32),
-    /// NVML does not say.
-    #[error("it does not tell whether it has registered with the NVLink fabric ({0})")]
-    Unknown(NvmlError),
-}
-
 type Answer = Result<Option<FabricFacts>, NvmlError>;
-
-impl Unregistered {
-    fn of(gpu: &Gpu, answer: &Answer) -> Option<Self> {
-        match answer {
-            // Only Hopper and later cards register.
-            Err(_) if gpu.compute_capability.is_some_and(|(major, _)| major < 9) => None,
-            Err(error) => Some(Self::Unknown(error.clone())),
-            Ok(None | Some(FabricFacts { state: NOT_SUPPORTED, .. })) => None,
-            Ok(Some(facts)) if facts.state != COMPLETED => Some(Self::Starting),
-            Ok(Some(facts)) => (facts.status != 0).then_some(Self::Failed(facts.status)),
-        }
-    }
-}
 
 /// What a node's GPUs together say of the fabric between nodes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -82,15 +56,15 @@ impl Fabric {
         let answers: Vec<Answer> = session.query_all(requests(&indexes));
         for (gpu, answer) in gpus.iter_mut().zip(&answers) {
             gpu.has_fabric = matches!(answer, Ok(Some(facts)) if facts.state != NOT_SUPPORTED);
-            gpu.unregistered = Unregistered::of(gpu, answer);
+            gpu.unregistered = unregistered(gpu, answer);
         }
         Self::of(&indexes, answers)
     }
 
     /// Whether these answers of an inventory's GPUs, in the order of their indexes, change nothing in it.
-    pub(crate) fn is_as_in(inventory: &Inventory, gpus: &[&Gpu], answers: Vec<Answer>) -> bool {
-        gpus.iter().zip(&answers).all(|(gpu, answer)| gpu.unregistered == Unregistered::of(gpu, answer))
-            && Self::of(&Vec::from_iter(gpus.iter().map(|gpu| gpu.index)), answers) == inventory.fabric
+    pub(crate) fn is_unchanged(&self, gpus: &[&Gpu], answers: Vec<Answer>) -> bool {
+        gpus.iter().zip(&answers).all(|(gpu, answer)| gpu.unregistered == unregistered(gpu, answer))
+            && Self::of(&Vec::from_iter(gpus.iter().map(|gpu| gpu.index)), answers) == *self
     }
 
     fn of(gpus: &[u32], answers: Vec<Answer>) -> Self {
@@ -117,6 +91,17 @@ impl Fabric {
             }
             (Self::Absent, other) | (other, _) => other,
         }
+    }
+}
+
+fn unregistered(gpu: &Gpu, answer: &Answer) -> Option<Unregistered> {
+    match answer {
+        // Only Hopper and later cards register.
+        Err(_) if gpu.compute_capability.is_some_and(|(major, _)| major < 9) => None,
+        Err(error) => Some(Unregistered::Unknown(error.clone())),
+        Ok(None | Some(FabricFacts { state: NOT_SUPPORTED, .. })) => None,
+        Ok(Some(facts)) if facts.state != COMPLETED => Some(Unregistered::Starting),
+        Ok(Some(facts)) => (facts.status != 0).then_some(Unregistered::Failed(facts.status)),
     }
 }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::mig::Mig;
+use crate::inventory::Inventory;
 use crate::nvml::protocol::{Request, Which, XidFacts};
-use crate::nvml::{Access, Session, Ticket};
-use crate::{Fabric, Gpu, Inventory, Nvml, NvmlError, Placement, RecoveryAction};
+use crate::nvml::{Access, Nvml, Session, Ticket};
+use crate::types::{Gpu, Mig, NvmlError, Placement, RecoveryAction};
 
 /// This and the deadline of a query bound the time in which a hang is noticed.
 const PROBE_INTERVAL: Duration = Duration::from_secs(3);
@@ -206,7 +206,7 @@ impl HealthMonitor {
                 self.session.ask_in_turn(of_each(|index| Request::MigMode { index }), CONFIRMATION_LIMIT)?;
             let fabric =
                 self.session.ask_in_turn(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
-            Some(gpus.iter().zip(modes).all(is_same) && Fabric::is_as_in(inventory, &gpus, fabric))
+            Some(gpus.iter().zip(modes).all(is_same) && inventory.fabric.is_unchanged(&gpus, fabric))
         };
         compare().unwrap_or_else(|| {
             let pause =

@@ -4,30 +4,28 @@
 //! loaded library can't be swapped after an upgrade, and open handles block a GPU reset. So [`Nvml`]
 //! runs it in a child, which the program provides by calling [`serve_worker`].
 
+mod describe;
 mod fabric;
 mod health_monitor;
 mod inventory;
 mod kernel;
-mod kernel_log;
-mod mig;
+mod mig_editor;
 mod nvlink;
 mod nvml;
-mod pci;
-mod recovery;
 mod settings;
+mod types;
 mod usage;
 
-pub use fabric::{Channels, Fabric, Unregistered};
+pub use fabric::{Channels, Fabric};
 pub use health_monitor::{HealthEvent, HealthMonitor};
-pub use inventory::{Gpu, Inventory, Remap};
-pub use kernel::{Capability, DeviceNumber, Kernel, Majors};
-pub use kernel_log::{KernelLog, Logged};
-pub use mig::{
-    ComputeInstance, Effort, GpuInstance, Mig, MigEditor, MigError, MigProfile, Partition, Placement,
-    Resources,
+pub use inventory::Inventory;
+pub use kernel::{Kernel, KernelLog, Logged, Majors};
+pub use mig_editor::{Effort, MigEditor, MigError};
+pub use nvml::{Deadlines, Exchange, Nvml, Transcript, serve_worker};
+pub use settings::{SettingError, Settings};
+pub use types::{
+    Capability, ComputeInstance, ComputeMode, DeviceNumber, Gpu, GpuInstance, Memory, Mig, MigProfile,
+    NvmlError, Partition, PartitionUsage, PciAddress, Placement, ProcessUsage, RecoveryAction, Remap,
+    Resources, TimeSlice, Unregistered, Utilization,
 };
-pub use nvml::{Deadlines, Exchange, Nvml, NvmlError, Transcript, serve_worker};
-pub use pci::PciAddress;
-pub use recovery::RecoveryAction;
-pub use settings::{ComputeMode, SettingError, Settings, TimeSlice};
-pub use usage::{GpuUsage, Memory, PartitionUsage, ProcessUsage, Utilization};
+pub use usage::GpuUsage;

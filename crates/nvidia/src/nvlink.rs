@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::nvml::Session;
 use crate::nvml::protocol::{LinkFacts, Request};
-use crate::{Gpu, PciAddress};
+use crate::types::{Gpu, PciAddress};
 
 const SWITCHED: &str = "nvswitch";
 

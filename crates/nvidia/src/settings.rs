@@ -3,38 +3,14 @@
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::nvml::protocol::Request;
-use crate::nvml::{Access, Printed, Session};
-use crate::{Nvml, NvmlError};
+use crate::nvml::smi::{self, Printed};
+use crate::nvml::{Access, Nvml, Session};
+use crate::types::{ComputeMode, NvmlError, TimeSlice};
 
 /// `nvidia-smi`'s exit code for what a card can't do.
 const NOT_AVAILABLE: i32 = 3;
-
-/// How many processes may have a context on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ComputeMode {
-    /// Any number.
-    Default,
-    /// None.
-    Prohibited,
-    /// One, such as an MPS server.
-    ExclusiveProcess,
-}
-
-/// How long a context runs before the next has its turn. The numbers are `nvidia-smi`'s.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum TimeSlice {
-    /// The driver's choice.
-    Default = 0,
-    /// For latency.
-    Short = 1,
-    /// In between.
-    Medium = 2,
-    /// For throughput.
-    Long = 3,
-}
 
 /// Why a setting was not read or changed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -90,7 +66,7 @@ impl<'a> Settings<'a> {
 
     fn compute_policy(&self, action: &str) -> Result<String, SettingError> {
         let arguments = ["compute-policy", "-i", self.gpu, action];
-        let Printed { status, text } = self.nvml.run_smi(self.volume, self.gpu, &arguments)?;
+        let Printed { status, text } = smi::run(self.nvml, self.volume, self.gpu, &arguments)?;
         let complaint = format!("nvidia-smi {} ({status}): {}", arguments.join(" "), one_line(&text));
         if status.code() == Some(NOT_AVAILABLE) || text.contains("Not Supported") {
             Err(SettingError::NotSupported(complaint))

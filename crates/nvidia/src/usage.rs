@@ -2,15 +2,12 @@
 
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
-
-use crate::inventory::MAX_MINOR;
-use crate::nvml::protocol::Request;
-use crate::nvml::{Access, Session};
-use crate::{Nvml, NvmlError};
+use crate::nvml::protocol::{Request, UsageFacts};
+use crate::nvml::{Access, Nvml, Session};
+use crate::types::{MAX_MINOR, Memory, NvmlError, PartitionUsage, ProcessUsage, Utilization};
 
 /// One GPU's load. A field is `None` where NVML does not tell.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GpuUsage {
     /// The GPU.
     pub uuid: String,
@@ -24,55 +21,16 @@ pub struct GpuUsage {
     pub processes: Option<Vec<ProcessUsage>>,
 }
 
-/// A device's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Memory {
-    /// Without what the driver reserves.
-    pub used_bytes: u64,
-    /// All of it.
-    pub total_bytes: u64,
-}
-
-/// Parts of the driver's last sample period, which is at most a second.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Utilization {
-    /// In which a kernel ran.
-    pub compute_percent: u32,
-    /// In which memory was read or written.
-    pub memory_percent: u32,
-}
-
-/// One MIG device's load.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PartitionUsage {
-    /// The device.
-    pub uuid: String,
-    /// Its GPU instance.
-    pub instance_id: u32,
-    /// Its compute instance.
-    pub compute_id: u32,
-    /// Its GPU instance's, which all compute instances there share.
-    pub memory: Option<Memory>,
-}
-
-/// One process on one device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ProcessUsage {
-    /// As the driver reports it. Only a caller in the host's PID namespace can rely on it.
-    pub pid: u32,
-    /// The device memory that it holds.
-    pub used_bytes: Option<u64>,
-    /// Its GPU instance, in MIG mode.
-    pub instance_id: Option<u32>,
-    /// Its compute instance, in MIG mode.
-    pub compute_id: Option<u32>,
-}
-
 impl GpuUsage {
     /// Asks every GPU, side by side in one worker. The answers are by NVML's index.
     pub fn measure(nvml: &Nvml, library: &Path) -> Result<Vec<Result<Self, NvmlError>>, NvmlError> {
         let (mut session, system) = Session::start(nvml, library, Access::Yielding)?;
         let indexes = 0..system.gpu_count.min(MAX_MINOR + 1);
-        Ok(session.query_all(indexes.map(|index| Request::Usage { index }).collect()))
+        let answers = session.query_all(indexes.map(|index| Request::Usage { index }).collect());
+        Ok(answers.into_iter().map(|answer| answer.map(Self::from_facts)).collect())
+    }
+
+    fn from_facts(UsageFacts { uuid, memory, utilization, partitions, processes }: UsageFacts) -> Self {
+        Self { uuid, memory, utilization, partitions, processes }
     }
 }

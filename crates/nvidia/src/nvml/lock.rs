@@ -14,9 +14,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify;
 use rustix::io::Errno;
 
-use super::NvmlError;
 use super::ranges::{Bytes, Mode, RangeLocks};
-use crate::PciAddress;
+use crate::types::{NvmlError, PciAddress};
 
 /// How soon a watcher notices that it is in the way, where inotify does not tell it.
 const GLANCE: Duration = Duration::from_millis(200);

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::mig::{Mig, Placement};
-use crate::{ComputeMode, Remap};
+use crate::types::{ComputeMode, Memory, Mig, PartitionUsage, Placement, ProcessUsage, Remap, Utilization};
 
 /// A request or its answer. Answers come in any order.
 #[derive(Serialize, Deserialize)]
@@ -32,7 +31,7 @@ pub(crate) enum Request {
     Links { index: u32 },
     /// Whether two GPUs reach each other over NVLink. Answered by a `bool`.
     AreLinked { index: u32, peer: u32 },
-    /// Answered by a [`GpuUsage`](crate::GpuUsage).
+    /// Answered by [`UsageFacts`].
     Usage { index: u32 },
     /// Answered by the [`ComputeMode`] afterwards, or by `None` for a card that has none.
     ComputeMode { gpu: String, set: Option<ComputeMode> },
@@ -143,4 +142,13 @@ pub(crate) struct LinkFacts {
     pub(crate) switched: bool,
     /// The bus ID at the other end of each direct link.
     pub(crate) neighbours: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct UsageFacts {
+    pub(crate) uuid: String,
+    pub(crate) memory: Option<Memory>,
+    pub(crate) utilization: Option<Utilization>,
+    pub(crate) partitions: Vec<PartitionUsage>,
+    pub(crate) processes: Option<Vec<ProcessUsage>>,
 }

@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::client::{Deadlines, Nvml};
+use super::lock::{Access, NvmlGuard};
 use super::protocol::{Numbered, Request, SystemFacts, Which};
-use super::{Access, Deadlines, Nvml, NvmlError};
-use crate::PciAddress;
+use crate::types::{NvmlError, PciAddress};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 /// How long half an answer can keep the deadline from being checked.
@@ -50,7 +51,7 @@ pub(crate) struct Session {
     /// The GPUs that missed a deadline.
     silent: Vec<Which>,
     /// Released after the worker is killed.
-    turn: super::lock::NvmlGuard,
+    turn: NvmlGuard,
 }
 
 impl Session {

@@ -7,8 +7,10 @@ use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use super::client::Nvml;
+use super::lock::Access;
 use super::protocol::Which;
-use super::{Access, Nvml, NvmlError};
+use crate::types::NvmlError;
 
 const MAX_OUTPUT_BYTES: u64 = 16 << 10;
 
@@ -19,30 +21,28 @@ pub(crate) struct Printed {
     pub(crate) text: String,
 }
 
-impl Nvml {
-    /// Runs a library volume's `nvidia-smi` in the turn of the GPU with this UUID.
-    pub(crate) fn run_smi(&self, volume: &Path, gpu: &str, arguments: &[&str]) -> Result<Printed, NvmlError> {
-        let (which, limit) = (Which::Uuid(gpu.into()), self.deadlines.slow);
-        if self.is_stuck_on(&which) {
-            return Err(NvmlError::Hung(limit));
-        }
-        // It opens every GPU, whichever it is asked about.
-        let mut turn = Self { only: None, ..self.clone() }.wait_for_turn(Access::Changing(gpu))?;
-        let program = volume.join("bin/nvidia-smi");
-        let failed = |cause| NvmlError::Worker(format!("cannot run {}: {cause}", program.display()));
-        let (output, theirs) = UnixStream::pair().map_err(failed)?;
-        let mut child = Command::new(&program)
-            .args(arguments)
-            .env("LD_LIBRARY_PATH", volume.join("lib64"))
-            .stdin(turn.gpu.take().map_or(Stdio::null(), Stdio::from))
-            .stdout(OwnedFd::from(theirs.try_clone().map_err(failed)?))
-            .stderr(OwnedFd::from(theirs))
-            .spawn()
-            .map_err(failed)?;
-        let printed = collect(&mut child, &output, Instant::now() + limit);
-        self.dismiss(child, vec![which], Vec::new());
-        printed.map_err(failed)?.ok_or(NvmlError::Hung(limit))
+/// Runs a library volume's `nvidia-smi` in the turn of the GPU with this UUID.
+pub(crate) fn run(nvml: &Nvml, volume: &Path, gpu: &str, arguments: &[&str]) -> Result<Printed, NvmlError> {
+    let (which, limit) = (Which::Uuid(gpu.into()), nvml.deadlines.slow);
+    if nvml.is_stuck_on(&which) {
+        return Err(NvmlError::Hung(limit));
     }
+    // It opens every GPU, whichever it is asked about.
+    let mut turn = nvml.for_all_gpus().wait_for_turn(Access::Changing(gpu))?;
+    let program = volume.join("bin/nvidia-smi");
+    let failed = |cause| NvmlError::Worker(format!("cannot run {}: {cause}", program.display()));
+    let (output, theirs) = UnixStream::pair().map_err(failed)?;
+    let mut child = Command::new(&program)
+        .args(arguments)
+        .env("LD_LIBRARY_PATH", volume.join("lib64"))
+        .stdin(turn.gpu.take().map_or(Stdio::null(), Stdio::from))
+        .stdout(OwnedFd::from(theirs.try_clone().map_err(failed)?))
+        .stderr(OwnedFd::from(theirs))
+        .spawn()
+        .map_err(failed)?;
+    let printed = collect(&mut child, &output, Instant::now() + limit);
+    nvml.dismiss(child, vec![which], Vec::new());
+    printed.map_err(failed)?.ok_or(NvmlError::Hung(limit))
 }
 
 /// `None` if the child is still running at the deadline.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::NvmlError;
 use super::protocol::{Request, Which};
+use crate::types::NvmlError;
 
 /// The exchanges of the last worker that was started.
 #[derive(Clone, Debug, Default)]

@@ -12,7 +12,7 @@ use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{nvmlEventData_t, nvmlEventSet_t};
 
 use super::errors::describe;
-use super::protocol::XidFacts;
+use crate::nvml::protocol::XidFacts;
 
 const XID_EVENTS: u64 = 0x8;
 /// "GPU unavailable" and "recovery action changed", from driver 565. They have no data, and only call for a probe.

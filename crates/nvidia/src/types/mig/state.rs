@@ -1,8 +1,68 @@
-//! Where to put instances. A live one can't be moved, so each should leave the most room for others.
+//! One GPU's MIG state, and where new instances fit on the GPU.
 
-use super::{Mig, MigProfile, Placement, Resources};
+use serde::{Deserialize, Serialize};
+
+use super::instance::GpuInstance;
+use super::profile::{MigProfile, Placement, Resources};
+
+/// A GPU's MIG state. For a card without MIG, everything is off and empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mig {
+    /// Whether the card has MIG at all.
+    pub supported: bool,
+    /// Whether it is in MIG mode, and so not usable whole.
+    pub enabled: bool,
+    /// The mode that its next reset gives it.
+    pub pending: bool,
+    /// Whether the mode changes without a reset, as it does from Hopper on.
+    pub switchable: bool,
+    /// Whether it is a vGPU, whose mode and GPU instances only the hypervisor can change.
+    pub is_vgpu: bool,
+    /// From small to large. Older cards tell them only in MIG mode.
+    pub profiles: Vec<MigProfile>,
+    /// By placement.
+    pub instances: Vec<GpuInstance>,
+}
 
 impl Mig {
+    /// The profile with this ID.
+    pub fn profile(&self, id: u32) -> Option<&MigProfile> {
+        self.profiles.iter().find(|profile| profile.id == id)
+    }
+
+    /// The instance of this profile at this placement.
+    pub fn instance_at(&self, profile_id: u32, placement: Placement) -> Option<&GpuInstance> {
+        self.instances
+            .iter()
+            .find(|instance| (instance.profile_id, instance.placement) == (profile_id, placement))
+    }
+
+    /// All that the card has to share out: the most of each kind that any profile takes.
+    pub fn total(&self) -> Resources {
+        let most = |amount: &dyn Fn(&Resources) -> u32| {
+            self.profiles.iter().map(|p| amount(&p.resources)).max().unwrap_or(0)
+        };
+        Resources {
+            memory_mib: self.profiles.iter().map(|profile| profile.resources.memory_mib).max().unwrap_or(0),
+            engines: std::array::from_fn(|engine| most(&|resources| resources.engines[engine])),
+        }
+    }
+
+    /// All of the card's memory slices.
+    pub fn whole(&self) -> Placement {
+        let ends = self
+            .profiles
+            .iter()
+            .flat_map(|profile| &profile.placements)
+            .map(|placement| placement.slices().end);
+        Placement { start: 0, size: ends.max().unwrap_or(0) }
+    }
+
+    /// Whether an instance is one device, as a profile's name promises.
+    pub fn is_undivided(&self, instance: &GpuInstance) -> bool {
+        matches!(&instance.computes[..], [only] if self.profile(instance.profile_id).is_some_and(|p| p.slices == only.slices))
+    }
+
     /// A profile's placements, best first: each next one rules out the least of what is still possible.
     ///
     /// `taken` are placements that are in use for good. Those that they rule out are left out.

@@ -1,10 +1,10 @@
-//! The NVML calls for a GPU's compute mode. They run only in the worker.
+//! The NVML calls for a GPU's compute mode.
 
 use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as Mode;
 
 use super::errors::{if_offered, is_unsupported, named};
-use crate::ComputeMode;
+use crate::types::ComputeMode;
 
 /// The mode, after setting it if asked to. `None` for a card without one.
 pub(super) fn compute_mode(

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::{Mig, Partition, Placement};
+use crate::describe::partitions;
+use crate::kernel::Kernel;
 use crate::nvml::protocol::{GpuFacts, MigChange, ModeChange, Request, Which};
-use crate::nvml::{Access, Session};
-use crate::{Kernel, Nvml, NvmlError};
+use crate::nvml::{Access, Nvml, Session};
+use crate::types::{Mig, NvmlError, Partition, Placement};
 
 /// Why a change was not made. The GPU may be changed in part: look before going on.
 #[derive(Debug, thiserror::Error)]
@@ -112,7 +113,7 @@ impl<'a> MigEditor<'a> {
         let bound = || kernel.bound_gpus().find(|gpu| gpu.uuid.as_deref() == Some(self.gpu))?.minor;
         let minor =
             facts.minor.or_else(bound).ok_or(MigError::Unusable("the GPU has no device minor".into()))?;
-        let (partitions, problems) = crate::inventory::partitions(&facts.mig, minor, kernel);
+        let (partitions, problems) = partitions(&facts.mig, minor, kernel);
         let found = partitions.into_iter().find(|partition| partition.placement == placement);
         found.ok_or_else(|| {
             MigError::Unusable(format!("the new partition does not show. {}", problems.join("; ")))

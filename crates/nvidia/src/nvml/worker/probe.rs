@@ -9,7 +9,7 @@ use nvml_wrapper::error::NvmlError;
 
 use super::errors::{describe, is_unsupported};
 use super::raw;
-use crate::RecoveryAction;
+use crate::types::RecoveryAction;
 
 type Answer = Result<Option<RecoveryAction>, String>;
 /// A GPU's last answer, and when it came. The lock is held during a probe.

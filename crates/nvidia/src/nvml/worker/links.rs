@@ -1,11 +1,11 @@
-//! The NVML calls for a GPU's links. They run only in the worker.
+//! The NVML calls for a GPU's links.
 
 use nvml_wrapper::Device;
 use nvml_wrapper_sys::bindings::NVML_NVLINK_MAX_LINKS;
 
 use super::errors::if_offered;
-use super::protocol::LinkFacts;
 use super::raw;
+use crate::nvml::protocol::LinkFacts;
 
 /// Where the GPU's links lead. This opens none of the devices there.
 pub(super) fn links(gpu: &Device<'_>) -> Result<LinkFacts, String> {

@@ -1,4 +1,4 @@
-//! The NVML calls. They run only in the worker.
+//! The NVML calls.
 
 use std::path::Path;
 
@@ -8,9 +8,9 @@ use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU as VGPU_GUEST;
 
 use super::errors::{describe, is_unsupported};
-use super::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
 use super::{mig, raw};
-use crate::Remap;
+use crate::nvml::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
+use crate::types::Remap;
 
 /// The loaded library.
 pub(super) struct Library {

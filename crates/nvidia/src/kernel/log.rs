@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::PciAddress;
+use crate::types::PciAddress;
 
 /// The kernel refuses a read that is too small for the next record.
 const MAX_RECORD_BYTES: u64 = 8192;

@@ -12,8 +12,8 @@ use nvml_wrapper_sys::bindings::{
     nvmlReturn_t,
 };
 
-use super::protocol::FabricFacts;
-use crate::{RecoveryAction, Remap};
+use crate::nvml::protocol::FabricFacts;
+use crate::types::{RecoveryAction, Remap};
 
 /// A call that fills in one value about a device.
 type Query<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;

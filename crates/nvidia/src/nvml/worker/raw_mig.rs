@@ -12,7 +12,7 @@ use nvml_wrapper_sys::bindings::{
     nvmlGpuInstanceProfileInfo_t,
 };
 
-use crate::mig::Placement;
+use crate::types::Placement;
 
 type Result<T> = std::result::Result<T, NvmlError>;
 

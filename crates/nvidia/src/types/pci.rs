@@ -47,3 +47,23 @@ impl fmt::Display for PciAddress {
         write!(f, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn nvml_spells_the_same_pci_address(domain in 0..0x2_0000u32, bus: u8, device in 0..32u8, noise in ".{1,12}") {
+            let address: PciAddress = format!("{domain:08X}:{bus:02X}:{device:02X}.0").parse().unwrap();
+            prop_assert_eq!(address.to_string(), format!("{domain:04x}:{bus:02x}:{device:02x}.0"));
+            let followed = format!("{address}.{noise}");
+            prop_assert!(followed.parse::<PciAddress>().is_err());
+        }
+    }
+}

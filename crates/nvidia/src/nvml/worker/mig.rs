@@ -1,4 +1,4 @@
-//! The NVML calls that read and change MIG state. They run only in the worker.
+//! The NVML calls that read and change MIG state.
 
 use std::cmp::Reverse;
 
@@ -7,9 +7,9 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::nvmlComputeInstanceProfileInfo_t;
 
 use super::errors::{if_offered, is_unsupported, named};
-use super::protocol::{MigChange, ModeChange};
 use super::raw_mig::{self, Instance};
-use crate::mig::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
+use crate::nvml::protocol::{MigChange, ModeChange};
+use crate::types::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
 
 /// More than NVML has of either kind of profile. An index that it doesn't know is an invalid argument.
 const PROFILE_INDEXES: std::ops::Range<u32> = 0..32;

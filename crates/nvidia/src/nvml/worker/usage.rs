@@ -1,4 +1,4 @@
-//! The NVML calls for a GPU's memory, load and processes. They run only in the worker.
+//! The NVML calls for a GPU's memory, load and processes.
 
 use nvml_wrapper::Device;
 use nvml_wrapper::enums::device::UsedGpuMemory;
@@ -6,10 +6,11 @@ use nvml_wrapper::error::NvmlError;
 
 use super::errors::named;
 use super::raw_mig;
-use crate::{GpuUsage, Memory, PartitionUsage, ProcessUsage, Utilization};
+use crate::nvml::protocol::UsageFacts;
+use crate::types::{Memory, PartitionUsage, ProcessUsage, Utilization};
 
 /// A GPU withholds various figures in MIG mode, or from some callers, so each may be missing.
-pub(super) fn usage(gpu: &Device<'_>) -> Result<GpuUsage, String> {
+pub(super) fn usage(gpu: &Device<'_>) -> Result<UsageFacts, String> {
     let slots =
         if gpu.mig_mode().is_ok_and(|mode| mode.current != 0) { gpu.mig_device_count() } else { Ok(0) };
     let partition = |slot| {
@@ -22,7 +23,7 @@ pub(super) fn usage(gpu: &Device<'_>) -> Result<GpuUsage, String> {
             memory: memory(&device),
         })
     };
-    Ok(GpuUsage {
+    Ok(UsageFacts {
         uuid: named("nvmlDeviceGetUUID", gpu.uuid())?,
         memory: memory(gpu),
         utilization: (gpu.utilization_rates().ok())

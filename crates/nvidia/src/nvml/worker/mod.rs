@@ -1,5 +1,16 @@
 //! The child process, which has NVML loaded.
 
+mod compute_mode;
+mod errors;
+mod links;
+mod mig;
+mod probe;
+mod queries;
+mod raw;
+mod raw_mig;
+mod usage;
+mod xids;
+
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -9,10 +20,9 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use serde::Serialize;
 use serde_json::Value;
 
+use self::queries::Library;
+use self::xids::Listener;
 use super::protocol::{Numbered, Request, Which};
-use super::queries::{self, Library};
-use super::xids::Listener;
-use super::{compute_mode, links, mig, probe, usage};
 
 static LIBRARY: OnceLock<Library> = OnceLock::new();
 static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();

@@ -1,0 +1,159 @@
+//! What the kernel says of the driver and its GPUs, in `/proc` and `/sys`.
+
+mod capabilities;
+mod log;
+mod majors;
+mod pci_bus;
+mod text_files;
+mod version;
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
+
+use self::capabilities::CapabilityFiles;
+pub use self::log::{KernelLog, Logged};
+pub use self::majors::Majors;
+use self::pci_bus::PciBus;
+use self::text_files::{field, list, read, read_from_driver};
+use self::version::parse_module_version;
+use crate::types::{DeviceNumber, PciAddress};
+
+/// One file of `/proc/driver/nvidia/gpus`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct BoundGpu {
+    pub(crate) address: PciAddress,
+    pub(crate) uuid: Option<String>,
+    pub(crate) minor: Option<u32>,
+}
+
+/// A `/proc` and a `/sys`.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    proc: PathBuf,
+    sys: PathBuf,
+}
+
+impl Kernel {
+    /// The kernel whose `/proc` and `/sys` are at these paths.
+    pub fn new(proc: impl Into<PathBuf>, sys: impl Into<PathBuf>) -> Self {
+        Self { proc: proc.into(), sys: sys.into() }
+    }
+
+    /// Tells this boot from every other.
+    pub fn boot_id(&self) -> Option<String> {
+        read(&self.proc.join("sys/kernel/random/boot_id"))
+    }
+
+    /// The version of the loaded kernel module.
+    pub fn module_version(&self) -> Option<String> {
+        parse_module_version(&read(&self.proc.join("driver/nvidia/version"))?)
+    }
+
+    /// Tells this load of the kernel module from every other, of any boot.
+    pub fn driver_load(&self) -> String {
+        // sysfs does not reuse inode numbers, and other filesystems have a time of birth.
+        let module = self.sys.join("module/nvidia").metadata().ok();
+        let identity = module.map(|module| {
+            let born = module.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+            format!("{}.{}", module.ino(), born.unwrap_or_default().as_nanos())
+        });
+        [self.boot_id(), self.module_version(), identity].map(Option::unwrap_or_default).join(" ")
+    }
+
+    /// The driver's character majors.
+    pub fn majors(&self) -> Majors {
+        Majors::parse(&read(&self.proc.join("devices")).unwrap_or_default())
+    }
+
+    /// One of the module's numeric parameters, such as `DeviceFileMode`.
+    pub fn parameter(&self, name: &str) -> Option<u32> {
+        field(&read(&self.proc.join("driver/nvidia/params"))?, name)?.parse().ok()
+    }
+
+    /// A numeric parameter of another module.
+    pub fn module_parameter(&self, module: &str, name: &str) -> Option<u32> {
+        read(&self.sys.join(format!("module/{module}/parameters/{name}")))?.parse().ok()
+    }
+
+    /// The extra directory in which the kernel looks for firmware.
+    pub fn firmware_directory(&self) -> Option<PathBuf> {
+        read(&self.sys.join("module/firmware_class/parameters/path"))
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from)
+    }
+
+    /// Differs whenever the driver or its devices may have changed. It touches no GPU.
+    pub fn fingerprint(&self) -> String {
+        let drm: Vec<_> = self.bound_addresses().into_iter().map(|gpu| (gpu, self.drm_nodes(gpu))).collect();
+        let partitions = self.capability_files().all_instances();
+        format!("{:?}", (self.driver_load(), self.majors(), drm, partitions, self.has_nvswitches()))
+    }
+
+    /// Whether the driver has taken an NVSwitch.
+    pub fn has_nvswitches(&self) -> bool {
+        !list(&self.proc.join("driver/nvidia-nvswitch/devices")).is_empty()
+    }
+
+    /// What it says of the driver and its GPUs, by paths that start with `proc` or `sys`. A link gives its target.
+    pub fn files(&self) -> BTreeMap<String, String> {
+        let in_proc = |name: String| Some((format!("proc/{name}"), read_from_driver(self.proc.join(&name))?));
+        let (gpus, mut files) = (self.bound_addresses(), BTreeMap::new());
+        let own = ["devices", "sys/kernel/osrelease", "driver/nvidia/version", "driver/nvidia/params"]
+            .map(String::from);
+        let of_gpus = gpus.iter().map(|address| format!("driver/nvidia/gpus/{address}/information"));
+        files.extend(own.into_iter().chain(of_gpus).filter_map(in_proc));
+        let capabilities = self.capability_files().all_paths().into_iter();
+        files.extend(
+            capabilities
+                .filter_map(|path| in_proc(path.strip_prefix(&self.proc).ok()?.display().to_string())),
+        );
+        files.extend(gpus.iter().flat_map(|address| self.pci_bus().files(*address)));
+        files
+    }
+
+    /// The device minor of each GPU. An unhealthy GPU costs some seconds, and is left out.
+    pub fn bound_minors(&self) -> Vec<u32> {
+        self.bound_gpus().filter_map(|gpu| gpu.minor).collect()
+    }
+
+    /// The address of the GPU with this UUID, found without NVML.
+    pub fn address_of(&self, uuid: &str) -> Option<PciAddress> {
+        self.bound_gpus().find(|gpu| gpu.uuid.as_deref() == Some(uuid)).map(|gpu| gpu.address)
+    }
+
+    pub(crate) fn bound_gpus(&self) -> impl Iterator<Item = BoundGpu> {
+        self.bound_addresses().into_iter().map(|address| self.bound_gpu(address))
+    }
+
+    /// The GPUs that the driver has taken.
+    pub fn bound_addresses(&self) -> Vec<PciAddress> {
+        list(&self.proc.join("driver/nvidia/gpus")).iter().filter_map(|name| name.parse().ok()).collect()
+    }
+
+    /// NVIDIA's GPUs on the PCI bus, without virtual functions and GPUs that are reserved for virtual machines.
+    pub fn gpus_on_the_bus(&self) -> Vec<PciAddress> {
+        self.pci_bus().gpus()
+    }
+
+    pub(crate) fn bound_gpu(&self, address: PciAddress) -> BoundGpu {
+        let text = read_from_driver(self.proc.join(format!("driver/nvidia/gpus/{address}/information")))
+            .unwrap_or_default();
+        let uuid = field(&text, "GPU UUID").map(str::to_owned);
+        BoundGpu { address, uuid, minor: field(&text, "Device Minor").and_then(|minor| minor.parse().ok()) }
+    }
+
+    /// The GPU's `cardN` and `renderDN` nodes, which exist only with the `nvidia-drm` module.
+    pub fn drm_nodes(&self, address: PciAddress) -> Vec<(String, DeviceNumber)> {
+        self.pci_bus().drm_nodes(address)
+    }
+
+    pub(crate) fn pci_bus(&self) -> PciBus {
+        PciBus::new(&self.sys)
+    }
+
+    pub(crate) fn capability_files(&self) -> CapabilityFiles {
+        CapabilityFiles::new(&self.proc)
+    }
+}

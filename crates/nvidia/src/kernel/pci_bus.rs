@@ -1,0 +1,72 @@
+//! The PCI devices in sysfs. Reading them needs no NVIDIA driver and wakes no GPU.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::text_files::{list, read};
+use crate::types::{DeviceNumber, PciAddress};
+
+/// The directory `/sys/bus/pci/devices`.
+pub(crate) struct PciBus(PathBuf);
+
+impl PciBus {
+    pub(super) fn new(sys: &Path) -> Self {
+        Self(sys.join("bus/pci/devices"))
+    }
+
+    /// NVIDIA's GPUs on the PCI bus, but for virtual functions and those that are kept for virtual machines.
+    pub(crate) fn gpus(&self) -> Vec<PciAddress> {
+        let is_a_gpu = |address: &PciAddress| {
+            let device = self.device(*address);
+            let is_passed_through = |driver: PathBuf| {
+                driver.ends_with("pci-stub")
+                    || driver.to_string_lossy().replace('_', "-").ends_with("vfio-pci")
+            };
+            read(&device.join("vendor")).is_some_and(|vendor| vendor == "0x10de")
+                && read(&device.join("class")).is_some_and(|class| class.starts_with("0x03"))
+                && fs::read_link(device.join("physfn")).is_err()
+                && !fs::read_link(device.join("driver")).is_ok_and(is_passed_through)
+        };
+        let all = list(&self.0);
+        all.iter().filter_map(|name| name.parse().ok()).filter(is_a_gpu).collect()
+    }
+
+    /// The root complex, such as `pci0000:00`.
+    pub(crate) fn pcie_root(&self, address: PciAddress) -> Option<String> {
+        let target = fs::read_link(self.device(address)).ok()?;
+        let mut below_devices = target.iter().skip_while(|name| *name != "devices").skip(1);
+        let root = below_devices.next()?.to_str()?;
+        (root.starts_with("pci") && target.ends_with(address.to_string())).then(|| root.into())
+    }
+
+    /// `None` where the kernel says -1.
+    pub(crate) fn numa_node(&self, address: PciAddress) -> Option<u32> {
+        read(&self.device(address).join("numa_node"))?.parse().ok()
+    }
+
+    pub(super) fn drm_nodes(&self, address: PciAddress) -> Vec<(String, DeviceNumber)> {
+        let directory = self.device(address).join("drm");
+        let names = list(&directory)
+            .into_iter()
+            .filter(|name| name.starts_with("card") || name.starts_with("renderD"));
+        let with_number = |name: String| {
+            let numbers = read(&directory.join(&name).join("dev"))?;
+            let (major, minor) = numbers.split_once(':')?;
+            Some((name, DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? }))
+        };
+        names.filter_map(with_number).collect()
+    }
+
+    /// The device's attributes and the target of its link, for a bug report. The keys start with `sys`.
+    pub(super) fn files(&self, address: PciAddress) -> Vec<(String, String)> {
+        let (device, name) = (self.device(address), format!("sys/bus/pci/devices/{address}"));
+        let values = ["device", "class", "numa_node"]
+            .map(|file| Some((format!("{name}/{file}"), read(&device.join(file))?)));
+        let link = fs::read_link(device).map(|target| (name, target.display().to_string()));
+        values.into_iter().flatten().chain(link).collect()
+    }
+
+    fn device(&self, address: PciAddress) -> PathBuf {
+        self.0.join(address.to_string())
+    }
+}

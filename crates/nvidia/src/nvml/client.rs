@@ -1,0 +1,226 @@
+//! Starts and kills NVML workers, and tracks the workers that survive `SIGKILL`.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::lock::{Access, NvmlGuard};
+use super::protocol::Which;
+use super::transcript::Transcript;
+use crate::types::{Gpu, MAX_STUCK_WORKERS, NvmlError, PciAddress};
+
+/// How long NVML may take.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadlines {
+    /// For changes, and for initialisation, which wakes every GPU that is not in persistence mode.
+    pub slow: Duration,
+    /// For the queries about one GPU. While another worker changes a GPU, they get the longer one.
+    pub query: Duration,
+}
+
+/// Starts NVML workers, and keeps count of those that would not die.
+#[derive(Clone, Debug)]
+pub struct Nvml {
+    program: PathBuf,
+    arguments: Vec<OsString>,
+    pub(super) deadlines: Deadlines,
+    lock_directory: Option<PathBuf>,
+    pub(super) only: Option<Vec<PciAddress>>,
+    killed: Arc<Mutex<Vec<Killed>>>,
+    /// By UUID, of the GPUs that were discovered.
+    addresses: Arc<Mutex<BTreeMap<String, PciAddress>>>,
+    pub(super) transcript: Option<Transcript>,
+}
+
+/// A worker that has outlived its kill.
+#[derive(Debug)]
+struct Killed {
+    worker: Child,
+    at: Instant,
+    /// The GPUs that had not answered it. They are not asked again while it lives.
+    stuck_on: Vec<Which>,
+    /// Those that it was still asking when it made way. They count as such once it has had a query's time to die.
+    suspects: Vec<Which>,
+    /// What its indexes were places in.
+    only: Option<Vec<PciAddress>>,
+}
+
+impl Nvml {
+    /// `program`, given `arguments`, must call [`serve_worker`](crate::serve_worker).
+    pub fn new(program: impl Into<PathBuf>, arguments: Vec<OsString>, deadlines: Deadlines) -> Self {
+        Self {
+            program: program.into(),
+            arguments,
+            deadlines,
+            lock_directory: None,
+            only: None,
+            killed: Arc::default(),
+            addresses: Arc::default(),
+            transcript: None,
+        }
+    }
+
+    /// Has the workers of every process that names this directory take turns, through lock files in it.
+    #[must_use]
+    pub fn locking_in(self, directory: impl Into<PathBuf>) -> Self {
+        Self { lock_directory: Some(directory.into()), ..self }
+    }
+
+    /// Has the workers open only the GPUs at these addresses. A GPU's index is then its place in the list.
+    #[must_use]
+    pub fn only_for(&self, gpus: Vec<PciAddress>) -> Self {
+        Self { only: Some(gpus), ..self.clone() }
+    }
+
+    /// For a program that opens every GPU, so that its locks cover the whole node.
+    pub(super) fn for_all_gpus(&self) -> Self {
+        Self { only: None, ..self.clone() }
+    }
+
+    /// Has every question, its answer and its time added to this transcript.
+    #[must_use]
+    pub fn recording_in(self, transcript: &Transcript) -> Self {
+        Self { transcript: Some(transcript.clone()), ..self }
+    }
+
+    pub(crate) fn note_addresses(&self, gpus: &[Gpu]) {
+        let found = gpus.iter().filter_map(|gpu| Some((gpu.uuid.clone(), gpu.pci_address?)));
+        self.addresses.lock().unwrap_or_else(PoisonError::into_inner).extend(found);
+    }
+
+    /// For a worker that changes one GPU. Waking the others would take seconds, and a slow one would stall it.
+    pub(super) fn narrowed_for(&self, access: Access<'_>) -> Self {
+        let addresses = self.addresses.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_reached = |address: &&PciAddress| self.only.as_ref().is_none_or(|only| only.contains(address));
+        let address = access.gpu().and_then(|gpu| addresses.get(gpu)).filter(is_reached);
+        address.map_or_else(|| self.clone(), |address| self.only_for(vec![*address]))
+    }
+
+    /// Whether an index means the same GPU to both.
+    pub fn reaches_same_gpus(&self, other: &Self) -> bool {
+        self.only == other.only
+    }
+
+    pub(super) fn is_stuck_on(&self, gpu: &Which) -> bool {
+        let means_the_same = |killed: &Killed| matches!(gpu, Which::Uuid(_)) || killed.only == self.only;
+        let is_suspect =
+            |killed: &Killed| killed.suspects.contains(gpu) && killed.at.elapsed() >= self.deadlines.query;
+        self.reap()
+            .iter()
+            .any(|killed| (killed.stuck_on.contains(gpu) || is_suspect(killed)) && means_the_same(killed))
+    }
+
+    /// Waits for the workers that were just killed, and returns whether there was any. Each keeps its GPUs open
+    /// until it has closed them, which takes seconds without persistence mode.
+    pub(crate) fn wait_for_the_killed(&self) -> bool {
+        let is_any_dying = || self.reap().iter().any(|killed| killed.at.elapsed() < self.deadlines.query);
+        let had_any = is_any_dying();
+        while is_any_dying() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        had_any
+    }
+
+    pub(super) fn wait_for_turn(&self, access: Access<'_>) -> Result<NvmlGuard, NvmlError> {
+        let wait = |directory| NvmlGuard::wait(directory, access, self.only.as_deref(), self.deadlines.slow);
+        self.lock_directory.as_deref().map_or(Ok(NvmlGuard::default()), wait)
+    }
+
+    pub(super) fn command(&self, library: &Path) -> Result<Command, NvmlError> {
+        // Closing a GPU that is not in persistence mode takes as long as opening it.
+        let is_stuck = |killed: &&Killed| {
+            killed.stuck_on.is_empty()
+                && killed.suspects.is_empty()
+                && killed.at.elapsed() >= self.deadlines.slow
+        };
+        if self.reap().iter().filter(is_stuck).count() >= MAX_STUCK_WORKERS {
+            return Err(NvmlError::Stuck);
+        }
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments);
+        // NVML opens libcuda by name. A host's general directory would also bring a foreign libc.
+        if let Some(directory) = library.parent().filter(|directory| !directory.join("libc.so.6").exists()) {
+            command.env("LD_LIBRARY_PATH", directory);
+        }
+        Ok(command)
+    }
+
+    /// Kills a worker, and gives it a moment to let go of the driver.
+    pub(super) fn dismiss(&self, mut worker: Child, stuck_on: Vec<Which>, suspects: Vec<Which>) {
+        let _ = worker.kill();
+        for pause in (0..10).map(|step| Duration::from_millis(1 << step)) {
+            if !is_running(&mut worker) {
+                return;
+            }
+            std::thread::sleep(pause);
+        }
+        self.reap().push(Killed { worker, at: Instant::now(), stuck_on, suspects, only: self.only.clone() });
+    }
+
+    fn reap(&self) -> MutexGuard<'_, Vec<Killed>> {
+        let mut killed = self.killed.lock().unwrap_or_else(PoisonError::into_inner);
+        killed.retain_mut(|killed| is_running(&mut killed.worker));
+        killed
+    }
+}
+
+fn is_running(worker: &mut Child) -> bool {
+    matches!(worker.try_wait(), Ok(None))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No test can make a process ignore SIGKILL, so these were simply never killed.
+    fn with_two_stuck_on(gpus: &[Which], slow: Duration, check: impl FnOnce(&Nvml)) -> Nvml {
+        let nvml = Nvml::new("/bin/true", Vec::new(), Deadlines { slow, query: slow });
+        let workers = [(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap());
+        nvml.reap().extend(workers.map(|worker| Killed {
+            worker,
+            at: Instant::now(),
+            stuck_on: gpus.into(),
+            suspects: Vec::new(),
+            only: None,
+        }));
+        check(&nvml);
+        let stuck: Vec<_> = nvml.reap().drain(..).collect();
+        stuck.into_iter().for_each(|killed| nvml.dismiss(killed.worker, killed.stuck_on, killed.suspects));
+        nvml
+    }
+
+    #[test]
+    fn no_worker_starts_while_two_have_long_outlived_their_kill() {
+        let start = |nvml: &Nvml| nvml.command(Path::new("/library")).map(drop);
+        with_two_stuck_on(&[], Duration::MAX, |nvml| assert_eq!(start(nvml), Ok(())));
+        let freed =
+            with_two_stuck_on(&[], Duration::ZERO, |nvml| assert_eq!(start(nvml), Err(NvmlError::Stuck)));
+        assert_eq!(start(&freed), Ok(()));
+    }
+
+    #[test]
+    fn workers_that_made_way_and_do_not_die_cost_the_gpu_that_they_were_asking() {
+        for (deadline, is_stuck) in [(Duration::MAX, false), (Duration::ZERO, true)] {
+            with_two_stuck_on(&[], deadline, |nvml| {
+                nvml.reap().iter_mut().for_each(|killed| killed.suspects = vec![Which::Index(1)]);
+                assert!(nvml.command(Path::new("/library")).is_ok());
+                assert_eq!([0, 1].map(|gpu| nvml.is_stuck_on(&Which::Index(gpu))), [false, is_stuck]);
+            });
+        }
+    }
+
+    #[test]
+    fn workers_that_are_stuck_on_one_gpu_cost_only_that_gpu() {
+        let [unhealthy, other] = [0, 1].map(Which::Index);
+        let freed = with_two_stuck_on(std::slice::from_ref(&unhealthy), Duration::ZERO, |nvml| {
+            assert!(nvml.command(Path::new("/library")).is_ok());
+            assert_eq!((nvml.is_stuck_on(&unhealthy), nvml.is_stuck_on(&other)), (true, false));
+            let without_it = nvml.only_for(vec!["0000:02:00.0".parse().unwrap()]);
+            assert!(!without_it.is_stuck_on(&unhealthy), "its index is now the other's");
+        });
+        assert!(!freed.is_stuck_on(&unhealthy));
+    }
+}

@@ -1,0 +1,36 @@
+//! The error of every NVML request.
+
+use std::time::Duration;
+
+/// Of those that are stuck on no GPU in particular. More would only pile up.
+pub(crate) const MAX_STUCK_WORKERS: usize = 2;
+
+/// Why NVML gave no answer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NvmlError {
+    /// The library refused.
+    #[error("{0}")]
+    Refused(String),
+    /// The call is still running.
+    #[error("no answer within {0:?}")]
+    Hung(Duration),
+    /// Another worker would not make way.
+    #[error("other NVML work on this node did not end within {0:?}")]
+    Busy(Duration),
+    /// A watch has ended, since it would block a MIG mode change.
+    #[error("it made way for a MIG mode change")]
+    MadeWay,
+    /// The worker crashed, or could not be started.
+    #[error("the NVML worker failed: {0}")]
+    Worker(String),
+    /// Earlier workers ignore even `SIGKILL`.
+    #[error("{MAX_STUCK_WORKERS} earlier calls are stuck in the kernel; reset the GPU or reboot")]
+    Stuck,
+}
+
+impl NvmlError {
+    /// Whether the text of an error says that the GPU has fallen off the bus.
+    pub fn means_gpu_is_lost(text: &str) -> bool {
+        text.ends_with(&nvml_wrapper::error::NvmlError::GpuLost.to_string())
+    }
+}
