@@ -1,4 +1,4 @@
-//! One look at the node's GPUs.
+//! The node's GPUs: first as the PCI bus lists them, then with what NVML reports about each.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,7 +9,7 @@ use crate::kernel::Kernel;
 use crate::nvlink;
 use crate::nvml::protocol::{GpuFacts, Request, Which};
 use crate::nvml::{Access, Nvml, Session};
-use crate::types::{Gpu, MAX_MINOR, NvmlError, PciAddress};
+use crate::types::{Gpu, MAX_MINOR, NvmlError, PciAddress, PciGpu};
 
 /// The GPUs at one moment. It never changes: when the node does, take another.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub struct Inventory {
     pub driver_version: Option<String>,
     /// The newest CUDA that the driver runs: major and minor.
     pub cuda_version: Option<(u32, u32)>,
+    /// Every NVIDIA GPU in sysfs, including those that are excluded, lost, or bound to another driver.
+    pub bus: Vec<PciGpu>,
     /// The GPUs that answered, by minor.
     pub gpus: Vec<Gpu>,
     /// Their multi-node NVLink fabric.
@@ -37,61 +39,71 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// Asks the NVML at `library`. One GPU's failure or hang costs only that GPU.
-    pub fn discover(nvml: &Nvml, library: &Path, kernel: &Kernel) -> Result<Self, NvmlError> {
-        // A slow GPU must not keep a mode change on another waiting, nor steady mode changes hide the node.
+    /// Lists the GPUs on the PCI bus, then queries the NVML at `library`. A GPU that fails or hangs does not
+    /// affect the others.
+    ///
+    /// The GPUs at the `excluded` addresses are not reported as missing. To keep NVML from opening them, also
+    /// restrict `nvml` with [`Nvml::only_for`].
+    pub fn discover(
+        nvml: &Nvml,
+        library: &Path,
+        kernel: &Kernel,
+        excluded: &[PciAddress],
+    ) -> Result<Self, NvmlError> {
+        // The first two attempts yield to MIG mode changes, so that a slow GPU does not block a change on
+        // another. The third does not, so that frequent changes can't starve discovery.
         let mut attempts = [Access::Yielding, Access::Yielding].into_iter();
         loop {
-            match Self::discover_once(nvml, library, kernel, attempts.next().unwrap_or(Access::Reading)) {
-                Err(NvmlError::MadeWay) => {}
-                found => return found.inspect(|inventory| nvml.note_addresses(&inventory.gpus)),
+            let mut inventory = Self { bus: kernel.pci_bus().gpus(), ..Self::default() };
+            match inventory.add_from_nvml(nvml, library, kernel, attempts.next().unwrap_or(Access::Reading)) {
+                Err(NvmlError::MadeWay) => continue,
+                outcome => outcome?,
             }
+            inventory.report_unlisted(excluded);
+            nvml.note_addresses(&inventory.gpus);
+            return Ok(inventory);
         }
     }
 
-    fn discover_once(
+    fn add_from_nvml(
+        &mut self,
         nvml: &Nvml,
         library: &Path,
         kernel: &Kernel,
         access: Access<'_>,
-    ) -> Result<Self, NvmlError> {
+    ) -> Result<(), NvmlError> {
         let (mut session, system) = Session::start(nvml, library, access)?;
-        let mut inventory = Self {
-            driver_version: system.driver_version,
-            cuda_version: system.cuda_version.map(|version| (version / 1000, version % 1000 / 10)),
-            gpus: Vec::new(),
-            fabric: Fabric::Absent,
-            channels: Channels::of(kernel),
-            problems: system.failed_queries,
-            silent: BTreeMap::new(),
-            listed: system.gpu_count as usize,
-            unlisted: 0,
-            lacks_devices: false,
-        };
+        self.driver_version = system.driver_version;
+        self.cuda_version = system.cuda_version.map(|version| (version / 1000, version % 1000 / 10));
+        self.channels = Channels::of(kernel);
+        self.problems = system.failed_queries;
+        self.listed = system.gpu_count as usize;
         let requests =
             (0..system.gpu_count.min(MAX_MINOR + 1)).map(|index| Request::Describe(Which::Index(index)));
         for (index, answer) in (0..).zip(session.query_all::<GpuFacts>(requests.collect())) {
-            inventory.silent.extend(answer.as_ref().err().map(|error| (index, error.clone())));
-            let added = answer
-                .map_err(|error| error.to_string())
-                .and_then(|facts| inventory.add(index, facts, kernel));
-            inventory.lacks_devices |= added.is_err();
-            inventory.problems.extend(added.err().map(|cause| format!("GPU {index} {LEFT_OUT}: {cause}")));
+            self.silent.extend(answer.as_ref().err().map(|error| (index, error.clone())));
+            let added =
+                answer.map_err(|error| error.to_string()).and_then(|facts| self.add(index, facts, kernel));
+            self.lacks_devices |= added.is_err();
+            self.problems.extend(added.err().map(|cause| format!("GPU {index} {LEFT_OUT}: {cause}")));
         }
-        inventory.fabric = Fabric::ask(&mut session, &mut inventory.gpus);
+        self.fabric = Fabric::ask(&mut session, &mut self.gpus);
         // Last, since a GPU that hangs here is asked nothing more.
-        inventory.problems.extend(nvlink::assign_groups(&mut session, &mut inventory.gpus));
-        inventory.gpus.sort_by_key(|gpu| gpu.minor);
-        if session.has_made_way() { Err(NvmlError::MadeWay) } else { Ok(inventory) }
+        self.problems.extend(nvlink::assign_groups(&mut session, &mut self.gpus));
+        self.gpus.sort_by_key(|gpu| gpu.minor);
+        if session.has_made_way() { Err(NvmlError::MadeWay) } else { Ok(()) }
     }
 
-    /// Reports the GPUs that NVML does not even count. `bus` has those that it should.
-    pub fn compare_with(&mut self, bus: &[PciAddress]) {
-        self.unlisted = bus.len().saturating_sub(self.listed);
+    /// Reports the GPUs on the bus that NVML should count but does not. The counts decide, because a GPU
+    /// that NVML lists but can't query has no known address.
+    fn report_unlisted(&mut self, excluded: &[PciAddress]) {
+        let is_expected = |gpu: &&PciGpu| !gpu.is_reserved_for_vms() && !excluded.contains(&gpu.address);
+        let expected = Vec::from_iter(self.bus.iter().filter(is_expected).map(|gpu| gpu.address));
+        self.unlisted = expected.len().saturating_sub(self.listed);
         let is_missing = |address: &&PciAddress| {
             self.unlisted > 0 && self.gpus.iter().all(|gpu| gpu.pci_address != Some(**address))
         };
-        let missing = Vec::from_iter(bus.iter().filter(is_missing));
+        let missing = Vec::from_iter(expected.iter().filter(is_missing));
         self.problems.extend(missing.iter().map(|address| {
             format!(
                 "the GPU at {address} {LEFT_OUT}: it is on the PCI bus, but the driver does not show it. See \

@@ -25,7 +25,7 @@ pub use nvml::{Deadlines, Exchange, Nvml, Transcript, serve_worker};
 pub use settings::{SettingError, Settings};
 pub use types::{
     Capability, ComputeInstance, ComputeMode, DeviceNumber, Gpu, GpuInstance, Memory, Mig, MigProfile,
-    NvmlError, Partition, PartitionUsage, PciAddress, Placement, ProcessUsage, RecoveryAction, Remap,
-    Resources, TimeSlice, Unregistered, Utilization,
+    NvmlError, Partition, PartitionUsage, PciAddress, PciDriver, PciGpu, Placement, ProcessUsage,
+    RecoveryAction, Remap, Resources, TimeSlice, Unregistered, Utilization,
 };
 pub use usage::GpuUsage;

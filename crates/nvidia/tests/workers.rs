@@ -11,7 +11,7 @@ use gpu_sim::model::state::{HANGING, OPENED, State};
 use gpu_sim::{Effect, Hardware, Node, Nvlink, Process};
 use nvidia::{
     ComputeMode, Deadlines, GpuUsage, HealthEvent, HealthMonitor, Inventory, Kernel, MigEditor, Nvml,
-    NvmlError, SettingError, Settings, TimeSlice,
+    NvmlError, PciAddress, PciDriver, PciGpu, SettingError, Settings, TimeSlice,
 };
 
 const LIMIT: Duration = Duration::from_secs(4);
@@ -55,8 +55,16 @@ impl Host {
     }
 
     fn inventory(&self, nvml: &Nvml) -> Inventory {
+        self.inventory_excluding(nvml, &[])
+    }
+
+    fn inventory_excluding(&self, nvml: &Nvml, excluded: &[PciAddress]) -> Inventory {
         let kernel = Kernel::new(self.node.root().join("proc"), self.node.root().join("sys"));
-        Inventory::discover(nvml, &self.library(), &kernel).unwrap()
+        Inventory::discover(nvml, &self.library(), &kernel, excluded).unwrap()
+    }
+
+    fn pci_device(&self, address: &str) -> PathBuf {
+        self.node.root().join("sys/bus/pci/devices").join(address)
     }
 
     /// A watch that has confirmed this inventory. One that a busy machine has made too slow pauses.
@@ -70,6 +78,60 @@ impl Host {
         let inventory = self.inventory(nvml);
         inventory.gpus.into_iter().map(|gpu| gpu.nvlink_group.unwrap_or_default()).collect()
     }
+}
+
+#[test]
+fn a_gpu_bound_to_vfio_is_in_the_inventory_and_is_not_reported_as_missing() {
+    let address = "0000:1b:00.0";
+    for (name, driver, unlisted) in [
+        ("vfio-pci", PciDriver::Vfio as fn(String) -> PciDriver, 0),
+        ("nvgrace_gpu_vfio_pci", PciDriver::Vfio, 0),
+        ("pci-stub", PciDriver::Other, 0),
+        ("nouveau", PciDriver::Other, 1),
+    ] {
+        let host = Host::new(2, Nvlink::None);
+        host.node.unlist(1).unwrap();
+        let link = host.pci_device(address).join("driver");
+        std::os::unix::fs::symlink(format!("../../../../bus/pci/drivers/{name}"), link).unwrap();
+
+        let inventory = host.inventory(&host.nvml);
+        let gpu = |address: &str, driver| PciGpu { address: address.parse().unwrap(), driver: Some(driver) };
+        assert_eq!(
+            inventory.bus,
+            [gpu("0000:1a:00.0", PciDriver::Nvidia), gpu(address, driver(name.into()))]
+        );
+        assert_eq!(
+            (inventory.gpus.len(), inventory.unlisted, inventory.problems.len()),
+            (1, unlisted, unlisted)
+        );
+    }
+}
+
+#[test]
+fn a_gpu_without_a_driver_is_in_the_inventory_and_is_reported_unless_excluded() {
+    let host = Host::new(2, Nvlink::None);
+    host.node.unlist(1).unwrap();
+    let address = "0000:1b:00.0".parse().unwrap();
+
+    let reported = host.inventory(&host.nvml);
+    assert_eq!((&reported.bus[1], reported.unlisted), (&PciGpu { address, driver: None }, 1));
+    assert!(
+        matches!(&reported.problems[..], [only] if only.starts_with("the GPU at 0000:1b:00.0 is left out"))
+    );
+    let excluded = host.inventory_excluding(&host.nvml, &[address]);
+    assert_eq!((excluded.bus, excluded.unlisted, excluded.problems), (reported.bus, 0, Vec::new()));
+}
+
+#[test]
+fn a_gpu_that_nvml_shows_and_sysfs_lacks_still_counts() {
+    let host = Host::new(2, Nvlink::None);
+    std::fs::remove_file(host.pci_device("0000:1b:00.0")).unwrap();
+    let inventory = host.inventory(&host.nvml);
+    assert_eq!(
+        (inventory.bus.len(), inventory.gpus.len(), inventory.listed, inventory.unlisted),
+        (1, 2, 2, 0)
+    );
+    assert_eq!(inventory.problems, [""; 0]);
 }
 
 #[test]

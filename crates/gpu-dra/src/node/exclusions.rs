@@ -16,22 +16,8 @@ pub struct Exclusions {
 }
 
 impl Exclusions {
-    /// The inventory of the other GPUs, and the NVML that reaches just those.
+    /// The inventory of the GPUs that are not excluded, and an `Nvml` that opens only those.
     pub fn discover(
-        &mut self,
-        nvml: &Nvml,
-        library: &Path,
-        kernel: &Kernel,
-    ) -> Result<(Nvml, Inventory), NvmlError> {
-        let (nvml, mut inventory) = self.ask_nvml(nvml, library, kernel)?;
-        let mut bus = kernel.gpus_on_the_bus();
-        self.seen.extend(&bus);
-        bus.retain(|address| !self.covers(*address));
-        inventory.compare_with(&bus);
-        Ok((nvml, inventory))
-    }
-
-    fn ask_nvml(
         &mut self,
         nvml: &Nvml,
         library: &Path,
@@ -48,7 +34,7 @@ impl Exclusions {
             (others.len() < all.len()).then(|| nvml.only_for(others))
         };
         let first = narrowed(self, &all).unwrap_or(nvml.clone());
-        let inventory = Inventory::discover(&first, library, kernel)?;
+        let inventory = self.inventory(&first, library, kernel)?;
         let found = inventory.gpus.iter().filter_map(|gpu| Some((gpu.uuid.clone(), gpu.pci_address?)));
         self.addresses.extend(found.clone());
         all.extend(
@@ -61,11 +47,17 @@ impl Exclusions {
 
         // Where `/proc` did not know a GPU, it took one opening to find out which it is.
         match narrowed(self, &all).filter(|_| found.clone().any(|(_, address)| self.covers(address))) {
-            Some(second) => {
-                Inventory::discover(&second, library, kernel).map(|inventory| (second, inventory))
-            }
+            Some(second) => self.inventory(&second, library, kernel).map(|inventory| (second, inventory)),
             None => Ok((first, inventory)),
         }
+    }
+
+    fn inventory(&mut self, nvml: &Nvml, library: &Path, kernel: &Kernel) -> Result<Inventory, NvmlError> {
+        let excluded = Vec::from_iter(self.entries.iter().filter_map(|entry| self.address(entry)));
+        let inventory = Inventory::discover(nvml, library, kernel, &excluded)?;
+        self.seen
+            .extend(inventory.bus.iter().filter(|gpu| !gpu.is_reserved_for_vms()).map(|gpu| gpu.address));
+        Ok(inventory)
     }
 
     pub fn strays(&self) -> Vec<&str> {

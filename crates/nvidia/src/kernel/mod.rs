@@ -132,11 +132,6 @@ impl Kernel {
         list(&self.proc.join("driver/nvidia/gpus")).iter().filter_map(|name| name.parse().ok()).collect()
     }
 
-    /// NVIDIA's GPUs on the PCI bus, without virtual functions and GPUs that are reserved for virtual machines.
-    pub fn gpus_on_the_bus(&self) -> Vec<PciAddress> {
-        self.pci_bus().gpus()
-    }
-
     pub(crate) fn bound_gpu(&self, address: PciAddress) -> BoundGpu {
         let text = read_from_driver(self.proc.join(format!("driver/nvidia/gpus/{address}/information")))
             .unwrap_or_default();

@@ -4,7 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::text_files::{list, read};
-use crate::types::{DeviceNumber, PciAddress};
+use crate::types::{DeviceNumber, PciAddress, PciDriver, PciGpu};
+
+const NVIDIA_VENDOR: &str = "0x10de";
+/// The PCI base class of VGA and 3D controllers. NVSwitches and audio functions have other classes.
+const DISPLAY_CLASS: &str = "0x03";
 
 /// The directory `/sys/bus/pci/devices`.
 pub(crate) struct PciBus(PathBuf);
@@ -14,21 +18,21 @@ impl PciBus {
         Self(sys.join("bus/pci/devices"))
     }
 
-    /// NVIDIA's GPUs on the PCI bus, but for virtual functions and those that are kept for virtual machines.
-    pub(crate) fn gpus(&self) -> Vec<PciAddress> {
+    /// NVIDIA's GPUs, each with its driver. SR-IOV virtual functions are not listed.
+    pub(crate) fn gpus(&self) -> Vec<PciGpu> {
         let is_a_gpu = |address: &PciAddress| {
             let device = self.device(*address);
-            let is_passed_through = |driver: PathBuf| {
-                driver.ends_with("pci-stub")
-                    || driver.to_string_lossy().replace('_', "-").ends_with("vfio-pci")
-            };
-            read(&device.join("vendor")).is_some_and(|vendor| vendor == "0x10de")
-                && read(&device.join("class")).is_some_and(|class| class.starts_with("0x03"))
+            read(&device.join("vendor")).is_some_and(|vendor| vendor == NVIDIA_VENDOR)
+                && read(&device.join("class")).is_some_and(|class| class.starts_with(DISPLAY_CLASS))
                 && fs::read_link(device.join("physfn")).is_err()
-                && !fs::read_link(device.join("driver")).is_ok_and(is_passed_through)
         };
-        let all = list(&self.0);
-        all.iter().filter_map(|name| name.parse().ok()).filter(is_a_gpu).collect()
+        let addresses = list(&self.0).into_iter().filter_map(|name| name.parse().ok());
+        addresses.filter(is_a_gpu).map(|address| PciGpu { address, driver: self.driver(address) }).collect()
+    }
+
+    fn driver(&self, address: PciAddress) -> Option<PciDriver> {
+        let target = fs::read_link(self.device(address).join("driver")).ok()?;
+        Some(PciDriver::named(&target.file_name()?.to_string_lossy()))
     }
 
     /// The root complex, such as `pci0000:00`.

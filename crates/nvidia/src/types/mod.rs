@@ -16,7 +16,7 @@ pub(crate) use gpu::MAX_MINOR;
 pub use gpu::{Gpu, Remap, Unregistered};
 pub(crate) use mig::profile_name;
 pub use mig::{ComputeInstance, GpuInstance, Mig, MigProfile, Partition, Placement, Resources};
-pub use pci::PciAddress;
+pub use pci::{PciAddress, PciDriver, PciGpu};
 pub use recovery::RecoveryAction;
 pub use settings::{ComputeMode, TimeSlice};
 pub use usage::{Memory, PartitionUsage, ProcessUsage, Utilization};

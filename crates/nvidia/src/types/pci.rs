@@ -1,4 +1,4 @@
-//! PCI addresses.
+//! PCI addresses, and GPUs as the PCI bus shows them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -45,6 +45,47 @@ impl FromStr for PciAddress {
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+/// An NVIDIA GPU on the PCI bus, whether or not NVML can see it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PciGpu {
+    /// The GPU's PCI address.
+    pub address: PciAddress,
+    /// The kernel driver that the GPU is bound to, if any.
+    pub driver: Option<PciDriver>,
+}
+
+impl PciGpu {
+    /// Whether the GPU is bound to VFIO or `pci-stub`. NVML is not expected to see such a GPU.
+    pub fn is_reserved_for_vms(&self) -> bool {
+        match &self.driver {
+            Some(PciDriver::Vfio(_)) => true,
+            Some(PciDriver::Other(name)) => name == "pci-stub",
+            Some(PciDriver::Nvidia) | None => false,
+        }
+    }
+}
+
+/// The kernel driver of a PCI device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PciDriver {
+    /// NVIDIA's driver, `nvidia`.
+    Nvidia,
+    /// `vfio-pci`, or a variant such as `nvgrace_gpu_vfio_pci`, by name.
+    Vfio(String),
+    /// Any other driver, such as `nouveau` or `pci-stub`, by name.
+    Other(String),
+}
+
+impl PciDriver {
+    pub(crate) fn named(name: &str) -> Self {
+        match name {
+            "nvidia" => Self::Nvidia,
+            _ if name.replace('_', "-").ends_with("vfio-pci") => Self::Vfio(name.into()),
+            _ => Self::Other(name.into()),
+        }
     }
 }
 
