@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
 use crate::inventory::Inventory;
 use crate::nvml::protocol::{Request, Which, XidFacts};
 use crate::nvml::{Access, Nvml, Session, Ticket};
@@ -21,7 +23,9 @@ const RETURN_INTERVAL: Duration = Duration::from_millis(100);
 const LOCATE_PAUSE: Duration = Duration::from_secs(60);
 /// Two of these fit between two pulses.
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
-const FIRST_CONFIRMATION_PAUSE: Duration = Duration::from_secs(30);
+/// The pauses after confirmations that time out. Each leaves a thread stuck in the worker, so the pause doubles.
+const CONFIRMATION_BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_secs(30)).without_max_delay().without_max_times();
 /// Each is cut short only by the mode change of another GPU.
 const MAX_REGROUPINGS: usize = 32;
 
@@ -64,8 +68,9 @@ pub struct HealthMonitor {
     early: Vec<HealthEvent>,
     next_probe: Instant,
     all_have_answered: bool,
-    /// When a confirmation last went unanswered, and for how long none follows. That doubles, so that none pile up.
-    unanswered: Option<(Instant, Duration)>,
+    confirmation_backoff: ExponentialBackoff,
+    /// When a confirmation last timed out, and how long to wait before the next.
+    confirmation_pause: Option<(Instant, Duration)>,
 }
 
 impl HealthMonitor {
@@ -114,7 +119,8 @@ impl HealthMonitor {
             early: Vec::new(),
             next_probe: Instant::now(),
             all_have_answered: false,
-            unanswered: None,
+            confirmation_backoff: CONFIRMATION_BACKOFF.build(),
+            confirmation_pause: None,
         };
         monitor.early = monitor.ask_each(true, limit)?;
         Ok(monitor)
@@ -190,7 +196,7 @@ impl HealthMonitor {
     ///
     /// That is far cheaper than another inventory, for which NVML starts again.
     pub fn confirms(&mut self, inventory: &Inventory) -> bool {
-        if self.unanswered.is_some_and(|(at, pause)| at.elapsed() < pause) {
+        if self.confirmation_pause.is_some_and(|(at, pause)| at.elapsed() < pause) {
             return false;
         }
         let mut gpus = Vec::from_iter(&inventory.gpus);
@@ -209,9 +215,7 @@ impl HealthMonitor {
             Some(gpus.iter().zip(modes).all(is_same) && inventory.fabric.is_unchanged(&gpus, fabric))
         };
         compare().unwrap_or_else(|| {
-            let pause =
-                self.unanswered.map_or(FIRST_CONFIRMATION_PAUSE, |(_, pause)| pause.saturating_mul(2));
-            self.unanswered = Some((Instant::now(), pause));
+            self.confirmation_pause = self.confirmation_backoff.next().map(|pause| (Instant::now(), pause));
             false
         })
     }

@@ -7,10 +7,16 @@ use std::process::{Child, Command};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use backon::{BlockingRetryable, ExponentialBuilder};
+
 use super::lock::{Access, NvmlGuard};
 use super::protocol::Which;
 use super::transcript::Transcript;
 use crate::types::{Gpu, MAX_STUCK_WORKERS, NvmlError, PciAddress};
+
+/// How often a killed worker is checked for its exit, for about a second in all.
+const EXIT_BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(1)).with_max_times(10);
 
 /// How long NVML may take.
 #[derive(Clone, Copy, Debug)]
@@ -151,11 +157,9 @@ impl Nvml {
     /// Kills a worker, and gives it a moment to let go of the driver.
     pub(super) fn dismiss(&self, mut worker: Child, stuck_on: Vec<Which>, suspects: Vec<Which>) {
         let _ = worker.kill();
-        for pause in (0..10).map(|step| Duration::from_millis(1 << step)) {
-            if !is_running(&mut worker) {
-                return;
-            }
-            std::thread::sleep(pause);
+        let has_exited = || if is_running(&mut worker) { Err(()) } else { Ok(()) };
+        if has_exited.retry(EXIT_BACKOFF).sleep(std::thread::sleep).call().is_ok() {
+            return;
         }
         self.reap().push(Killed { worker, at: Instant::now(), stuck_on, suspects, only: self.only.clone() });
     }

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use backon::{BlockingRetryable, ConstantBuilder};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify;
 use rustix::io::Errno;
@@ -21,6 +22,9 @@ use crate::types::{NvmlError, PciAddress};
 const GLANCE: Duration = Duration::from_millis(200);
 /// Most readings end within this time, so none makes way before.
 const READING_GRACE: Duration = Duration::from_secs(1);
+/// File locks have no timeout, so a busy lock is polled.
+const LOCK_RETRIES: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(3)).without_max_times();
 
 const WORKERS: &str = "nvml";
 const WATCHERS: &str = "watchers";
@@ -173,30 +177,30 @@ fn on_opening_of(path: &Path) -> io::Result<OwnedFd> {
 /// Takes all of the ranges at once, and holds none while it waits.
 fn lock(path: &Path, wanted: &[(Mode, &[Bytes])], limit: Duration) -> Result<RangeLocks, NvmlError> {
     let file = RangeLocks::open(path).map_err(|cause| failed(path, cause))?;
-    retry(path, limit, || file.try_all(wanted)).map(|()| file)
+    wait_for_lock(path, limit, || file.try_all(wanted)).map(|()| file)
 }
 
 fn lock_gpu(path: &Path, limit: Duration) -> Result<File, NvmlError> {
     // Read-only, since it may become the worker's standard output.
     let file = File::options().create(true).append(true).open(path).and_then(|_| File::open(path));
     let file = file.map_err(|cause| failed(path, cause))?;
-    retry(path, limit, || file.try_lock()).map(|()| file)
+    wait_for_lock(path, limit, || file.try_lock()).map(|()| file)
 }
 
-fn retry(
+fn wait_for_lock(
     path: &Path,
     limit: Duration,
     attempt: impl Fn() -> Result<(), TryLockError>,
 ) -> Result<(), NvmlError> {
     let start = Instant::now();
-    loop {
-        match attempt() {
-            Ok(()) => return Ok(()),
-            Err(TryLockError::Error(cause)) => return Err(failed(path, cause)),
-            Err(TryLockError::WouldBlock) if start.elapsed() >= limit => return Err(NvmlError::Busy(limit)),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(3)),
-        }
-    }
+    let may_retry =
+        |error: &TryLockError| matches!(error, TryLockError::WouldBlock) && start.elapsed() < limit;
+    attempt.retry(LOCK_RETRIES).sleep(std::thread::sleep).when(may_retry).call().map_err(
+        |error| match error {
+            TryLockError::WouldBlock => NvmlError::Busy(limit),
+            TryLockError::Error(cause) => failed(path, cause),
+        },
+    )
 }
 
 fn failed(path: &Path, cause: io::Error) -> NvmlError {

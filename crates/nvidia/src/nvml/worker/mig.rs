@@ -1,7 +1,9 @@
 //! The NVML calls that read and change MIG state.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
+use backon::{BlockingRetryable, ConstantBuilder};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::nvmlComputeInstanceProfileInfo_t;
@@ -70,11 +72,8 @@ pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Ve
 
 /// An instance that is destroyed meanwhile spoils its handle, which must not cost the GPU its others.
 pub(super) fn instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
-    let again = |_| {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        list_instances(gpu, profiles)
-    };
-    (0..5).fold(list_instances(gpu, profiles), |listed, _| listed.or_else(again))
+    let retries = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(5);
+    (|| list_instances(gpu, profiles)).retry(retries).sleep(std::thread::sleep).call()
 }
 
 /// Through the profiles, since the list of MIG devices lacks an instance with no compute instance.
