@@ -7,18 +7,18 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 use crate::inventory::Inventory;
-use crate::nvml::protocol::{Request, Which, XidFacts};
-use crate::nvml::{Access, Nvml, Session, Ticket};
+use crate::nvml::protocol::{GpuId, Request, XidFacts};
+use crate::nvml::{Access, Nvml, PendingRequest, Session};
 use crate::types::{Gpu, Mig, NvmlError, Placement, RecoveryAction};
 
 /// This and the deadline of a query bound the time in which a hang is noticed.
 const PROBE_INTERVAL: Duration = Duration::from_secs(3);
 /// For all GPUs in turn. After that, each is asked on a thread of its own.
-const IN_TURN_LIMIT: Duration = Duration::from_millis(500);
+const BATCH_LIMIT: Duration = Duration::from_millis(500);
 /// How long a round waits for a slow GPU. A later round collects its answer, so the others' XIDs are not held up.
 const ROUND_LIMIT: Duration = Duration::from_secs(1);
 /// How soon a GPU is watched again after its mode change.
-const RETURN_INTERVAL: Duration = Duration::from_millis(100);
+const RELEASED_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A GPU that did not say where an instance is, is not asked for this long, so that its XIDs hold up no others.
 const LOCATE_PAUSE: Duration = Duration::from_secs(60);
 /// Two of these fit between two pulses.
@@ -27,7 +27,7 @@ const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
 const CONFIRMATION_BACKOFF: ExponentialBuilder =
     ExponentialBuilder::new().with_min_delay(Duration::from_secs(30)).without_max_delay().without_max_times();
 /// Each is cut short only by the mode change of another GPU.
-const MAX_REGROUPINGS: usize = 32;
+const MAX_RESTARTS: usize = 32;
 
 /// What a watch has found. A GPU is named by its UUID.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,15 +57,15 @@ pub struct HealthMonitor {
     /// Those whose mode is being changed.
     released: Vec<Gpu>,
     /// The one question that each GPU has yet to answer, by index, and whether that is its subscription.
-    pending: BTreeMap<u32, (Ticket, bool)>,
+    pending: BTreeMap<u32, (PendingRequest, bool)>,
     /// The questions for XIDs that a mode change has interrupted. Their answers may have some.
-    listening: Vec<Ticket>,
+    xid_requests: Vec<PendingRequest>,
     /// When each GPU last failed to say where an instance is, by index.
-    unlocated_at: BTreeMap<u32, Instant>,
+    locate_failed_at: BTreeMap<u32, Instant>,
     /// Whether a mode change needs the whole node, and the last signs are given.
-    is_over: bool,
+    has_ended: bool,
     /// Signs that are not yet reported.
-    early: Vec<HealthEvent>,
+    unreported: Vec<HealthEvent>,
     next_probe: Instant,
     all_have_answered: bool,
     confirmation_backoff: ExponentialBackoff,
@@ -76,7 +76,7 @@ pub struct HealthMonitor {
 impl HealthMonitor {
     /// Starts to watch GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
     pub fn start(nvml: &Nvml, library: &Path, gpus: &[Gpu]) -> Result<Self, NvmlError> {
-        Self::begin(nvml, library, gpus.into(), Access::Watching, None)
+        Self::start_with(nvml, library, gpus.into(), Access::Monitoring, None)
     }
 
     /// Starts the next watch before it ends this one, so that no XID falls between them. Also returns
@@ -87,17 +87,17 @@ impl HealthMonitor {
         library: &Path,
         gpus: &[Gpu],
     ) -> (Vec<HealthEvent>, Result<Self, NvmlError>) {
-        let next = match Self::begin(nvml, library, gpus.into(), Access::Relieving, None) {
+        let next = match Self::start_with(nvml, library, gpus.into(), Access::ReplacingMonitor, None) {
             Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {
-                self.without_switching(nvml, library, gpus.into())
+                self.restart_without_switching_gpus(nvml, library, gpus.into())
             }
             other => other,
         };
-        (self.last_signs(), next)
+        (self.final_events(), next)
     }
 
     /// Waits for the subscriptions as long as for a query, or else for `limit`.
-    fn begin(
+    fn start_with(
         nvml: &Nvml,
         library: &Path,
         gpus: Vec<Gpu>,
@@ -113,28 +113,33 @@ impl HealthMonitor {
             gpus,
             released: Vec::new(),
             pending: BTreeMap::new(),
-            listening: Vec::new(),
-            unlocated_at: BTreeMap::new(),
-            is_over: false,
-            early: Vec::new(),
+            xid_requests: Vec::new(),
+            locate_failed_at: BTreeMap::new(),
+            has_ended: false,
+            unreported: Vec::new(),
             next_probe: Instant::now(),
             all_have_answered: false,
             confirmation_backoff: CONFIRMATION_BACKOFF.build(),
             confirmation_pause: None,
         };
-        monitor.early = monitor.ask_each(true, limit)?;
+        monitor.unreported = monitor.ask_each(true, limit)?;
         Ok(monitor)
     }
 
     /// A watch on those of the GPUs that no mode change wants. This one keeps them awake meanwhile.
-    fn without_switching(&self, nvml: &Nvml, library: &Path, all: Vec<Gpu>) -> Result<Self, NvmlError> {
-        for _ in 0..MAX_REGROUPINGS {
+    fn restart_without_switching_gpus(
+        &self,
+        nvml: &Nvml,
+        library: &Path,
+        all: Vec<Gpu>,
+    ) -> Result<Self, NvmlError> {
+        for _ in 0..MAX_RESTARTS {
             let (released, mut gpus): (Vec<_>, Vec<_>) =
                 all.iter().cloned().partition(|gpu| self.is_switching(gpu));
             let addresses: Option<_> = gpus.iter().map(|gpu| gpu.pci_address).collect();
             let narrowed = nvml.only_for(addresses.ok_or(NvmlError::MadeWay)?);
             (0..).zip(&mut gpus).for_each(|(index, gpu)| gpu.index = index);
-            match Self::begin(&narrowed, library, gpus, Access::Relieving, Some(ROUND_LIMIT)) {
+            match Self::start_with(&narrowed, library, gpus, Access::ReplacingMonitor, Some(ROUND_LIMIT)) {
                 Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {}
                 next => return next.map(|next| Self { released, ..next }),
             }
@@ -143,30 +148,30 @@ impl HealthMonitor {
     }
 
     fn is_switching(&self, gpu: &Gpu) -> bool {
-        gpu.pci_address.is_some_and(|address| self.session.sees_a_switch_of(address))
+        gpu.pci_address.is_some_and(|address| self.session.is_mode_changing(address))
     }
 
-    fn last_signs(&mut self) -> Vec<HealthEvent> {
-        self.is_over = true;
-        self.session.stop_making_way();
+    fn final_events(&mut self) -> Vec<HealthEvent> {
+        self.has_ended = true;
+        self.session.disable_preemption();
         let xids = self.xids(Duration::ZERO).unwrap_or_default();
-        [std::mem::take(&mut self.early), xids].concat()
+        [std::mem::take(&mut self.unreported), xids].concat()
     }
 
     /// Returns within a few seconds. After an error the watch is over.
     pub fn events(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
-        if self.is_over {
+        if self.has_ended {
             return Err(NvmlError::MadeWay);
         }
-        let has_one_back = self.released.iter().any(|gpu| !self.is_switching(gpu));
-        match if has_one_back { Err(NvmlError::MadeWay) } else { self.round() } {
+        let has_finished_switch = self.released.iter().any(|gpu| !self.is_switching(gpu));
+        match if has_finished_switch { Err(NvmlError::MadeWay) } else { self.round() } {
             Err(NvmlError::MadeWay) => {
-                let next = self.without_switching(
+                let next = self.restart_without_switching_gpus(
                     &self.nvml,
                     &self.library,
                     [&self.gpus[..], &self.released].concat(),
                 );
-                let last = self.last_signs();
+                let last = self.final_events();
                 next.into_iter().for_each(|next| *self = next);
                 Ok(last)
             }
@@ -176,20 +181,20 @@ impl HealthMonitor {
 
     fn round(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
         let until_probe = self.next_probe.saturating_duration_since(Instant::now());
-        match self.xids(if self.released.is_empty() { until_probe } else { RETURN_INTERVAL }) {
-            Ok(xids) => self.early.extend(xids),
-            Err(NvmlError::Refused(cause)) => self.early.push(HealthEvent::EventsUnavailable(cause)),
+        match self.xids(if self.released.is_empty() { until_probe } else { RELEASED_POLL_INTERVAL }) {
+            Ok(xids) => self.unreported.extend(xids),
+            Err(NvmlError::Refused(cause)) => self.unreported.push(HealthEvent::EventsUnavailable(cause)),
             Err(error) => return Err(error),
         }
         // Also after an XID, which may be a GPU's last word.
-        match self.pulses() {
-            Ok(pulses) => self.early.extend(pulses),
-            Err(error) if self.early.is_empty() => return Err(error),
+        match self.probe_all() {
+            Ok(probes) => self.unreported.extend(probes),
+            Err(error) if self.unreported.is_empty() => return Err(error),
             // The next call fails in the same way, and these signs are not lost.
             Err(_) => {}
         }
         self.next_probe = Instant::now() + PROBE_INTERVAL;
-        Ok(std::mem::take(&mut self.early))
+        Ok(std::mem::take(&mut self.unreported))
     }
 
     /// Whether what no file shows, the MIG modes and the fabric, is still as in this inventory of the same GPUs.
@@ -209,9 +214,9 @@ impl HealthMonitor {
         };
         let mut compare = || {
             let modes =
-                self.session.ask_in_turn(of_each(|index| Request::MigMode { index }), CONFIRMATION_LIMIT)?;
+                self.session.ask_batch(of_each(|index| Request::MigMode { index }), CONFIRMATION_LIMIT)?;
             let fabric =
-                self.session.ask_in_turn(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
+                self.session.ask_batch(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
             Some(gpus.iter().zip(modes).all(is_same) && inventory.fabric.is_unchanged(&gpus, fabric))
         };
         compare().unwrap_or_else(|| {
@@ -220,10 +225,10 @@ impl HealthMonitor {
         })
     }
 
-    fn pulses(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
+    fn probe_all(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
         let requests = self.gpus.iter().map(|gpu| Request::Probe { index: gpu.index }).collect();
-        let in_turn = self.all_have_answered.then(|| self.session.ask_in_turn(requests, IN_TURN_LIMIT));
-        let events: Vec<_> = match in_turn.flatten() {
+        let batch = self.all_have_answered.then(|| self.session.ask_batch(requests, BATCH_LIMIT));
+        let events: Vec<_> = match batch.flatten() {
             Some(answers) => self
                 .gpus
                 .iter()
@@ -238,24 +243,24 @@ impl HealthMonitor {
     }
 
     fn xids(&mut self, wait: Duration) -> Result<Vec<HealthEvent>, NvmlError> {
-        self.listening.extend(self.session.send(vec![Request::Xids { wait }])?);
+        self.xid_requests.extend(self.session.send(vec![Request::Xids { wait }])?);
         let limit = wait + self.session.deadlines().query;
-        self.session.wait(&Vec::from_iter(&self.listening), limit)?;
+        self.session.wait(&Vec::from_iter(&self.xid_requests), limit)?;
         let (mut xids, mut failure) = (Vec::<XidFacts>::new(), None);
-        for ticket in std::mem::take(&mut self.listening) {
-            match self.session.take::<Vec<_>>(&ticket).unwrap_or(Err(NvmlError::Hung(limit))) {
+        for sent in std::mem::take(&mut self.xid_requests) {
+            match self.session.take::<Vec<_>>(&sent).unwrap_or(Err(NvmlError::Hung(limit))) {
                 Ok(more) => xids.extend(more),
                 Err(error) => failure = Some(error),
             }
         }
         match failure.filter(|_| xids.is_empty()) {
             Some(error) => Err(error),
-            None => Ok(xids.iter().filter_map(|xid| self.trace(xid)).collect()),
+            None => Ok(xids.iter().filter_map(|xid| self.xid_event(xid)).collect()),
         }
     }
 
     /// An XID whose instance can't be found counts against the whole GPU.
-    fn trace(&mut self, xid: &XidFacts) -> Option<HealthEvent> {
+    fn xid_event(&mut self, xid: &XidFacts) -> Option<HealthEvent> {
         let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?.uuid.clone();
         let placement = xid.instance_id.and_then(|id| self.locate(&gpu, id));
         Some(HealthEvent::Xid { gpu, code: xid.code, placement })
@@ -265,11 +270,11 @@ impl HealthMonitor {
     pub fn locate(&mut self, uuid: &str, instance_id: u32) -> Option<Placement> {
         let gpu = self.gpus.iter().find(|gpu| gpu.uuid == uuid)?;
         let request = Request::Locate { index: gpu.index, instance_id };
-        let is_paused = self.unlocated_at.get(&gpu.index).is_some_and(|at| at.elapsed() < LOCATE_PAUSE);
+        let is_paused = self.locate_failed_at.get(&gpu.index).is_some_and(|at| at.elapsed() < LOCATE_PAUSE);
         let is_answering = !is_paused && !self.pending.contains_key(&gpu.index);
-        let asked = is_answering.then(|| self.session.ask_briefly(request, PROBE_INTERVAL));
+        let asked = is_answering.then(|| self.session.try_ask(request, PROBE_INTERVAL));
         if let Some(None) = asked {
-            self.unlocated_at.insert(gpu.index, Instant::now());
+            self.locate_failed_at.insert(gpu.index, Instant::now());
         }
         let known = gpu.mig.instances.iter().find(|instance| instance.id == instance_id);
         asked.flatten().and_then(Result::ok).or(known.map(|instance| instance.placement))
@@ -279,26 +284,26 @@ impl HealthMonitor {
     /// nor overdue gives no sign yet. This fails if the worker does, since that says nothing about any GPU.
     fn ask_each(&mut self, subscribes: bool, limit: Duration) -> Result<Vec<HealthEvent>, NvmlError> {
         let is_free = |index: &u32| {
-            !self.pending.contains_key(index) && !self.session.is_stuck_on(&Which::Index(*index))
+            !self.pending.contains_key(index) && !self.session.is_stuck_on(&GpuId::Index(*index))
         };
         let indexes = Vec::from_iter(self.gpus.iter().map(|gpu| gpu.index).filter(is_free));
         let request =
             |&index: &u32| if subscribes { Request::Subscribe { index } } else { Request::Probe { index } };
-        let tickets = self.session.send(indexes.iter().map(request).collect())?;
-        self.pending.extend(indexes.into_iter().zip(tickets.into_iter().map(|ticket| (ticket, subscribes))));
-        self.session.wait(&Vec::from_iter(self.pending.values().map(|(ticket, _)| ticket)), limit)?;
+        let all_sent = self.session.send(indexes.iter().map(request).collect())?;
+        self.pending.extend(indexes.into_iter().zip(all_sent.into_iter().map(|sent| (sent, subscribes))));
+        self.session.wait(&Vec::from_iter(self.pending.values().map(|(sent, _)| sent)), limit)?;
 
         let (deadline, mut events) = (self.session.deadlines().query, Vec::new());
         for Gpu { uuid, index, .. } in &self.gpus {
             let (answer, is_subscription) = match self.pending.get(index) {
                 None => (Err(NvmlError::Hung(deadline)), subscribes),
-                Some((ticket, is_subscription)) => match (self.session.take(ticket), *is_subscription) {
+                Some((sent, is_subscription)) => match (self.session.take(sent), *is_subscription) {
                     (Some(answer), is_subscription) => {
                         self.pending.remove(index);
                         (answer, is_subscription)
                     }
-                    (None, _) if !self.session.is_overdue(ticket, deadline) => continue,
-                    (None, _) => (Err(self.session.give_up(ticket, NvmlError::Hung(deadline))), subscribes),
+                    (None, _) if !self.session.is_overdue(sent, deadline) => continue,
+                    (None, _) => (Err(self.session.give_up(sent, NvmlError::Hung(deadline))), subscribes),
                 },
             };
             events.extend(match is_subscription {

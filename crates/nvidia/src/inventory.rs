@@ -7,7 +7,7 @@ use crate::describe::{self, LEFT_OUT};
 use crate::fabric::{Channels, Fabric};
 use crate::kernel::Kernel;
 use crate::nvlink;
-use crate::nvml::protocol::{GpuFacts, Request, Which};
+use crate::nvml::protocol::{GpuFacts, GpuId, Request};
 use crate::nvml::{Access, Nvml, Session};
 use crate::types::{Gpu, MAX_MINOR, NvmlError, PciAddress, PciGpu};
 
@@ -60,7 +60,7 @@ impl Inventory {
                 outcome => outcome?,
             }
             inventory.report_unlisted(excluded);
-            nvml.note_addresses(&inventory.gpus);
+            nvml.remember_addresses(&inventory.gpus);
             return Ok(inventory);
         }
     }
@@ -79,7 +79,7 @@ impl Inventory {
         self.problems = system.failed_queries;
         self.listed = system.gpu_count as usize;
         let requests =
-            (0..system.gpu_count.min(MAX_MINOR + 1)).map(|index| Request::Describe(Which::Index(index)));
+            (0..system.gpu_count.min(MAX_MINOR + 1)).map(|index| Request::Describe(GpuId::Index(index)));
         for (index, answer) in (0..).zip(session.query_all::<GpuFacts>(requests.collect())) {
             self.silent.extend(answer.as_ref().err().map(|error| (index, error.clone())));
             let added =
@@ -91,7 +91,7 @@ impl Inventory {
         // Last, since a GPU that hangs here is asked nothing more.
         self.problems.extend(nvlink::assign_groups(&mut session, &mut self.gpus));
         self.gpus.sort_by_key(|gpu| gpu.minor);
-        if session.has_made_way() { Err(NvmlError::MadeWay) } else { Ok(()) }
+        if session.was_preempted() { Err(NvmlError::MadeWay) } else { Ok(()) }
     }
 
     /// Reports the GPUs on the bus that NVML should count but does not. The counts decide, because a GPU

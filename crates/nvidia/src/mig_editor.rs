@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::describe::partitions;
 use crate::kernel::Kernel;
-use crate::nvml::protocol::{GpuFacts, MigChange, ModeChange, Request, Which};
+use crate::nvml::protocol::{GpuFacts, GpuId, MigChange, ModeChange, Request};
 use crate::nvml::{Access, Nvml, Session};
 use crate::types::{Mig, NvmlError, Partition, Placement};
 
@@ -71,7 +71,7 @@ impl<'a> MigEditor<'a> {
             _ => self.session = None,
         }
         let mut outcome = self.switch(Access::SwitchingMode(self.gpu, effort.timeout), enabled)?;
-        if outcome == ModeChange::InUse && self.nvml.wait_for_the_killed() {
+        if outcome == ModeChange::InUse && self.nvml.wait_for_killed_workers() {
             outcome = self.switch(Access::SwitchingMode(self.gpu, effort.timeout), enabled)?;
         }
         if outcome == ModeChange::InUse && effort.may_stop_the_watch {
@@ -116,12 +116,12 @@ impl<'a> MigEditor<'a> {
         let (partitions, problems) = partitions(&facts.mig, minor, kernel);
         let found = partitions.into_iter().find(|partition| partition.placement == placement);
         found.ok_or_else(|| {
-            MigError::Unusable(format!("the new partition does not show. {}", problems.join("; ")))
+            MigError::Unusable(format!("the new partition was not found. {}", problems.join("; ")))
         })
     }
 
     fn facts(&mut self) -> Result<GpuFacts, MigError> {
-        self.ask(Access::Changing(self.gpu), Request::Describe(Which::Uuid(self.gpu.into())))
+        self.ask(Access::Changing(self.gpu), Request::Describe(GpuId::Uuid(self.gpu.into())))
     }
 
     fn change(&mut self, change: MigChange) -> Result<(), MigError> {

@@ -10,7 +10,7 @@ const SWITCHED: &str = "nvswitch";
 
 /// A GPU that has an active link.
 #[derive(Clone, Debug)]
-struct End {
+struct Endpoint {
     switched: bool,
     /// The devices at the other ends of its links, which may be excluded or lost.
     neighbours: BTreeSet<PciAddress>,
@@ -24,7 +24,7 @@ pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<Stri
         match (answer, gpu.pci_address) {
             (Ok(LinkFacts { any_active: true, switched, neighbours }), Some(address)) => {
                 let neighbours = neighbours.iter().flat_map(|bus_id| bus_id.parse()).collect();
-                ends.insert(address, End { switched, neighbours });
+                ends.insert(address, Endpoint { switched, neighbours });
                 indexes.push((gpu.index, address));
             }
             (Err(error), _) => problems.push(format!("GPU {} has no NVLink group: {error}", gpu.index)),
@@ -53,7 +53,7 @@ pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<Stri
 
 /// Cuts the GPUs into cliques, so that any part of a group is connected. `linked` has the lower address first.
 fn groups(
-    ends: &BTreeMap<PciAddress, End>,
+    ends: &BTreeMap<PciAddress, Endpoint>,
     linked: &BTreeSet<(PciAddress, PciAddress)>,
 ) -> BTreeMap<PciAddress, String> {
     let mut cliques: Vec<Vec<PciAddress>> = Vec::new();
@@ -65,16 +65,15 @@ fn groups(
     }
     let mut groups = BTreeMap::new();
     for clique in cliques.iter().filter(|clique| clique.len() > 1) {
-        let lasting =
-            Some(lasting_name(clique, ends)).filter(|name| groups.values().all(|used| used != name));
-        let name = lasting.unwrap_or_else(|| named_after(clique[0]));
+        let stable = Some(stable_name(clique, ends)).filter(|name| groups.values().all(|used| used != name));
+        let name = stable.unwrap_or_else(|| named_after(clique[0]));
         groups.extend(clique.iter().map(|member| (*member, name.clone())));
     }
     groups
 }
 
 /// A name that outlasts a member: the switch, or else the lowest address, even if that GPU is absent now.
-fn lasting_name(clique: &[PciAddress], ends: &BTreeMap<PciAddress, End>) -> String {
+fn stable_name(clique: &[PciAddress], ends: &BTreeMap<PciAddress, Endpoint>) -> String {
     let members = || clique.iter().map(|member| &ends[member]);
     if members().all(|end| end.switched) {
         return SWITCHED.into();
@@ -104,7 +103,8 @@ mod tests {
     fn names(present: &[u8], switched: bool, wired: impl Fn(u8, u8) -> bool) -> Vec<Option<String>> {
         let neighbours =
             |gpu| (0..8).filter(|other| *other != gpu && wired(gpu, *other)).map(address).collect();
-        let ends = present.iter().map(|&gpu| (address(gpu), End { switched, neighbours: neighbours(gpu) }));
+        let ends =
+            present.iter().map(|&gpu| (address(gpu), Endpoint { switched, neighbours: neighbours(gpu) }));
         let pairs = (0..8).flat_map(|b| (0..b).map(move |a| (a, b)));
         let linked = pairs.filter(|&(a, b)| wired(a, b)).map(|(a, b)| (address(a), address(b)));
         let groups = groups(&ends.collect(), &linked.collect());

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 
 use crate::nvml::protocol::Request;
-use crate::nvml::smi::{self, Printed};
+use crate::nvml::smi::{self, Output};
 use crate::nvml::{Access, Nvml, Session};
 use crate::types::{ComputeMode, NvmlError, TimeSlice};
 
@@ -66,7 +66,7 @@ impl<'a> Settings<'a> {
 
     fn compute_policy(&self, action: &str) -> Result<String, SettingError> {
         let arguments = ["compute-policy", "-i", self.gpu, action];
-        let Printed { status, text } = smi::run(self.nvml, self.volume, self.gpu, &arguments)?;
+        let Output { status, text } = smi::run(self.nvml, self.volume, self.gpu, &arguments)?;
         let complaint = format!("nvidia-smi {} ({status}): {}", arguments.join(" "), one_line(&text));
         if status.code() == Some(NOT_AVAILABLE) || text.contains("Not Supported") {
             Err(SettingError::NotSupported(complaint))

@@ -68,10 +68,10 @@ impl Host {
     }
 
     /// A watch that has confirmed this inventory. One that a busy machine has made too slow pauses.
-    fn confirming_watch(&self, inventory: &Inventory) -> HealthMonitor {
-        let watches =
+    fn confirming_monitor(&self, inventory: &Inventory) -> HealthMonitor {
+        let monitors =
             (0..20).map(|_| HealthMonitor::start(&self.nvml, &self.library(), &inventory.gpus).unwrap());
-        watches.filter_map(|mut watch| watch.confirms(inventory).then_some(watch)).next().unwrap()
+        monitors.filter_map(|mut monitor| monitor.confirms(inventory).then_some(monitor)).next().unwrap()
     }
 
     fn groups(&self, nvml: &Nvml) -> Vec<String> {
@@ -175,7 +175,7 @@ fn a_missing_setting_a_refusal_and_a_hang_are_told_apart() {
 }
 
 #[test]
-fn groups_follow_the_wiring_and_a_hang_costs_only_one_gpus_group() {
+fn nvlink_groups_follow_the_wiring_and_omit_only_a_hung_gpu() {
     let (first, second) = ("nvlink-0000-1a-00-0", "nvlink-0000-22-00-0");
     for (nvlink, groups) in [(Nvlink::None, [""; 5]), (Nvlink::Pairs, [first, first, second, second, ""])] {
         let host = Host::new(5, nvlink);
@@ -224,7 +224,7 @@ fn usage_shows_each_process_on_its_device() {
 }
 
 #[test]
-fn a_watch_stops_confirming_an_inventory_when_a_mig_mode_or_the_fabric_changes() {
+fn the_monitor_stops_confirming_an_inventory_when_a_mig_mode_or_the_fabric_changes() {
     let changes: [fn(&mut State); 3] = [
         |state| state.gpus[1].mig.pending = true,
         |state| state.gpus[1].mig.enabled = true,
@@ -233,26 +233,26 @@ fn a_watch_stops_confirming_an_inventory_when_a_mig_mode_or_the_fabric_changes()
     for change in changes {
         let host = Host::new(2, Nvlink::usual_for("h100"));
         let inventory = host.inventory(&host.nvml);
-        let mut watch = host.confirming_watch(&inventory);
+        let mut monitor = host.confirming_monitor(&inventory);
         host.node.update(change).unwrap();
-        assert!(!watch.confirms(&inventory));
+        assert!(!monitor.confirms(&inventory));
     }
 }
 
 #[test]
-fn a_confirmation_that_hangs_costs_no_gpu_its_pulse() {
+fn a_hung_confirmation_fails_no_probe() {
     let host = Host::new(2, Nvlink::usual_for("h100"));
     let inventory = host.inventory(&host.nvml);
-    let mut watch = host.confirming_watch(&inventory);
+    let mut monitor = host.confirming_monitor(&inventory);
     host.node.fail("nvmlDeviceGetMigMode", Effect::Hang, Some(0)).unwrap();
-    assert!(!watch.confirms(&inventory));
-    let pulses = Vec::from_iter(
+    assert!(!monitor.confirms(&inventory));
+    let probes = Vec::from_iter(
         inventory
             .gpus
             .iter()
             .map(|gpu| HealthEvent::Probe(gpu.uuid.clone(), Ok(Some(nvidia::RecoveryAction::NONE)))),
     );
-    assert_eq!(watch.events().unwrap(), pulses);
+    assert_eq!(monitor.events().unwrap(), probes);
 }
 
 #[test]
@@ -271,8 +271,8 @@ fn a_change_to_one_gpu_opens_no_other() {
 }
 
 /// Calls a watch until it has given this XID, and returns the placement that it came with.
-fn wait_for_xid(watch: &mut HealthMonitor, wanted: u64) -> Option<nvidia::Placement> {
-    let mut events = (0..100).flat_map(|_| watch.events().unwrap());
+fn wait_for_xid(monitor: &mut HealthMonitor, wanted: u64) -> Option<nvidia::Placement> {
+    let mut events = (0..100).flat_map(|_| monitor.events().unwrap());
     let placement = |event| match event {
         HealthEvent::Xid { code, placement, .. } if code == wanted => Some(placement),
         _ => None,
@@ -281,11 +281,11 @@ fn wait_for_xid(watch: &mut HealthMonitor, wanted: u64) -> Option<nvidia::Placem
 }
 
 #[test]
-fn an_xid_that_comes_while_the_watch_makes_way_for_another_gpu_is_not_lost() {
+fn an_xid_during_another_gpus_mig_mode_change_is_not_lost() {
     let host = Host::new(2, Nvlink::None);
-    let mut watch =
+    let mut monitor =
         HealthMonitor::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
-    watch.events().unwrap();
+    monitor.events().unwrap();
     let (library, effort) =
         (host.library(), nvidia::Effort { timeout: 10 * LIMIT, may_stop_the_watch: false });
     let mut editor = MigEditor::new(&host.nvml, &library, &host.uuids[0]);
@@ -302,28 +302,28 @@ fn an_xid_that_comes_while_the_watch_makes_way_for_another_gpu_is_not_lost() {
             std::thread::sleep(Duration::from_millis(300));
             host.node.update(|state| state.faults.clear()).unwrap();
         });
-        wait_for_xid(&mut watch, 48);
+        wait_for_xid(&mut monitor, 48);
         switch.join().unwrap().unwrap();
     });
 }
 
 #[test]
-fn a_gpu_that_has_not_said_where_an_instance_is_is_not_asked_for_each_further_xid() {
+fn a_placement_query_that_timed_out_is_not_repeated_for_the_next_xid() {
     let host = Host::new(1, Nvlink::None);
-    let mut watch =
+    let mut monitor =
         HealthMonitor::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
     // The watch does not know this instance, so only NVML can give its placement.
     host.node.partition(0, "7g.80gb").unwrap();
     host.node.fail("nvmlDeviceGetGpuInstanceById", Effect::Hang, None).unwrap();
     for code in [13, 31] {
         host.node.xid_in(0, Some(0), code).unwrap();
-        assert_eq!(wait_for_xid(&mut watch, code), None);
+        assert_eq!(wait_for_xid(&mut monitor, code), None);
         host.node.repair().unwrap();
     }
 }
 
 #[test]
-fn a_gpu_without_room_for_an_instance_says_so_in_words() {
+fn the_error_for_a_full_gpu_explains_nvmls_code() {
     let host = Host::new(1, Nvlink::None);
     host.node.partition(0, "7g.80gb").unwrap();
     let library = host.library();

@@ -26,13 +26,13 @@ pub(super) fn read(path: &Path) -> Option<String> {
 /// Reads a file for which the driver asks the GPU, and gives up if that takes long. A file whose last
 /// read is still stuck is not tried again, so threads don't pile up.
 pub(super) fn read_from_driver(path: PathBuf) -> Option<String> {
-    static UNDER_WAY: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-    let under_way = || UNDER_WAY.lock().unwrap_or_else(PoisonError::into_inner);
-    under_way().insert(path.clone()).then_some(())?;
+    static IN_FLIGHT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let in_flight = || IN_FLIGHT.lock().unwrap_or_else(PoisonError::into_inner);
+    in_flight().insert(path.clone()).then_some(())?;
     let (answer, answered) = mpsc::channel();
     std::thread::spawn(move || {
         let text = read(&path);
-        under_way().remove(&path);
+        in_flight().remove(&path);
         answer.send(text)
     });
     answered.recv_timeout(DRIVER_READ_LIMIT).ok()?

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use backon::{BlockingRetryable, ExponentialBuilder};
 
 use super::lock::{Access, NvmlGuard};
-use super::protocol::Which;
+use super::protocol::GpuId;
 use super::transcript::Transcript;
 use crate::types::{Gpu, MAX_STUCK_WORKERS, NvmlError, PciAddress};
 
@@ -35,7 +35,7 @@ pub struct Nvml {
     pub(super) deadlines: Deadlines,
     lock_directory: Option<PathBuf>,
     pub(super) only: Option<Vec<PciAddress>>,
-    killed: Arc<Mutex<Vec<Killed>>>,
+    killed: Arc<Mutex<Vec<KilledWorker>>>,
     /// By UUID, of the GPUs that were discovered.
     addresses: Arc<Mutex<BTreeMap<String, PciAddress>>>,
     pub(super) transcript: Option<Transcript>,
@@ -43,13 +43,13 @@ pub struct Nvml {
 
 /// A worker that has outlived its kill.
 #[derive(Debug)]
-struct Killed {
+struct KilledWorker {
     worker: Child,
     at: Instant,
     /// The GPUs that had not answered it. They are not asked again while it lives.
-    stuck_on: Vec<Which>,
+    stuck_on: Vec<GpuId>,
     /// Those that it was still asking when it made way. They count as such once it has had a query's time to die.
-    suspects: Vec<Which>,
+    pending_on: Vec<GpuId>,
     /// What its indexes were places in.
     only: Option<Vec<PciAddress>>,
 }
@@ -92,7 +92,7 @@ impl Nvml {
         Self { transcript: Some(transcript.clone()), ..self }
     }
 
-    pub(crate) fn note_addresses(&self, gpus: &[Gpu]) {
+    pub(crate) fn remember_addresses(&self, gpus: &[Gpu]) {
         let found = gpus.iter().filter_map(|gpu| Some((gpu.uuid.clone(), gpu.pci_address?)));
         self.addresses.lock().unwrap_or_else(PoisonError::into_inner).extend(found);
     }
@@ -110,18 +110,20 @@ impl Nvml {
         self.only == other.only
     }
 
-    pub(super) fn is_stuck_on(&self, gpu: &Which) -> bool {
-        let means_the_same = |killed: &Killed| matches!(gpu, Which::Uuid(_)) || killed.only == self.only;
-        let is_suspect =
-            |killed: &Killed| killed.suspects.contains(gpu) && killed.at.elapsed() >= self.deadlines.query;
+    pub(super) fn is_stuck_on(&self, gpu: &GpuId) -> bool {
+        let means_the_same =
+            |killed: &KilledWorker| matches!(gpu, GpuId::Uuid(_)) || killed.only == self.only;
+        let is_overdue = |killed: &KilledWorker| {
+            killed.pending_on.contains(gpu) && killed.at.elapsed() >= self.deadlines.query
+        };
         self.reap()
             .iter()
-            .any(|killed| (killed.stuck_on.contains(gpu) || is_suspect(killed)) && means_the_same(killed))
+            .any(|killed| (killed.stuck_on.contains(gpu) || is_overdue(killed)) && means_the_same(killed))
     }
 
     /// Waits for the workers that were just killed, and returns whether there was any. Each keeps its GPUs open
     /// until it has closed them, which takes seconds without persistence mode.
-    pub(crate) fn wait_for_the_killed(&self) -> bool {
+    pub(crate) fn wait_for_killed_workers(&self) -> bool {
         let is_any_dying = || self.reap().iter().any(|killed| killed.at.elapsed() < self.deadlines.query);
         let had_any = is_any_dying();
         while is_any_dying() {
@@ -130,16 +132,16 @@ impl Nvml {
         had_any
     }
 
-    pub(super) fn wait_for_turn(&self, access: Access<'_>) -> Result<NvmlGuard, NvmlError> {
+    pub(super) fn lock(&self, access: Access<'_>) -> Result<NvmlGuard, NvmlError> {
         let wait = |directory| NvmlGuard::wait(directory, access, self.only.as_deref(), self.deadlines.slow);
         self.lock_directory.as_deref().map_or(Ok(NvmlGuard::default()), wait)
     }
 
     pub(super) fn command(&self, library: &Path) -> Result<Command, NvmlError> {
         // Closing a GPU that is not in persistence mode takes as long as opening it.
-        let is_stuck = |killed: &&Killed| {
+        let is_stuck = |killed: &&KilledWorker| {
             killed.stuck_on.is_empty()
-                && killed.suspects.is_empty()
+                && killed.pending_on.is_empty()
                 && killed.at.elapsed() >= self.deadlines.slow
         };
         if self.reap().iter().filter(is_stuck).count() >= MAX_STUCK_WORKERS {
@@ -155,16 +157,22 @@ impl Nvml {
     }
 
     /// Kills a worker, and gives it a moment to let go of the driver.
-    pub(super) fn dismiss(&self, mut worker: Child, stuck_on: Vec<Which>, suspects: Vec<Which>) {
+    pub(super) fn kill(&self, mut worker: Child, stuck_on: Vec<GpuId>, pending_on: Vec<GpuId>) {
         let _ = worker.kill();
         let has_exited = || if is_running(&mut worker) { Err(()) } else { Ok(()) };
         if has_exited.retry(EXIT_BACKOFF).sleep(std::thread::sleep).call().is_ok() {
             return;
         }
-        self.reap().push(Killed { worker, at: Instant::now(), stuck_on, suspects, only: self.only.clone() });
+        self.reap().push(KilledWorker {
+            worker,
+            at: Instant::now(),
+            stuck_on,
+            pending_on,
+            only: self.only.clone(),
+        });
     }
 
-    fn reap(&self) -> MutexGuard<'_, Vec<Killed>> {
+    fn reap(&self) -> MutexGuard<'_, Vec<KilledWorker>> {
         let mut killed = self.killed.lock().unwrap_or_else(PoisonError::into_inner);
         killed.retain_mut(|killed| is_running(&mut killed.worker));
         killed
@@ -180,19 +188,19 @@ mod tests {
     use super::*;
 
     /// No test can make a process ignore SIGKILL, so these were simply never killed.
-    fn with_two_stuck_on(gpus: &[Which], slow: Duration, check: impl FnOnce(&Nvml)) -> Nvml {
+    fn with_two_stuck_on(gpus: &[GpuId], slow: Duration, check: impl FnOnce(&Nvml)) -> Nvml {
         let nvml = Nvml::new("/bin/true", Vec::new(), Deadlines { slow, query: slow });
         let workers = [(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap());
-        nvml.reap().extend(workers.map(|worker| Killed {
+        nvml.reap().extend(workers.map(|worker| KilledWorker {
             worker,
             at: Instant::now(),
             stuck_on: gpus.into(),
-            suspects: Vec::new(),
+            pending_on: Vec::new(),
             only: None,
         }));
         check(&nvml);
         let stuck: Vec<_> = nvml.reap().drain(..).collect();
-        stuck.into_iter().for_each(|killed| nvml.dismiss(killed.worker, killed.stuck_on, killed.suspects));
+        stuck.into_iter().for_each(|killed| nvml.kill(killed.worker, killed.stuck_on, killed.pending_on));
         nvml
     }
 
@@ -206,19 +214,19 @@ mod tests {
     }
 
     #[test]
-    fn workers_that_made_way_and_do_not_die_cost_the_gpu_that_they_were_asking() {
+    fn preempted_workers_that_survive_their_kill_block_the_gpu_they_were_querying() {
         for (deadline, is_stuck) in [(Duration::MAX, false), (Duration::ZERO, true)] {
             with_two_stuck_on(&[], deadline, |nvml| {
-                nvml.reap().iter_mut().for_each(|killed| killed.suspects = vec![Which::Index(1)]);
+                nvml.reap().iter_mut().for_each(|killed| killed.pending_on = vec![GpuId::Index(1)]);
                 assert!(nvml.command(Path::new("/library")).is_ok());
-                assert_eq!([0, 1].map(|gpu| nvml.is_stuck_on(&Which::Index(gpu))), [false, is_stuck]);
+                assert_eq!([0, 1].map(|gpu| nvml.is_stuck_on(&GpuId::Index(gpu))), [false, is_stuck]);
             });
         }
     }
 
     #[test]
-    fn workers_that_are_stuck_on_one_gpu_cost_only_that_gpu() {
-        let [unhealthy, other] = [0, 1].map(Which::Index);
+    fn workers_that_are_stuck_on_one_gpu_block_only_that_gpu() {
+        let [unhealthy, other] = [0, 1].map(GpuId::Index);
         let freed = with_two_stuck_on(std::slice::from_ref(&unhealthy), Duration::ZERO, |nvml| {
             assert!(nvml.command(Path::new("/library")).is_ok());
             assert_eq!((nvml.is_stuck_on(&unhealthy), nvml.is_stuck_on(&other)), (true, false));

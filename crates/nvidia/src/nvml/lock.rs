@@ -19,15 +19,15 @@ use super::ranges::{Bytes, Mode, RangeLocks};
 use crate::types::{NvmlError, PciAddress};
 
 /// How soon a watcher notices that it is in the way, where inotify does not tell it.
-const GLANCE: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Most readings end within this time, so none makes way before.
 const READING_GRACE: Duration = Duration::from_secs(1);
 /// File locks have no timeout, so a busy lock is polled.
 const LOCK_RETRIES: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(3)).without_max_times();
 
-const WORKERS: &str = "nvml";
-const WATCHERS: &str = "watchers";
+const WORKERS_FILE: &str = "nvml";
+const PREEMPTIBLE_FILE: &str = "watchers";
 /// Locked by each worker that changes a GPU.
 const CHANGE: Bytes = Bytes::one(0);
 /// Locked by every worker, also by one that has no GPU open.
@@ -43,9 +43,9 @@ pub(crate) enum Access<'a> {
     /// Nothing. If it is slow, it makes way for a mode change.
     Yielding,
     /// Nothing, and for good. It makes way for a mode change.
-    Watching,
+    Monitoring,
     /// The same, beside an earlier watch. A mode change may be waiting for that one, so this does not wait.
-    Relieving,
+    ReplacingMonitor,
     /// One GPU, by its UUID.
     Changing(&'a str),
     /// That GPU, with no other worker on it. It waits this long for that.
@@ -58,7 +58,7 @@ impl<'a> Access<'a> {
     /// The UUID of the GPU that it changes.
     pub(super) fn gpu(self) -> Option<&'a str> {
         match self {
-            Self::Reading | Self::Yielding | Self::Watching | Self::Relieving => None,
+            Self::Reading | Self::Yielding | Self::Monitoring | Self::ReplacingMonitor => None,
             Self::Changing(gpu) | Self::SwitchingMode(gpu, _) | Self::SwitchingModeAlone(gpu, _) => Some(gpu),
         }
     }
@@ -68,11 +68,11 @@ impl<'a> Access<'a> {
 #[derive(Default)]
 pub(super) struct NvmlGuard {
     workers: Option<RangeLocks>,
-    _watchers: Option<RangeLocks>,
+    _preemptible_locks: Option<RangeLocks>,
     /// A watcher leaves these bytes of the workers' file unlocked, and looks from then on whether a mode change has them.
-    contested: Option<(Vec<Bytes>, Instant)>,
+    preemptible: Option<(Vec<Bytes>, Instant)>,
     /// Readable when it is worth looking: a mode change has that lock, and has come to the watchers'.
-    knock: Option<OwnedFd>,
+    inotify: Option<OwnedFd>,
     /// The worker inherits this one. A change may go on in the kernel after the worker or its parent
     /// was killed, and nobody must judge the GPU before that has ended.
     pub(super) gpu: Option<File>,
@@ -90,75 +90,75 @@ impl NvmlGuard {
             access.gpu().map(|gpu| lock_gpu(&directory.join(format!("nvml-{gpu}")), limit)).transpose()?;
         let gpus = only.map_or(vec![WHOLE_NODE], |only| only.iter().copied().map(byte_of).collect());
         let all = [&gpus[..], &[DRIVER]].concat();
-        let (workers, watchers) = (directory.join(WORKERS), directory.join(WATCHERS));
+        let (workers, preemptible) = (directory.join(WORKERS_FILE), directory.join(PREEMPTIBLE_FILE));
         // As long as a mode change's start and its call may take.
-        let limit = if let Access::Relieving = access { Duration::ZERO } else { 2 * limit };
-        let mut turn = Self { gpu, ..Self::default() };
+        let limit = if let Access::ReplacingMonitor = access { Duration::ZERO } else { 2 * limit };
+        let mut guard = Self { gpu, ..Self::default() };
         match access {
-            Access::Reading => turn.workers = Some(lock(&workers, &[(Mode::Shared, &all)], limit)?),
+            Access::Reading => guard.workers = Some(lock(&workers, &[(Mode::Shared, &all)], limit)?),
             Access::Changing(_) => {
-                turn.workers =
+                guard.workers =
                     Some(lock(&workers, &[(Mode::Shared, &all), (Mode::Shared, &[CHANGE])], limit)?);
             }
             Access::SwitchingMode(_, timeout) | Access::SwitchingModeAlone(_, timeout) => {
                 let own = if let Access::SwitchingMode(..) = access { gpus } else { vec![WHOLE_NODE] };
                 // In this order, so that the GPU stays watched while the change waits for other workers.
                 let first = [(Mode::Shared, &[CHANGE, DRIVER][..]), (Mode::Exclusive, &own)];
-                turn.workers = Some(lock(&workers, &first, timeout)?);
-                turn._watchers = Some(lock(&watchers, &[(Mode::Exclusive, &own)], timeout)?);
+                guard.workers = Some(lock(&workers, &first, timeout)?);
+                guard._preemptible_locks = Some(lock(&preemptible, &[(Mode::Exclusive, &own)], timeout)?);
             }
-            Access::Yielding | Access::Watching | Access::Relieving => {
-                let workers = turn.workers.insert(lock(&workers, &[(Mode::Shared, &all)], limit)?);
-                turn._watchers = Some(lock(&watchers, &[(Mode::Shared, &all)], limit)?);
+            Access::Yielding | Access::Monitoring | Access::ReplacingMonitor => {
+                let workers = guard.workers.insert(lock(&workers, &[(Mode::Shared, &all)], limit)?);
+                guard._preemptible_locks = Some(lock(&preemptible, &[(Mode::Shared, &all)], limit)?);
                 // A reading is too short to be worth an inotify instance.
                 let grace = if let Access::Yielding = access { READING_GRACE } else { Duration::ZERO };
-                turn.knock = grace.is_zero().then(|| on_opening_of(&watchers).ok()).flatten();
+                guard.inotify = grace.is_zero().then(|| on_opening_of(&preemptible).ok()).flatten();
                 workers.release().map_err(|cause| NvmlError::Worker(cause.to_string()))?;
-                turn.contested = Some((all, Instant::now() + grace));
+                guard.preemptible = Some((all, Instant::now() + grace));
             }
         }
-        Ok(turn)
+        Ok(guard)
     }
 
     /// Sleeps until the worker has written. It is `ResourceBusy` if a mode change is waiting for the worker's end.
     pub(super) fn await_answer(&self, worker: BorrowedFd<'_>, deadline: Instant) -> io::Result<()> {
-        let must_glance = self.contested.is_some() && self.knock.is_none();
+        let must_poll = self.preemptible.is_some() && self.inotify.is_none();
         loop {
-            if self.must_make_way() {
+            if self.is_preempted() {
                 return Err(ErrorKind::ResourceBusy.into());
             }
             let left = deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
-            let pause = if must_glance { left.min(GLANCE) } else { left };
-            let sources = [worker].into_iter().chain(self.knock.as_ref().map(AsFd::as_fd));
+            let pause = if must_poll { left.min(POLL_INTERVAL) } else { left };
+            let sources = [worker].into_iter().chain(self.inotify.as_ref().map(AsFd::as_fd));
             let mut sources = Vec::from_iter(sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
             match poll(&mut sources, pause.try_into().ok().as_ref()) {
                 Ok(_) if !sources[0].revents().is_empty() => return Ok(()),
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(error) => return Err(error.into()),
             }
-            if let Some(knock) = &self.knock {
-                let _ = rustix::io::read(knock, &mut [0; 512]);
+            if let Some(inotify) = &self.inotify {
+                let _ = rustix::io::read(inotify, &mut [0; 512]);
             }
         }
     }
 
     /// Lets a watcher that is about to make way collect its last answers.
-    pub(super) fn stop_making_way(&mut self) {
-        self.contested = None;
+    pub(super) fn disable_preemption(&mut self) {
+        self.preemptible = None;
     }
 
     /// Whether another worker is changing a GPU. The driver may answer nobody else meanwhile.
-    pub(super) fn sees_a_change(&self) -> bool {
+    pub(super) fn is_any_gpu_changing(&self) -> bool {
         self.workers.as_ref().is_some_and(|file| file.would_wait(Mode::Exclusive, CHANGE))
     }
 
     /// Whether a mode change has this GPU, or is waiting for its watchers.
-    pub(super) fn sees_a_switch_of(&self, gpu: PciAddress) -> bool {
+    pub(super) fn is_mode_changing(&self, gpu: PciAddress) -> bool {
         self.workers.as_ref().is_some_and(|file| file.would_wait(Mode::Shared, byte_of(gpu)))
     }
 
-    fn must_make_way(&self) -> bool {
-        self.workers.as_ref().zip(self.contested.as_ref()).is_some_and(|(file, (all, from))| {
+    fn is_preempted(&self) -> bool {
+        self.workers.as_ref().zip(self.preemptible.as_ref()).is_some_and(|(file, (all, from))| {
             Instant::now() >= *from && all.iter().any(|bytes| file.would_wait(Mode::Shared, *bytes))
         })
     }

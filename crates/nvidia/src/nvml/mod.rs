@@ -13,6 +13,6 @@ mod worker;
 
 pub use client::{Deadlines, Nvml};
 pub(crate) use lock::Access;
-pub(crate) use session::{Session, Ticket};
+pub(crate) use session::{PendingRequest, Session};
 pub use transcript::{Exchange, Transcript};
 pub use worker::serve_worker;

@@ -20,9 +20,9 @@ pub(crate) enum Request {
     /// With `only`, it opens no GPU but those at these addresses, and an index is a place in that list.
     Start { library: PathBuf, only: Option<Vec<String>> },
     /// Runs these one after the other, on one thread. Answered by a list of their results.
-    InTurn(Vec<Request>),
+    Batch(Vec<Request>),
     /// Answered by [`GpuFacts`].
-    Describe(Which),
+    Describe(GpuId),
     /// Answered by [`FabricFacts`], or by `None` for a card that has no fabric.
     Fabric { index: u32 },
     /// Answered by a [`Mig`] with only its mode.
@@ -53,10 +53,10 @@ pub(crate) enum Request {
 
 impl Request {
     /// The GPU that it is about.
-    pub(crate) fn subject(&self) -> Option<Which> {
+    pub(crate) fn gpu(&self) -> Option<GpuId> {
         match self {
-            Self::Start { .. } | Self::InTurn(_) | Self::Xids { .. } => None,
-            Self::Describe(which) => Some(which.clone()),
+            Self::Start { .. } | Self::Batch(_) | Self::Xids { .. } => None,
+            Self::Describe(gpu_id) => Some(gpu_id.clone()),
             Self::Fabric { index }
             | Self::MigMode { index }
             | Self::Links { index }
@@ -64,17 +64,17 @@ impl Request {
             | Self::Usage { index }
             | Self::Probe { index }
             | Self::Subscribe { index }
-            | Self::Locate { index, .. } => Some(Which::Index(*index)),
+            | Self::Locate { index, .. } => Some(GpuId::Index(*index)),
             Self::IsBusy { gpu }
             | Self::ComputeMode { gpu, .. }
             | Self::SetMode { gpu, .. }
-            | Self::Change { gpu, .. } => Some(Which::Uuid(gpu.clone())),
+            | Self::Change { gpu, .. } => Some(GpuId::Uuid(gpu.clone())),
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Which {
+pub(crate) enum GpuId {
     Index(u32),
     Uuid(String),
 }

@@ -13,21 +13,21 @@ use serde_json::Value;
 
 use super::client::{Deadlines, Nvml};
 use super::lock::{Access, NvmlGuard};
-use super::protocol::{Numbered, Request, SystemFacts, Which};
+use super::protocol::{GpuId, Numbered, Request, SystemFacts};
 use crate::types::{NvmlError, PciAddress};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 /// How long half an answer can keep the deadline from being checked.
-const STALL: Duration = Duration::from_millis(200);
+const READ_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// How soon the end of a change, which has excused a late answer, is noticed.
-const GLANCE: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// What the worker said, and when.
 type Answer = (Result<Value, String>, Instant);
 
 /// A question that has been sent. [`Session::take`] gives its answer.
-pub(crate) struct Ticket {
+pub(crate) struct PendingRequest {
     id: u64,
     request: Request,
     asked_at: Instant,
@@ -44,14 +44,14 @@ pub(crate) struct Session {
     /// The questions that someone still has a ticket for, each with its answer.
     open: BTreeMap<u64, Option<Answer>>,
     /// The GPU of each question that has had no answer, also of those that were given up.
-    unanswered: BTreeMap<u64, Which>,
+    unanswered: BTreeMap<u64, GpuId>,
     /// When a change to a GPU was last seen to be under way.
-    excused_at: Option<Instant>,
-    has_made_way: bool,
+    change_seen_at: Option<Instant>,
+    was_preempted: bool,
     /// The GPUs that missed a deadline.
-    silent: Vec<Which>,
+    timed_out: Vec<GpuId>,
     /// Released after the worker is killed.
-    turn: NvmlGuard,
+    guard: NvmlGuard,
 }
 
 impl Session {
@@ -61,12 +61,12 @@ impl Session {
         access: Access<'_>,
     ) -> Result<(Self, SystemFacts), NvmlError> {
         let nvml = &nvml.narrowed_for(access);
-        let mut turn = nvml.wait_for_turn(access)?;
+        let mut guard = nvml.lock(access)?;
         let (ours, theirs) = UnixStream::pair().map_err(worker_failed)?;
-        ours.set_read_timeout(Some(STALL)).map_err(worker_failed)?;
+        ours.set_read_timeout(Some(READ_TIMEOUT)).map_err(worker_failed)?;
         ours.set_write_timeout(Some(nvml.deadlines.query)).map_err(worker_failed)?;
         // Whatever the library prints must not get into this program's output.
-        let output = turn.gpu.take().map_or(io::stderr().into(), Stdio::from);
+        let output = guard.gpu.take().map_or(io::stderr().into(), Stdio::from);
         let worker = nvml.command(library)?.stdin(OwnedFd::from(theirs)).stdout(output).spawn();
         let worker = Some(worker.map_err(worker_failed)?);
         let socket = BufReader::new(ours);
@@ -78,10 +78,10 @@ impl Session {
             next_id: 0,
             open: BTreeMap::new(),
             unanswered: BTreeMap::new(),
-            excused_at: None,
-            has_made_way: false,
-            silent: Vec::new(),
-            turn,
+            change_seen_at: None,
+            was_preempted: false,
+            timed_out: Vec::new(),
+            guard,
         };
         let only = nvml.only.as_ref().map(|only| only.iter().map(ToString::to_string).collect());
         let facts = session.ask(Request::Start { library: library.into(), only })?;
@@ -93,18 +93,18 @@ impl Session {
     }
 
     /// Whether a mode change has cost it an answer.
-    pub(crate) fn has_made_way(&self) -> bool {
-        self.has_made_way
+    pub(crate) fn was_preempted(&self) -> bool {
+        self.was_preempted
     }
 
     /// Lets a watch that is about to make way collect its last answers.
-    pub(crate) fn stop_making_way(&mut self) {
-        self.turn.stop_making_way();
+    pub(crate) fn disable_preemption(&mut self) {
+        self.guard.disable_preemption();
     }
 
     /// Whether another worker is changing this GPU's MIG mode, or is waiting to.
-    pub(crate) fn sees_a_switch_of(&self, gpu: PciAddress) -> bool {
-        self.turn.sees_a_switch_of(gpu)
+    pub(crate) fn is_mode_changing(&self, gpu: PciAddress) -> bool {
+        self.guard.is_mode_changing(gpu)
     }
 
     /// Runs queries side by side, and returns their answers in the same order.
@@ -116,32 +116,32 @@ impl Session {
     }
 
     /// Runs queries one after the other, which costs far less. But a hang is then nobody's, and leaves no answer.
-    pub(crate) fn ask_in_turn<T: DeserializeOwned>(
+    pub(crate) fn ask_batch<T: DeserializeOwned>(
         &mut self,
         requests: Vec<Request>,
         limit: Duration,
     ) -> Option<Vec<Result<T, NvmlError>>> {
-        if requests.iter().filter_map(Request::subject).any(|gpu| self.is_stuck_on(&gpu)) {
+        if requests.iter().filter_map(Request::gpu).any(|gpu| self.is_stuck_on(&gpu)) {
             return None;
         }
-        let answers: Vec<Result<T, String>> = self.ask_briefly(Request::InTurn(requests), limit)?.ok()?;
+        let answers: Vec<Result<T, String>> = self.try_ask(Request::Batch(requests), limit)?.ok()?;
         Some(answers.into_iter().map(|answer| answer.map_err(NvmlError::Refused)).collect())
     }
 
     /// `None` if the answer takes longer than this, which is then held against nobody.
-    pub(crate) fn ask_briefly<T: DeserializeOwned>(
+    pub(crate) fn try_ask<T: DeserializeOwned>(
         &mut self,
         request: Request,
         limit: Duration,
     ) -> Option<Result<T, NvmlError>> {
-        let ticket = self.send(vec![request]).ok()?.pop()?;
-        let answer = self.wait(&[&ticket], limit).ok().and_then(|()| self.take(&ticket));
-        self.open.remove(&ticket.id);
+        let sent = self.send(vec![request]).ok()?.pop()?;
+        let answer = self.wait(&[&sent], limit).ok().and_then(|()| self.take(&sent));
+        self.open.remove(&sent.id);
         answer
     }
 
-    pub(crate) fn is_stuck_on(&self, gpu: &Which) -> bool {
-        self.silent.contains(gpu) || self.nvml.is_stuck_on(gpu)
+    pub(crate) fn is_stuck_on(&self, gpu: &GpuId) -> bool {
+        self.timed_out.contains(gpu) || self.nvml.is_stuck_on(gpu)
     }
 
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T, NvmlError> {
@@ -162,27 +162,27 @@ impl Session {
         requests: Vec<Request>,
         limit: Duration,
     ) -> Vec<Result<T, NvmlError>> {
-        let is_stuck = |request: &Request| request.subject().is_some_and(|gpu| self.is_stuck_on(&gpu));
+        let is_stuck = |request: &Request| request.gpu().is_some_and(|gpu| self.is_stuck_on(&gpu));
         let stuck = Vec::from_iter(requests.iter().map(is_stuck));
         let asked =
             requests.into_iter().zip(&stuck).filter(|(_, is_stuck)| !**is_stuck).map(|(request, _)| request);
-        let tickets = match self.send(asked.collect()) {
-            Ok(tickets) => tickets,
+        let all_sent = match self.send(asked.collect()) {
+            Ok(all_sent) => all_sent,
             Err(error) => return stuck.iter().map(|_| Err(error.clone())).collect(),
         };
-        let all = Vec::from_iter(&tickets);
+        let all = Vec::from_iter(&all_sent);
         let mut outcome = self.wait(&all, limit);
         while outcome.is_ok()
-            && all.iter().any(|ticket| !self.is_answered(ticket))
+            && all.iter().any(|sent| !self.is_answered(sent))
             && !self.is_overdue(all[0], limit)
         {
-            outcome = self.wait(&all, GLANCE);
+            outcome = self.wait(&all, POLL_INTERVAL);
         }
         let unanswered = outcome.err().unwrap_or(NvmlError::Hung(limit));
-        let mut answers = tickets.iter().map(|ticket| {
-            self.take(ticket).unwrap_or_else(|| {
-                self.open.remove(&ticket.id);
-                Err(self.give_up(ticket, unanswered.clone()))
+        let mut answers = all_sent.iter().map(|sent| {
+            self.take(sent).unwrap_or_else(|| {
+                self.open.remove(&sent.id);
+                Err(self.give_up(sent, unanswered.clone()))
             })
         });
         let answer = |is_stuck: &bool| {
@@ -192,31 +192,31 @@ impl Session {
     }
 
     /// Asks, and waits for nothing.
-    pub(crate) fn send(&mut self, requests: Vec<Request>) -> Result<Vec<Ticket>, NvmlError> {
-        let (mut tickets, mut lines) = (Vec::new(), String::new());
+    pub(crate) fn send(&mut self, requests: Vec<Request>) -> Result<Vec<PendingRequest>, NvmlError> {
+        let (mut all_sent, mut lines) = (Vec::new(), String::new());
         for request in requests {
             let id = self.next_id;
             self.next_id += 1;
             lines +=
                 &(serde_json::to_string(&Numbered { id, body: &request }).map_err(worker_failed)? + "\n");
             self.open.insert(id, None);
-            self.unanswered.extend(request.subject().map(|gpu| (id, gpu)));
-            tickets.push(Ticket { id, request, asked_at: Instant::now() });
+            self.unanswered.extend(request.gpu().map(|gpu| (id, gpu)));
+            all_sent.push(PendingRequest { id, request, asked_at: Instant::now() });
         }
-        self.socket.get_mut().write_all(lines.as_bytes()).map_err(worker_failed).map(|()| tickets)
+        self.socket.get_mut().write_all(lines.as_bytes()).map_err(worker_failed).map(|()| all_sent)
     }
 
     /// Returns when all are answered, or when none has been for `limit`. NVML wakes GPUs one after the other,
     /// so the last of many may take far longer than any one does.
-    pub(crate) fn wait(&mut self, tickets: &[&Ticket], limit: Duration) -> Result<(), NvmlError> {
+    pub(crate) fn wait(&mut self, all_sent: &[&PendingRequest], limit: Duration) -> Result<(), NvmlError> {
         let mut deadline = Instant::now() + limit;
-        while tickets.iter().any(|ticket| !self.is_answered(ticket)) {
+        while all_sent.iter().any(|sent| !self.is_answered(sent)) {
             match self.receive(deadline) {
-                Ok(id) if tickets.iter().any(|ticket| ticket.id == id) => deadline = Instant::now() + limit,
+                Ok(id) if all_sent.iter().any(|sent| sent.id == id) => deadline = Instant::now() + limit,
                 Ok(_) => {}
                 Err(error) if is_timeout(&error) => break,
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                    self.has_made_way = true;
+                    self.was_preempted = true;
                     return Err(NvmlError::MadeWay);
                 }
                 Err(error) => return Err(worker_failed(error)),
@@ -226,48 +226,52 @@ impl Session {
     }
 
     /// The answer, if it has come. It is given once.
-    pub(crate) fn take<T: DeserializeOwned>(&mut self, ticket: &Ticket) -> Option<Result<T, NvmlError>> {
-        let (answer, at) = self.is_answered(ticket).then(|| self.open.remove(&ticket.id))???;
+    pub(crate) fn take<T: DeserializeOwned>(
+        &mut self,
+        sent: &PendingRequest,
+    ) -> Option<Result<T, NvmlError>> {
+        let (answer, at) = self.is_answered(sent).then(|| self.open.remove(&sent.id))???;
         let answer = answer.map_err(NvmlError::Refused);
         self.nvml
             .transcript
             .iter()
-            .for_each(|transcript| transcript.add(&ticket.request, &answer, at - ticket.asked_at));
+            .for_each(|transcript| transcript.add(&sent.request, &answer, at - sent.asked_at));
         Some(answer.and_then(|value| serde_json::from_value(value).map_err(worker_failed)))
     }
 
     /// Whether a question has had its time. While a GPU is changed the driver may answer nobody, so the time
     /// counts from the end of that, within the longer deadline.
-    pub(crate) fn is_overdue(&mut self, ticket: &Ticket, limit: Duration) -> bool {
-        if self.turn.sees_a_change() {
-            self.excused_at = Some(Instant::now());
+    pub(crate) fn is_overdue(&mut self, sent: &PendingRequest, limit: Duration) -> bool {
+        if self.guard.is_any_gpu_changing() {
+            self.change_seen_at = Some(Instant::now());
         }
-        let waited = ticket.asked_at.elapsed();
+        let waited = sent.asked_at.elapsed();
         waited >= limit
-            && (waited >= self.nvml.deadlines.slow || self.excused_at.is_none_or(|at| at.elapsed() >= limit))
+            && (waited >= self.nvml.deadlines.slow
+                || self.change_seen_at.is_none_or(|at| at.elapsed() >= limit))
     }
 
     /// Notes that a question has got no answer, for this reason.
-    pub(crate) fn give_up(&mut self, ticket: &Ticket, cause: NvmlError) -> NvmlError {
-        let subject = ticket.request.subject().filter(|gpu| !self.silent.contains(gpu));
-        self.silent.extend(subject.filter(|_| matches!(cause, NvmlError::Hung(_))));
-        let time = ticket.asked_at.elapsed();
+    pub(crate) fn give_up(&mut self, sent: &PendingRequest, cause: NvmlError) -> NvmlError {
+        let gpu = sent.request.gpu().filter(|gpu| !self.timed_out.contains(gpu));
+        self.timed_out.extend(gpu.filter(|_| matches!(cause, NvmlError::Hung(_))));
+        let time = sent.asked_at.elapsed();
         self.nvml
             .transcript
             .iter()
-            .for_each(|transcript| transcript.add(&ticket.request, &Err(cause.clone()), time));
+            .for_each(|transcript| transcript.add(&sent.request, &Err(cause.clone()), time));
         cause
     }
 
-    fn is_answered(&self, ticket: &Ticket) -> bool {
-        self.open.get(&ticket.id).is_some_and(Option::is_some)
+    fn is_answered(&self, sent: &PendingRequest) -> bool {
+        self.open.get(&sent.id).is_some_and(Option::is_some)
     }
 
     /// Reads one answer, and returns its ID.
     fn receive(&mut self, deadline: Instant) -> io::Result<u64> {
         loop {
             if self.socket.buffer().is_empty() {
-                self.turn.await_answer(self.socket.get_ref().as_fd(), deadline)?;
+                self.guard.await_answer(self.socket.get_ref().as_fd(), deadline)?;
             }
             match (&mut self.socket).take(MAX_ANSWER_BYTES).read_until(b'\n', &mut self.partial) {
                 Err(error) if is_timeout(&error) => continue,
@@ -288,9 +292,9 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if let Some(worker) = self.worker.take() {
-            self.nvml.dismiss(
+            self.nvml.kill(
                 worker,
-                std::mem::take(&mut self.silent),
+                std::mem::take(&mut self.timed_out),
                 self.unanswered.values().cloned().collect(),
             );
         }

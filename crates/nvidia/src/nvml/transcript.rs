@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::protocol::{Request, Which};
+use super::protocol::{GpuId, Request};
 use crate::types::NvmlError;
 
 /// The exchanges of the last worker that was started.
@@ -46,7 +46,7 @@ impl Transcript {
                 all.clear();
                 ("start", None, None)
             }
-            Request::Describe(Which::Index(index)) => ("describe", Some(index), None),
+            Request::Describe(GpuId::Index(index)) => ("describe", Some(index), None),
             Request::Fabric { index } => ("fabric", Some(index), None),
             Request::Links { index } => ("links", Some(index), None),
             Request::AreLinked { index, peer } => ("linked", Some(index), Some(peer)),

@@ -18,7 +18,7 @@ pub enum NvmlError {
     #[error("other NVML work on this node did not end within {0:?}")]
     Busy(Duration),
     /// A watch has ended, since it would block a MIG mode change.
-    #[error("it made way for a MIG mode change")]
+    #[error("the NVML worker was stopped for a MIG mode change")]
     MadeWay,
     /// The worker crashed, or could not be started.
     #[error("the NVML worker failed: {0}")]

@@ -3,7 +3,7 @@
 use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as Mode;
 
-use super::errors::{if_offered, is_unsupported, named};
+use super::errors::{if_supported, is_unsupported, named};
 use crate::types::ComputeMode;
 
 /// The mode, after setting it if asked to. `None` for a card without one.
@@ -21,7 +21,7 @@ pub(super) fn compute_mode(
     match outcome {
         Some(Err(error)) if is_unsupported(&error) => Ok(None),
         Some(outcome) => named("nvmlDeviceSetComputeMode", outcome).map(|()| set),
-        None => Ok(if_offered("nvmlDeviceGetComputeMode", gpu.compute_mode())?.map(|mode| match mode {
+        None => Ok(if_supported("nvmlDeviceGetComputeMode", gpu.compute_mode())?.map(|mode| match mode {
             Mode::Default => ComputeMode::Default,
             Mode::Prohibited => ComputeMode::Prohibited,
             // Drivers have long treated the two as one.

@@ -24,7 +24,7 @@ pub(super) fn describe(call: &str, error: &NvmlError) -> String {
 }
 
 /// `None` for a profile, a link or a feature that this card lacks.
-pub(super) fn if_offered<T>(call: &str, answer: Result<T, NvmlError>) -> Result<Option<T>, String> {
+pub(super) fn if_supported<T>(call: &str, answer: Result<T, NvmlError>) -> Result<Option<T>, String> {
     match answer {
         Err(error) if is_unsupported(&error) || matches!(error, NvmlError::InvalidArg) => Ok(None),
         other => named(call, other).map(Some),

@@ -3,7 +3,7 @@
 use nvml_wrapper::Device;
 use nvml_wrapper_sys::bindings::NVML_NVLINK_MAX_LINKS;
 
-use super::errors::if_offered;
+use super::errors::if_supported;
 use super::raw;
 use crate::nvml::protocol::LinkFacts;
 
@@ -12,7 +12,7 @@ pub(super) fn links(gpu: &Device<'_>) -> Result<LinkFacts, String> {
     let mut facts = LinkFacts::default();
     for number in 0..NVML_NVLINK_MAX_LINKS {
         let link = gpu.link_wrapper_for(number);
-        if if_offered("nvmlDeviceGetNvLinkState", link.is_active())? != Some(true) {
+        if if_supported("nvmlDeviceGetNvLinkState", link.is_active())? != Some(true) {
             continue;
         }
         facts.any_active = true;
@@ -26,5 +26,5 @@ pub(super) fn links(gpu: &Device<'_>) -> Result<LinkFacts, String> {
 }
 
 pub(super) fn are_linked(gpu: &Device<'_>, peer: &Device<'_>) -> Result<bool, String> {
-    Ok(if_offered("nvmlDeviceGetP2PStatus", raw::reaches_over_nvlink(gpu, peer))?.unwrap_or(false))
+    Ok(if_supported("nvmlDeviceGetP2PStatus", raw::reaches_over_nvlink(gpu, peer))?.unwrap_or(false))
 }

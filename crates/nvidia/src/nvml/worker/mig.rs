@@ -8,7 +8,7 @@ use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::nvmlComputeInstanceProfileInfo_t;
 
-use super::errors::{if_offered, is_unsupported, named};
+use super::errors::{if_supported, is_unsupported, named};
 use super::raw_mig::{self, Instance};
 use crate::nvml::protocol::{MigChange, ModeChange};
 use crate::types::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
@@ -34,7 +34,7 @@ pub(super) fn mode(gpu: &Device<'_>, compute_capability: Option<(i32, i32)>) -> 
 pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Vec<MigProfile>, String> {
     let mut found = Vec::new();
     for index in PROFILE_INDEXES {
-        let info = if_offered("nvmlDeviceGetGpuInstanceProfileInfo", raw_mig::profile(gpu, index))?;
+        let info = if_supported("nvmlDeviceGetGpuInstanceProfileInfo", raw_mig::profile(gpu, index))?;
         found.extend(info.map(|info| (index, info)));
     }
     found.sort_by_key(|(index, info)| (info.sliceCount, info.memorySizeMB, *index));
@@ -43,7 +43,7 @@ pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Ve
     let mut profiles = Vec::new();
     for (index, info) in found {
         let placements =
-            if_offered("nvmlDeviceGetGpuInstancePossiblePlacements_v2", raw_mig::placements(gpu, info.id))?;
+            if_supported("nvmlDeviceGetGpuInstancePossiblePlacements_v2", raw_mig::placements(gpu, info.id))?;
         let engines = [
             info.multiprocessorCount,
             info.copyEngineCount,
@@ -116,7 +116,7 @@ pub(super) fn locate(gpu: &Device<'_>, instance_id: u32) -> Result<Placement, St
 pub(super) fn is_busy(gpu: &Device<'_>) -> Result<bool, String> {
     let compute = named("nvmlDeviceGetComputeRunningProcesses_v3", gpu.running_compute_processes_count())?;
     let graphics =
-        if_offered("nvmlDeviceGetGraphicsRunningProcesses_v3", gpu.running_graphics_processes_count())?;
+        if_supported("nvmlDeviceGetGraphicsRunningProcesses_v3", gpu.running_graphics_processes_count())?;
     Ok(compute > 0 || graphics.is_some_and(|count| count > 0))
 }
 
@@ -151,8 +151,10 @@ pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<ModeChange, St
 fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), String> {
     let instances = named("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile_id))?;
     let is_it = |instance: &Instance| instance.id_and_placement().is_ok_and(|(_, at)| at == placement);
-    let instance =
-        instances.into_iter().find(is_it).ok_or("nvmlGpuInstanceGetInfo: the new instance does not show")?;
+    let instance = instances
+        .into_iter()
+        .find(is_it)
+        .ok_or("nvmlGpuInstanceGetInfo: the new GPU instance was not found")?;
     // Of equal ones the first, which is the plain profile: `7_SLICE_NVL` comes later.
     let largest = compute_profiles(&instance)?
         .into_iter()
@@ -172,6 +174,6 @@ fn destroy(gpu: &Device<'_>, instance_id: u32) -> Result<(), String> {
 fn compute_profiles(instance: &Instance<'_>) -> Result<Vec<nvmlComputeInstanceProfileInfo_t>, String> {
     let call = "nvmlGpuInstanceGetComputeInstanceProfileInfo";
     PROFILE_INDEXES
-        .filter_map(|index| if_offered(call, instance.compute_profile(index)).transpose())
+        .filter_map(|index| if_supported(call, instance.compute_profile(index)).transpose())
         .collect()
 }

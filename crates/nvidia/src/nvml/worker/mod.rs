@@ -22,7 +22,7 @@ use serde_json::Value;
 
 use self::queries::Library;
 use self::xids::Listener;
-use super::protocol::{Numbered, Request, Which};
+use super::protocol::{GpuId, Numbered, Request};
 
 static LIBRARY: OnceLock<Library> = OnceLock::new();
 static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();
@@ -57,17 +57,17 @@ fn answer(request: Request) -> Result<Value, String> {
         serde_json::to_value(facts).map_err(|error| error.to_string())
     }
     let library = || LIBRARY.get().ok_or("NVML is not started");
-    let device = |which| library()?.device(which);
+    let device = |gpu_id| library()?.device(gpu_id);
     match request {
         Request::Start { library, only } => {
             let library = Library::start(&library, only)?;
             encode(LIBRARY.get_or_init(|| library).system()?)
         }
-        Request::InTurn(requests) => encode(Vec::from_iter(requests.into_iter().map(answer))),
-        Request::Probe { index } => probe::probe(&device(Which::Index(index))?, index).and_then(encode),
+        Request::Batch(requests) => encode(Vec::from_iter(requests.into_iter().map(answer))),
+        Request::Probe { index } => probe::probe(&device(GpuId::Index(index))?, index).and_then(encode),
         Request::Subscribe { index } => {
             let listener = LISTENER.get_or_init(|| Listener::start(&library()?.nvml)).as_ref()?;
-            listener.subscribe(&device(Which::Index(index))?, index).and_then(encode)
+            listener.subscribe(&device(GpuId::Index(index))?, index).and_then(encode)
         }
         Request::Xids { wait } => match LISTENER.get() {
             Some(Ok(listener)) => encode(listener.take(wait)?),
@@ -77,21 +77,21 @@ fn answer(request: Request) -> Result<Value, String> {
             }
         },
         Request::Locate { index, instance_id } => {
-            encode(mig::locate(&device(Which::Index(index))?, instance_id)?)
+            encode(mig::locate(&device(GpuId::Index(index))?, instance_id)?)
         }
-        Request::Describe(which) => encode(queries::gpu(&device(which)?)?),
-        Request::Fabric { index } => encode(queries::fabric(&device(Which::Index(index))?)?),
-        Request::MigMode { index } => encode(mig::mode(&device(Which::Index(index))?, None)?),
-        Request::Links { index } => encode(links::links(&device(Which::Index(index))?)?),
+        Request::Describe(gpu_id) => encode(queries::gpu(&device(gpu_id)?)?),
+        Request::Fabric { index } => encode(queries::fabric(&device(GpuId::Index(index))?)?),
+        Request::MigMode { index } => encode(mig::mode(&device(GpuId::Index(index))?, None)?),
+        Request::Links { index } => encode(links::links(&device(GpuId::Index(index))?)?),
         Request::AreLinked { index, peer } => {
-            encode(links::are_linked(&device(Which::Index(index))?, &device(Which::Index(peer))?)?)
+            encode(links::are_linked(&device(GpuId::Index(index))?, &device(GpuId::Index(peer))?)?)
         }
-        Request::Usage { index } => encode(usage::usage(&device(Which::Index(index))?)?),
+        Request::Usage { index } => encode(usage::usage(&device(GpuId::Index(index))?)?),
         Request::ComputeMode { gpu, set } => {
-            encode(compute_mode::compute_mode(&mut device(Which::Uuid(gpu))?, set)?)
+            encode(compute_mode::compute_mode(&mut device(GpuId::Uuid(gpu))?, set)?)
         }
-        Request::IsBusy { gpu } => encode(mig::is_busy(&device(Which::Uuid(gpu))?)?),
-        Request::SetMode { gpu, enabled } => encode(mig::set_mode(&device(Which::Uuid(gpu))?, enabled)?),
-        Request::Change { gpu, change } => mig::change(&device(Which::Uuid(gpu))?, change).and_then(encode),
+        Request::IsBusy { gpu } => encode(mig::is_busy(&device(GpuId::Uuid(gpu))?)?),
+        Request::SetMode { gpu, enabled } => encode(mig::set_mode(&device(GpuId::Uuid(gpu))?, enabled)?),
+        Request::Change { gpu, change } => mig::change(&device(GpuId::Uuid(gpu))?, change).and_then(encode),
     }
 }

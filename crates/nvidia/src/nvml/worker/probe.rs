@@ -39,7 +39,7 @@ pub(super) fn probe(gpu: &Device<'_>, index: u32) -> Answer {
 }
 
 fn ask(gpu: &Device<'_>) -> Answer {
-    let is_not_offered = |error: &NvmlError| {
+    let is_unavailable = |error: &NvmlError| {
         is_unsupported(error) || matches!(error, NvmlError::InvalidArg | NvmlError::NoPermission)
     };
     let action = match raw::recovery_action(gpu) {
@@ -47,7 +47,7 @@ fn ask(gpu: &Device<'_>) -> Answer {
         Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => {
             return Err(describe("nvmlDeviceGetFieldValues", &error));
         }
-        Err(error) if is_not_offered(&error) || lacks_the_field(gpu) => None,
+        Err(error) if is_unavailable(&error) || lacks_the_field(gpu) => None,
         Err(_) => Some(RecoveryAction::UNTOLD),
     };
     // Its firmware may be dead, and the answer is known already.
@@ -55,7 +55,7 @@ fn ask(gpu: &Device<'_>) -> Answer {
         return Ok(action);
     }
     let mut answers = CALLS.iter().map(|(name, call)| (name, call(gpu)));
-    match answers.find(|(_, answer)| !answer.as_ref().is_err_and(is_not_offered)) {
+    match answers.find(|(_, answer)| !answer.as_ref().is_err_and(is_unavailable)) {
         Some((name, Err(error))) => Err(describe(name, &error)),
         _ => Ok(action),
     }

@@ -9,7 +9,7 @@ use nvml_wrapper_sys::bindings::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATIO
 
 use super::errors::{describe, is_unsupported};
 use super::{mig, raw};
-use crate::nvml::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
+use crate::nvml::protocol::{FabricFacts, GpuFacts, GpuId, SystemFacts};
 use crate::types::Remap;
 
 /// The loaded library.
@@ -46,30 +46,30 @@ impl Library {
         })
     }
 
-    pub(super) fn device(&self, which: Which) -> Result<Device<'_>, String> {
+    pub(super) fn device(&self, gpu_id: GpuId) -> Result<Device<'_>, String> {
         let nvml = &self.nvml;
         let at = |address: &String| {
             nvml.device_by_pci_bus_id(address.as_str())
                 .map_err(|e| describe("nvmlDeviceGetHandleByPciBusId_v2", &e))
         };
-        match (which, &self.only) {
-            (Which::Index(index), None) => {
+        match (gpu_id, &self.only) {
+            (GpuId::Index(index), None) => {
                 nvml.device_by_index(index).map_err(|e| describe("nvmlDeviceGetHandleByIndex_v2", &e))
             }
-            (Which::Uuid(uuid), None) => {
+            (GpuId::Uuid(uuid), None) => {
                 nvml.device_by_uuid(uuid).map_err(|e| describe("nvmlDeviceGetHandleByUUID", &e))
             }
-            (Which::Index(index), Some(only)) => {
+            (GpuId::Index(index), Some(only)) => {
                 at(only.get(index as usize).ok_or("there is no such GPU")?)
             }
-            (Which::Uuid(uuid), Some(only)) if let [address] = &only[..] => match at(address)? {
+            (GpuId::Uuid(uuid), Some(only)) if let [address] = &only[..] => match at(address)? {
                 gpu if gpu.uuid().is_ok_and(|found| found != uuid) => {
                     Err(format!("{uuid} is excluded, or gone"))
                 }
                 gpu => Ok(gpu),
             },
             // NVML's own search would open every GPU on its way.
-            (Which::Uuid(uuid), Some(only)) => (only.iter().flat_map(at))
+            (GpuId::Uuid(uuid), Some(only)) => (only.iter().flat_map(at))
                 .find(|gpu| gpu.uuid().is_ok_and(|found| found == uuid))
                 .ok_or(format!("{uuid} is excluded, or does not answer")),
         }

@@ -19,7 +19,7 @@ const XID_EVENTS: u64 = 0x8;
 const RECOVERY_EVENTS: u64 = 0x4000 | 0x8000;
 const WHOLE_GPU: u32 = u32::MAX;
 const WAIT_MILLISECONDS: u32 = 5000;
-const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+const STUCK_WAIT_LIMIT: Duration = Duration::from_secs(20);
 /// A storm repeats a few codes, and only its first events are news.
 const MAX_QUEUED: usize = 1024;
 
@@ -35,20 +35,20 @@ unsafe impl Sync for EventSet {}
 /// A thread of its own waits on NVML, so that taking its events can't hang, and none is lost to a deadline.
 pub(super) struct Listener {
     set: EventSet,
-    heard: Mutex<Heard>,
-    news: Condvar,
+    queue: Mutex<Queue>,
+    changed: Condvar,
 }
 
-struct Heard {
+struct Queue {
     /// By handle, since a lost GPU no longer tells who it is.
     indexes: HashMap<usize, u32>,
     xids: Vec<XidFacts>,
     /// Whether any event has come since the last `take`.
-    has_news: bool,
+    has_event: bool,
     failure: Option<String>,
     /// Counts the calls to `take`. A later one ends the wait of an earlier one.
     takes: u64,
-    at: Instant,
+    returned_at: Instant,
 }
 
 impl Listener {
@@ -58,18 +58,18 @@ impl Listener {
             // SAFETY: the call writes one handle.
             nvml_try(unsafe { call(&raw mut set) }).map(|()| EventSet(set))
         };
-        let heard = Heard {
+        let queue = Queue {
             indexes: HashMap::new(),
             xids: Vec::new(),
-            has_news: false,
+            has_event: false,
             failure: None,
             takes: 0,
-            at: Instant::now(),
+            returned_at: Instant::now(),
         };
         let listener = Arc::new(Self {
             set: create().map_err(|error| describe("nvmlEventSetCreate", &error))?,
-            heard: Mutex::new(heard),
-            news: Condvar::new(),
+            queue: Mutex::new(queue),
+            changed: Condvar::new(),
         });
         let shared = listener.clone();
         std::thread::Builder::new().spawn(move || shared.listen(nvml)).map_err(|error| error.to_string())?;
@@ -79,7 +79,7 @@ impl Listener {
     pub(super) fn subscribe(&self, gpu: &Device<'_>, index: u32) -> Result<(), String> {
         // SAFETY: the handle is only compared, and passed back to NVML while `gpu` is live.
         let handle = unsafe { gpu.handle() };
-        self.heard().indexes.insert(handle.addr(), index);
+        self.queue().indexes.insert(handle.addr(), index);
         let mut supported = 0;
         if let Ok(call) = &gpu.nvml().lib().nvmlDeviceGetSupportedEventTypes {
             // SAFETY: the handle is live, and the call writes one mask.
@@ -93,17 +93,20 @@ impl Listener {
     }
 
     pub(super) fn take(&self, wait: Duration) -> Result<Vec<XidFacts>, String> {
-        let mut heard = self.heard();
-        heard.takes += 1;
-        let own = heard.takes;
-        self.news.notify_all();
-        let waited = self.news.wait_timeout_while(heard, wait, |heard| !heard.has_news && heard.takes == own);
-        let mut heard = waited.unwrap_or_else(PoisonError::into_inner).0;
-        heard.has_news = false;
-        match &heard.failure {
-            _ if !heard.xids.is_empty() => Ok(std::mem::take(&mut heard.xids)),
+        let mut queue = self.queue();
+        queue.takes += 1;
+        let own = queue.takes;
+        self.changed.notify_all();
+        let waited =
+            self.changed.wait_timeout_while(queue, wait, |queue| !queue.has_event && queue.takes == own);
+        let mut queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+        queue.has_event = false;
+        match &queue.failure {
+            _ if !queue.xids.is_empty() => Ok(std::mem::take(&mut queue.xids)),
             Some(failure) => Err(failure.clone()),
-            None if heard.at.elapsed() > LONGEST_SILENCE => Err("nvmlEventSetWait_v2 does not return".into()),
+            None if queue.returned_at.elapsed() > STUCK_WAIT_LIMIT => {
+                Err("nvmlEventSetWait_v2 does not return".into())
+            }
             None => Ok(Vec::new()),
         }
     }
@@ -111,23 +114,23 @@ impl Listener {
     fn listen(&self, nvml: &Nvml) {
         loop {
             let event = self.next_event(nvml);
-            let mut heard = self.heard();
-            (heard.at, heard.failure) = (Instant::now(), None);
+            let mut queue = self.queue();
+            (queue.returned_at, queue.failure) = (Instant::now(), None);
             if event.is_ok() {
-                heard.has_news = true;
-                self.news.notify_all();
+                queue.has_event = true;
+                self.changed.notify_all();
             }
             match event {
-                Ok(event) if event.eventType & XID_EVENTS != 0 && heard.xids.len() < MAX_QUEUED => {
+                Ok(event) if event.eventType & XID_EVENTS != 0 && queue.xids.len() < MAX_QUEUED => {
                     let (code, instance_id) = (event.eventData, Some(event.gpuInstanceId));
                     let instance_id = instance_id.filter(|id| *id != WHOLE_GPU);
-                    let index = heard.indexes.get(&event.device.addr()).copied();
-                    heard.xids.extend(index.map(|index| XidFacts { index, code, instance_id }));
+                    let index = queue.indexes.get(&event.device.addr()).copied();
+                    queue.xids.extend(index.map(|index| XidFacts { index, code, instance_id }));
                 }
                 Ok(_) | Err(NvmlError::Timeout) => {}
                 Err(error) => {
-                    heard.failure = Some(describe("nvmlEventSetWait_v2", &error));
-                    drop(heard);
+                    queue.failure = Some(describe("nvmlEventSetWait_v2", &error));
+                    drop(queue);
                     std::thread::sleep(Duration::from_secs(1));
                 }
             }
@@ -142,7 +145,7 @@ impl Listener {
         }
     }
 
-    fn heard(&self) -> MutexGuard<'_, Heard> {
-        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
