@@ -38,7 +38,8 @@ pub(crate) fn gpu(index: u32, facts: GpuFacts, kernel: &Kernel) -> Result<(Gpu, 
     Ok((gpu, problems))
 }
 
-/// Joins the capability files in `/proc` with what NVML knows. A bad file costs only its own partition.
+/// Pairs NVML's MIG devices with their capability files. A bad file removes only its own partition, and is
+/// returned as a problem.
 pub(crate) fn partitions(mig: &Mig, gpu_minor: u32, kernel: &Kernel) -> (Vec<Partition>, Vec<String>) {
     let (mut partitions, mut problems) = (Vec::new(), Vec::new());
     let mut files = kernel.capability_files().read(gpu_minor);
@@ -70,7 +71,8 @@ pub(crate) fn partitions(mig: &Mig, gpu_minor: u32, kernel: &Kernel) -> (Vec<Par
     (partitions, problems)
 }
 
-/// No GPU can be handed out without its UUID and minor. What NVML withholds, `/proc` may know.
+/// The GPU's UUID, minor and address. A GPU is unusable without the first two, so `/proc` fills in what NVML
+/// does not report.
 fn identify(facts: &GpuFacts, kernel: &Kernel) -> Result<(String, u32, Option<PciAddress>), String> {
     let address: Option<PciAddress> = facts.bus_id.as_ref().and_then(|id| id.parse().ok());
     let is_same = |other: &BoundGpu| {
@@ -88,13 +90,13 @@ fn identify(facts: &GpuFacts, kernel: &Kernel) -> Result<(String, u32, Option<Pc
     Ok((uuid.ok_or("it has no usable UUID")?, minor.ok_or("it has no usable device minor")?, address))
 }
 
-/// UUIDs become file names, CDI names and attribute values.
+/// Whether the text is safe in a file name, a CDI name and an attribute value, where UUIDs are used.
 fn is_uuid(text: &str) -> bool {
     text.len() <= 64
         && text.split('-').all(|part| !part.is_empty() && part.bytes().all(|b| b.is_ascii_alphanumeric()))
 }
 
-/// Spelled as users' selectors expect.
+/// The name of an `nvmlBrandType_t`, spelled as users' CEL selectors expect.
 fn brand(value: u32) -> &'static str {
     const NAMES: &str = "Unknown Quadro Tesla NVS Grid GeForce Titan NvidiaVApps NvidiaVPC NvidiaVCS NvidiaVWS \
                          NvidiaCloudGaming QuadroRTX NvidiaRTX Nvidia GeForceRTX TitanRTX";

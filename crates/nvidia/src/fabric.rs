@@ -14,15 +14,15 @@ const DEFAULT_CHANNELS: u32 = 2048;
 
 type Answer = Result<Option<FabricFacts>, NvmlError>;
 
-/// What a node's GPUs together say of the fabric between nodes.
+/// The state of the multi-node NVLink fabric, combined over the node's GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Fabric {
-    /// The node is not part of one. NVLink within the node does not count.
+    /// The node is not part of a multi-node fabric. NVLink within the node does not count.
     #[default]
     Absent,
     /// The GPUs are still registering with the fabric manager.
     Starting,
-    /// Why it can't be used.
+    /// The fabric is unusable, for this reason.
     Broken(String),
     /// The clique, as `<cluster UUID>.<clique ID>`: the GPUs that can reach each other.
     Ready(String),
@@ -42,7 +42,7 @@ impl fmt::Display for Fabric {
 }
 
 impl Fabric {
-    /// Asks the GPUs with these NVML indexes now.
+    /// Queries the GPUs with these NVML indexes.
     pub fn discover(nvml: &Nvml, library: &Path, gpus: &[u32]) -> Self {
         match Session::start(nvml, library, Access::Reading) {
             Ok((mut session, _)) => Self::of(gpus, session.query_all(requests(gpus))),
@@ -50,7 +50,8 @@ impl Fabric {
         }
     }
 
-    /// Also tells each GPU its own state. It comes apart from their other queries, so that a hang here leaves them known.
+    /// Queries the fabric, and sets each GPU's fabric fields. This is a separate request, so that a GPU which
+    /// hangs on it stays in the inventory.
     pub(crate) fn ask(session: &mut Session, gpus: &mut [Gpu]) -> Self {
         let indexes = Vec::from_iter(gpus.iter().map(|gpu| gpu.index));
         let answers: Vec<Answer> = session.query_all(requests(&indexes));
@@ -61,7 +62,7 @@ impl Fabric {
         Self::of(&indexes, answers)
     }
 
-    /// Whether these answers of an inventory's GPUs, in the order of their indexes, change nothing in it.
+    /// Whether new answers match this state and each GPU's. `gpus` and `answers` are both in index order.
     pub(crate) fn is_unchanged(&self, gpus: &[&Gpu], answers: Vec<Answer>) -> bool {
         gpus.iter().zip(&answers).all(|(gpu, answer)| gpu.unregistered == unregistered(gpu, answer))
             && Self::of(&Vec::from_iter(gpus.iter().map(|gpu| gpu.index)), answers) == *self
@@ -117,14 +118,14 @@ fn uuid(bytes: [u8; 16]) -> String {
 /// The driver's IMEX channels. A channel's number is its minor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Channels {
-    /// Their character major.
+    /// The character major of the channel nodes.
     pub major: u32,
-    /// How many there are, from 0.
+    /// The number of channels. They are numbered from 0.
     pub count: u32,
 }
 
 impl Channels {
-    /// `None` if the driver has none.
+    /// `None` if the driver has no IMEX channels.
     pub(crate) fn of(kernel: &Kernel) -> Option<Self> {
         let major = kernel.majors().named("nvidia-caps-imex-channels")?;
         Some(Self { major, count: kernel.parameter("ImexChannelCount").unwrap_or(DEFAULT_CHANNELS) })

@@ -1,4 +1,4 @@
-//! Keeps watch over GPUs: listens for their XIDs, and takes their pulse.
+//! Monitors GPU health: collects XID events, and probes each GPU at an interval.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,60 +11,64 @@ use crate::nvml::protocol::{GpuId, Request, XidFacts};
 use crate::nvml::{Access, Nvml, PendingRequest, Session};
 use crate::types::{Gpu, Mig, NvmlError, Placement, RecoveryAction};
 
-/// This and the deadline of a query bound the time in which a hang is noticed.
+/// A hung GPU is noticed within this interval plus the query deadline.
 const PROBE_INTERVAL: Duration = Duration::from_secs(3);
-/// For all GPUs in turn. After that, each is asked on a thread of its own.
+/// The timeout for probing all GPUs in one batch. After a timeout, each GPU is probed on its own thread.
 const BATCH_LIMIT: Duration = Duration::from_millis(500);
-/// How long a round waits for a slow GPU. A later round collects its answer, so the others' XIDs are not held up.
+/// How long a round waits for a slow GPU. A later round collects the answer, so that other GPUs' XIDs are not
+/// delayed.
 const ROUND_LIMIT: Duration = Duration::from_secs(1);
-/// How soon a GPU is watched again after its mode change.
+/// How often to check whether a released GPU has finished its MIG mode change.
 const RELEASED_POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// A GPU that did not say where an instance is, is not asked for this long, so that its XIDs hold up no others.
+/// How long a GPU gets no placement queries after one timed out, so that its XIDs don't delay other GPUs'.
 const LOCATE_PAUSE: Duration = Duration::from_secs(60);
-/// Two of these fit between two pulses.
+/// The timeout for each of a confirmation's two batches. Both fit into one probe interval.
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
 /// The pauses after confirmations that time out. Each leaves a thread stuck in the worker, so the pause doubles.
 const CONFIRMATION_BACKOFF: ExponentialBuilder =
     ExponentialBuilder::new().with_min_delay(Duration::from_secs(30)).without_max_delay().without_max_times();
-/// Each is cut short only by the mode change of another GPU.
+/// Bounds the attempts to restart the worker. An attempt is repeated only if another MIG mode change preempts
+/// it.
 const MAX_RESTARTS: usize = 32;
 
-/// What a watch has found. A GPU is named by its UUID.
+/// What the monitor has observed. GPUs are named by UUID.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HealthEvent {
     /// The driver reported an error.
     Xid {
-        /// Where.
+        /// The GPU's UUID.
         gpu: String,
-        /// Its number.
+        /// The XID number.
         code: u64,
-        /// The GPU instance that it was traced to.
+        /// The placement of the GPU instance that the driver attributes the error to.
         placement: Option<Placement>,
     },
-    /// A GPU was asked something trivial. The answer has its recovery action, if the driver has one.
+    /// The result of probing a GPU. A success has the GPU's recovery action, if the driver reports those.
     Probe(String, Result<Option<RecoveryAction>, NvmlError>),
     /// XIDs may go unnoticed, for this reason.
     EventsUnavailable(String),
 }
 
-/// One watch. It has the driver open until it is dropped, and lets go of a GPU only while its MIG mode changes.
+/// Monitors a set of GPUs. It keeps them open until it is dropped, and releases a GPU only while that GPU's
+/// MIG mode changes.
 pub struct HealthMonitor {
     session: Session,
     nvml: Nvml,
     library: PathBuf,
-    /// Those that the worker has open, with its indexes for them.
+    /// The GPUs that the worker has open, with the worker's indexes.
     gpus: Vec<Gpu>,
-    /// Those whose mode is being changed.
+    /// The GPUs that are closed for a MIG mode change.
     released: Vec<Gpu>,
-    /// The one question that each GPU has yet to answer, by index, and whether that is its subscription.
+    /// Each GPU's unanswered request, by index. The flag is true for a subscription and false for a probe.
     pending: BTreeMap<u32, (PendingRequest, bool)>,
-    /// The questions for XIDs that a mode change has interrupted. Their answers may have some.
+    /// Outstanding XID requests. A request that a MIG mode change interrupted is kept, because its answer may
+    /// hold XIDs.
     xid_requests: Vec<PendingRequest>,
-    /// When each GPU last failed to say where an instance is, by index.
+    /// When each GPU's last placement query timed out, by index.
     locate_failed_at: BTreeMap<u32, Instant>,
-    /// Whether a mode change needs the whole node, and the last signs are given.
+    /// Whether the monitor has returned its final events and must be replaced.
     has_ended: bool,
-    /// Signs that are not yet reported.
+    /// Events that the caller has not received yet.
     unreported: Vec<HealthEvent>,
     next_probe: Instant,
     all_have_answered: bool,
@@ -74,13 +78,13 @@ pub struct HealthMonitor {
 }
 
 impl HealthMonitor {
-    /// Starts to watch GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
+    /// Starts monitoring GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
     pub fn start(nvml: &Nvml, library: &Path, gpus: &[Gpu]) -> Result<Self, NvmlError> {
         Self::start_with(nvml, library, gpus.into(), Access::Monitoring, None)
     }
 
-    /// Starts the next watch before it ends this one, so that no XID falls between them. Also returns
-    /// this one's last signs.
+    /// Starts a new monitor before this one ends, so that no XID is lost between the two. Also returns this
+    /// monitor's final events.
     pub fn hand_over(
         mut self,
         nvml: &Nvml,
@@ -96,7 +100,7 @@ impl HealthMonitor {
         (self.final_events(), next)
     }
 
-    /// Waits for the subscriptions as long as for a query, or else for `limit`.
+    /// Starts a worker and subscribes to each GPU's XIDs. `limit` defaults to the query deadline.
     fn start_with(
         nvml: &Nvml,
         library: &Path,
@@ -126,7 +130,8 @@ impl HealthMonitor {
         Ok(monitor)
     }
 
-    /// A watch on those of the GPUs that no mode change wants. This one keeps them awake meanwhile.
+    /// A new monitor for the GPUs whose MIG mode is not changing. `self` keeps the GPUs awake while the new
+    /// worker starts.
     fn restart_without_switching_gpus(
         &self,
         nvml: &Nvml,
@@ -158,7 +163,7 @@ impl HealthMonitor {
         [std::mem::take(&mut self.unreported), xids].concat()
     }
 
-    /// Returns within a few seconds. After an error the watch is over.
+    /// The next events. Returns within a few seconds. After an error, start a new monitor.
     pub fn events(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
         if self.has_ended {
             return Err(NvmlError::MadeWay);
@@ -186,20 +191,21 @@ impl HealthMonitor {
             Err(NvmlError::Refused(cause)) => self.unreported.push(HealthEvent::EventsUnavailable(cause)),
             Err(error) => return Err(error),
         }
-        // Also after an XID, which may be a GPU's last word.
+        // Probe after an XID too, because the GPU may have stopped responding.
         match self.probe_all() {
             Ok(probes) => self.unreported.extend(probes),
             Err(error) if self.unreported.is_empty() => return Err(error),
-            // The next call fails in the same way, and these signs are not lost.
+            // Return the collected events first. The next call reports the error.
             Err(_) => {}
         }
         self.next_probe = Instant::now() + PROBE_INTERVAL;
         Ok(std::mem::take(&mut self.unreported))
     }
 
-    /// Whether what no file shows, the MIG modes and the fabric, is still as in this inventory of the same GPUs.
+    /// Whether the MIG modes and the fabric state still match this inventory of the same GPUs.
     ///
-    /// That is far cheaper than another inventory, for which NVML starts again.
+    /// No file shows either, and asking the running worker is far cheaper than a discovery, which restarts
+    /// NVML.
     pub fn confirms(&mut self, inventory: &Inventory) -> bool {
         if self.confirmation_pause.is_some_and(|(at, pause)| at.elapsed() < pause) {
             return false;
@@ -266,7 +272,7 @@ impl HealthMonitor {
         Some(HealthEvent::Xid { gpu, code: xid.code, placement })
     }
 
-    /// Where a GPU instance is now, or else where it was when the watch began.
+    /// A GPU instance's current placement. Falls back to the placement that it had when the monitor started.
     pub fn locate(&mut self, uuid: &str, instance_id: u32) -> Option<Placement> {
         let gpu = self.gpus.iter().find(|gpu| gpu.uuid == uuid)?;
         let request = Request::Locate { index: gpu.index, instance_id };
@@ -280,8 +286,9 @@ impl HealthMonitor {
         asked.flatten().and_then(Result::ok).or(known.map(|instance| instance.placement))
     }
 
-    /// Subscribes to each GPU or takes its pulse, unless it has a question already. One that is neither quick
-    /// nor overdue gives no sign yet. This fails if the worker does, since that says nothing about any GPU.
+    /// Subscribes to or probes each GPU that has no pending request. A request that is unanswered but not yet
+    /// overdue yields no event. A failure of the worker is returned as an error, because it says nothing
+    /// about any GPU.
     fn ask_each(&mut self, subscribes: bool, limit: Duration) -> Result<Vec<HealthEvent>, NvmlError> {
         let is_free = |index: &u32| {
             !self.pending.contains_key(index) && !self.session.is_stuck_on(&GpuId::Index(*index))
@@ -289,8 +296,8 @@ impl HealthMonitor {
         let indexes = Vec::from_iter(self.gpus.iter().map(|gpu| gpu.index).filter(is_free));
         let request =
             |&index: &u32| if subscribes { Request::Subscribe { index } } else { Request::Probe { index } };
-        let all_sent = self.session.send(indexes.iter().map(request).collect())?;
-        self.pending.extend(indexes.into_iter().zip(all_sent.into_iter().map(|sent| (sent, subscribes))));
+        let in_flight = self.session.send(indexes.iter().map(request).collect())?;
+        self.pending.extend(indexes.into_iter().zip(in_flight.into_iter().map(|sent| (sent, subscribes))));
         self.session.wait(&Vec::from_iter(self.pending.values().map(|(sent, _)| sent)), limit)?;
 
         let (deadline, mut events) = (self.session.deadlines().query, Vec::new());

@@ -11,7 +11,7 @@ use crate::nvml::protocol::{GpuFacts, GpuId, Request};
 use crate::nvml::{Access, Nvml, Session};
 use crate::types::{Gpu, MAX_MINOR, NvmlError, PciAddress, PciGpu};
 
-/// The GPUs at one moment. It never changes: when the node does, take another.
+/// A snapshot of the node's GPUs. Discover again when the node changes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
     /// As NVML spells it, such as `550.163.01`.
@@ -20,21 +20,23 @@ pub struct Inventory {
     pub cuda_version: Option<(u32, u32)>,
     /// Every NVIDIA GPU in sysfs, including those that are excluded, lost, or bound to another driver.
     pub bus: Vec<PciGpu>,
-    /// The GPUs that answered, by minor.
+    /// The GPUs that NVML could describe, sorted by minor. A GPU that sysfs lacks is still included.
     pub gpus: Vec<Gpu>,
-    /// Their multi-node NVLink fabric.
+    /// The state of the multi-node NVLink fabric.
     pub fabric: Fabric,
     /// The driver's IMEX channels.
     pub channels: Option<Channels>,
-    /// What went wrong with the others, and with single queries. Another look may do better.
+    /// One message for each GPU or partition that is left out, and for each failed query. A later scan may
+    /// succeed.
     pub problems: Vec<String>,
-    /// Why each GPU that did not answer is left out, by NVML's index.
+    /// The error of each GPU that NVML counts but could not describe, by NVML's index.
     pub silent: BTreeMap<u32, NvmlError>,
-    /// How many GPUs NVML has counted, with those that are left out.
+    /// How many GPUs NVML counts, including those that are left out.
     pub listed: usize,
-    /// How many more the PCI bus has.
+    /// How many GPUs on the bus NVML does not count, apart from excluded GPUs and those reserved for virtual
+    /// machines.
     pub unlisted: usize,
-    /// Whether a problem cost a GPU or a partition, and not only a detail.
+    /// Whether a GPU that NVML counts, or a partition, is left out.
     pub lacks_devices: bool,
 }
 
@@ -88,7 +90,7 @@ impl Inventory {
             self.problems.extend(added.err().map(|cause| format!("GPU {index} {LEFT_OUT}: {cause}")));
         }
         self.fabric = Fabric::ask(&mut session, &mut self.gpus);
-        // Last, since a GPU that hangs here is asked nothing more.
+        // NVLink comes last, because a GPU that hangs on these queries gets no further ones.
         self.problems.extend(nvlink::assign_groups(&mut session, &mut self.gpus));
         self.gpus.sort_by_key(|gpu| gpu.minor);
         if session.was_preempted() { Err(NvmlError::MadeWay) } else { Ok(()) }
@@ -112,12 +114,12 @@ impl Inventory {
         }));
     }
 
-    /// Whether one of the [`problems`](Self::problems) has cost a GPU or a partition.
+    /// Whether this entry of [`problems`](Self::problems) means that a GPU or a partition is left out.
     pub fn costs_a_device(problem: &str) -> bool {
         problem.contains(LEFT_OUT)
     }
 
-    /// Whether it has cost a partition.
+    /// Whether this entry of [`problems`](Self::problems) means that a partition is left out.
     pub fn costs_a_partition(problem: &str) -> bool {
         Self::costs_a_device(problem) && problem.starts_with("partition ")
     }

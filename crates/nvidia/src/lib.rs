@@ -1,8 +1,11 @@
 //! The node's NVIDIA hardware, from NVML, `/proc` and `/sys`.
 //!
-//! NVML is never loaded into the calling process. A call into an unhealthy driver can hang for good, a
-//! loaded library can't be swapped after an upgrade, and open handles block a GPU reset. So [`Nvml`]
-//! runs it in a child, which the program provides by calling [`serve_worker`].
+//! NVML is never loaded into the calling process: a call into an unhealthy driver can hang forever, a loaded
+//! library can't be swapped after an upgrade, and open handles block a GPU reset. [`Nvml`] runs NVML in a
+//! child process instead, which the program provides by calling [`serve_worker`].
+//!
+//! Imports run one way. `types` is plain data, `kernel` reads `/proc` and `/sys`, `nvml` runs the workers,
+//! and the other modules combine those three.
 
 mod describe;
 mod fabric;

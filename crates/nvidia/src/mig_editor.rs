@@ -11,33 +11,34 @@ use crate::nvml::protocol::{GpuFacts, GpuId, MigChange, ModeChange, Request};
 use crate::nvml::{Access, Nvml, Session};
 use crate::types::{Mig, NvmlError, Partition, Placement};
 
-/// Why a change was not made. The GPU may be changed in part: look before going on.
+/// Why a MIG change failed. The GPU may be partly changed, so read its state again before continuing.
 #[derive(Debug, thiserror::Error)]
 pub enum MigError {
-    /// NVML refused, or did not answer.
+    /// NVML failed or timed out.
     #[error(transparent)]
     Nvml(#[from] NvmlError),
-    /// The mode is not one to switch from software.
+    /// The GPU can't switch its MIG mode without a reset.
     #[error(
         "its MIG mode changes only with a GPU reset; set it with `nvidia-smi -mig`, and reset the GPU or reboot"
     )]
     NeedsReset,
-    /// The instance was made, but can't be handed out.
+    /// The instance was created, but can't be given to a container.
     #[error("{0}")]
     Unusable(String),
 }
 
-/// How hard a switch of the MIG mode tries.
+/// How a MIG mode change deals with other workers that have the GPU open.
 #[derive(Clone, Copy, Debug)]
 pub struct Effort {
-    /// How long it waits until no other worker has the GPU open.
+    /// How long to wait for other workers to close the GPU.
     pub timeout: Duration,
-    /// Whether it tries once more with no other worker on the node, if the GPU is still in use. NVIDIA does not
-    /// promise that one which has opened only other GPUs is never in the way.
+    /// Whether to try again with every other worker on the node stopped, including the health monitor, if the
+    /// GPU is still in use. NVIDIA does not promise that a client of other GPUs never blocks the change.
     pub may_stop_the_watch: bool,
 }
 
-/// One GPU, to be changed by one caller at a time. After any error, the next call starts a new worker.
+/// Changes one GPU's MIG state, and locks the GPU against other editors. After an error, the next call starts
+/// a new worker.
 pub struct MigEditor<'a> {
     nvml: &'a Nvml,
     library: &'a Path,
@@ -46,12 +47,12 @@ pub struct MigEditor<'a> {
 }
 
 impl<'a> MigEditor<'a> {
-    /// For the GPU with this UUID. Nothing is started yet.
+    /// An editor for the GPU with this UUID. The worker starts with the first call.
     pub fn new(nvml: &'a Nvml, library: &'a Path, gpu: &'a str) -> Self {
         Self { nvml, library, gpu, session: None }
     }
 
-    /// The GPU's state now.
+    /// The GPU's current MIG state.
     pub fn read(&mut self) -> Result<Mig, MigError> {
         Ok(self.facts()?.mig)
     }
@@ -61,7 +62,7 @@ impl<'a> MigEditor<'a> {
         self.ask(Access::Changing(self.gpu), Request::IsBusy { gpu: self.gpu.into() })
     }
 
-    /// Switches MIG mode, if it is not so already.
+    /// Switches MIG mode on or off. Does nothing if the GPU is already in that mode.
     pub fn set_mode(&mut self, enabled: bool, effort: Effort) -> Result<(), MigError> {
         match self.read()? {
             mig if mig.enabled == enabled && mig.pending == enabled => return Ok(()),
@@ -92,7 +93,7 @@ impl<'a> MigEditor<'a> {
         outcome
     }
 
-    /// Makes a GPU instance. After [`NvmlError::Refused`], it is certain that none was made.
+    /// Creates a GPU instance. [`NvmlError::Refused`] guarantees that no instance was created.
     pub fn create(&mut self, profile_id: u32, placement: Placement) -> Result<(), MigError> {
         self.change(MigChange::Create { profile_id, placement })
     }
@@ -107,7 +108,7 @@ impl<'a> MigEditor<'a> {
         self.change(MigChange::Destroy { instance_id })
     }
 
-    /// The one device of the instance at this placement.
+    /// The MIG device of the GPU instance at this placement.
     pub fn partition(&mut self, placement: Placement, kernel: &Kernel) -> Result<Partition, MigError> {
         let facts = self.facts()?;
         let bound = || kernel.bound_gpus().find(|gpu| gpu.uuid.as_deref() == Some(self.gpu))?.minor;

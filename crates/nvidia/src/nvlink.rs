@@ -1,4 +1,4 @@
-//! Which GPUs of the node NVLink joins.
+//! Groups the node's GPUs by NVLink connectivity.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,11 +12,11 @@ const SWITCHED: &str = "nvswitch";
 #[derive(Clone, Debug)]
 struct Endpoint {
     switched: bool,
-    /// The devices at the other ends of its links, which may be excluded or lost.
+    /// The devices at the far ends of the GPU's links, including excluded and lost GPUs.
     neighbours: BTreeSet<PciAddress>,
 }
 
-/// Gives each GPU its group, and returns what went wrong. A question without an answer counts as no link.
+/// Sets each GPU's NVLink group, and returns any problems. A failed query counts as no link.
 pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<String> {
     let (mut problems, mut ends, mut indexes) = (Vec::new(), BTreeMap::new(), Vec::new());
     let answers = session.query_all(gpus.iter().map(|gpu| Request::Links { index: gpu.index }).collect());
@@ -32,7 +32,8 @@ pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<Stri
         }
     }
 
-    // Links to a switch prove no route: the fabric manager may be down, or may have split the node.
+    // Query each pair, because a link to a switch proves no route: the fabric manager may be down, or may
+    // have split the node.
     let pairs = indexes.iter().flat_map(|a| indexes.iter().map(move |b| (*a, *b)));
     let pairs = Vec::from_iter(pairs.filter(|(a, b)| a.1 < b.1));
     let requests = pairs.iter().map(|(a, b)| Request::AreLinked { index: a.0, peer: b.0 });
@@ -51,7 +52,8 @@ pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<Stri
     problems
 }
 
-/// Cuts the GPUs into cliques, so that any part of a group is connected. `linked` has the lower address first.
+/// Splits the GPUs into cliques, so that any subset of a group is connected. Each pair in `linked` has the
+/// lower address first.
 fn groups(
     ends: &BTreeMap<PciAddress, Endpoint>,
     linked: &BTreeSet<(PciAddress, PciAddress)>,
@@ -72,7 +74,8 @@ fn groups(
     groups
 }
 
-/// A name that outlasts a member: the switch, or else the lowest address, even if that GPU is absent now.
+/// A group name that survives the loss of a member: `nvswitch`, or else the lowest address, even if that GPU
+/// is absent now.
 fn stable_name(clique: &[PciAddress], ends: &BTreeMap<PciAddress, Endpoint>) -> String {
     let members = || clique.iter().map(|member| &ends[member]);
     if members().all(|end| end.switched) {

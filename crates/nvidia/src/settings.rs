@@ -1,4 +1,4 @@
-//! The settings by which processes share one GPU. A reboot resets both.
+//! Reads and changes a GPU's compute mode and time slice. A reboot resets both.
 
 use std::path::Path;
 
@@ -9,21 +9,22 @@ use crate::nvml::smi::{self, Output};
 use crate::nvml::{Access, Nvml, Session};
 use crate::types::{ComputeMode, NvmlError, TimeSlice};
 
-/// `nvidia-smi`'s exit code for what a card can't do.
+/// `nvidia-smi`'s exit code for an operation that the GPU does not support.
 const NOT_AVAILABLE: i32 = 3;
 
 /// Why a setting was not read or changed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SettingError {
-    /// The card lacks it. Nothing has changed, and a retry won't help.
+    /// The GPU does not support the setting. Nothing has changed, and a retry won't help.
     #[error("this GPU does not support the setting: {0}")]
     NotSupported(String),
-    /// NVML or `nvidia-smi` refused, or did not answer. A change may have been made all the same.
+    /// NVML or `nvidia-smi` failed or timed out. The change may still have been made.
     #[error(transparent)]
     Nvml(#[from] NvmlError),
 }
 
-/// One GPU's settings. Each call waits for the GPU's turn, so drop its [`MigEditor`](crate::MigEditor) first.
+/// One GPU's settings. Each call takes the GPU's lock, so first drop any [`MigEditor`](crate::MigEditor) for
+/// the GPU.
 pub struct Settings<'a> {
     nvml: &'a Nvml,
     volume: &'a Path,
@@ -36,24 +37,24 @@ impl<'a> Settings<'a> {
         Self { nvml, volume, gpu }
     }
 
-    /// The compute mode now.
+    /// The current compute mode.
     pub fn compute_mode(&self) -> Result<ComputeMode, SettingError> {
         self.ask(Request::ComputeMode { gpu: self.gpu.into(), set: None })
     }
 
-    /// Changes the compute mode. Contexts that exist stay.
+    /// Changes the compute mode. Existing contexts keep running.
     pub fn set_compute_mode(&self, mode: ComputeMode) -> Result<(), SettingError> {
         self.ask::<ComputeMode>(Request::ComputeMode { gpu: self.gpu.into(), set: Some(mode) }).map(drop)
     }
 
-    /// The time slice now.
+    /// The current time slice.
     pub fn time_slice(&self) -> Result<TimeSlice, SettingError> {
         let table = self.compute_policy("--list")?;
         let unknown = || format!("nvidia-smi compute-policy lists no known time slice: {}", one_line(&table));
         time_slice_in(&table).ok_or_else(|| NvmlError::Refused(unknown()).into())
     }
 
-    /// Changes the time slice, for which NVML has no public call.
+    /// Changes the time slice. This runs `nvidia-smi`, because NVML has no public call for it.
     pub fn set_time_slice(&self, slice: TimeSlice) -> Result<(), SettingError> {
         self.compute_policy(&format!("--set-timeslice={}", slice as u8)).map(drop)
     }
@@ -78,7 +79,7 @@ impl<'a> Settings<'a> {
     }
 }
 
-/// From a row such as `|   0   Timeslice       Default       |`.
+/// Parses a row such as `|   0   Timeslice       Default       |`.
 fn time_slice_in(table: &str) -> Option<TimeSlice> {
     match table.split_whitespace().skip_while(|word| *word != "Timeslice").nth(1)? {
         "Default" => Some(TimeSlice::Default),

@@ -6,23 +6,23 @@ use crate::nvml::protocol::{Request, UsageFacts};
 use crate::nvml::{Access, Nvml, Session};
 use crate::types::{MAX_MINOR, Memory, NvmlError, PartitionUsage, ProcessUsage, Utilization};
 
-/// One GPU's load. A field is `None` where NVML does not tell.
+/// One GPU's load. A field is `None` if NVML does not report it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GpuUsage {
-    /// The GPU.
+    /// The GPU's UUID.
     pub uuid: String,
-    /// With that of its partitions.
+    /// The GPU's memory, including that of its MIG devices.
     pub memory: Option<Memory>,
-    /// NVML has none in MIG mode.
+    /// `None` in MIG mode, where NVML reports no utilization.
     pub utilization: Option<Utilization>,
-    /// Its MIG devices.
+    /// The GPU's MIG devices.
     pub partitions: Vec<PartitionUsage>,
-    /// Its compute processes and MPS clients, with those on its partitions, by PID.
+    /// The compute processes and MPS clients, including those on MIG devices, sorted by PID.
     pub processes: Option<Vec<ProcessUsage>>,
 }
 
 impl GpuUsage {
-    /// Asks every GPU, side by side in one worker. The answers are by NVML's index.
+    /// Queries all GPUs concurrently in one worker. The results are in the order of NVML's indexes.
     pub fn measure(nvml: &Nvml, library: &Path) -> Result<Vec<Result<Self, NvmlError>>, NvmlError> {
         let (mut session, system) = Session::start(nvml, library, Access::Yielding)?;
         let indexes = 0..system.gpu_count.min(MAX_MINOR + 1);

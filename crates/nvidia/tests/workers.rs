@@ -1,4 +1,5 @@
-//! Settings, NVLink groups, usage and the watch, through real workers on a simulated node.
+//! Discovery, settings, NVLink groups, usage and the health monitor, through real workers on a simulated
+//! node.
 
 #![allow(clippy::unwrap_used)]
 
@@ -67,7 +68,8 @@ impl Host {
         self.node.root().join("sys/bus/pci/devices").join(address)
     }
 
-    /// A watch that has confirmed this inventory. One that a busy machine has made too slow pauses.
+    /// A monitor that has confirmed this inventory. Retries, because a monitor whose confirmation times out
+    /// on a busy machine backs off.
     fn confirming_monitor(&self, inventory: &Inventory) -> HealthMonitor {
         let monitors =
             (0..20).map(|_| HealthMonitor::start(&self.nvml, &self.library(), &inventory.gpus).unwrap());
@@ -270,7 +272,7 @@ fn a_change_to_one_gpu_opens_no_other() {
     );
 }
 
-/// Calls a watch until it has given this XID, and returns the placement that it came with.
+/// Polls a monitor until it reports this XID, and returns the XID's placement.
 fn wait_for_xid(monitor: &mut HealthMonitor, wanted: u64) -> Option<nvidia::Placement> {
     let mut events = (0..100).flat_map(|_| monitor.events().unwrap());
     let placement = |event| match event {
@@ -290,7 +292,7 @@ fn an_xid_during_another_gpus_mig_mode_change_is_not_lost() {
         (host.library(), nvidia::Effort { timeout: 10 * LIMIT, may_stop_the_watch: false });
     let mut editor = MigEditor::new(&host.nvml, &library, &host.uuids[0]);
     editor.read().unwrap();
-    // The next watch stops at its start, when the earlier one has been interrupted.
+    // The replacement monitor hangs at its start, after the first monitor has been preempted.
     host.node.fail("nvmlInitWithFlags", Effect::Hang, None).unwrap();
     std::thread::scope(|scope| {
         let switch = scope.spawn(|| editor.set_mode(true, effort));
@@ -312,7 +314,7 @@ fn a_placement_query_that_timed_out_is_not_repeated_for_the_next_xid() {
     let host = Host::new(1, Nvlink::None);
     let mut monitor =
         HealthMonitor::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
-    // The watch does not know this instance, so only NVML can give its placement.
+    // The monitor does not know this instance, so only NVML can give its placement.
     host.node.partition(0, "7g.80gb").unwrap();
     host.node.fail("nvmlDeviceGetGpuInstanceById", Effect::Hang, None).unwrap();
     for code in [13, 31] {

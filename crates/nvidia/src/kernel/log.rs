@@ -1,4 +1,5 @@
-//! The driver's records in `/dev/kmsg`. The log has every XID, and keeps those from before it was opened.
+//! The driver's records in `/dev/kmsg`. Unlike NVML's events, the log has every XID, including those from
+//! before the plugin started.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
@@ -10,9 +11,10 @@ use crate::types::PciAddress;
 
 /// The kernel refuses a read that is too small for the next record.
 const MAX_RECORD_BYTES: u64 = 8192;
-/// So that a flood of messages can't keep a reader for good.
+/// Bounds one `read`, so that a flood of messages can't block the caller forever.
 const MAX_RECORDS_AT_ONCE: usize = 200_000;
-/// Higher priorities have another facility than the kernel's, which is all that user space can write as.
+/// The priorities of the kernel facility. User space can write only higher ones, so it can't forge these
+/// records.
 const KERNEL_PRIORITIES: std::ops::Range<u32> = 0..8;
 
 /// What the driver has logged.
@@ -20,18 +22,18 @@ const KERNEL_PRIORITIES: std::ops::Range<u32> = 0..8;
 pub enum Logged {
     /// The module was loaded.
     DriverLoad,
-    /// An error.
+    /// An XID error.
     Xid {
-        /// Its GPU.
+        /// The GPU's PCI address.
         address: PciAddress,
-        /// The GPU instance that it was traced to.
+        /// The GPU instance that the driver attributes the error to.
         instance_id: Option<u32>,
-        /// Its number.
+        /// The XID number.
         code: u64,
     },
 }
 
-/// An open log, from its oldest record on.
+/// A reader of the kernel log, which starts at the oldest record.
 pub struct KernelLog(BufReader<File>);
 
 impl KernelLog {
@@ -42,7 +44,7 @@ impl KernelLog {
         Ok(Self(BufReader::with_capacity(2 * 8192, file.into())))
     }
 
-    /// The driver's records since the last call, each with its sequence number. It never waits.
+    /// The driver's records since the last call, each with its sequence number. Never blocks.
     pub fn read(&mut self) -> io::Result<Vec<(u64, Logged)>> {
         let (mut found, mut line) = (Vec::new(), Vec::new());
         for _ in 0..MAX_RECORDS_AT_ONCE {
@@ -60,7 +62,8 @@ impl KernelLog {
     }
 }
 
-/// A workload chooses its own `name`, which stands later in the message, so only the start counts.
+/// Matches only the start of a message, because the process name later in it is chosen by the workload and
+/// could imitate an XID.
 fn parse(record: &str) -> Option<(u64, Logged)> {
     let (header, message) = record.split_once(';')?;
     let mut fields = header.split(',');
@@ -84,7 +87,7 @@ mod tests {
 
     use super::*;
 
-    /// With `XID_LINES` naming a file of real `dmesg` lines, those must all be understood too.
+    /// Set `XID_LINES` to a file of real `dmesg` lines to check those too.
     #[test]
     fn each_form_of_the_line_is_understood() {
         let forms = "NVRM: Xid (PCI:0000:3b:00): 79, pid='<unknown>', name=<unknown>, gone\n\

@@ -1,4 +1,4 @@
-//! What the kernel says of the driver and its GPUs, in `/proc` and `/sys`.
+//! What `/proc`, `/sys` and the kernel log report about the driver and its GPUs.
 
 mod capabilities;
 mod log;
@@ -20,7 +20,7 @@ use self::text_files::{field, list, read, read_from_driver};
 use self::version::parse_module_version;
 use crate::types::{DeviceNumber, PciAddress};
 
-/// One file of `/proc/driver/nvidia/gpus`.
+/// A GPU as `/proc/driver/nvidia/gpus` describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct BoundGpu {
     pub(crate) address: PciAddress,
@@ -28,7 +28,7 @@ pub(crate) struct BoundGpu {
     pub(crate) minor: Option<u32>,
 }
 
-/// A `/proc` and a `/sys`.
+/// Reads a host's `/proc` and `/sys`.
 #[derive(Clone, Debug)]
 pub struct Kernel {
     proc: PathBuf,
@@ -41,7 +41,7 @@ impl Kernel {
         Self { proc: proc.into(), sys: sys.into() }
     }
 
-    /// Tells this boot from every other.
+    /// An ID that is unique to this boot.
     pub fn boot_id(&self) -> Option<String> {
         read(&self.proc.join("sys/kernel/random/boot_id"))
     }
@@ -51,9 +51,9 @@ impl Kernel {
         parse_module_version(&read(&self.proc.join("driver/nvidia/version"))?)
     }
 
-    /// Tells this load of the kernel module from every other, of any boot.
+    /// An ID that changes whenever the kernel module is reloaded or the node reboots.
     pub fn driver_load(&self) -> String {
-        // sysfs does not reuse inode numbers, and other filesystems have a time of birth.
+        // sysfs does not reuse inode numbers. On other filesystems the creation time tells two loads apart.
         let module = self.sys.join("module/nvidia").metadata().ok();
         let identity = module.map(|module| {
             let born = module.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
@@ -84,19 +84,20 @@ impl Kernel {
             .map(PathBuf::from)
     }
 
-    /// Differs whenever the driver or its devices may have changed. It touches no GPU.
+    /// A value that changes whenever the driver or its devices may have changed. Reading it wakes no GPU.
     pub fn fingerprint(&self) -> String {
         let drm: Vec<_> = self.bound_addresses().into_iter().map(|gpu| (gpu, self.drm_nodes(gpu))).collect();
         let partitions = self.capability_files().all_instances();
         format!("{:?}", (self.driver_load(), self.majors(), drm, partitions, self.has_nvswitches()))
     }
 
-    /// Whether the driver has taken an NVSwitch.
+    /// Whether an NVSwitch is bound to the driver.
     pub fn has_nvswitches(&self) -> bool {
         !list(&self.proc.join("driver/nvidia-nvswitch/devices")).is_empty()
     }
 
-    /// What it says of the driver and its GPUs, by paths that start with `proc` or `sys`. A link gives its target.
+    /// The files about the driver and its GPUs, for a bug report. Each key starts with `proc` or `sys`, and a
+    /// symlink's value is its target.
     pub fn files(&self) -> BTreeMap<String, String> {
         let in_proc = |name: String| Some((format!("proc/{name}"), read_from_driver(self.proc.join(&name))?));
         let (gpus, mut files) = (self.bound_addresses(), BTreeMap::new());
@@ -113,7 +114,8 @@ impl Kernel {
         files
     }
 
-    /// The device minor of each GPU. An unhealthy GPU costs some seconds, and is left out.
+    /// The device minor of each GPU. A GPU that does not respond delays the call by some seconds and is
+    /// omitted.
     pub fn bound_minors(&self) -> Vec<u32> {
         self.bound_gpus().filter_map(|gpu| gpu.minor).collect()
     }
@@ -127,7 +129,7 @@ impl Kernel {
         self.bound_addresses().into_iter().map(|address| self.bound_gpu(address))
     }
 
-    /// The GPUs that the driver has taken.
+    /// The GPUs that are bound to the `nvidia` driver.
     pub fn bound_addresses(&self) -> Vec<PciAddress> {
         list(&self.proc.join("driver/nvidia/gpus")).iter().filter_map(|name| name.parse().ok()).collect()
     }

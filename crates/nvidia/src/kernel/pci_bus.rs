@@ -43,7 +43,7 @@ impl PciBus {
         (root.starts_with("pci") && target.ends_with(address.to_string())).then(|| root.into())
     }
 
-    /// `None` where the kernel says -1.
+    /// `None` if sysfs reports -1, which means no NUMA affinity.
     pub(crate) fn numa_node(&self, address: PciAddress) -> Option<u32> {
         read(&self.device(address).join("numa_node"))?.parse().ok()
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 /// These files are a few hundred bytes.
 const MAX_FILE_BYTES: u64 = 64 << 10;
-/// A GPU without persistence mode takes up to 3 s to wake, and may have to wait for another.
+/// A GPU without persistence mode takes up to 3 s to wake, and may have to wait for another GPU.
 const DRIVER_READ_LIMIT: Duration = Duration::from_secs(10);
 
 /// The value of a `Key: value` line.
@@ -23,8 +23,8 @@ pub(super) fn read(path: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).trim_end().into())
 }
 
-/// Reads a file for which the driver asks the GPU, and gives up if that takes long. A file whose last
-/// read is still stuck is not tried again, so threads don't pile up.
+/// Reads, with a timeout, a file whose content the driver fetches from the GPU. A file whose last read is
+/// still stuck is skipped, so that threads don't pile up.
 pub(super) fn read_from_driver(path: PathBuf) -> Option<String> {
     static IN_FLIGHT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
     let in_flight = || IN_FLIGHT.lock().unwrap_or_else(PoisonError::into_inner);
@@ -45,7 +45,7 @@ pub(super) fn list(directory: &Path) -> Vec<String> {
     names
 }
 
-/// The numbers of the names in a directory that are `prefix` and a number.
+/// The `N` of each entry named `<prefix>N` in a directory.
 pub(super) fn numbered(directory: &Path, prefix: &str) -> Vec<u32> {
     list(directory).iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect()
 }

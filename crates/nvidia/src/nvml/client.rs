@@ -21,13 +21,15 @@ const EXIT_BACKOFF: ExponentialBuilder =
 /// How long NVML may take.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadlines {
-    /// For changes, and for initialisation, which wakes every GPU that is not in persistence mode.
+    /// The deadline for changes and for initialisation, which wakes every GPU that is not in persistence
+    /// mode.
     pub slow: Duration,
-    /// For the queries about one GPU. While another worker changes a GPU, they get the longer one.
+    /// The deadline for the queries about one GPU. It extends up to `slow` while another worker changes a
+    /// GPU.
     pub query: Duration,
 }
 
-/// Starts NVML workers, and keeps count of those that would not die.
+/// Starts NVML workers, and tracks those that survive `SIGKILL`.
 #[derive(Clone, Debug)]
 pub struct Nvml {
     program: PathBuf,
@@ -36,21 +38,21 @@ pub struct Nvml {
     lock_directory: Option<PathBuf>,
     pub(super) only: Option<Vec<PciAddress>>,
     killed: Arc<Mutex<Vec<KilledWorker>>>,
-    /// By UUID, of the GPUs that were discovered.
+    /// The address of each discovered GPU, by UUID.
     addresses: Arc<Mutex<BTreeMap<String, PciAddress>>>,
     pub(super) transcript: Option<Transcript>,
 }
 
-/// A worker that has outlived its kill.
+/// A worker that was killed but has not exited.
 #[derive(Debug)]
 struct KilledWorker {
     worker: Child,
     at: Instant,
-    /// The GPUs that had not answered it. They are not asked again while it lives.
+    /// The GPUs whose requests timed out. They get no more requests until this worker exits.
     stuck_on: Vec<GpuId>,
-    /// Those that it was still asking when it made way. They count as such once it has had a query's time to die.
+    /// The GPUs that had a request in flight. They count as stuck if the worker outlives the query deadline.
     pending_on: Vec<GpuId>,
-    /// What its indexes were places in.
+    /// The address list that the worker's GPU indexes refer to.
     only: Option<Vec<PciAddress>>,
 }
 
@@ -69,13 +71,13 @@ impl Nvml {
         }
     }
 
-    /// Has the workers of every process that names this directory take turns, through lock files in it.
+    /// Coordinates workers through lock files in this directory, across all processes that use it.
     #[must_use]
     pub fn locking_in(self, directory: impl Into<PathBuf>) -> Self {
         Self { lock_directory: Some(directory.into()), ..self }
     }
 
-    /// Has the workers open only the GPUs at these addresses. A GPU's index is then its place in the list.
+    /// Restricts workers to the GPUs at these addresses. A GPU's index is then its position in the list.
     #[must_use]
     pub fn only_for(&self, gpus: Vec<PciAddress>) -> Self {
         Self { only: Some(gpus), ..self.clone() }
@@ -86,7 +88,7 @@ impl Nvml {
         Self { only: None, ..self.clone() }
     }
 
-    /// Has every question, its answer and its time added to this transcript.
+    /// Records each discovery request, its answer and its duration in this transcript.
     #[must_use]
     pub fn recording_in(self, transcript: &Transcript) -> Self {
         Self { transcript: Some(transcript.clone()), ..self }
@@ -97,7 +99,8 @@ impl Nvml {
         self.addresses.lock().unwrap_or_else(PoisonError::into_inner).extend(found);
     }
 
-    /// For a worker that changes one GPU. Waking the others would take seconds, and a slow one would stall it.
+    /// Restricts a worker to the GPU that it changes. Waking the other GPUs would take seconds, and a slow
+    /// GPU would stall the change.
     pub(super) fn narrowed_for(&self, access: Access<'_>) -> Self {
         let addresses = self.addresses.lock().unwrap_or_else(PoisonError::into_inner);
         let is_reached = |address: &&PciAddress| self.only.as_ref().is_none_or(|only| only.contains(address));
@@ -105,7 +108,7 @@ impl Nvml {
         address.map_or_else(|| self.clone(), |address| self.only_for(vec![*address]))
     }
 
-    /// Whether an index means the same GPU to both.
+    /// Whether `self` and `other` open the same GPUs, under the same indexes.
     pub fn reaches_same_gpus(&self, other: &Self) -> bool {
         self.only == other.only
     }
@@ -121,8 +124,8 @@ impl Nvml {
             .any(|killed| (killed.stuck_on.contains(gpu) || is_overdue(killed)) && means_the_same(killed))
     }
 
-    /// Waits for the workers that were just killed, and returns whether there was any. Each keeps its GPUs open
-    /// until it has closed them, which takes seconds without persistence mode.
+    /// Waits for recently killed workers to exit, and returns whether there were any. An exiting worker still
+    /// holds its GPUs, for seconds without persistence mode.
     pub(crate) fn wait_for_killed_workers(&self) -> bool {
         let is_any_dying = || self.reap().iter().any(|killed| killed.at.elapsed() < self.deadlines.query);
         let had_any = is_any_dying();
@@ -156,7 +159,8 @@ impl Nvml {
         Ok(command)
     }
 
-    /// Kills a worker, and gives it a moment to let go of the driver.
+    /// Kills a worker and waits briefly for its exit. A worker that has not exited by then is tracked in
+    /// `killed`.
     pub(super) fn kill(&self, mut worker: Child, stuck_on: Vec<GpuId>, pending_on: Vec<GpuId>) {
         let _ = worker.kill();
         let has_exited = || if is_running(&mut worker) { Err(()) } else { Ok(()) };
@@ -187,7 +191,8 @@ fn is_running(worker: &mut Child) -> bool {
 mod tests {
     use super::*;
 
-    /// No test can make a process ignore SIGKILL, so these were simply never killed.
+    /// Simulates two unkillable workers with processes that are never killed, since no test can make a
+    /// process ignore SIGKILL.
     fn with_two_stuck_on(gpus: &[GpuId], slow: Duration, check: impl FnOnce(&Nvml)) -> Nvml {
         let nvml = Nvml::new("/bin/true", Vec::new(), Deadlines { slow, query: slow });
         let workers = [(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap());

@@ -1,8 +1,9 @@
-//! File locks by which the workers of several processes keep out of each other's way.
+//! File locks that coordinate NVML workers across processes.
 //!
-//! Any other client that has a GPU open blocks a change of its MIG mode. So a worker locks one byte for each GPU
-//! that it opens, in one of two files: that of the workers which run to their end, or that of the watchers, which
-//! make way. A mode change locks its GPU's byte in both, and so waits for nothing that is about other GPUs.
+//! Any other client that has a GPU open blocks a change of its MIG mode. So a worker locks one byte for each
+//! GPU that it opens, in one of two files: `nvml` for workers that run to completion, and `watchers` for
+//! workers that a mode change can preempt. A mode change locks its GPU's byte in both files, so it never
+//! waits for work on other GPUs.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -18,9 +19,9 @@ use rustix::io::Errno;
 use super::ranges::{Bytes, Mode, RangeLocks};
 use crate::types::{NvmlError, PciAddress};
 
-/// How soon a watcher notices that it is in the way, where inotify does not tell it.
+/// How often a preemptible worker checks for a waiting mode change when it has no inotify watch.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// Most readings end within this time, so none makes way before.
+/// How long an [`Access::Yielding`] worker runs before it can be preempted. Most finish sooner.
 const READING_GRACE: Duration = Duration::from_secs(1);
 /// File locks have no timeout, so a busy lock is polled.
 const LOCK_RETRIES: ConstantBuilder =
@@ -30,32 +31,33 @@ const WORKERS_FILE: &str = "nvml";
 const PREEMPTIBLE_FILE: &str = "watchers";
 /// Locked by each worker that changes a GPU.
 const CHANGE: Bytes = Bytes::one(0);
-/// Locked by every worker, also by one that has no GPU open.
+/// Locked by every worker, even if it has no GPU open.
 const DRIVER: Bytes = Bytes::one(1);
 const FIRST_GPU: i64 = 2;
 const WHOLE_NODE: Bytes = Bytes::from(1);
 
-/// What a worker needs to have to itself.
+/// What a worker does, which decides the locks that it takes.
 #[derive(Clone, Copy)]
 pub(crate) enum Access<'a> {
-    /// Nothing.
+    /// Reads, and runs to completion.
     Reading,
-    /// Nothing. If it is slow, it makes way for a mode change.
+    /// Reads, and is preempted by a MIG mode change after [`READING_GRACE`].
     Yielding,
-    /// Nothing, and for good. It makes way for a mode change.
+    /// Reads indefinitely, and is preempted by a MIG mode change at once.
     Monitoring,
-    /// The same, beside an earlier watch. A mode change may be waiting for that one, so this does not wait.
+    /// Like `Monitoring`, while the previous monitor still runs. Never waits for a lock, because the mode
+    /// change that holds the lock may be waiting for the previous monitor.
     ReplacingMonitor,
-    /// One GPU, by its UUID.
+    /// Changes the GPU with this UUID. Readers may run at the same time.
     Changing(&'a str),
-    /// That GPU, with no other worker on it. It waits this long for that.
+    /// Changes this GPU's MIG mode. Waits up to this long for other workers to close the GPU.
     SwitchingMode(&'a str, Duration),
-    /// The same, with no other worker on the whole node.
+    /// Like `SwitchingMode`, but waits until the node has no other worker.
     SwitchingModeAlone(&'a str, Duration),
 }
 
 impl<'a> Access<'a> {
-    /// The UUID of the GPU that it changes.
+    /// The UUID of the GPU that the worker changes.
     pub(super) fn gpu(self) -> Option<&'a str> {
         match self {
             Self::Reading | Self::Yielding | Self::Monitoring | Self::ReplacingMonitor => None,
@@ -69,17 +71,19 @@ impl<'a> Access<'a> {
 pub(super) struct NvmlGuard {
     workers: Option<RangeLocks>,
     _preemptible_locks: Option<RangeLocks>,
-    /// A watcher leaves these bytes of the workers' file unlocked, and looks from then on whether a mode change has them.
+    /// For a preemptible worker: the bytes of the workers' file that a mode change would lock, and when to
+    /// start checking them.
     preemptible: Option<(Vec<Bytes>, Instant)>,
-    /// Readable when it is worth looking: a mode change has that lock, and has come to the watchers'.
+    /// Becomes readable when the `watchers` file is opened, as a mode change does after locking the workers'
+    /// file.
     inotify: Option<OwnedFd>,
-    /// The worker inherits this one. A change may go on in the kernel after the worker or its parent
-    /// was killed, and nobody must judge the GPU before that has ended.
+    /// The GPU's own lock, which the worker inherits. A change can continue in the kernel after the worker or
+    /// its parent is killed, and the next editor must wait for it to end.
     pub(super) gpu: Option<File>,
 }
 
 impl NvmlGuard {
-    /// `only` are the GPUs that the worker opens, unless it opens all.
+    /// Takes the locks for `access`. `only` lists the GPUs that the worker opens, and `None` means all.
     pub(super) fn wait(
         directory: &Path,
         access: Access<'_>,
@@ -91,7 +95,7 @@ impl NvmlGuard {
         let gpus = only.map_or(vec![WHOLE_NODE], |only| only.iter().copied().map(byte_of).collect());
         let all = [&gpus[..], &[DRIVER]].concat();
         let (workers, preemptible) = (directory.join(WORKERS_FILE), directory.join(PREEMPTIBLE_FILE));
-        // As long as a mode change's start and its call may take.
+        // A mode change may take `limit` to start NVML, and `limit` again for its call.
         let limit = if let Access::ReplacingMonitor = access { Duration::ZERO } else { 2 * limit };
         let mut guard = Self { gpu, ..Self::default() };
         match access {
@@ -102,7 +106,8 @@ impl NvmlGuard {
             }
             Access::SwitchingMode(_, timeout) | Access::SwitchingModeAlone(_, timeout) => {
                 let own = if let Access::SwitchingMode(..) = access { gpus } else { vec![WHOLE_NODE] };
-                // In this order, so that the GPU stays watched while the change waits for other workers.
+                // Lock the workers' file first, so that the GPU stays monitored while the change waits for
+                // other workers.
                 let first = [(Mode::Shared, &[CHANGE, DRIVER][..]), (Mode::Exclusive, &own)];
                 guard.workers = Some(lock(&workers, &first, timeout)?);
                 guard._preemptible_locks = Some(lock(&preemptible, &[(Mode::Exclusive, &own)], timeout)?);
@@ -110,7 +115,7 @@ impl NvmlGuard {
             Access::Yielding | Access::Monitoring | Access::ReplacingMonitor => {
                 let workers = guard.workers.insert(lock(&workers, &[(Mode::Shared, &all)], limit)?);
                 guard._preemptible_locks = Some(lock(&preemptible, &[(Mode::Shared, &all)], limit)?);
-                // A reading is too short to be worth an inotify instance.
+                // A short read polls instead, because inotify instances are scarce.
                 let grace = if let Access::Yielding = access { READING_GRACE } else { Duration::ZERO };
                 guard.inotify = grace.is_zero().then(|| on_opening_of(&preemptible).ok()).flatten();
                 workers.release().map_err(|cause| NvmlError::Worker(cause.to_string()))?;
@@ -120,7 +125,8 @@ impl NvmlGuard {
         Ok(guard)
     }
 
-    /// Sleeps until the worker has written. It is `ResourceBusy` if a mode change is waiting for the worker's end.
+    /// Blocks until the worker has written. Fails with `ResourceBusy` if a mode change is waiting for this
+    /// worker to end.
     pub(super) fn await_answer(&self, worker: BorrowedFd<'_>, deadline: Instant) -> io::Result<()> {
         let must_poll = self.preemptible.is_some() && self.inotify.is_none();
         loop {
@@ -142,17 +148,17 @@ impl NvmlGuard {
         }
     }
 
-    /// Lets a watcher that is about to make way collect its last answers.
+    /// Lets a preempted monitor collect its last answers.
     pub(super) fn disable_preemption(&mut self) {
         self.preemptible = None;
     }
 
-    /// Whether another worker is changing a GPU. The driver may answer nobody else meanwhile.
+    /// Whether another worker is changing a GPU. The driver may block all other calls meanwhile.
     pub(super) fn is_any_gpu_changing(&self) -> bool {
         self.workers.as_ref().is_some_and(|file| file.would_wait(Mode::Exclusive, CHANGE))
     }
 
-    /// Whether a mode change has this GPU, or is waiting for its watchers.
+    /// Whether a mode change is running on this GPU, or is waiting for preempted workers to end.
     pub(super) fn is_mode_changing(&self, gpu: PciAddress) -> bool {
         self.workers.as_ref().is_some_and(|file| file.would_wait(Mode::Shared, byte_of(gpu)))
     }
@@ -174,7 +180,7 @@ fn on_opening_of(path: &Path) -> io::Result<OwnedFd> {
     Ok(events)
 }
 
-/// Takes all of the ranges at once, and holds none while it waits.
+/// Takes all of the ranges at once, and holds none while waiting.
 fn lock(path: &Path, wanted: &[(Mode, &[Bytes])], limit: Duration) -> Result<RangeLocks, NvmlError> {
     let file = RangeLocks::open(path).map_err(|cause| failed(path, cause))?;
     wait_for_lock(path, limit, || file.try_all(wanted)).map(|()| file)

@@ -1,4 +1,5 @@
-//! What passes between a program and its NVML worker, as lines of JSON. Both are the same binary.
+//! The messages between a program and its NVML worker, as lines of JSON. Both ends are the same binary, so
+//! the format needs no version.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,8 +17,8 @@ pub(crate) struct Numbered<T> {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Loads and initialises the library. Answered by [`SystemFacts`].
-    /// With `only`, it opens no GPU but those at these addresses, and an index is a place in that list.
+    /// Loads and initialises the library. Answered by [`SystemFacts`]. With `only`, the worker opens just the
+    /// GPUs at these addresses, and an index is a position in that list.
     Start { library: PathBuf, only: Option<Vec<String>> },
     /// Runs these one after the other, on one thread. Answered by a list of their results.
     Batch(Vec<Request>),
@@ -41,18 +42,20 @@ pub(crate) enum Request {
     SetMode { gpu: String, enabled: bool },
     /// Answered by `()`.
     Change { gpu: String, change: MigChange },
-    /// Asks the firmware something trivial. Answered by a [`RecoveryAction`](crate::RecoveryAction), if the driver has one.
+    /// Checks that the GPU's firmware responds. Answered by an optional
+    /// [`RecoveryAction`](crate::RecoveryAction).
     Probe { index: u32 },
     /// Has the worker collect this GPU's XIDs. Answered by `()`.
     Subscribe { index: u32 },
-    /// Answered by a list of [`XidFacts`], as soon as any event has come, after `wait`, or when the next is asked.
+    /// Answered by a list of [`XidFacts`] when an event arrives, when `wait` ends, or when the next `Xids`
+    /// request comes.
     Xids { wait: Duration },
     /// Answered by a GPU instance's [`Placement`].
     Locate { index: u32, instance_id: u32 },
 }
 
 impl Request {
-    /// The GPU that it is about.
+    /// The GPU that the request is about.
     pub(crate) fn gpu(&self) -> Option<GpuId> {
         match self {
             Self::Start { .. } | Self::Batch(_) | Self::Xids { .. } => None,
@@ -89,7 +92,7 @@ pub(crate) enum MigChange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ModeChange {
     Made,
-    /// Even a newer card may, as when it is passed through to a virtual machine.
+    /// Even Hopper and later GPUs can need a reset, for example when passed through to a virtual machine.
     NeedsReset,
     /// Another client has the GPU open.
     InUse,
@@ -103,7 +106,7 @@ pub(crate) struct SystemFacts {
     pub(crate) failed_queries: Vec<String>,
 }
 
-/// `None` is a query that the card does not support, or one that is in `failed_queries`.
+/// A field is `None` if the GPU does not support its query, or if the query is in `failed_queries`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct GpuFacts {
     pub(crate) uuid: Option<String>,

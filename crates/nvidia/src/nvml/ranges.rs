@@ -1,4 +1,5 @@
-//! Locks on byte ranges of an empty file. They belong to the open file, so they order threads as well as processes.
+//! Locks on byte ranges of an empty file. They are open file description locks, so they exclude threads as
+//! well as processes.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -17,7 +18,7 @@ pub(super) enum Mode {
 #[derive(Clone, Copy)]
 pub(super) struct Bytes {
     start: i64,
-    /// 0 has no end.
+    /// 0 means that the range has no end.
     length: i64,
 }
 
@@ -45,7 +46,7 @@ impl RangeLocks {
         File::options().create(true).read(true).append(true).open(path).map(Self)
     }
 
-    /// Gets all of them, or none.
+    /// Takes all of the locks, or none.
     pub(super) fn try_all(&self, wanted: &[(Mode, &[Bytes])]) -> Result<(), TryLockError> {
         let mut each =
             wanted.iter().flat_map(|(mode, all)| all.iter().map(|bytes| bytes.request(*mode as i16)));
@@ -58,7 +59,7 @@ impl RangeLocks {
         }
     }
 
-    /// Whether someone else's lock is in the way of this one.
+    /// Whether another holder's lock conflicts with this lock.
     pub(super) fn would_wait(&self, mode: Mode, bytes: Bytes) -> bool {
         let mut request = bytes.request(mode as i16);
         fcntl(&self.0, FcntlArg::F_OFD_GETLK(&mut request)).is_err() || request.l_type != UNLOCKED
@@ -71,7 +72,7 @@ impl RangeLocks {
 
 impl Drop for RangeLocks {
     fn drop(&mut self) {
-        // Closing would not do: a child that is being started has a copy of the descriptor.
+        // Closing the file is not enough, because a child that is being spawned has a copy of the descriptor.
         let _ = self.release();
     }
 }

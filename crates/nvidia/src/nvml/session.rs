@@ -1,4 +1,4 @@
-//! One worker, from its start to its death.
+//! The connection to one worker: requests, answers and deadlines.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -17,16 +17,16 @@ use super::protocol::{GpuId, Numbered, Request, SystemFacts};
 use crate::types::{NvmlError, PciAddress};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
-/// How long half an answer can keep the deadline from being checked.
+/// How long a partly written answer can delay the deadline check.
 const READ_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// How soon the end of a change, which has excused a late answer, is noticed.
+/// How often an extended deadline is checked again. See [`Session::is_overdue`].
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// What the worker said, and when.
+/// The worker's answer, and when it arrived.
 type Answer = (Result<Value, String>, Instant);
 
-/// A question that has been sent. [`Session::take`] gives its answer.
+/// A request that has been sent. [`Session::take`] returns its answer.
 pub(crate) struct PendingRequest {
     id: u64,
     request: Request,
@@ -41,9 +41,9 @@ pub(crate) struct Session {
     /// What has arrived of the next answer.
     partial: Vec<u8>,
     next_id: u64,
-    /// The questions that someone still has a ticket for, each with its answer.
+    /// The requests that a caller still waits for, each with its answer once that has arrived.
     open: BTreeMap<u64, Option<Answer>>,
-    /// The GPU of each question that has had no answer, also of those that were given up.
+    /// The GPU of each unanswered request, including abandoned requests.
     unanswered: BTreeMap<u64, GpuId>,
     /// When a change to a GPU was last seen to be under way.
     change_seen_at: Option<Instant>,
@@ -92,12 +92,12 @@ impl Session {
         self.nvml.deadlines
     }
 
-    /// Whether a mode change has cost it an answer.
+    /// Whether a MIG mode change has interrupted a request.
     pub(crate) fn was_preempted(&self) -> bool {
         self.was_preempted
     }
 
-    /// Lets a watch that is about to make way collect its last answers.
+    /// Lets a preempted monitor collect its last answers.
     pub(crate) fn disable_preemption(&mut self) {
         self.guard.disable_preemption();
     }
@@ -107,7 +107,7 @@ impl Session {
         self.guard.is_mode_changing(gpu)
     }
 
-    /// Runs queries side by side, and returns their answers in the same order.
+    /// Runs queries concurrently, and returns their answers in the same order.
     pub(crate) fn query_all<T: DeserializeOwned>(
         &mut self,
         requests: Vec<Request>,
@@ -115,7 +115,8 @@ impl Session {
         self.ask_all(requests, self.nvml.deadlines.query)
     }
 
-    /// Runs queries one after the other, which costs far less. But a hang is then nobody's, and leaves no answer.
+    /// Runs queries in sequence on one thread, which is far cheaper than [`Self::query_all`]. Returns `None`
+    /// after a hang, which can't be attributed to one GPU.
     pub(crate) fn ask_batch<T: DeserializeOwned>(
         &mut self,
         requests: Vec<Request>,
@@ -128,7 +129,7 @@ impl Session {
         Some(answers.into_iter().map(|answer| answer.map_err(NvmlError::Refused)).collect())
     }
 
-    /// `None` if the answer takes longer than this, which is then held against nobody.
+    /// Returns `None` after `limit`, without marking the GPU as stuck.
     pub(crate) fn try_ask<T: DeserializeOwned>(
         &mut self,
         request: Request,
@@ -156,7 +157,7 @@ impl Session {
         self.ask_all(vec![request], limit).remove(0)
     }
 
-    /// A GPU that has a call stuck already is not asked, so that threads and workers don't pile up on it.
+    /// Skips each GPU that already has a stuck call, so that threads and workers don't pile up on it.
     fn ask_all<T: DeserializeOwned>(
         &mut self,
         requests: Vec<Request>,
@@ -166,11 +167,11 @@ impl Session {
         let stuck = Vec::from_iter(requests.iter().map(is_stuck));
         let asked =
             requests.into_iter().zip(&stuck).filter(|(_, is_stuck)| !**is_stuck).map(|(request, _)| request);
-        let all_sent = match self.send(asked.collect()) {
-            Ok(all_sent) => all_sent,
+        let in_flight = match self.send(asked.collect()) {
+            Ok(in_flight) => in_flight,
             Err(error) => return stuck.iter().map(|_| Err(error.clone())).collect(),
         };
-        let all = Vec::from_iter(&all_sent);
+        let all = Vec::from_iter(&in_flight);
         let mut outcome = self.wait(&all, limit);
         while outcome.is_ok()
             && all.iter().any(|sent| !self.is_answered(sent))
@@ -179,7 +180,7 @@ impl Session {
             outcome = self.wait(&all, POLL_INTERVAL);
         }
         let unanswered = outcome.err().unwrap_or(NvmlError::Hung(limit));
-        let mut answers = all_sent.iter().map(|sent| {
+        let mut answers = in_flight.iter().map(|sent| {
             self.take(sent).unwrap_or_else(|| {
                 self.open.remove(&sent.id);
                 Err(self.give_up(sent, unanswered.clone()))
@@ -191,9 +192,9 @@ impl Session {
         stuck.iter().map(answer).collect()
     }
 
-    /// Asks, and waits for nothing.
+    /// Sends requests without waiting for their answers.
     pub(crate) fn send(&mut self, requests: Vec<Request>) -> Result<Vec<PendingRequest>, NvmlError> {
-        let (mut all_sent, mut lines) = (Vec::new(), String::new());
+        let (mut in_flight, mut lines) = (Vec::new(), String::new());
         for request in requests {
             let id = self.next_id;
             self.next_id += 1;
@@ -201,18 +202,18 @@ impl Session {
                 &(serde_json::to_string(&Numbered { id, body: &request }).map_err(worker_failed)? + "\n");
             self.open.insert(id, None);
             self.unanswered.extend(request.gpu().map(|gpu| (id, gpu)));
-            all_sent.push(PendingRequest { id, request, asked_at: Instant::now() });
+            in_flight.push(PendingRequest { id, request, asked_at: Instant::now() });
         }
-        self.socket.get_mut().write_all(lines.as_bytes()).map_err(worker_failed).map(|()| all_sent)
+        self.socket.get_mut().write_all(lines.as_bytes()).map_err(worker_failed).map(|()| in_flight)
     }
 
-    /// Returns when all are answered, or when none has been for `limit`. NVML wakes GPUs one after the other,
-    /// so the last of many may take far longer than any one does.
-    pub(crate) fn wait(&mut self, all_sent: &[&PendingRequest], limit: Duration) -> Result<(), NvmlError> {
+    /// Returns when all requests are answered, or when `limit` passes without an answer. Each answer restarts
+    /// the limit, because NVML wakes GPUs one at a time.
+    pub(crate) fn wait(&mut self, in_flight: &[&PendingRequest], limit: Duration) -> Result<(), NvmlError> {
         let mut deadline = Instant::now() + limit;
-        while all_sent.iter().any(|sent| !self.is_answered(sent)) {
+        while in_flight.iter().any(|sent| !self.is_answered(sent)) {
             match self.receive(deadline) {
-                Ok(id) if all_sent.iter().any(|sent| sent.id == id) => deadline = Instant::now() + limit,
+                Ok(id) if in_flight.iter().any(|sent| sent.id == id) => deadline = Instant::now() + limit,
                 Ok(_) => {}
                 Err(error) if is_timeout(&error) => break,
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => {
@@ -225,7 +226,7 @@ impl Session {
         Ok(())
     }
 
-    /// The answer, if it has come. It is given once.
+    /// Removes and returns the answer, if it has arrived.
     pub(crate) fn take<T: DeserializeOwned>(
         &mut self,
         sent: &PendingRequest,
@@ -239,8 +240,8 @@ impl Session {
         Some(answer.and_then(|value| serde_json::from_value(value).map_err(worker_failed)))
     }
 
-    /// Whether a question has had its time. While a GPU is changed the driver may answer nobody, so the time
-    /// counts from the end of that, within the longer deadline.
+    /// Whether a request has missed its deadline. The driver may block all calls while a GPU is changed, so
+    /// `limit` counts from the end of the change, up to the `slow` deadline.
     pub(crate) fn is_overdue(&mut self, sent: &PendingRequest, limit: Duration) -> bool {
         if self.guard.is_any_gpu_changing() {
             self.change_seen_at = Some(Instant::now());
@@ -251,7 +252,7 @@ impl Session {
                 || self.change_seen_at.is_none_or(|at| at.elapsed() >= limit))
     }
 
-    /// Notes that a question has got no answer, for this reason.
+    /// Records that a request got no answer. A timeout marks its GPU as stuck.
     pub(crate) fn give_up(&mut self, sent: &PendingRequest, cause: NvmlError) -> NvmlError {
         let gpu = sent.request.gpu().filter(|gpu| !self.timed_out.contains(gpu));
         self.timed_out.extend(gpu.filter(|_| matches!(cause, NvmlError::Hung(_))));
@@ -281,7 +282,7 @@ impl Session {
                 return Err(io::Error::other("it ended without an answer"));
             }
             let Numbered { id, body } = serde_json::from_slice(&std::mem::take(&mut self.partial))?;
-            // Any other is a late answer to a question that was given up.
+            // An ID that is not in `open` is a late answer to an abandoned request.
             self.open.entry(id).and_modify(|answer| *answer = Some((body, Instant::now())));
             self.unanswered.remove(&id);
             return Ok(id);

@@ -14,20 +14,20 @@ use crate::types::NvmlError;
 
 const MAX_OUTPUT_BYTES: u64 = 16 << 10;
 
-/// How a run ended.
+/// The exit status and output of one run.
 pub(crate) struct Output {
     pub(crate) status: ExitStatus,
     /// Both streams, since `nvidia-smi` prints most errors to standard output.
     pub(crate) text: String,
 }
 
-/// Runs a library volume's `nvidia-smi` in the turn of the GPU with this UUID.
+/// Runs a library volume's `nvidia-smi` while holding the lock of the GPU with this UUID.
 pub(crate) fn run(nvml: &Nvml, volume: &Path, gpu: &str, arguments: &[&str]) -> Result<Output, NvmlError> {
     let (gpu_id, limit) = (GpuId::Uuid(gpu.into()), nvml.deadlines.slow);
     if nvml.is_stuck_on(&gpu_id) {
         return Err(NvmlError::Hung(limit));
     }
-    // It opens every GPU, whichever it is asked about.
+    // `nvidia-smi` opens every GPU, even when asked about one.
     let mut guard = nvml.for_all_gpus().lock(Access::Changing(gpu))?;
     let program = volume.join("bin/nvidia-smi");
     let failed = |cause| NvmlError::Worker(format!("cannot run {}: {cause}", program.display()));

@@ -1,4 +1,4 @@
-//! What NVML was asked, what it answered and how long that took, for a bug report.
+//! A record of NVML requests, answers and durations, for a bug report.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::types::NvmlError;
 #[derive(Clone, Debug, Default)]
 pub struct Transcript(Arc<Mutex<Vec<Exchange>>>);
 
-/// One question of a discovery, which is one or several NVML calls.
+/// One request of a discovery, which makes one or several NVML calls.
 #[derive(Clone, Debug, Serialize)]
 pub struct Exchange {
     question: &'static str,
@@ -34,7 +34,7 @@ enum Outcome {
 }
 
 impl Transcript {
-    /// In the order of the questions.
+    /// The exchanges, in the order of the requests.
     pub fn exchanges(&self) -> Vec<Exchange> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

@@ -9,11 +9,11 @@ pub struct DeviceNumber {
     pub minor: u32,
 }
 
-/// What a capability file says of the node that grants it, `/dev/nvidia-caps/nvidia-cap<minor>`.
+/// The device node that grants a MIG capability, `/dev/nvidia-caps/nvidia-cap<minor>`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capability {
     /// The node's minor.
     pub minor: u32,
-    /// Its permission bits.
+    /// The node's permission bits.
     pub mode: u32,
 }

@@ -2,22 +2,23 @@
 
 use std::time::Duration;
 
-/// Of those that are stuck on no GPU in particular. More would only pile up.
+/// How many unkillable workers, stuck on no particular GPU, stop new workers from starting. More would only
+/// pile up.
 pub(crate) const MAX_STUCK_WORKERS: usize = 2;
 
 /// Why NVML gave no answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NvmlError {
-    /// The library refused.
+    /// NVML returned an error.
     #[error("{0}")]
     Refused(String),
-    /// The call is still running.
+    /// The call did not return before its deadline.
     #[error("no answer within {0:?}")]
     Hung(Duration),
-    /// Another worker would not make way.
+    /// Another worker held a needed lock for too long.
     #[error("other NVML work on this node did not end within {0:?}")]
     Busy(Duration),
-    /// A watch has ended, since it would block a MIG mode change.
+    /// The worker was preempted, because its open handles would block a MIG mode change.
     #[error("the NVML worker was stopped for a MIG mode change")]
     MadeWay,
     /// The worker crashed, or could not be started.

@@ -7,17 +7,17 @@ use super::error::NvmlError;
 use super::mig::{Mig, Partition};
 use super::pci::PciAddress;
 
-/// The minors above this belong to the control nodes.
+/// The highest device minor of a GPU. Higher minors belong to the control nodes.
 pub(crate) const MAX_MINOR: u32 = 253;
 
-/// One physical GPU. A field is `None` where the card does not tell.
+/// One physical GPU. A field is `None` if NVML or sysfs does not report it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gpu {
     /// `GPU-`, then letters, digits and dashes.
     pub uuid: String,
     /// The `N` of `/dev/nvidiaN`.
     pub minor: u32,
-    /// NVML's number for it, which need not be the minor.
+    /// NVML's index for the GPU, which may differ from the minor.
     pub index: u32,
     /// Such as `NVIDIA H100 80GB HBM3`.
     pub product_name: Option<String>,
@@ -25,31 +25,32 @@ pub struct Gpu {
     pub brand: Option<&'static str>,
     /// Such as `Hopper`.
     pub architecture: Option<&'static str>,
-    /// Major and minor.
+    /// The CUDA compute capability: major and minor.
     pub compute_capability: Option<(i32, i32)>,
-    /// All of its memory.
+    /// The GPU's total memory.
     pub memory_bytes: Option<u64>,
-    /// How it reaches system memory: `None`, `HMM` or `ATS`.
+    /// How the GPU addresses system memory: `None`, `HMM` or `ATS`.
     pub addressing_mode: Option<&'static str>,
-    /// Whether bad rows of its memory are still in use. `None` if the card could tell, but did not.
+    /// The state of row remapping. `None` if the query failed.
     pub remap: Option<Remap>,
-    /// Whether it registers with a fabric manager, as on NVSwitch systems from Hopper on.
+    /// Whether the GPU registers with a fabric manager, as on NVSwitch systems from Hopper on.
     pub has_fabric: bool,
-    /// Why its NVLink fabric keeps CUDA from starting on it.
+    /// Set if the GPU has not registered with its NVLink fabric, so that CUDA can't start on it.
     pub unregistered: Option<Unregistered>,
-    /// How it can be partitioned, and how it is.
+    /// The MIG mode, profiles and instances.
     pub mig: Mig,
-    /// Those of its compute instances that a container can be given.
+    /// The MIG devices that a container can be given.
     pub partitions: Vec<Partition>,
-    /// Its place on the bus.
+    /// The GPU's PCI address.
     pub pci_address: Option<PciAddress>,
-    /// Its root complex, such as `pci0000:00`.
+    /// The PCIe root complex, such as `pci0000:00`.
     pub pcie_root: Option<String>,
-    /// Its NUMA node.
+    /// The NUMA node that the GPU is attached to.
     pub numa_node: Option<u32>,
-    /// Equal for GPUs of this node of which any two are joined by NVLink. `None` without a peer, as in MIG mode.
+    /// Names a set of this node's GPUs in which NVLink joins every pair. `None` without a peer, as in MIG
+    /// mode.
     pub nvlink_group: Option<String>,
-    /// Its nodes in `/dev/dri`.
+    /// The GPU's nodes in `/dev/dri`.
     pub drm_nodes: Vec<(String, DeviceNumber)>,
 }
 
@@ -58,24 +59,24 @@ pub struct Gpu {
 pub enum Remap {
     /// No bad row is in use, or the card does not remap rows.
     Settled,
-    /// NVML does not say while the GPU is partitioned.
+    /// Unknown, because NVML does not report row remapping in MIG mode.
     Untold,
-    /// Its next reset replaces one.
+    /// The GPU's next reset replaces a bad row.
     Pending,
-    /// One could not be replaced.
+    /// A bad row could not be replaced.
     Failed,
 }
 
-/// Why CUDA can't start on a GPU of an NVSwitch system, although NVML shows it well.
+/// Why CUDA can't start on a GPU of an NVSwitch system that otherwise looks healthy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unregistered {
-    /// The fabric manager has not got to it.
+    /// The fabric manager has not registered the GPU yet.
     #[error("it has not yet registered with the NVLink fabric")]
     Starting,
-    /// The fabric manager has turned it down, with this NVML error.
+    /// Registration failed with this NVML error code.
     #[error("it failed to register with the NVLink fabric, with NVML error {0}")]
     Failed(u32),
-    /// NVML does not say.
+    /// The query for the registration state failed.
     #[error("it does not tell whether it has registered with the NVLink fabric ({0})")]
     Unknown(NvmlError),
 }

@@ -13,7 +13,7 @@ pub struct PciAddress {
 }
 
 impl PciAddress {
-    /// Another for each address, and never negative.
+    /// A unique, non-negative number for the address, used as an offset in lock files.
     pub(crate) fn to_number(self) -> i64 {
         i64::from(self.domain) << 16 | i64::from(self.bus << 8 | self.device << 3 | self.function)
     }

@@ -1,21 +1,21 @@
-//! What the driver says must be done about a GPU.
+//! The recovery action that the driver requests for a GPU.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// NVML's field 230, from driver 565.
+/// The value of `NVML_FI_DEV_GET_GPU_RECOVERY_ACTION`, which drivers report from version 565 on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecoveryAction(pub(crate) u32);
 
 impl RecoveryAction {
     /// Nothing must be done.
     pub const NONE: Self = Self(0);
-    /// The driver has the field, and failed to read it.
+    /// The driver supports the field, but reading it failed.
     pub const UNTOLD: Self = Self(u32::MAX);
     const RECOVER_IMEX_DOMAIN: Self = Self(5);
 
-    /// Whether the GPU itself is unfit for new work until that is done.
+    /// Whether the GPU is unfit for new work until the action is taken.
     pub fn is_a_fault(self) -> bool {
         ![Self::NONE, Self::UNTOLD, Self::RECOVER_IMEX_DOMAIN].contains(&self)
     }

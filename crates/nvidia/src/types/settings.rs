@@ -5,23 +5,23 @@ use serde::{Deserialize, Serialize};
 /// How many processes may have a context on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ComputeMode {
-    /// Any number.
+    /// Any number of processes.
     Default,
-    /// None.
+    /// No process.
     Prohibited,
-    /// One, such as an MPS server.
+    /// One process, such as an MPS server.
     ExclusiveProcess,
 }
 
-/// How long a context runs before the next has its turn. The numbers are `nvidia-smi`'s.
+/// How long a context runs before the GPU switches to the next. The numbers are `nvidia-smi`'s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TimeSlice {
     /// The driver's choice.
     Default = 0,
-    /// For latency.
+    /// Favours latency.
     Short = 1,
-    /// In between.
+    /// Between `Short` and `Long`.
     Medium = 2,
-    /// For throughput.
+    /// Favours throughput.
     Long = 3,
 }

@@ -5,43 +5,43 @@ use serde::{Deserialize, Serialize};
 /// A device's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {
-    /// Without what the driver reserves.
+    /// Memory in use, not counting what the driver reserves.
     pub used_bytes: u64,
-    /// All of it.
+    /// Total memory.
     pub total_bytes: u64,
 }
 
-/// Parts of the driver's last sample period, which is at most a second.
+/// Utilization during the driver's last sample period, which is at most a second.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Utilization {
-    /// In which a kernel ran.
+    /// The share of time in which a kernel ran.
     pub compute_percent: u32,
-    /// In which memory was read or written.
+    /// The share of time in which memory was read or written.
     pub memory_percent: u32,
 }
 
 /// One MIG device's load.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionUsage {
-    /// The device.
+    /// The MIG device's UUID.
     pub uuid: String,
-    /// Its GPU instance.
+    /// The GPU instance ID.
     pub instance_id: u32,
-    /// Its compute instance.
+    /// The compute instance ID.
     pub compute_id: u32,
-    /// Its GPU instance's, which all compute instances there share.
+    /// The GPU instance's memory, which all of its compute instances share.
     pub memory: Option<Memory>,
 }
 
 /// One process on one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessUsage {
-    /// As the driver reports it. Only a caller in the host's PID namespace can rely on it.
+    /// The PID that the driver reports. It is reliable only for a caller in the host's PID namespace.
     pub pid: u32,
-    /// The device memory that it holds.
+    /// The device memory that the process holds.
     pub used_bytes: Option<u64>,
-    /// Its GPU instance, in MIG mode.
+    /// The GPU instance ID, in MIG mode.
     pub instance_id: Option<u32>,
-    /// Its compute instance, in MIG mode.
+    /// The compute instance ID, in MIG mode.
     pub compute_id: Option<u32>,
 }

@@ -2,12 +2,12 @@
 
 use nvml_wrapper::error::NvmlError;
 
-/// Names the call that failed.
+/// Adds the NVML function's name to an error.
 pub(super) fn named<T>(call: &str, answer: Result<T, NvmlError>) -> Result<T, String> {
     answer.map_err(|error| describe(call, &error))
 }
 
-/// nvml-wrapper knows none of the later codes.
+/// The message for a failed call. Spells out the newer error codes, which nvml-wrapper does not know.
 pub(super) fn describe(call: &str, error: &NvmlError) -> String {
     let NvmlError::UnexpectedVariant(code) = error else { return format!("{call}: {error}") };
     let meaning = match code {

@@ -7,7 +7,7 @@ use super::errors::if_supported;
 use super::raw;
 use crate::nvml::protocol::LinkFacts;
 
-/// Where the GPU's links lead. This opens none of the devices there.
+/// Where the GPU's links lead. The devices at the far ends are not opened.
 pub(super) fn links(gpu: &Device<'_>) -> Result<LinkFacts, String> {
     let mut facts = LinkFacts::default();
     for number in 0..NVML_NVLINK_MAX_LINKS {
@@ -16,7 +16,7 @@ pub(super) fn links(gpu: &Device<'_>) -> Result<LinkFacts, String> {
             continue;
         }
         facts.any_active = true;
-        // The rest only names the group, so it may fail.
+        // The remaining queries only choose the group's name, so their failures are ignored.
         if raw::leads_to_switch(gpu, number).unwrap_or(false) {
             return Ok(LinkFacts { switched: true, ..facts });
         }

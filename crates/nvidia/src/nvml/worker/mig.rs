@@ -13,10 +13,11 @@ use super::raw_mig::{self, Instance};
 use crate::nvml::protocol::{MigChange, ModeChange};
 use crate::types::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
 
-/// More than NVML has of either kind of profile. An index that it doesn't know is an invalid argument.
+/// Covers every GPU instance and compute instance profile. NVML rejects an unknown index as an invalid
+/// argument.
 const PROFILE_INDEXES: std::ops::Range<u32> = 0..32;
 
-/// Only the mode. That is not optional: a partitioned GPU must never be offered whole.
+/// The MIG mode alone. A failure is an error, because a partitioned GPU must never be published whole.
 pub(super) fn mode(gpu: &Device<'_>, compute_capability: Option<(i32, i32)>) -> Result<Mig, String> {
     match gpu.mig_mode() {
         Ok(mode) => Ok(Mig {
@@ -70,13 +71,15 @@ pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Ve
     Ok(profiles)
 }
 
-/// An instance that is destroyed meanwhile spoils its handle, which must not cost the GPU its others.
+/// Retries, because an instance that is destroyed during the listing invalidates its handle and fails the
+/// whole list.
 pub(super) fn instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
     let retries = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(5);
     (|| list_instances(gpu, profiles)).retry(retries).sleep(std::thread::sleep).call()
 }
 
-/// Through the profiles, since the list of MIG devices lacks an instance with no compute instance.
+/// Lists instances by profile, because the list of MIG devices omits a GPU instance that has no compute
+/// instance.
 fn list_instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
     let mut instances = Vec::new();
     for profile in profiles {
@@ -137,7 +140,7 @@ pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<ModeChange, St
     if now.enabled == enabled {
         return Ok(ModeChange::Made);
     }
-    // A refused change stays pending, and would take effect unasked at the next reset.
+    // Undo a refused change, which would otherwise stay pending and take effect at the next reset.
     if now.pending == enabled {
         let _ = raw_mig::set_mode(gpu, now.enabled);
     }
@@ -155,7 +158,7 @@ fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), S
         .into_iter()
         .find(is_it)
         .ok_or("nvmlGpuInstanceGetInfo: the new GPU instance was not found")?;
-    // Of equal ones the first, which is the plain profile: `7_SLICE_NVL` comes later.
+    // On a tie take the first profile, which is the plain one: `7_SLICE_NVL` comes later.
     let largest = compute_profiles(&instance)?
         .into_iter()
         .min_by_key(|info| Reverse((info.sliceCount, info.multiprocessorCount)));

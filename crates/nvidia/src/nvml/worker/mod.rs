@@ -1,4 +1,4 @@
-//! The child process, which has NVML loaded.
+//! The child process, which has NVML loaded. Every NVML call is in a module below this one.
 
 mod compute_mode;
 mod errors;
@@ -34,7 +34,7 @@ static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();
 pub fn serve_worker() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let answers = Arc::new(Mutex::new(socket.try_clone()?));
-    // One thread waits for the next request, so that a watch at rest starts none.
+    // One idle thread is kept for the next request, so that routine health probes start no threads.
     let (to_the_idle, idle) = mpsc::sync_channel(0);
     let idle = Arc::new(Mutex::new(idle));
     for line in BufReader::new(socket).lines() {

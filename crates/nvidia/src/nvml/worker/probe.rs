@@ -1,4 +1,4 @@
-//! Whether a GPU's firmware answers, and what the driver says that the GPU needs.
+//! The health probe: checks that a GPU's firmware responds, and reads the GPU's recovery action.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -16,15 +16,16 @@ type Answer = Result<Option<RecoveryAction>, String>;
 type Latest = Arc<Mutex<Option<(Instant, Answer)>>>;
 type Call = fn(&Device<'_>) -> Result<(), NvmlError>;
 
-/// The first that a card supports is its probe. The first two need the firmware, and the last only the kernel module.
+/// The probe is the first of these calls that the GPU supports. The first two reach the firmware, and the
+/// last only the kernel module.
 const CALLS: [(&str, Call); 3] = [
     ("nvmlDeviceGetEccMode", |gpu| gpu.is_ecc_enabled().map(drop)),
     ("nvmlDeviceGetPcieReplayCounter", |gpu| gpu.pcie_replay_counter().map(drop)),
     ("nvmlDeviceGetMemoryInfo", |gpu| raw::total_memory(gpu).map(drop)),
 ];
 
-/// A call that times out logs XID 119, and three of those mark a GPU for reset. So a request that comes
-/// during a probe gets that probe's answer.
+/// A request that arrives during a probe shares that probe's answer. Each firmware call that times out logs
+/// XID 119, and three of those mark the GPU for reset.
 pub(super) fn probe(gpu: &Device<'_>, index: u32) -> Answer {
     static GPUS: Mutex<BTreeMap<u32, Latest>> = Mutex::new(BTreeMap::new());
     let asked_at = Instant::now();
@@ -50,7 +51,7 @@ fn ask(gpu: &Device<'_>) -> Answer {
         Err(error) if is_unavailable(&error) || lacks_the_field(gpu) => None,
         Err(_) => Some(RecoveryAction::UNTOLD),
     };
-    // Its firmware may be dead, and the answer is known already.
+    // The GPU is already known to be faulty, so skip the call to its firmware, which may hang.
     if action.is_some_and(RecoveryAction::is_a_fault) {
         return Ok(action);
     }
@@ -61,7 +62,7 @@ fn ask(gpu: &Device<'_>) -> Answer {
     }
 }
 
-/// An earlier driver may give any error for a field that it does not know.
+/// Whether the driver predates the recovery action field. Such a driver may return any error for the field.
 fn lacks_the_field(gpu: &Device<'_>) -> bool {
     let branch =
         gpu.nvml().sys_driver_version().ok().and_then(|version| version.split('.').next()?.parse().ok());

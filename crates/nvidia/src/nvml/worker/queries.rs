@@ -1,4 +1,4 @@
-//! The NVML calls.
+//! Loads NVML, finds GPUs, and runs the queries that describe them.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ use crate::types::Remap;
 /// The loaded library.
 pub(super) struct Library {
     pub(super) nvml: Nvml,
-    /// The addresses of the GPUs that may be opened, unless all may.
+    /// The addresses of the GPUs that may be opened. `None` means all.
     only: Option<Vec<String>>,
 }
 
@@ -68,7 +68,7 @@ impl Library {
                 }
                 gpu => Ok(gpu),
             },
-            // NVML's own search would open every GPU on its way.
+            // NVML's lookup by UUID would open other GPUs while searching, including excluded GPUs.
             (GpuId::Uuid(uuid), Some(only)) => (only.iter().flat_map(at))
                 .find(|gpu| gpu.uuid().is_ok_and(|found| found == uuid))
                 .ok_or(format!("{uuid} is excluded, or does not answer")),
@@ -91,7 +91,7 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         mig.profiles = mig::profiles(gpu, memory_bytes)?;
         mig.instances = mig::instances(gpu, &mig.profiles)?;
     } else if mig.supported && !mig.is_vgpu {
-        // The whole GPU is usable without them.
+        // With MIG off, the GPU is usable even if its profiles can't be read.
         mig.profiles =
             mig::profiles(gpu, memory_bytes).map_err(|cause| queries.failed.push(cause)).unwrap_or_default();
     }
@@ -122,7 +122,7 @@ pub(super) fn fabric(gpu: &Device<'_>) -> Result<Option<FabricFacts>, String> {
     }
 }
 
-/// Queries that a GPU can do without.
+/// Collects the failures of queries that are not needed to publish a GPU.
 #[derive(Default)]
 struct Optional {
     failed: Vec<String>,

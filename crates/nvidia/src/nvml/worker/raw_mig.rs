@@ -33,7 +33,7 @@ fn library<'a>(gpu: &Device<'a>) -> &'a NvmlLib {
     gpu.nvml().lib()
 }
 
-/// The call succeeds even if the mode stays as it was. Its second status tells.
+/// The call succeeds even if the mode does not change. Its activation status has the real outcome.
 pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<()> {
     nvml_try(gpu.set_mig_mode(enabled)?)
 }

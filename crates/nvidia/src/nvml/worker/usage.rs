@@ -9,7 +9,7 @@ use super::raw_mig;
 use crate::nvml::protocol::UsageFacts;
 use crate::types::{Memory, PartitionUsage, ProcessUsage, Utilization};
 
-/// A GPU withholds various figures in MIG mode, or from some callers, so each may be missing.
+/// NVML omits some figures in MIG mode or for unprivileged callers, so each is optional.
 pub(super) fn usage(gpu: &Device<'_>) -> Result<UsageFacts, String> {
     let slots =
         if gpu.mig_mode().is_ok_and(|mode| mode.current != 0) { gpu.mig_device_count() } else { Ok(0) };
@@ -37,7 +37,7 @@ fn memory(device: &Device<'_>) -> Option<Memory> {
     device.memory_info().ok().map(|info| Memory { used_bytes: info.used, total_bytes: info.total })
 }
 
-/// MPS clients have a list of their own, and may be on both.
+/// NVML lists MPS clients separately, and a process may be on both lists.
 fn processes(gpu: &Device<'_>) -> Option<Vec<ProcessUsage>> {
     let mut all = gpu.running_compute_processes().ok()?;
     all.extend(gpu.mps_running_compute_processes().unwrap_or_default());

@@ -15,12 +15,13 @@ use super::errors::describe;
 use crate::nvml::protocol::XidFacts;
 
 const XID_EVENTS: u64 = 0x8;
-/// "GPU unavailable" and "recovery action changed", from driver 565. They have no data, and only call for a probe.
+/// The events "GPU unavailable" and "recovery action changed", from driver 565 on. They carry no data, and
+/// only trigger a probe.
 const RECOVERY_EVENTS: u64 = 0x4000 | 0x8000;
 const WHOLE_GPU: u32 = u32::MAX;
 const WAIT_MILLISECONDS: u32 = 5000;
 const STUCK_WAIT_LIMIT: Duration = Duration::from_secs(20);
-/// A storm repeats a few codes, and only its first events are news.
+/// An XID storm repeats a few codes, so dropping the events past this limit loses little.
 const MAX_QUEUED: usize = 1024;
 
 /// NVML's event set, which is never freed.
@@ -32,7 +33,7 @@ unsafe impl Send for EventSet {}
 // SAFETY: as above.
 unsafe impl Sync for EventSet {}
 
-/// A thread of its own waits on NVML, so that taking its events can't hang, and none is lost to a deadline.
+/// Waits for NVML events on a dedicated thread, so that `take` can't hang and no event is lost to a timeout.
 pub(super) struct Listener {
     set: EventSet,
     queue: Mutex<Queue>,
@@ -40,13 +41,13 @@ pub(super) struct Listener {
 }
 
 struct Queue {
-    /// By handle, since a lost GPU no longer tells who it is.
+    /// Each GPU's index by its handle, because a lost GPU can no longer be asked for its identity.
     indexes: HashMap<usize, u32>,
     xids: Vec<XidFacts>,
     /// Whether any event has come since the last `take`.
     has_event: bool,
     failure: Option<String>,
-    /// Counts the calls to `take`. A later one ends the wait of an earlier one.
+    /// Counts the calls to `take`. A new call ends the wait of the previous call.
     takes: u64,
     returned_at: Instant,
 }

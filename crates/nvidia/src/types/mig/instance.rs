@@ -5,44 +5,45 @@ use serde::{Deserialize, Serialize};
 use super::profile::{MigProfile, Placement};
 use crate::types::device_node::Capability;
 
-/// A share of a GPU's memory and engines. Without a compute instance it is unusable, but holds its place.
+/// A share of a GPU's memory and engines. Without a compute instance it is unusable, but still occupies its
+/// placement.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuInstance {
-    /// Its number on its GPU.
+    /// The GPU instance ID, unique on its GPU.
     pub id: u32,
-    /// Its profile's [`MigProfile::id`].
+    /// The [`MigProfile::id`] of the instance's profile.
     pub profile_id: u32,
-    /// Where it is.
+    /// The memory slices that the instance occupies.
     pub placement: Placement,
-    /// What CUDA sees as devices.
+    /// The compute instances, each of which CUDA sees as a device.
     pub computes: Vec<ComputeInstance>,
 }
 
 /// A share of a GPU instance's multiprocessors.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ComputeInstance {
-    /// Its number in its GPU instance.
+    /// The compute instance ID, unique in its GPU instance.
     pub id: u32,
-    /// `MIG-…`.
+    /// The MIG device's UUID, `MIG-…`.
     pub uuid: String,
-    /// Its compute slices.
+    /// The number of compute slices.
     pub slices: u32,
-    /// Its multiprocessors.
+    /// The number of multiprocessors.
     pub multiprocessors: u32,
 }
 
-/// A compute instance that a container can be given.
+/// A MIG device: a compute instance that a container can be given.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {
-    /// Its GPU instance's profile.
+    /// The GPU instance's profile.
     pub profile: MigProfile,
-    /// Its GPU instance's placement.
+    /// The GPU instance's placement.
     pub placement: Placement,
-    /// Its GPU instance's ID.
+    /// The GPU instance's ID.
     pub instance_id: u32,
-    /// Itself.
+    /// The compute instance.
     pub compute: ComputeInstance,
-    /// What grants its GPU instance, and what grants itself.
+    /// The capabilities of the GPU instance and of the compute instance, in that order.
     pub capabilities: [Capability; 2],
 }
 

@@ -2,38 +2,38 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A run of memory slices. Two GPU instances conflict exactly if theirs overlap.
+/// A range of memory slices. Two GPU instances conflict if and only if their placements overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Placement {
     /// The first slice.
     pub start: u32,
-    /// How many.
+    /// The number of slices.
     pub size: u32,
 }
 
 impl Placement {
-    /// The slices.
+    /// The indexes of the slices.
     pub fn slices(self) -> std::ops::Range<u32> {
         self.start..self.start.saturating_add(self.size)
     }
 
-    /// Whether the two share a slice.
+    /// Whether the two placements share a slice.
     pub fn overlaps(self, other: Self) -> bool {
         self.start < other.slices().end && other.start < self.slices().end
     }
 }
 
-/// What an instance takes of its card, besides its placement.
+/// The memory and engines that a GPU instance uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
-    /// Its memory.
+    /// Memory, in MiB.
     pub memory_mib: u64,
     /// Multiprocessors, copy engines, decoders, encoders, JPEG engines and optical flow engines.
     pub engines: [u32; 6],
 }
 
 impl Resources {
-    /// What is left after taking `other`. `None` if that is more than there is.
+    /// The resources left after subtracting `other`. `None` if `other` does not fit.
     pub fn without(mut self, other: Self) -> Option<Self> {
         self.memory_mib = self.memory_mib.checked_sub(other.memory_mib)?;
         for (have, need) in self.engines.iter_mut().zip(other.engines) {
@@ -48,17 +48,17 @@ impl Resources {
 pub struct MigProfile {
     /// Such as `1g.10gb+me`.
     pub name: String,
-    /// Its `NVML_GPU_INSTANCE_PROFILE_*` value, which means the same on every model.
+    /// The `NVML_GPU_INSTANCE_PROFILE_*` value, which means the same on every GPU model.
     pub index: u32,
-    /// NVML's ID for it on this model.
+    /// NVML's profile ID, which depends on the GPU model.
     pub id: u32,
-    /// Its compute slices: the 1 of `1g`.
+    /// The number of compute slices: the 1 of `1g`.
     pub slices: u32,
-    /// How many can exist at once.
+    /// How many instances of the profile can exist at once.
     pub max_count: u32,
-    /// What each takes.
+    /// What each instance uses.
     pub resources: Resources,
-    /// Where one can be.
+    /// The placements that an instance can have.
     pub placements: Vec<Placement>,
 }
 
@@ -71,7 +71,7 @@ pub(crate) fn profile_name(index: u32, slices: u32, memory_mib: u64, gpu_memory_
         15 | 16 => "+me.all",
         _ => "",
     };
-    // The share of the card, rounded up to eighths, times the card's GiB, rounded to the nearest.
+    // The profile's share of the memory, rounded up to eighths, times the GPU's GiB, rounded to the nearest.
     let eighths = memory_mib.saturating_mul(8 << 20).div_ceil(gpu_memory_bytes.max(1));
     format!(
         "{slices}g.{}gb{suffix}",

@@ -10,17 +10,17 @@ use super::profile::{MigProfile, Placement, Resources};
 pub struct Mig {
     /// Whether the card has MIG at all.
     pub supported: bool,
-    /// Whether it is in MIG mode, and so not usable whole.
+    /// Whether the GPU is in MIG mode, and so can't be used whole.
     pub enabled: bool,
-    /// The mode that its next reset gives it.
+    /// Whether MIG mode will be on after the next reset.
     pub pending: bool,
     /// Whether the mode changes without a reset, as it does from Hopper on.
     pub switchable: bool,
-    /// Whether it is a vGPU, whose mode and GPU instances only the hypervisor can change.
+    /// Whether the GPU is a vGPU, whose mode and GPU instances only the hypervisor can change.
     pub is_vgpu: bool,
-    /// From small to large. Older cards tell them only in MIG mode.
+    /// The profiles, from small to large. Older cards report them only in MIG mode.
     pub profiles: Vec<MigProfile>,
-    /// By placement.
+    /// The GPU instances, sorted by placement.
     pub instances: Vec<GpuInstance>,
 }
 
@@ -37,7 +37,7 @@ impl Mig {
             .find(|instance| (instance.profile_id, instance.placement) == (profile_id, placement))
     }
 
-    /// All that the card has to share out: the most of each kind that any profile takes.
+    /// The card's total resources, taken as the most of each kind that any profile uses.
     pub fn total(&self) -> Resources {
         let most = |amount: &dyn Fn(&Resources) -> u32| {
             self.profiles.iter().map(|p| amount(&p.resources)).max().unwrap_or(0)
@@ -58,14 +58,15 @@ impl Mig {
         Placement { start: 0, size: ends.max().unwrap_or(0) }
     }
 
-    /// Whether an instance is one device, as a profile's name promises.
+    /// Whether the GPU instance has exactly one compute instance, of its full size.
     pub fn is_undivided(&self, instance: &GpuInstance) -> bool {
         matches!(&instance.computes[..], [only] if self.profile(instance.profile_id).is_some_and(|p| p.slices == only.slices))
     }
 
-    /// A profile's placements, best first: each next one rules out the least of what is still possible.
+    /// A profile's free placements, best first. A running instance can't be moved, so the best placement is
+    /// the one that rules out the fewest others.
     ///
-    /// `taken` are placements that are in use for good. Those that they rule out are left out.
+    /// Placements that overlap `taken` are omitted.
     pub fn packing_order(&self, profile: &MigProfile, taken: &[Placement]) -> Vec<Placement> {
         let is_free =
             |placement: &Placement, used: &[Placement]| used.iter().all(|other| !other.overlaps(*placement));
@@ -89,9 +90,9 @@ impl Mig {
         used.split_off(taken.len())
     }
 
-    /// A placement for each of these profiles on an empty card, if they fit. The answer is always the same.
+    /// A placement for each of these profiles on an empty card, if they all fit. The result is deterministic.
     ///
-    /// The first profiles go to the `pinned` placements.
+    /// The first profiles get the `pinned` placements.
     pub fn arrange<'a>(
         &self,
         profiles: &[&'a MigProfile],
