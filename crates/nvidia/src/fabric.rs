@@ -3,52 +3,26 @@
 use std::fmt;
 use std::path::Path;
 
+use crate::kernel::Kernel;
 use crate::nvml::protocol::{FabricFacts, Request};
-use crate::nvml::{Access, Session};
-use crate::{Gpu, Inventory, Kernel, Nvml, NvmlError};
+use crate::nvml::{Access, Nvml, Session};
+use crate::types::{Gpu, NvmlError, Unregistered};
 
 const NOT_SUPPORTED: u8 = 0;
 const COMPLETED: u8 = 3;
 const DEFAULT_CHANNELS: u32 = 2048;
 
-/// Why CUDA can't start on a GPU of an NVSwitch system, although NVML shows it well.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unregistered {
-    /// The fabric manager has not got to it.
-    #[error("it has not yet registered with the NVLink fabric")]
-    Starting,
-    /// The fabric manager has turned it down, with this NVML error.
-    #[error("it failed to register with the NVLink fabric, with NVML error {0}")]
-    Failed(u32),
-    /// NVML does not say.
-    #[error("it does not tell whether it has registered with the NVLink fabric ({0})")]
-    Unknown(NvmlError),
-}
-
 type Answer = Result<Option<FabricFacts>, NvmlError>;
 
-impl Unregistered {
-    fn of(gpu: &Gpu, answer: &Answer) -> Option<Self> {
-        match answer {
-            // Only Hopper and later cards register.
-            Err(_) if gpu.compute_capability.is_some_and(|(major, _)| major < 9) => None,
-            Err(error) => Some(Self::Unknown(error.clone())),
-            Ok(None | Some(FabricFacts { state: NOT_SUPPORTED, .. })) => None,
-            Ok(Some(facts)) if facts.state != COMPLETED => Some(Self::Starting),
-            Ok(Some(facts)) => (facts.status != 0).then_some(Self::Failed(facts.status)),
-        }
-    }
-}
-
-/// What a node's GPUs together say of the fabric between nodes.
+/// The state of the multi-node NVLink fabric, combined over the node's GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Fabric {
-    /// The node is not part of one. NVLink within the node does not count.
+    /// The node is not part of a multi-node fabric. NVLink within the node does not count.
     #[default]
     Absent,
     /// The GPUs are still registering with the fabric manager.
     Starting,
-    /// Why it can't be used.
+    /// The fabric is unusable, for this reason.
     Broken(String),
     /// The clique, as `<cluster UUID>.<clique ID>`: the GPUs that can reach each other.
     Ready(String),
@@ -68,7 +42,7 @@ impl fmt::Display for Fabric {
 }
 
 impl Fabric {
-    /// Asks the GPUs with these NVML indexes now.
+    /// Queries the GPUs with these NVML indexes.
     pub fn discover(nvml: &Nvml, library: &Path, gpus: &[u32]) -> Self {
         match Session::start(nvml, library, Access::Reading) {
             Ok((mut session, _)) => Self::of(gpus, session.query_all(requests(gpus))),
@@ -76,21 +50,22 @@ impl Fabric {
         }
     }
 
-    /// Also tells each GPU its own state. It comes apart from their other queries, so that a hang here leaves them known.
+    /// Queries the fabric, and sets each GPU's fabric fields. This is a separate request, so that a GPU which
+    /// hangs on it stays in the inventory.
     pub(crate) fn ask(session: &mut Session, gpus: &mut [Gpu]) -> Self {
         let indexes = Vec::from_iter(gpus.iter().map(|gpu| gpu.index));
         let answers: Vec<Answer> = session.query_all(requests(&indexes));
         for (gpu, answer) in gpus.iter_mut().zip(&answers) {
             gpu.has_fabric = matches!(answer, Ok(Some(facts)) if facts.state != NOT_SUPPORTED);
-            gpu.unregistered = Unregistered::of(gpu, answer);
+            gpu.unregistered = unregistered(gpu, answer);
         }
         Self::of(&indexes, answers)
     }
 
-    /// Whether these answers of an inventory's GPUs, in the order of their indexes, change nothing in it.
-    pub(crate) fn is_as_in(inventory: &Inventory, gpus: &[&Gpu], answers: Vec<Answer>) -> bool {
-        gpus.iter().zip(&answers).all(|(gpu, answer)| gpu.unregistered == Unregistered::of(gpu, answer))
-            && Self::of(&Vec::from_iter(gpus.iter().map(|gpu| gpu.index)), answers) == inventory.fabric
+    /// Whether new answers match this state and each GPU's. `gpus` and `answers` are both in index order.
+    pub(crate) fn is_unchanged(&self, gpus: &[&Gpu], answers: Vec<Answer>) -> bool {
+        gpus.iter().zip(&answers).all(|(gpu, answer)| gpu.unregistered == unregistered(gpu, answer))
+            && Self::of(&Vec::from_iter(gpus.iter().map(|gpu| gpu.index)), answers) == *self
     }
 
     fn of(gpus: &[u32], answers: Vec<Answer>) -> Self {
@@ -120,6 +95,17 @@ impl Fabric {
     }
 }
 
+fn unregistered(gpu: &Gpu, answer: &Answer) -> Option<Unregistered> {
+    match answer {
+        // Only Hopper and later cards register.
+        Err(_) if gpu.compute_capability.is_some_and(|(major, _)| major < 9) => None,
+        Err(error) => Some(Unregistered::Unknown(error.clone())),
+        Ok(None | Some(FabricFacts { state: NOT_SUPPORTED, .. })) => None,
+        Ok(Some(facts)) if facts.state != COMPLETED => Some(Unregistered::Starting),
+        Ok(Some(facts)) => (facts.status != 0).then_some(Unregistered::Failed(facts.status)),
+    }
+}
+
 fn requests(gpus: &[u32]) -> Vec<Request> {
     gpus.iter().map(|index| Request::Fabric { index: *index }).collect()
 }
@@ -132,14 +118,14 @@ fn uuid(bytes: [u8; 16]) -> String {
 /// The driver's IMEX channels. A channel's number is its minor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Channels {
-    /// Their character major.
+    /// The character major of the channel nodes.
     pub major: u32,
-    /// How many there are, from 0.
+    /// The number of channels. They are numbered from 0.
     pub count: u32,
 }
 
 impl Channels {
-    /// `None` if the driver has none.
+    /// `None` if the driver has no IMEX channels.
     pub(crate) fn of(kernel: &Kernel) -> Option<Self> {
         let major = kernel.majors().named("nvidia-caps-imex-channels")?;
         Some(Self { major, count: kernel.parameter("ImexChannelCount").unwrap_or(DEFAULT_CHANNELS) })

@@ -1,98 +1,107 @@
-//! Keeps watch over GPUs: listens for their XIDs, and takes their pulse.
+//! Monitors GPU health: collects XID events, and probes each GPU at an interval.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::mig::Mig;
-use crate::nvml::protocol::{Request, Which, XidFacts};
-use crate::nvml::{Access, Session, Ticket};
-use crate::{Fabric, Gpu, Inventory, Nvml, NvmlError, Placement, RecoveryAction};
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-/// This and the deadline of a query bound the time in which a hang is noticed.
+use crate::inventory::Inventory;
+use crate::nvml::protocol::{GpuId, Request, XidFacts};
+use crate::nvml::{Access, Nvml, PendingRequest, Session};
+use crate::types::{Gpu, Mig, NvmlError, Placement, RecoveryAction};
+
+/// A hung GPU is noticed within this interval plus the query deadline.
 const PROBE_INTERVAL: Duration = Duration::from_secs(3);
-/// For all GPUs in turn. After that, each is asked on a thread of its own.
-const IN_TURN_LIMIT: Duration = Duration::from_millis(500);
-/// How long a round waits for a slow GPU. A later round collects its answer, so the others' XIDs are not held up.
+/// The timeout for probing all GPUs in one batch. After a timeout, each GPU is probed on its own thread.
+const BATCH_LIMIT: Duration = Duration::from_millis(500);
+/// How long a round waits for a slow GPU. A later round collects the answer, so that other GPUs' XIDs are not
+/// delayed.
 const ROUND_LIMIT: Duration = Duration::from_secs(1);
-/// How soon a GPU is watched again after its mode change.
-const RETURN_INTERVAL: Duration = Duration::from_millis(100);
-/// A GPU that did not say where an instance is, is not asked for this long, so that its XIDs hold up no others.
+/// How often to check whether a released GPU has finished its MIG mode change.
+const RELEASED_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a GPU gets no placement queries after one timed out, so that its XIDs don't delay other GPUs'.
 const LOCATE_PAUSE: Duration = Duration::from_secs(60);
-/// Two of these fit between two pulses.
+/// The timeout for each of a confirmation's two batches. Both fit into one probe interval.
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
-const FIRST_CONFIRMATION_PAUSE: Duration = Duration::from_secs(30);
-/// Each is cut short only by the mode change of another GPU.
-const MAX_REGROUPINGS: usize = 32;
+/// The pauses after confirmations that time out. Each leaves a thread stuck in the worker, so the pause doubles.
+const CONFIRMATION_BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_secs(30)).without_max_delay().without_max_times();
+/// Bounds the attempts to restart the worker. An attempt is repeated only if another MIG mode change preempts
+/// it.
+const MAX_RESTARTS: usize = 32;
 
-/// What a watch has found. A GPU is named by its UUID.
+/// What the monitor has observed. GPUs are named by UUID.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HealthEvent {
     /// The driver reported an error.
     Xid {
-        /// Where.
+        /// The GPU's UUID.
         gpu: String,
-        /// Its number.
+        /// The XID number.
         code: u64,
-        /// The GPU instance that it was traced to.
+        /// The placement of the GPU instance that the driver attributes the error to.
         placement: Option<Placement>,
     },
-    /// A GPU was asked something trivial. The answer has its recovery action, if the driver has one.
+    /// The result of probing a GPU. A success has the GPU's recovery action, if the driver reports those.
     Probe(String, Result<Option<RecoveryAction>, NvmlError>),
     /// XIDs may go unnoticed, for this reason.
     EventsUnavailable(String),
 }
 
-/// One watch. It has the driver open until it is dropped, and lets go of a GPU only while its MIG mode changes.
+/// Monitors a set of GPUs. It keeps them open until it is dropped, and releases a GPU only while that GPU's
+/// MIG mode changes.
 pub struct HealthMonitor {
     session: Session,
     nvml: Nvml,
     library: PathBuf,
-    /// Those that the worker has open, with its indexes for them.
+    /// The GPUs that the worker has open, with the worker's indexes.
     gpus: Vec<Gpu>,
-    /// Those whose mode is being changed.
+    /// The GPUs that are closed for a MIG mode change.
     released: Vec<Gpu>,
-    /// The one question that each GPU has yet to answer, by index, and whether that is its subscription.
-    pending: BTreeMap<u32, (Ticket, bool)>,
-    /// The questions for XIDs that a mode change has interrupted. Their answers may have some.
-    listening: Vec<Ticket>,
-    /// When each GPU last failed to say where an instance is, by index.
-    unlocated_at: BTreeMap<u32, Instant>,
-    /// Whether a mode change needs the whole node, and the last signs are given.
-    is_over: bool,
-    /// Signs that are not yet reported.
-    early: Vec<HealthEvent>,
+    /// Each GPU's unanswered request, by index. The flag is true for a subscription and false for a probe.
+    pending: BTreeMap<u32, (PendingRequest, bool)>,
+    /// Outstanding XID requests. A request that a MIG mode change interrupted is kept, because its answer may
+    /// hold XIDs.
+    xid_requests: Vec<PendingRequest>,
+    /// When each GPU's last placement query timed out, by index.
+    locate_failed_at: BTreeMap<u32, Instant>,
+    /// Whether the monitor has returned its final events and must be replaced.
+    has_ended: bool,
+    /// Events that the caller has not received yet.
+    unreported: Vec<HealthEvent>,
     next_probe: Instant,
     all_have_answered: bool,
-    /// When a confirmation last went unanswered, and for how long none follows. That doubles, so that none pile up.
-    unanswered: Option<(Instant, Duration)>,
+    confirmation_backoff: ExponentialBackoff,
+    /// When a confirmation last timed out, and how long to wait before the next.
+    confirmation_pause: Option<(Instant, Duration)>,
 }
 
 impl HealthMonitor {
-    /// Starts to watch GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
+    /// Starts monitoring GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
     pub fn start(nvml: &Nvml, library: &Path, gpus: &[Gpu]) -> Result<Self, NvmlError> {
-        Self::begin(nvml, library, gpus.into(), Access::Watching, None)
+        Self::start_with(nvml, library, gpus.into(), Access::Monitoring, None)
     }
 
-    /// Starts the next watch before it ends this one, so that no XID falls between them. Also returns
-    /// this one's last signs.
+    /// Starts a new monitor before this one ends, so that no XID is lost between the two. Also returns this
+    /// monitor's final events.
     pub fn hand_over(
         mut self,
         nvml: &Nvml,
         library: &Path,
         gpus: &[Gpu],
     ) -> (Vec<HealthEvent>, Result<Self, NvmlError>) {
-        let next = match Self::begin(nvml, library, gpus.into(), Access::Relieving, None) {
+        let next = match Self::start_with(nvml, library, gpus.into(), Access::ReplacingMonitor, None) {
             Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {
-                self.without_switching(nvml, library, gpus.into())
+                self.restart_without_switching_gpus(nvml, library, gpus.into())
             }
             other => other,
         };
-        (self.last_signs(), next)
+        (self.final_events(), next)
     }
 
-    /// Waits for the subscriptions as long as for a query, or else for `limit`.
-    fn begin(
+    /// Starts a worker and subscribes to each GPU's XIDs. `limit` defaults to the query deadline.
+    fn start_with(
         nvml: &Nvml,
         library: &Path,
         gpus: Vec<Gpu>,
@@ -108,27 +117,34 @@ impl HealthMonitor {
             gpus,
             released: Vec::new(),
             pending: BTreeMap::new(),
-            listening: Vec::new(),
-            unlocated_at: BTreeMap::new(),
-            is_over: false,
-            early: Vec::new(),
+            xid_requests: Vec::new(),
+            locate_failed_at: BTreeMap::new(),
+            has_ended: false,
+            unreported: Vec::new(),
             next_probe: Instant::now(),
             all_have_answered: false,
-            unanswered: None,
+            confirmation_backoff: CONFIRMATION_BACKOFF.build(),
+            confirmation_pause: None,
         };
-        monitor.early = monitor.ask_each(true, limit)?;
+        monitor.unreported = monitor.ask_each(true, limit)?;
         Ok(monitor)
     }
 
-    /// A watch on those of the GPUs that no mode change wants. This one keeps them awake meanwhile.
-    fn without_switching(&self, nvml: &Nvml, library: &Path, all: Vec<Gpu>) -> Result<Self, NvmlError> {
-        for _ in 0..MAX_REGROUPINGS {
+    /// A new monitor for the GPUs whose MIG mode is not changing. `self` keeps the GPUs awake while the new
+    /// worker starts.
+    fn restart_without_switching_gpus(
+        &self,
+        nvml: &Nvml,
+        library: &Path,
+        all: Vec<Gpu>,
+    ) -> Result<Self, NvmlError> {
+        for _ in 0..MAX_RESTARTS {
             let (released, mut gpus): (Vec<_>, Vec<_>) =
                 all.iter().cloned().partition(|gpu| self.is_switching(gpu));
             let addresses: Option<_> = gpus.iter().map(|gpu| gpu.pci_address).collect();
             let narrowed = nvml.only_for(addresses.ok_or(NvmlError::MadeWay)?);
             (0..).zip(&mut gpus).for_each(|(index, gpu)| gpu.index = index);
-            match Self::begin(&narrowed, library, gpus, Access::Relieving, Some(ROUND_LIMIT)) {
+            match Self::start_with(&narrowed, library, gpus, Access::ReplacingMonitor, Some(ROUND_LIMIT)) {
                 Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {}
                 next => return next.map(|next| Self { released, ..next }),
             }
@@ -137,30 +153,30 @@ impl HealthMonitor {
     }
 
     fn is_switching(&self, gpu: &Gpu) -> bool {
-        gpu.pci_address.is_some_and(|address| self.session.sees_a_switch_of(address))
+        gpu.pci_address.is_some_and(|address| self.session.is_mode_changing(address))
     }
 
-    fn last_signs(&mut self) -> Vec<HealthEvent> {
-        self.is_over = true;
-        self.session.stop_making_way();
+    fn final_events(&mut self) -> Vec<HealthEvent> {
+        self.has_ended = true;
+        self.session.disable_preemption();
         let xids = self.xids(Duration::ZERO).unwrap_or_default();
-        [std::mem::take(&mut self.early), xids].concat()
+        [std::mem::take(&mut self.unreported), xids].concat()
     }
 
-    /// Returns within a few seconds. After an error the watch is over.
+    /// The next events. Returns within a few seconds. After an error, start a new monitor.
     pub fn events(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
-        if self.is_over {
+        if self.has_ended {
             return Err(NvmlError::MadeWay);
         }
-        let has_one_back = self.released.iter().any(|gpu| !self.is_switching(gpu));
-        match if has_one_back { Err(NvmlError::MadeWay) } else { self.round() } {
+        let has_finished_switch = self.released.iter().any(|gpu| !self.is_switching(gpu));
+        match if has_finished_switch { Err(NvmlError::MadeWay) } else { self.round() } {
             Err(NvmlError::MadeWay) => {
-                let next = self.without_switching(
+                let next = self.restart_without_switching_gpus(
                     &self.nvml,
                     &self.library,
                     [&self.gpus[..], &self.released].concat(),
                 );
-                let last = self.last_signs();
+                let last = self.final_events();
                 next.into_iter().for_each(|next| *self = next);
                 Ok(last)
             }
@@ -170,27 +186,28 @@ impl HealthMonitor {
 
     fn round(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
         let until_probe = self.next_probe.saturating_duration_since(Instant::now());
-        match self.xids(if self.released.is_empty() { until_probe } else { RETURN_INTERVAL }) {
-            Ok(xids) => self.early.extend(xids),
-            Err(NvmlError::Refused(cause)) => self.early.push(HealthEvent::EventsUnavailable(cause)),
+        match self.xids(if self.released.is_empty() { until_probe } else { RELEASED_POLL_INTERVAL }) {
+            Ok(xids) => self.unreported.extend(xids),
+            Err(NvmlError::Refused(cause)) => self.unreported.push(HealthEvent::EventsUnavailable(cause)),
             Err(error) => return Err(error),
         }
-        // Also after an XID, which may be a GPU's last word.
-        match self.pulses() {
-            Ok(pulses) => self.early.extend(pulses),
-            Err(error) if self.early.is_empty() => return Err(error),
-            // The next call fails in the same way, and these signs are not lost.
+        // Probe after an XID too, because the GPU may have stopped responding.
+        match self.probe_all() {
+            Ok(probes) => self.unreported.extend(probes),
+            Err(error) if self.unreported.is_empty() => return Err(error),
+            // Return the collected events first. The next call reports the error.
             Err(_) => {}
         }
         self.next_probe = Instant::now() + PROBE_INTERVAL;
-        Ok(std::mem::take(&mut self.early))
+        Ok(std::mem::take(&mut self.unreported))
     }
 
-    /// Whether what no file shows, the MIG modes and the fabric, is still as in this inventory of the same GPUs.
+    /// Whether the MIG modes and the fabric state still match this inventory of the same GPUs.
     ///
-    /// That is far cheaper than another inventory, for which NVML starts again.
+    /// No file shows either, and asking the running worker is far cheaper than a discovery, which restarts
+    /// NVML.
     pub fn confirms(&mut self, inventory: &Inventory) -> bool {
-        if self.unanswered.is_some_and(|(at, pause)| at.elapsed() < pause) {
+        if self.confirmation_pause.is_some_and(|(at, pause)| at.elapsed() < pause) {
             return false;
         }
         let mut gpus = Vec::from_iter(&inventory.gpus);
@@ -203,23 +220,21 @@ impl HealthMonitor {
         };
         let mut compare = || {
             let modes =
-                self.session.ask_in_turn(of_each(|index| Request::MigMode { index }), CONFIRMATION_LIMIT)?;
+                self.session.ask_batch(of_each(|index| Request::MigMode { index }), CONFIRMATION_LIMIT)?;
             let fabric =
-                self.session.ask_in_turn(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
-            Some(gpus.iter().zip(modes).all(is_same) && Fabric::is_as_in(inventory, &gpus, fabric))
+                self.session.ask_batch(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
+            Some(gpus.iter().zip(modes).all(is_same) && inventory.fabric.is_unchanged(&gpus, fabric))
         };
         compare().unwrap_or_else(|| {
-            let pause =
-                self.unanswered.map_or(FIRST_CONFIRMATION_PAUSE, |(_, pause)| pause.saturating_mul(2));
-            self.unanswered = Some((Instant::now(), pause));
+            self.confirmation_pause = self.confirmation_backoff.next().map(|pause| (Instant::now(), pause));
             false
         })
     }
 
-    fn pulses(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
+    fn probe_all(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
         let requests = self.gpus.iter().map(|gpu| Request::Probe { index: gpu.index }).collect();
-        let in_turn = self.all_have_answered.then(|| self.session.ask_in_turn(requests, IN_TURN_LIMIT));
-        let events: Vec<_> = match in_turn.flatten() {
+        let batch = self.all_have_answered.then(|| self.session.ask_batch(requests, BATCH_LIMIT));
+        let events: Vec<_> = match batch.flatten() {
             Some(answers) => self
                 .gpus
                 .iter()
@@ -234,67 +249,68 @@ impl HealthMonitor {
     }
 
     fn xids(&mut self, wait: Duration) -> Result<Vec<HealthEvent>, NvmlError> {
-        self.listening.extend(self.session.send(vec![Request::Xids { wait }])?);
+        self.xid_requests.extend(self.session.send(vec![Request::Xids { wait }])?);
         let limit = wait + self.session.deadlines().query;
-        self.session.wait(&Vec::from_iter(&self.listening), limit)?;
+        self.session.wait(&Vec::from_iter(&self.xid_requests), limit)?;
         let (mut xids, mut failure) = (Vec::<XidFacts>::new(), None);
-        for ticket in std::mem::take(&mut self.listening) {
-            match self.session.take::<Vec<_>>(&ticket).unwrap_or(Err(NvmlError::Hung(limit))) {
+        for sent in std::mem::take(&mut self.xid_requests) {
+            match self.session.take::<Vec<_>>(&sent).unwrap_or(Err(NvmlError::Hung(limit))) {
                 Ok(more) => xids.extend(more),
                 Err(error) => failure = Some(error),
             }
         }
         match failure.filter(|_| xids.is_empty()) {
             Some(error) => Err(error),
-            None => Ok(xids.iter().filter_map(|xid| self.trace(xid)).collect()),
+            None => Ok(xids.iter().filter_map(|xid| self.xid_event(xid)).collect()),
         }
     }
 
     /// An XID whose instance can't be found counts against the whole GPU.
-    fn trace(&mut self, xid: &XidFacts) -> Option<HealthEvent> {
+    fn xid_event(&mut self, xid: &XidFacts) -> Option<HealthEvent> {
         let gpu = self.gpus.iter().find(|gpu| gpu.index == xid.index)?.uuid.clone();
         let placement = xid.instance_id.and_then(|id| self.locate(&gpu, id));
         Some(HealthEvent::Xid { gpu, code: xid.code, placement })
     }
 
-    /// Where a GPU instance is now, or else where it was when the watch began.
+    /// A GPU instance's current placement. Falls back to the placement that it had when the monitor started.
     pub fn locate(&mut self, uuid: &str, instance_id: u32) -> Option<Placement> {
         let gpu = self.gpus.iter().find(|gpu| gpu.uuid == uuid)?;
         let request = Request::Locate { index: gpu.index, instance_id };
-        let is_paused = self.unlocated_at.get(&gpu.index).is_some_and(|at| at.elapsed() < LOCATE_PAUSE);
+        let is_paused = self.locate_failed_at.get(&gpu.index).is_some_and(|at| at.elapsed() < LOCATE_PAUSE);
         let is_answering = !is_paused && !self.pending.contains_key(&gpu.index);
-        let asked = is_answering.then(|| self.session.ask_briefly(request, PROBE_INTERVAL));
+        let asked = is_answering.then(|| self.session.try_ask(request, PROBE_INTERVAL));
         if let Some(None) = asked {
-            self.unlocated_at.insert(gpu.index, Instant::now());
+            self.locate_failed_at.insert(gpu.index, Instant::now());
         }
         let known = gpu.mig.instances.iter().find(|instance| instance.id == instance_id);
         asked.flatten().and_then(Result::ok).or(known.map(|instance| instance.placement))
     }
 
-    /// Subscribes to each GPU or takes its pulse, unless it has a question already. One that is neither quick
-    /// nor overdue gives no sign yet. This fails if the worker does, since that says nothing about any GPU.
+    /// Subscribes to or probes each GPU that has no pending request. A request that is unanswered but not yet
+    /// overdue yields no event. A failure of the worker is returned as an error, because it says nothing
+    /// about any GPU.
     fn ask_each(&mut self, subscribes: bool, limit: Duration) -> Result<Vec<HealthEvent>, NvmlError> {
         let is_free = |index: &u32| {
-            !self.pending.contains_key(index) && !self.session.is_stuck_on(&Which::Index(*index))
+            !self.pending.contains_key(index) && !self.session.is_stuck_on(&GpuId::Index(*index))
         };
         let indexes = Vec::from_iter(self.gpus.iter().map(|gpu| gpu.index).filter(is_free));
         let request =
             |&index: &u32| if subscribes { Request::Subscribe { index } } else { Request::Probe { index } };
-        let tickets = self.session.send(indexes.iter().map(request).collect())?;
-        self.pending.extend(indexes.into_iter().zip(tickets.into_iter().map(|ticket| (ticket, subscribes))));
-        self.session.wait(&Vec::from_iter(self.pending.values().map(|(ticket, _)| ticket)), limit)?;
+        let in_flight = self.session.send(indexes.iter().map(request).collect())?;
+        self.pending.extend(indexes.into_iter().zip(in_flight.into_iter().map(|sent| (sent, subscribes))));
+        self.session.wait(&Vec::from_iter(self.pending.values().map(|(sent, _)| sent)), limit)?;
 
         let (deadline, mut events) = (self.session.deadlines().query, Vec::new());
         for Gpu { uuid, index, .. } in &self.gpus {
             let (answer, is_subscription) = match self.pending.get(index) {
                 None => (Err(NvmlError::Hung(deadline)), subscribes),
-                Some((ticket, is_subscription)) => match (self.session.take(ticket), *is_subscription) {
+                Some((sent, is_subscription)) => match (self.session.take(sent), *is_subscription) {
                     (Some(answer), is_subscription) => {
                         self.pending.remove(index);
                         (answer, is_subscription)
                     }
-                    (None, _) if !self.session.is_overdue(ticket, deadline) => continue,
-                    (None, _) => (Err(self.session.give_up(ticket, NvmlError::Hung(deadline))), subscribes),
+                    (None, _) if !self.session.is_overdue(sent, deadline) => continue,
+                    (None, _) => (Err(self.session.give_up(sent, NvmlError::Hung(deadline))), subscribes),
                 },
             };
             events.extend(match is_subscription {

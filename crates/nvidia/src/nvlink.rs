@@ -1,22 +1,22 @@
-//! Which GPUs of the node NVLink joins.
+//! Groups the node's GPUs by NVLink connectivity.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::nvml::Session;
 use crate::nvml::protocol::{LinkFacts, Request};
-use crate::{Gpu, PciAddress};
+use crate::types::{Gpu, PciAddress};
 
 const SWITCHED: &str = "nvswitch";
 
 /// A GPU that has an active link.
 #[derive(Clone, Debug)]
-struct End {
+struct Endpoint {
     switched: bool,
-    /// The devices at the other ends of its links, which may be excluded or lost.
+    /// The devices at the far ends of the GPU's links, including excluded and lost GPUs.
     neighbours: BTreeSet<PciAddress>,
 }
 
-/// Gives each GPU its group, and returns what went wrong. A question without an answer counts as no link.
+/// Sets each GPU's NVLink group, and returns any problems. A failed query counts as no link.
 pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<String> {
     let (mut problems, mut ends, mut indexes) = (Vec::new(), BTreeMap::new(), Vec::new());
     let answers = session.query_all(gpus.iter().map(|gpu| Request::Links { index: gpu.index }).collect());
@@ -24,7 +24,7 @@ pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<Stri
         match (answer, gpu.pci_address) {
             (Ok(LinkFacts { any_active: true, switched, neighbours }), Some(address)) => {
                 let neighbours = neighbours.iter().flat_map(|bus_id| bus_id.parse()).collect();
-                ends.insert(address, End { switched, neighbours });
+                ends.insert(address, Endpoint { switched, neighbours });
                 indexes.push((gpu.index, address));
             }
             (Err(error), _) => problems.push(format!("GPU {} has no NVLink group: {error}", gpu.index)),
@@ -32,7 +32,8 @@ pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<Stri
         }
     }
 
-    // Links to a switch prove no route: the fabric manager may be down, or may have split the node.
+    // Query each pair, because a link to a switch proves no route: the fabric manager may be down, or may
+    // have split the node.
     let pairs = indexes.iter().flat_map(|a| indexes.iter().map(move |b| (*a, *b)));
     let pairs = Vec::from_iter(pairs.filter(|(a, b)| a.1 < b.1));
     let requests = pairs.iter().map(|(a, b)| Request::AreLinked { index: a.0, peer: b.0 });
@@ -51,9 +52,10 @@ pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<Stri
     problems
 }
 
-/// Cuts the GPUs into cliques, so that any part of a group is connected. `linked` has the lower address first.
+/// Splits the GPUs into cliques, so that any subset of a group is connected. Each pair in `linked` has the
+/// lower address first.
 fn groups(
-    ends: &BTreeMap<PciAddress, End>,
+    ends: &BTreeMap<PciAddress, Endpoint>,
     linked: &BTreeSet<(PciAddress, PciAddress)>,
 ) -> BTreeMap<PciAddress, String> {
     let mut cliques: Vec<Vec<PciAddress>> = Vec::new();
@@ -65,16 +67,16 @@ fn groups(
     }
     let mut groups = BTreeMap::new();
     for clique in cliques.iter().filter(|clique| clique.len() > 1) {
-        let lasting =
-            Some(lasting_name(clique, ends)).filter(|name| groups.values().all(|used| used != name));
-        let name = lasting.unwrap_or_else(|| named_after(clique[0]));
+        let stable = Some(stable_name(clique, ends)).filter(|name| groups.values().all(|used| used != name));
+        let name = stable.unwrap_or_else(|| named_after(clique[0]));
         groups.extend(clique.iter().map(|member| (*member, name.clone())));
     }
     groups
 }
 
-/// A name that outlasts a member: the switch, or else the lowest address, even if that GPU is absent now.
-fn lasting_name(clique: &[PciAddress], ends: &BTreeMap<PciAddress, End>) -> String {
+/// A group name that survives the loss of a member: `nvswitch`, or else the lowest address, even if that GPU
+/// is absent now.
+fn stable_name(clique: &[PciAddress], ends: &BTreeMap<PciAddress, Endpoint>) -> String {
     let members = || clique.iter().map(|member| &ends[member]);
     if members().all(|end| end.switched) {
         return SWITCHED.into();
@@ -104,7 +106,8 @@ mod tests {
     fn names(present: &[u8], switched: bool, wired: impl Fn(u8, u8) -> bool) -> Vec<Option<String>> {
         let neighbours =
             |gpu| (0..8).filter(|other| *other != gpu && wired(gpu, *other)).map(address).collect();
-        let ends = present.iter().map(|&gpu| (address(gpu), End { switched, neighbours: neighbours(gpu) }));
+        let ends =
+            present.iter().map(|&gpu| (address(gpu), Endpoint { switched, neighbours: neighbours(gpu) }));
         let pairs = (0..8).flat_map(|b| (0..b).map(move |a| (a, b)));
         let linked = pairs.filter(|&(a, b)| wired(a, b)).map(|(a, b)| (address(a), address(b)));
         let groups = groups(&ends.collect(), &linked.collect());

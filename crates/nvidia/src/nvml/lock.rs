@@ -1,8 +1,9 @@
-//! File locks by which the workers of several processes keep out of each other's way.
+//! File locks that coordinate NVML workers across processes.
 //!
-//! Any other client that has a GPU open blocks a change of its MIG mode. So a worker locks one byte for each GPU
-//! that it opens, in one of two files: that of the workers which run to their end, or that of the watchers, which
-//! make way. A mode change locks its GPU's byte in both, and so waits for nothing that is about other GPUs.
+//! Any other client that has a GPU open blocks a change of its MIG mode. So a worker locks one byte for each
+//! GPU that it opens, in one of two files: `nvml` for workers that run to completion, and `watchers` for
+//! workers that a mode change can preempt. A mode change locks its GPU's byte in both files, so it never
+//! waits for work on other GPUs.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -10,52 +11,56 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use backon::{BlockingRetryable, ConstantBuilder};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify;
 use rustix::io::Errno;
 
-use super::NvmlError;
 use super::ranges::{Bytes, Mode, RangeLocks};
-use crate::PciAddress;
+use crate::types::{NvmlError, PciAddress};
 
-/// How soon a watcher notices that it is in the way, where inotify does not tell it.
-const GLANCE: Duration = Duration::from_millis(200);
-/// Most readings end within this time, so none makes way before.
+/// How often a preemptible worker checks for a waiting mode change when it has no inotify watch.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long an [`Access::Yielding`] worker runs before it can be preempted. Most finish sooner.
 const READING_GRACE: Duration = Duration::from_secs(1);
+/// File locks have no timeout, so a busy lock is polled.
+const LOCK_RETRIES: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(3)).without_max_times();
 
-const WORKERS: &str = "nvml";
-const WATCHERS: &str = "watchers";
+const WORKERS_FILE: &str = "nvml";
+const PREEMPTIBLE_FILE: &str = "watchers";
 /// Locked by each worker that changes a GPU.
 const CHANGE: Bytes = Bytes::one(0);
-/// Locked by every worker, also by one that has no GPU open.
+/// Locked by every worker, even if it has no GPU open.
 const DRIVER: Bytes = Bytes::one(1);
 const FIRST_GPU: i64 = 2;
 const WHOLE_NODE: Bytes = Bytes::from(1);
 
-/// What a worker needs to have to itself.
+/// What a worker does, which decides the locks that it takes.
 #[derive(Clone, Copy)]
 pub(crate) enum Access<'a> {
-    /// Nothing.
+    /// Reads, and runs to completion.
     Reading,
-    /// Nothing. If it is slow, it makes way for a mode change.
+    /// Reads, and is preempted by a MIG mode change after [`READING_GRACE`].
     Yielding,
-    /// Nothing, and for good. It makes way for a mode change.
-    Watching,
-    /// The same, beside an earlier watch. A mode change may be waiting for that one, so this does not wait.
-    Relieving,
-    /// One GPU, by its UUID.
+    /// Reads indefinitely, and is preempted by a MIG mode change at once.
+    Monitoring,
+    /// Like `Monitoring`, while the previous monitor still runs. Never waits for a lock, because the mode
+    /// change that holds the lock may be waiting for the previous monitor.
+    ReplacingMonitor,
+    /// Changes the GPU with this UUID. Readers may run at the same time.
     Changing(&'a str),
-    /// That GPU, with no other worker on it. It waits this long for that.
+    /// Changes this GPU's MIG mode. Waits up to this long for other workers to close the GPU.
     SwitchingMode(&'a str, Duration),
-    /// The same, with no other worker on the whole node.
+    /// Like `SwitchingMode`, but waits until the node has no other worker.
     SwitchingModeAlone(&'a str, Duration),
 }
 
 impl<'a> Access<'a> {
-    /// The UUID of the GPU that it changes.
+    /// The UUID of the GPU that the worker changes.
     pub(super) fn gpu(self) -> Option<&'a str> {
         match self {
-            Self::Reading | Self::Yielding | Self::Watching | Self::Relieving => None,
+            Self::Reading | Self::Yielding | Self::Monitoring | Self::ReplacingMonitor => None,
             Self::Changing(gpu) | Self::SwitchingMode(gpu, _) | Self::SwitchingModeAlone(gpu, _) => Some(gpu),
         }
     }
@@ -65,18 +70,20 @@ impl<'a> Access<'a> {
 #[derive(Default)]
 pub(super) struct NvmlGuard {
     workers: Option<RangeLocks>,
-    _watchers: Option<RangeLocks>,
-    /// A watcher leaves these bytes of the workers' file unlocked, and looks from then on whether a mode change has them.
-    contested: Option<(Vec<Bytes>, Instant)>,
-    /// Readable when it is worth looking: a mode change has that lock, and has come to the watchers'.
-    knock: Option<OwnedFd>,
-    /// The worker inherits this one. A change may go on in the kernel after the worker or its parent
-    /// was killed, and nobody must judge the GPU before that has ended.
+    _preemptible_locks: Option<RangeLocks>,
+    /// For a preemptible worker: the bytes of the workers' file that a mode change would lock, and when to
+    /// start checking them.
+    preemptible: Option<(Vec<Bytes>, Instant)>,
+    /// Becomes readable when the `watchers` file is opened, as a mode change does after locking the workers'
+    /// file.
+    inotify: Option<OwnedFd>,
+    /// The GPU's own lock, which the worker inherits. A change can continue in the kernel after the worker or
+    /// its parent is killed, and the next editor must wait for it to end.
     pub(super) gpu: Option<File>,
 }
 
 impl NvmlGuard {
-    /// `only` are the GPUs that the worker opens, unless it opens all.
+    /// Takes the locks for `access`. `only` lists the GPUs that the worker opens, and `None` means all.
     pub(super) fn wait(
         directory: &Path,
         access: Access<'_>,
@@ -87,75 +94,77 @@ impl NvmlGuard {
             access.gpu().map(|gpu| lock_gpu(&directory.join(format!("nvml-{gpu}")), limit)).transpose()?;
         let gpus = only.map_or(vec![WHOLE_NODE], |only| only.iter().copied().map(byte_of).collect());
         let all = [&gpus[..], &[DRIVER]].concat();
-        let (workers, watchers) = (directory.join(WORKERS), directory.join(WATCHERS));
-        // As long as a mode change's start and its call may take.
-        let limit = if let Access::Relieving = access { Duration::ZERO } else { 2 * limit };
-        let mut turn = Self { gpu, ..Self::default() };
+        let (workers, preemptible) = (directory.join(WORKERS_FILE), directory.join(PREEMPTIBLE_FILE));
+        // A mode change may take `limit` to start NVML, and `limit` again for its call.
+        let limit = if let Access::ReplacingMonitor = access { Duration::ZERO } else { 2 * limit };
+        let mut guard = Self { gpu, ..Self::default() };
         match access {
-            Access::Reading => turn.workers = Some(lock(&workers, &[(Mode::Shared, &all)], limit)?),
+            Access::Reading => guard.workers = Some(lock(&workers, &[(Mode::Shared, &all)], limit)?),
             Access::Changing(_) => {
-                turn.workers =
+                guard.workers =
                     Some(lock(&workers, &[(Mode::Shared, &all), (Mode::Shared, &[CHANGE])], limit)?);
             }
             Access::SwitchingMode(_, timeout) | Access::SwitchingModeAlone(_, timeout) => {
                 let own = if let Access::SwitchingMode(..) = access { gpus } else { vec![WHOLE_NODE] };
-                // In this order, so that the GPU stays watched while the change waits for other workers.
+                // Lock the workers' file first, so that the GPU stays monitored while the change waits for
+                // other workers.
                 let first = [(Mode::Shared, &[CHANGE, DRIVER][..]), (Mode::Exclusive, &own)];
-                turn.workers = Some(lock(&workers, &first, timeout)?);
-                turn._watchers = Some(lock(&watchers, &[(Mode::Exclusive, &own)], timeout)?);
+                guard.workers = Some(lock(&workers, &first, timeout)?);
+                guard._preemptible_locks = Some(lock(&preemptible, &[(Mode::Exclusive, &own)], timeout)?);
             }
-            Access::Yielding | Access::Watching | Access::Relieving => {
-                let workers = turn.workers.insert(lock(&workers, &[(Mode::Shared, &all)], limit)?);
-                turn._watchers = Some(lock(&watchers, &[(Mode::Shared, &all)], limit)?);
-                // A reading is too short to be worth an inotify instance.
+            Access::Yielding | Access::Monitoring | Access::ReplacingMonitor => {
+                let workers = guard.workers.insert(lock(&workers, &[(Mode::Shared, &all)], limit)?);
+                guard._preemptible_locks = Some(lock(&preemptible, &[(Mode::Shared, &all)], limit)?);
+                // A short read polls instead, because inotify instances are scarce.
                 let grace = if let Access::Yielding = access { READING_GRACE } else { Duration::ZERO };
-                turn.knock = grace.is_zero().then(|| on_opening_of(&watchers).ok()).flatten();
+                guard.inotify = grace.is_zero().then(|| on_opening_of(&preemptible).ok()).flatten();
                 workers.release().map_err(|cause| NvmlError::Worker(cause.to_string()))?;
-                turn.contested = Some((all, Instant::now() + grace));
+                guard.preemptible = Some((all, Instant::now() + grace));
             }
         }
-        Ok(turn)
+        Ok(guard)
     }
 
-    /// Sleeps until the worker has written. It is `ResourceBusy` if a mode change is waiting for the worker's end.
+    /// Blocks until the worker has written. Fails with `ResourceBusy` if a mode change is waiting for this
+    /// worker to end.
     pub(super) fn await_answer(&self, worker: BorrowedFd<'_>, deadline: Instant) -> io::Result<()> {
-        let must_glance = self.contested.is_some() && self.knock.is_none();
+        let must_poll = self.preemptible.is_some() && self.inotify.is_none();
         loop {
-            if self.must_make_way() {
+            if self.is_preempted() {
                 return Err(ErrorKind::ResourceBusy.into());
             }
             let left = deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
-            let pause = if must_glance { left.min(GLANCE) } else { left };
-            let sources = [worker].into_iter().chain(self.knock.as_ref().map(AsFd::as_fd));
+            let pause = if must_poll { left.min(POLL_INTERVAL) } else { left };
+            let sources = [worker].into_iter().chain(self.inotify.as_ref().map(AsFd::as_fd));
             let mut sources = Vec::from_iter(sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
             match poll(&mut sources, pause.try_into().ok().as_ref()) {
                 Ok(_) if !sources[0].revents().is_empty() => return Ok(()),
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(error) => return Err(error.into()),
             }
-            if let Some(knock) = &self.knock {
-                let _ = rustix::io::read(knock, &mut [0; 512]);
+            if let Some(inotify) = &self.inotify {
+                let _ = rustix::io::read(inotify, &mut [0; 512]);
             }
         }
     }
 
-    /// Lets a watcher that is about to make way collect its last answers.
-    pub(super) fn stop_making_way(&mut self) {
-        self.contested = None;
+    /// Lets a preempted monitor collect its last answers.
+    pub(super) fn disable_preemption(&mut self) {
+        self.preemptible = None;
     }
 
-    /// Whether another worker is changing a GPU. The driver may answer nobody else meanwhile.
-    pub(super) fn sees_a_change(&self) -> bool {
+    /// Whether another worker is changing a GPU. The driver may block all other calls meanwhile.
+    pub(super) fn is_any_gpu_changing(&self) -> bool {
         self.workers.as_ref().is_some_and(|file| file.would_wait(Mode::Exclusive, CHANGE))
     }
 
-    /// Whether a mode change has this GPU, or is waiting for its watchers.
-    pub(super) fn sees_a_switch_of(&self, gpu: PciAddress) -> bool {
+    /// Whether a mode change is running on this GPU, or is waiting for preempted workers to end.
+    pub(super) fn is_mode_changing(&self, gpu: PciAddress) -> bool {
         self.workers.as_ref().is_some_and(|file| file.would_wait(Mode::Shared, byte_of(gpu)))
     }
 
-    fn must_make_way(&self) -> bool {
-        self.workers.as_ref().zip(self.contested.as_ref()).is_some_and(|(file, (all, from))| {
+    fn is_preempted(&self) -> bool {
+        self.workers.as_ref().zip(self.preemptible.as_ref()).is_some_and(|(file, (all, from))| {
             Instant::now() >= *from && all.iter().any(|bytes| file.would_wait(Mode::Shared, *bytes))
         })
     }
@@ -171,33 +180,33 @@ fn on_opening_of(path: &Path) -> io::Result<OwnedFd> {
     Ok(events)
 }
 
-/// Takes all of the ranges at once, and holds none while it waits.
+/// Takes all of the ranges at once, and holds none while waiting.
 fn lock(path: &Path, wanted: &[(Mode, &[Bytes])], limit: Duration) -> Result<RangeLocks, NvmlError> {
     let file = RangeLocks::open(path).map_err(|cause| failed(path, cause))?;
-    retry(path, limit, || file.try_all(wanted)).map(|()| file)
+    wait_for_lock(path, limit, || file.try_all(wanted)).map(|()| file)
 }
 
 fn lock_gpu(path: &Path, limit: Duration) -> Result<File, NvmlError> {
     // Read-only, since it may become the worker's standard output.
     let file = File::options().create(true).append(true).open(path).and_then(|_| File::open(path));
     let file = file.map_err(|cause| failed(path, cause))?;
-    retry(path, limit, || file.try_lock()).map(|()| file)
+    wait_for_lock(path, limit, || file.try_lock()).map(|()| file)
 }
 
-fn retry(
+fn wait_for_lock(
     path: &Path,
     limit: Duration,
     attempt: impl Fn() -> Result<(), TryLockError>,
 ) -> Result<(), NvmlError> {
     let start = Instant::now();
-    loop {
-        match attempt() {
-            Ok(()) => return Ok(()),
-            Err(TryLockError::Error(cause)) => return Err(failed(path, cause)),
-            Err(TryLockError::WouldBlock) if start.elapsed() >= limit => return Err(NvmlError::Busy(limit)),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(3)),
-        }
-    }
+    let may_retry =
+        |error: &TryLockError| matches!(error, TryLockError::WouldBlock) && start.elapsed() < limit;
+    attempt.retry(LOCK_RETRIES).sleep(std::thread::sleep).when(may_retry).call().map_err(
+        |error| match error {
+            TryLockError::WouldBlock => NvmlError::Busy(limit),
+            TryLockError::Error(cause) => failed(path, cause),
+        },
+    )
 }
 
 fn failed(path: &Path, cause: io::Error) -> NvmlError {

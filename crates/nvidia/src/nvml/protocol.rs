@@ -1,12 +1,12 @@
-//! What passes between a program and its NVML worker, as lines of JSON. Both are the same binary.
+//! The messages between a program and its NVML worker, as lines of JSON. Both ends are the same binary, so
+//! the format needs no version.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::mig::{Mig, Placement};
-use crate::{ComputeMode, Remap};
+use crate::types::{ComputeMode, Memory, Mig, PartitionUsage, Placement, ProcessUsage, Remap, Utilization};
 
 /// A request or its answer. Answers come in any order.
 #[derive(Serialize, Deserialize)]
@@ -17,13 +17,13 @@ pub(crate) struct Numbered<T> {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Loads and initialises the library. Answered by [`SystemFacts`].
-    /// With `only`, it opens no GPU but those at these addresses, and an index is a place in that list.
+    /// Loads and initialises the library. Answered by [`SystemFacts`]. With `only`, the worker opens just the
+    /// GPUs at these addresses, and an index is a position in that list.
     Start { library: PathBuf, only: Option<Vec<String>> },
     /// Runs these one after the other, on one thread. Answered by a list of their results.
-    InTurn(Vec<Request>),
+    Batch(Vec<Request>),
     /// Answered by [`GpuFacts`].
-    Describe(Which),
+    Describe(GpuId),
     /// Answered by [`FabricFacts`], or by `None` for a card that has no fabric.
     Fabric { index: u32 },
     /// Answered by a [`Mig`] with only its mode.
@@ -32,7 +32,7 @@ pub(crate) enum Request {
     Links { index: u32 },
     /// Whether two GPUs reach each other over NVLink. Answered by a `bool`.
     AreLinked { index: u32, peer: u32 },
-    /// Answered by a [`GpuUsage`](crate::GpuUsage).
+    /// Answered by [`UsageFacts`].
     Usage { index: u32 },
     /// Answered by the [`ComputeMode`] afterwards, or by `None` for a card that has none.
     ComputeMode { gpu: String, set: Option<ComputeMode> },
@@ -42,22 +42,24 @@ pub(crate) enum Request {
     SetMode { gpu: String, enabled: bool },
     /// Answered by `()`.
     Change { gpu: String, change: MigChange },
-    /// Asks the firmware something trivial. Answered by a [`RecoveryAction`](crate::RecoveryAction), if the driver has one.
+    /// Checks that the GPU's firmware responds. Answered by an optional
+    /// [`RecoveryAction`](crate::RecoveryAction).
     Probe { index: u32 },
     /// Has the worker collect this GPU's XIDs. Answered by `()`.
     Subscribe { index: u32 },
-    /// Answered by a list of [`XidFacts`], as soon as any event has come, after `wait`, or when the next is asked.
+    /// Answered by a list of [`XidFacts`] when an event arrives, when `wait` ends, or when the next `Xids`
+    /// request comes.
     Xids { wait: Duration },
     /// Answered by a GPU instance's [`Placement`].
     Locate { index: u32, instance_id: u32 },
 }
 
 impl Request {
-    /// The GPU that it is about.
-    pub(crate) fn subject(&self) -> Option<Which> {
+    /// The GPU that the request is about.
+    pub(crate) fn gpu(&self) -> Option<GpuId> {
         match self {
-            Self::Start { .. } | Self::InTurn(_) | Self::Xids { .. } => None,
-            Self::Describe(which) => Some(which.clone()),
+            Self::Start { .. } | Self::Batch(_) | Self::Xids { .. } => None,
+            Self::Describe(gpu_id) => Some(gpu_id.clone()),
             Self::Fabric { index }
             | Self::MigMode { index }
             | Self::Links { index }
@@ -65,17 +67,17 @@ impl Request {
             | Self::Usage { index }
             | Self::Probe { index }
             | Self::Subscribe { index }
-            | Self::Locate { index, .. } => Some(Which::Index(*index)),
+            | Self::Locate { index, .. } => Some(GpuId::Index(*index)),
             Self::IsBusy { gpu }
             | Self::ComputeMode { gpu, .. }
             | Self::SetMode { gpu, .. }
-            | Self::Change { gpu, .. } => Some(Which::Uuid(gpu.clone())),
+            | Self::Change { gpu, .. } => Some(GpuId::Uuid(gpu.clone())),
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Which {
+pub(crate) enum GpuId {
     Index(u32),
     Uuid(String),
 }
@@ -90,7 +92,7 @@ pub(crate) enum MigChange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ModeChange {
     Made,
-    /// Even a newer card may, as when it is passed through to a virtual machine.
+    /// Even Hopper and later GPUs can need a reset, for example when passed through to a virtual machine.
     NeedsReset,
     /// Another client has the GPU open.
     InUse,
@@ -104,7 +106,7 @@ pub(crate) struct SystemFacts {
     pub(crate) failed_queries: Vec<String>,
 }
 
-/// `None` is a query that the card does not support, or one that is in `failed_queries`.
+/// A field is `None` if the GPU does not support its query, or if the query is in `failed_queries`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct GpuFacts {
     pub(crate) uuid: Option<String>,
@@ -143,4 +145,13 @@ pub(crate) struct LinkFacts {
     pub(crate) switched: bool,
     /// The bus ID at the other end of each direct link.
     pub(crate) neighbours: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct UsageFacts {
+    pub(crate) uuid: String,
+    pub(crate) memory: Option<Memory>,
+    pub(crate) utilization: Option<Utilization>,
+    pub(crate) partitions: Vec<PartitionUsage>,
+    pub(crate) processes: Option<Vec<ProcessUsage>>,
 }

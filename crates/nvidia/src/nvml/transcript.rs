@@ -1,4 +1,4 @@
-//! What NVML was asked, what it answered and how long that took, for a bug report.
+//! A record of NVML requests, answers and durations, for a bug report.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -6,14 +6,14 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::NvmlError;
-use super::protocol::{Request, Which};
+use super::protocol::{GpuId, Request};
+use crate::types::NvmlError;
 
 /// The exchanges of the last worker that was started.
 #[derive(Clone, Debug, Default)]
 pub struct Transcript(Arc<Mutex<Vec<Exchange>>>);
 
-/// One question of a discovery, which is one or several NVML calls.
+/// One request of a discovery, which makes one or several NVML calls.
 #[derive(Clone, Debug, Serialize)]
 pub struct Exchange {
     question: &'static str,
@@ -34,7 +34,7 @@ enum Outcome {
 }
 
 impl Transcript {
-    /// In the order of the questions.
+    /// The exchanges, in the order of the requests.
     pub fn exchanges(&self) -> Vec<Exchange> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
@@ -46,7 +46,7 @@ impl Transcript {
                 all.clear();
                 ("start", None, None)
             }
-            Request::Describe(Which::Index(index)) => ("describe", Some(index), None),
+            Request::Describe(GpuId::Index(index)) => ("describe", Some(index), None),
             Request::Fabric { index } => ("fabric", Some(index), None),
             Request::Links { index } => ("links", Some(index), None),
             Request::AreLinked { index, peer } => ("linked", Some(index), Some(peer)),

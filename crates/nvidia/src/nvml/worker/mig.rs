@@ -1,20 +1,23 @@
-//! The NVML calls that read and change MIG state. They run only in the worker.
+//! The NVML calls that read and change MIG state.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
+use backon::{BlockingRetryable, ConstantBuilder};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::nvmlComputeInstanceProfileInfo_t;
 
-use super::errors::{if_offered, is_unsupported, named};
-use super::protocol::{MigChange, ModeChange};
+use super::errors::{if_supported, is_unsupported, named};
 use super::raw_mig::{self, Instance};
-use crate::mig::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
+use crate::nvml::protocol::{MigChange, ModeChange};
+use crate::types::{ComputeInstance, GpuInstance, Mig, MigProfile, Placement, Resources, profile_name};
 
-/// More than NVML has of either kind of profile. An index that it doesn't know is an invalid argument.
+/// Covers every GPU instance and compute instance profile. NVML rejects an unknown index as an invalid
+/// argument.
 const PROFILE_INDEXES: std::ops::Range<u32> = 0..32;
 
-/// Only the mode. That is not optional: a partitioned GPU must never be offered whole.
+/// The MIG mode alone. A failure is an error, because a partitioned GPU must never be published whole.
 pub(super) fn mode(gpu: &Device<'_>, compute_capability: Option<(i32, i32)>) -> Result<Mig, String> {
     match gpu.mig_mode() {
         Ok(mode) => Ok(Mig {
@@ -32,7 +35,7 @@ pub(super) fn mode(gpu: &Device<'_>, compute_capability: Option<(i32, i32)>) -> 
 pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Vec<MigProfile>, String> {
     let mut found = Vec::new();
     for index in PROFILE_INDEXES {
-        let info = if_offered("nvmlDeviceGetGpuInstanceProfileInfo", raw_mig::profile(gpu, index))?;
+        let info = if_supported("nvmlDeviceGetGpuInstanceProfileInfo", raw_mig::profile(gpu, index))?;
         found.extend(info.map(|info| (index, info)));
     }
     found.sort_by_key(|(index, info)| (info.sliceCount, info.memorySizeMB, *index));
@@ -41,7 +44,7 @@ pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Ve
     let mut profiles = Vec::new();
     for (index, info) in found {
         let placements =
-            if_offered("nvmlDeviceGetGpuInstancePossiblePlacements_v2", raw_mig::placements(gpu, info.id))?;
+            if_supported("nvmlDeviceGetGpuInstancePossiblePlacements_v2", raw_mig::placements(gpu, info.id))?;
         let engines = [
             info.multiprocessorCount,
             info.copyEngineCount,
@@ -68,16 +71,15 @@ pub(super) fn profiles(gpu: &Device<'_>, memory_bytes: Option<u64>) -> Result<Ve
     Ok(profiles)
 }
 
-/// An instance that is destroyed meanwhile spoils its handle, which must not cost the GPU its others.
+/// Retries, because an instance that is destroyed during the listing invalidates its handle and fails the
+/// whole list.
 pub(super) fn instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
-    let again = |_| {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        list_instances(gpu, profiles)
-    };
-    (0..5).fold(list_instances(gpu, profiles), |listed, _| listed.or_else(again))
+    let retries = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(5);
+    (|| list_instances(gpu, profiles)).retry(retries).sleep(std::thread::sleep).call()
 }
 
-/// Through the profiles, since the list of MIG devices lacks an instance with no compute instance.
+/// Lists instances by profile, because the list of MIG devices omits a GPU instance that has no compute
+/// instance.
 fn list_instances(gpu: &Device<'_>, profiles: &[MigProfile]) -> Result<Vec<GpuInstance>, String> {
     let mut instances = Vec::new();
     for profile in profiles {
@@ -117,7 +119,7 @@ pub(super) fn locate(gpu: &Device<'_>, instance_id: u32) -> Result<Placement, St
 pub(super) fn is_busy(gpu: &Device<'_>) -> Result<bool, String> {
     let compute = named("nvmlDeviceGetComputeRunningProcesses_v3", gpu.running_compute_processes_count())?;
     let graphics =
-        if_offered("nvmlDeviceGetGraphicsRunningProcesses_v3", gpu.running_graphics_processes_count())?;
+        if_supported("nvmlDeviceGetGraphicsRunningProcesses_v3", gpu.running_graphics_processes_count())?;
     Ok(compute > 0 || graphics.is_some_and(|count| count > 0))
 }
 
@@ -138,7 +140,7 @@ pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<ModeChange, St
     if now.enabled == enabled {
         return Ok(ModeChange::Made);
     }
-    // A refused change stays pending, and would take effect unasked at the next reset.
+    // Undo a refused change, which would otherwise stay pending and take effect at the next reset.
     if now.pending == enabled {
         let _ = raw_mig::set_mode(gpu, now.enabled);
     }
@@ -152,9 +154,11 @@ pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<ModeChange, St
 fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), String> {
     let instances = named("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile_id))?;
     let is_it = |instance: &Instance| instance.id_and_placement().is_ok_and(|(_, at)| at == placement);
-    let instance =
-        instances.into_iter().find(is_it).ok_or("nvmlGpuInstanceGetInfo: the new instance does not show")?;
-    // Of equal ones the first, which is the plain profile: `7_SLICE_NVL` comes later.
+    let instance = instances
+        .into_iter()
+        .find(is_it)
+        .ok_or("nvmlGpuInstanceGetInfo: the new GPU instance was not found")?;
+    // On a tie take the first profile, which is the plain one: `7_SLICE_NVL` comes later.
     let largest = compute_profiles(&instance)?
         .into_iter()
         .min_by_key(|info| Reverse((info.sliceCount, info.multiprocessorCount)));
@@ -173,6 +177,6 @@ fn destroy(gpu: &Device<'_>, instance_id: u32) -> Result<(), String> {
 fn compute_profiles(instance: &Instance<'_>) -> Result<Vec<nvmlComputeInstanceProfileInfo_t>, String> {
     let call = "nvmlGpuInstanceGetComputeInstanceProfileInfo";
     PROFILE_INDEXES
-        .filter_map(|index| if_offered(call, instance.compute_profile(index)).transpose())
+        .filter_map(|index| if_supported(call, instance.compute_profile(index)).transpose())
         .collect()
 }

@@ -1,4 +1,15 @@
-//! The child process, which has NVML loaded.
+//! The child process, which has NVML loaded. Every NVML call is in a module below this one.
+
+mod compute_mode;
+mod errors;
+mod links;
+mod mig;
+mod probe;
+mod queries;
+mod raw;
+mod raw_mig;
+mod usage;
+mod xids;
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
@@ -9,10 +20,9 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::protocol::{Numbered, Request, Which};
-use super::queries::{self, Library};
-use super::xids::Listener;
-use super::{compute_mode, links, mig, probe, usage};
+use self::queries::Library;
+use self::xids::Listener;
+use super::protocol::{GpuId, Numbered, Request};
 
 static LIBRARY: OnceLock<Library> = OnceLock::new();
 static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();
@@ -24,7 +34,7 @@ static LISTENER: OnceLock<Result<Arc<Listener>, String>> = OnceLock::new();
 pub fn serve_worker() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let answers = Arc::new(Mutex::new(socket.try_clone()?));
-    // One thread waits for the next request, so that a watch at rest starts none.
+    // One idle thread is kept for the next request, so that routine health probes start no threads.
     let (to_the_idle, idle) = mpsc::sync_channel(0);
     let idle = Arc::new(Mutex::new(idle));
     for line in BufReader::new(socket).lines() {
@@ -47,17 +57,17 @@ fn answer(request: Request) -> Result<Value, String> {
         serde_json::to_value(facts).map_err(|error| error.to_string())
     }
     let library = || LIBRARY.get().ok_or("NVML is not started");
-    let device = |which| library()?.device(which);
+    let device = |gpu_id| library()?.device(gpu_id);
     match request {
         Request::Start { library, only } => {
             let library = Library::start(&library, only)?;
             encode(LIBRARY.get_or_init(|| library).system()?)
         }
-        Request::InTurn(requests) => encode(Vec::from_iter(requests.into_iter().map(answer))),
-        Request::Probe { index } => probe::probe(&device(Which::Index(index))?, index).and_then(encode),
+        Request::Batch(requests) => encode(Vec::from_iter(requests.into_iter().map(answer))),
+        Request::Probe { index } => probe::probe(&device(GpuId::Index(index))?, index).and_then(encode),
         Request::Subscribe { index } => {
             let listener = LISTENER.get_or_init(|| Listener::start(&library()?.nvml)).as_ref()?;
-            listener.subscribe(&device(Which::Index(index))?, index).and_then(encode)
+            listener.subscribe(&device(GpuId::Index(index))?, index).and_then(encode)
         }
         Request::Xids { wait } => match LISTENER.get() {
             Some(Ok(listener)) => encode(listener.take(wait)?),
@@ -67,21 +77,21 @@ fn answer(request: Request) -> Result<Value, String> {
             }
         },
         Request::Locate { index, instance_id } => {
-            encode(mig::locate(&device(Which::Index(index))?, instance_id)?)
+            encode(mig::locate(&device(GpuId::Index(index))?, instance_id)?)
         }
-        Request::Describe(which) => encode(queries::gpu(&device(which)?)?),
-        Request::Fabric { index } => encode(queries::fabric(&device(Which::Index(index))?)?),
-        Request::MigMode { index } => encode(mig::mode(&device(Which::Index(index))?, None)?),
-        Request::Links { index } => encode(links::links(&device(Which::Index(index))?)?),
+        Request::Describe(gpu_id) => encode(queries::gpu(&device(gpu_id)?)?),
+        Request::Fabric { index } => encode(queries::fabric(&device(GpuId::Index(index))?)?),
+        Request::MigMode { index } => encode(mig::mode(&device(GpuId::Index(index))?, None)?),
+        Request::Links { index } => encode(links::links(&device(GpuId::Index(index))?)?),
         Request::AreLinked { index, peer } => {
-            encode(links::are_linked(&device(Which::Index(index))?, &device(Which::Index(peer))?)?)
+            encode(links::are_linked(&device(GpuId::Index(index))?, &device(GpuId::Index(peer))?)?)
         }
-        Request::Usage { index } => encode(usage::usage(&device(Which::Index(index))?)?),
+        Request::Usage { index } => encode(usage::usage(&device(GpuId::Index(index))?)?),
         Request::ComputeMode { gpu, set } => {
-            encode(compute_mode::compute_mode(&mut device(Which::Uuid(gpu))?, set)?)
+            encode(compute_mode::compute_mode(&mut device(GpuId::Uuid(gpu))?, set)?)
         }
-        Request::IsBusy { gpu } => encode(mig::is_busy(&device(Which::Uuid(gpu))?)?),
-        Request::SetMode { gpu, enabled } => encode(mig::set_mode(&device(Which::Uuid(gpu))?, enabled)?),
-        Request::Change { gpu, change } => mig::change(&device(Which::Uuid(gpu))?, change).and_then(encode),
+        Request::IsBusy { gpu } => encode(mig::is_busy(&device(GpuId::Uuid(gpu))?)?),
+        Request::SetMode { gpu, enabled } => encode(mig::set_mode(&device(GpuId::Uuid(gpu))?, enabled)?),
+        Request::Change { gpu, change } => mig::change(&device(GpuId::Uuid(gpu))?, change).and_then(encode),
     }
 }

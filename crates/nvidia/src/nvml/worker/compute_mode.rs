@@ -1,10 +1,10 @@
-//! The NVML calls for a GPU's compute mode. They run only in the worker.
+//! The NVML calls for a GPU's compute mode.
 
 use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as Mode;
 
-use super::errors::{if_offered, is_unsupported, named};
-use crate::ComputeMode;
+use super::errors::{if_supported, is_unsupported, named};
+use crate::types::ComputeMode;
 
 /// The mode, after setting it if asked to. `None` for a card without one.
 pub(super) fn compute_mode(
@@ -21,7 +21,7 @@ pub(super) fn compute_mode(
     match outcome {
         Some(Err(error)) if is_unsupported(&error) => Ok(None),
         Some(outcome) => named("nvmlDeviceSetComputeMode", outcome).map(|()| set),
-        None => Ok(if_offered("nvmlDeviceGetComputeMode", gpu.compute_mode())?.map(|mode| match mode {
+        None => Ok(if_supported("nvmlDeviceGetComputeMode", gpu.compute_mode())?.map(|mode| match mode {
             Mode::Default => ComputeMode::Default,
             Mode::Prohibited => ComputeMode::Prohibited,
             // Drivers have long treated the two as one.

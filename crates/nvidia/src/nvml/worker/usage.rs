@@ -1,4 +1,4 @@
-//! The NVML calls for a GPU's memory, load and processes. They run only in the worker.
+//! The NVML calls for a GPU's memory, load and processes.
 
 use nvml_wrapper::Device;
 use nvml_wrapper::enums::device::UsedGpuMemory;
@@ -6,10 +6,11 @@ use nvml_wrapper::error::NvmlError;
 
 use super::errors::named;
 use super::raw_mig;
-use crate::{GpuUsage, Memory, PartitionUsage, ProcessUsage, Utilization};
+use crate::nvml::protocol::UsageFacts;
+use crate::types::{Memory, PartitionUsage, ProcessUsage, Utilization};
 
-/// A GPU withholds various figures in MIG mode, or from some callers, so each may be missing.
-pub(super) fn usage(gpu: &Device<'_>) -> Result<GpuUsage, String> {
+/// NVML omits some figures in MIG mode or for unprivileged callers, so each is optional.
+pub(super) fn usage(gpu: &Device<'_>) -> Result<UsageFacts, String> {
     let slots =
         if gpu.mig_mode().is_ok_and(|mode| mode.current != 0) { gpu.mig_device_count() } else { Ok(0) };
     let partition = |slot| {
@@ -22,7 +23,7 @@ pub(super) fn usage(gpu: &Device<'_>) -> Result<GpuUsage, String> {
             memory: memory(&device),
         })
     };
-    Ok(GpuUsage {
+    Ok(UsageFacts {
         uuid: named("nvmlDeviceGetUUID", gpu.uuid())?,
         memory: memory(gpu),
         utilization: (gpu.utilization_rates().ok())
@@ -36,7 +37,7 @@ fn memory(device: &Device<'_>) -> Option<Memory> {
     device.memory_info().ok().map(|info| Memory { used_bytes: info.used, total_bytes: info.total })
 }
 
-/// MPS clients have a list of their own, and may be on both.
+/// NVML lists MPS clients separately, and a process may be on both lists.
 fn processes(gpu: &Device<'_>) -> Option<Vec<ProcessUsage>> {
     let mut all = gpu.running_compute_processes().ok()?;
     all.extend(gpu.mps_running_compute_processes().unwrap_or_default());

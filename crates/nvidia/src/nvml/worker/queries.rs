@@ -1,4 +1,4 @@
-//! The NVML calls. They run only in the worker.
+//! Loads NVML, finds GPUs, and runs the queries that describe them.
 
 use std::path::Path;
 
@@ -8,14 +8,14 @@ use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU as VGPU_GUEST;
 
 use super::errors::{describe, is_unsupported};
-use super::protocol::{FabricFacts, GpuFacts, SystemFacts, Which};
 use super::{mig, raw};
-use crate::Remap;
+use crate::nvml::protocol::{FabricFacts, GpuFacts, GpuId, SystemFacts};
+use crate::types::Remap;
 
 /// The loaded library.
 pub(super) struct Library {
     pub(super) nvml: Nvml,
-    /// The addresses of the GPUs that may be opened, unless all may.
+    /// The addresses of the GPUs that may be opened. `None` means all.
     only: Option<Vec<String>>,
 }
 
@@ -46,30 +46,30 @@ impl Library {
         })
     }
 
-    pub(super) fn device(&self, which: Which) -> Result<Device<'_>, String> {
+    pub(super) fn device(&self, gpu_id: GpuId) -> Result<Device<'_>, String> {
         let nvml = &self.nvml;
         let at = |address: &String| {
             nvml.device_by_pci_bus_id(address.as_str())
                 .map_err(|e| describe("nvmlDeviceGetHandleByPciBusId_v2", &e))
         };
-        match (which, &self.only) {
-            (Which::Index(index), None) => {
+        match (gpu_id, &self.only) {
+            (GpuId::Index(index), None) => {
                 nvml.device_by_index(index).map_err(|e| describe("nvmlDeviceGetHandleByIndex_v2", &e))
             }
-            (Which::Uuid(uuid), None) => {
+            (GpuId::Uuid(uuid), None) => {
                 nvml.device_by_uuid(uuid).map_err(|e| describe("nvmlDeviceGetHandleByUUID", &e))
             }
-            (Which::Index(index), Some(only)) => {
+            (GpuId::Index(index), Some(only)) => {
                 at(only.get(index as usize).ok_or("there is no such GPU")?)
             }
-            (Which::Uuid(uuid), Some(only)) if let [address] = &only[..] => match at(address)? {
+            (GpuId::Uuid(uuid), Some(only)) if let [address] = &only[..] => match at(address)? {
                 gpu if gpu.uuid().is_ok_and(|found| found != uuid) => {
                     Err(format!("{uuid} is excluded, or gone"))
                 }
                 gpu => Ok(gpu),
             },
-            // NVML's own search would open every GPU on its way.
-            (Which::Uuid(uuid), Some(only)) => (only.iter().flat_map(at))
+            // NVML's lookup by UUID would open other GPUs while searching, including excluded GPUs.
+            (GpuId::Uuid(uuid), Some(only)) => (only.iter().flat_map(at))
                 .find(|gpu| gpu.uuid().is_ok_and(|found| found == uuid))
                 .ok_or(format!("{uuid} is excluded, or does not answer")),
         }
@@ -91,7 +91,7 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         mig.profiles = mig::profiles(gpu, memory_bytes)?;
         mig.instances = mig::instances(gpu, &mig.profiles)?;
     } else if mig.supported && !mig.is_vgpu {
-        // The whole GPU is usable without them.
+        // With MIG off, the GPU is usable even if its profiles can't be read.
         mig.profiles =
             mig::profiles(gpu, memory_bytes).map_err(|cause| queries.failed.push(cause)).unwrap_or_default();
     }
@@ -122,7 +122,7 @@ pub(super) fn fabric(gpu: &Device<'_>) -> Result<Option<FabricFacts>, String> {
     }
 }
 
-/// Queries that a GPU can do without.
+/// Collects the failures of queries that are not needed to publish a GPU.
 #[derive(Default)]
 struct Optional {
     failed: Vec<String>,
