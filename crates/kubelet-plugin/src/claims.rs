@@ -1,56 +1,41 @@
-//! Reading the claim that the kubelet asks about, and writing its devices' status.
+//! Reads the claim that the kubelet asks about, and writes the status of its devices.
 
 use std::time::Duration;
 
+use backon::BackoffBuilder;
 use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceRequestAllocationResult, ResourceClaim};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::{ClaimRef, DeviceStatus, describe, device_status};
+use crate::backoff;
+use crate::claim_error::ClaimError;
+use crate::claim_ref::ClaimRef;
+use crate::device_status::{self, DeviceStatus};
+use crate::request::{RequestError, Step, describe};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Why a claim's allocation is not to be had.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ClaimError {
-    /// The API server has no claim of that name.
-    #[error("the claim does not exist; create it, or delete the pod")]
-    Missing,
-    /// The name belongs to another claim now.
-    #[error("the claim was deleted and recreated with UID {0}; recreate the pod")]
-    Recreated(String),
-    /// The scheduler has given it no devices.
-    #[error("the claim is not allocated; let the scheduler place the pod, without setting its nodeName")]
-    Unallocated,
-    /// The API server answered with a refusal.
-    #[error("the API server refused to show the claim: {0}; check the plugin's RBAC")]
-    Refused(String),
-    /// The API server did not answer. This says nothing about the claim.
-    #[error("cannot reach the API server to read the claim: {0}; the kubelet will try again")]
-    Unreachable(String),
-}
-
 /// What the scheduler has given a claim.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Allocation {
-    /// Its devices and configs, every driver's.
+    /// The allocated devices and their configs, including those of other drivers.
     pub devices: DeviceAllocationResult,
-    /// The pods that it is reserved for now. They are in its namespace, and may be on other nodes.
+    /// The pods that the claim is reserved for. They are in the claim's namespace, and may be on other nodes.
     pub pods: Vec<PodRef>,
 }
 
 /// A pod that uses a claim.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodRef {
-    /// Its name.
+    /// The pod's name.
     pub name: String,
-    /// Its UID.
+    /// The pod's UID.
     pub uid: String,
 }
 
-/// Reads claims from the API server itself, since a cache may not have the allocation yet.
+/// Reads claims directly from the API server, because a cache may not have the allocation yet.
 #[derive(Clone)]
 pub struct Claims {
     client: Client,
@@ -58,12 +43,12 @@ pub struct Claims {
 }
 
 impl Claims {
-    /// Faults that pass within `patience` are ridden out, because the kubelet's retry takes a minute.
+    /// Reading a claim is retried until `timeout`, because the kubelet waits a minute before its own retry.
     pub fn new(client: Client, timeout: Duration) -> Self {
         Self { client, timeout }
     }
 
-    /// Checks that the name still stands for this claim, and reads its allocation.
+    /// Reads the claim's allocation, after checking that the stored claim has the expected UID.
     pub async fn allocation(&self, claim: &ClaimRef) -> Result<Allocation, ClaimError> {
         let found = self.read(claim).await?;
         let uid = found.metadata.uid.unwrap_or_default();
@@ -78,8 +63,8 @@ impl Claims {
         })
     }
 
-    /// Makes these the driver's entries in the claim's `status.devices`. It tries once, and a conflict
-    /// with another writer counts as [`ClaimError::Unreachable`].
+    /// Replaces the driver's entries in the claim's `status.devices`. There is no retry, and a conflict
+    /// with another writer is reported as [`ClaimError::Unreachable`].
     pub async fn set_device_status(
         &self,
         claim: &ClaimRef,
@@ -91,10 +76,14 @@ impl Claims {
         written.await.unwrap_or_else(|_| Err(ClaimError::Unreachable("no answer in time".into())))
     }
 
-    /// The devices of one pool that any claim has been given, each with that claim's name.
+    /// The allocated devices of one pool, each with its claim as `namespace/name`.
     ///
-    /// The API server can't select claims by node, so this reads them all. Use it sparingly.
-    pub async fn allocated_in(&self, driver: &str, pool: &str) -> Result<Vec<(String, String)>, String> {
+    /// The API server can't select claims by node, so this lists every claim in the cluster. Use it sparingly.
+    pub async fn allocated_in(
+        &self,
+        driver: &str,
+        pool: &str,
+    ) -> Result<Vec<(String, String)>, RequestError> {
         self.collect(|claim| {
             let name = format!("{}/{}", claim.namespace().unwrap_or_default(), claim.name_any());
             let ours = results_of(claim).filter(|result| result.driver == driver && result.pool == pool);
@@ -103,12 +92,12 @@ impl Claims {
         .await
     }
 
-    /// The namespace and name of each pod, or other user, of a claim with a wanted device. It reads
-    /// all claims too.
+    /// Each pod or other consumer, as `namespace/name`, of the claims that have a device for which
+    /// `is_wanted` is true. This lists every claim in the cluster.
     pub async fn users_of(
         &self,
         is_wanted: impl Fn(&DeviceRequestAllocationResult) -> bool,
-    ) -> Result<Vec<String>, String> {
+    ) -> Result<Vec<String>, RequestError> {
         self.collect(|claim| {
             let is_ours = results_of(claim).any(&is_wanted);
             let users =
@@ -118,13 +107,11 @@ impl Claims {
         .await
     }
 
-    async fn collect<T>(&self, extract: impl Fn(&ResourceClaim) -> Vec<T>) -> Result<Vec<T>, String> {
+    async fn collect<T>(&self, extract: impl Fn(&ResourceClaim) -> Vec<T>) -> Result<Vec<T>, RequestError> {
         let (api, mut page, mut found) =
             (Api::<ResourceClaim>::all(self.client.clone()), ListParams::default().limit(500), Vec::new());
         loop {
-            let answer =
-                tokio::time::timeout(self.timeout, api.list(&page)).await.map_err(|_| "no answer in time")?;
-            let list = answer.map_err(|error| describe(&error))?;
+            let list = Step::ListClaims.run_within(self.timeout, api.list(&page)).await?;
             found.extend(list.items.iter().flat_map(&extract));
             page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
             if page.continue_token.is_none() {
@@ -136,12 +123,13 @@ impl Claims {
     async fn read(&self, claim: &ClaimRef) -> Result<ResourceClaim, ClaimError> {
         let api = Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace);
         let deadline = Instant::now() + self.timeout;
-        let (mut pause, mut cause) = (FIRST_PAUSE, format!("no answer within {:?}", self.timeout));
-        while Instant::now() < deadline {
-            // Half the time at most, so that one dead connection leaves room for a fresh one.
+        let mut cause = format!("no answer within {:?}", self.timeout);
+        let pauses = backoff::doubling(FIRST_PAUSE, LONGEST_PAUSE).build();
+        for pause in pauses.take_while(|_| Instant::now() < deadline) {
+            // Each attempt gets at most half the time, so that a dead connection leaves time to try a new one.
             match timeout_at(deadline.min(Instant::now() + self.timeout / 2), api.get(&claim.name)).await {
                 Ok(Ok(found)) => return Ok(found),
-                Ok(Err(kube::Error::Api(status))) if is_absence_of(claim, &status) => {
+                Ok(Err(kube::Error::Api(status))) if is_claim_not_found(claim, &status) => {
                     return Err(ClaimError::Missing);
                 }
                 Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
@@ -151,7 +139,6 @@ impl Claims {
                 Err(_) => {}
             }
             sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
         }
         Err(ClaimError::Unreachable(cause))
     }
@@ -162,7 +149,7 @@ fn results_of(claim: &ResourceClaim) -> impl Iterator<Item = &DeviceRequestAlloc
     allocation.flat_map(|allocation| &allocation.devices).flat_map(|devices| &devices.results).flatten()
 }
 
-/// A proxy, or a server that is not serving this API yet, says 404 too, but names no claim.
-fn is_absence_of(claim: &ClaimRef, status: &kube::core::Status) -> bool {
+/// A proxy, or an API server that is still starting, also returns 404, but without the claim's name.
+fn is_claim_not_found(claim: &ClaimRef, status: &kube::core::Status) -> bool {
     status.code == 404 && status.details.as_ref().is_some_and(|about| about.name == claim.name)
 }

@@ -13,21 +13,39 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use k8s_openapi::serde::de::DeserializeOwned;
 use kube::client::ConfigExt;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{InferConfigError, KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Config, Resource};
+use rustls::pki_types::InvalidDnsNameError;
 
 use crate::self_signed::SelfSignedServer;
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
-/// Longer than a watch lasts, so it only ends one whose server vanished without a word.
+/// Longer than any watch, so this timeout only ends connections whose server vanished without closing them.
 const READ_TIMEOUT: Duration = Duration::from_secs(310);
+
+/// No client could be built. Nothing has been sent yet, so a retry can't help until the configuration changes.
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    /// The kubeconfig could not be read, or lacks the context.
+    #[error(transparent)]
+    ReadKubeconfig(#[from] KubeconfigError),
+    /// No kubeconfig was named, and neither a default kubeconfig nor a service account was found.
+    #[error(transparent)]
+    InferConfig(#[from] InferConfigError),
+    /// The configuration's certificates, credentials or proxy are unusable.
+    #[error(transparent)]
+    BuildClient(#[from] kube::Error),
+    /// The configuration's `tls-server-name` is not a valid name.
+    #[error(transparent)]
+    ParseServerName(#[from] InvalidDnsNameError),
+}
 
 /// A client for this kubeconfig, or else for `$KUBECONFIG` or the pod's service account.
 ///
-/// It has no rate limit, and does not retry: each caller does that, within its own deadline.
-pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client, BoxError> {
+/// The client has no rate limit and does not retry, so that each caller can retry within its own deadline.
+pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client, ConnectError> {
     connect_in_context(kubeconfig, None).await
 }
 
@@ -35,14 +53,14 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client, BoxError> {
 pub async fn connect_in_context(
     kubeconfig: Option<&Path>,
     context: Option<&str>,
-) -> Result<Client, BoxError> {
+) -> Result<Client, ConnectError> {
     let choice = KubeConfigOptions { context: context.map(String::from), ..Default::default() };
     let mut config = match (kubeconfig, context) {
         (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await?,
         (None, Some(_)) => Config::from_kubeconfig(&choice).await?,
         (None, None) => Config::infer().await?,
     };
-    // kube's own connector knows proxies, but would refuse a self-signed server.
+    // kube's own connector supports proxies, but would reject a self-signed server.
     if config.proxy_url.is_some() && SelfSignedServer::of(&config).is_none() {
         (config.default_retry, config.read_timeout) = (false, Some(READ_TIMEOUT));
         return Ok(Client::try_from(config)?);
@@ -59,8 +77,8 @@ pub async fn connect_in_context(
     Ok(Client::new(service, config.default_namespace))
 }
 
-/// kube's own leaves Nagle's algorithm on, which holds the first request of each connection back for 40 ms.
-fn connector(config: &Config) -> Result<TimeoutConnector<HttpsConnector<HttpConnector>>, BoxError> {
+/// Replaces kube's connector, which leaves Nagle's algorithm on and so delays each connection's first request by 40 ms.
+fn connector(config: &Config) -> Result<TimeoutConnector<HttpsConnector<HttpConnector>>, ConnectError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -82,14 +100,15 @@ fn connector(config: &Config) -> Result<TimeoutConnector<HttpsConnector<HttpConn
     Ok(connector)
 }
 
-/// Watches the objects that these fields select, for good, and backs off while the server fails.
+/// Watches the objects that match a field selector. The stream never ends, and backs off after errors.
 ///
-/// A new list shows by its first `InitApply` after an error or an `InitDone`: there are no `Init` events.
+/// The stream has no `Init` events. A new list starts with the first `InitApply` after an error or an `InitDone`.
 pub fn watch<K>(api: Api<K>, fields: &str) -> impl Stream<Item = watcher::Result<watcher::Event<K>>> + use<K>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    // Each new attempt starts with `Init`, which would pass for a success and end the back-off.
-    let is_news = |event: &watcher::Result<_>| std::future::ready(!matches!(event, Ok(watcher::Event::Init)));
-    watcher(api, watcher::Config::default().fields(fields)).filter(is_news).default_backoff()
+    // Each attempt starts with `Init`, which the back-off would count as a success and reset itself.
+    let is_not_init =
+        |event: &watcher::Result<_>| std::future::ready(!matches!(event, Ok(watcher::Event::Init)));
+    watcher(api, watcher::Config::default().fields(fields)).filter(is_not_init).default_backoff()
 }

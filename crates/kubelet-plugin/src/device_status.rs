@@ -1,7 +1,8 @@
 //! Writes a driver's entries into a claim's `status.devices`, in protobuf.
 //!
-//! The API server compares a claim's opaque parameters byte by byte, and any patch or JSON update encodes them anew.
-//! It then refuses a claim that was sent with spaces as "immutable". Only protobuf carries those bytes unchanged.
+//! The API server compares a claim's opaque parameters byte by byte, and a patch or a JSON update re-encodes them.
+//! If the parameters were created with whitespace, the update then fails as a change to an immutable field.
+//! Only protobuf carries those bytes unchanged.
 
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{Method, Request};
@@ -9,21 +10,23 @@ use kube::Client;
 use prost::encoding::{self, DecodeContext};
 use prost::{DecodeError, Message};
 
-use crate::{ClaimError, ClaimRef, describe};
+use crate::claim_error::ClaimError;
+use crate::claim_ref::ClaimRef;
+use crate::request::{describe, is_retryable_status};
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: &[u8] = b"k8s\0";
-/// The number of `devices` in a claim's status.
+/// The protobuf field number of `devices` in a claim's status.
 const DEVICES: u32 = 4;
 
-/// What a driver tells about one of a claim's devices.
+/// What a driver reports about one of a claim's devices.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceStatus {
-    /// As in the claim's allocation.
+    /// The pool, as in the claim's allocation.
     pub pool: String,
-    /// As in the claim's allocation.
+    /// The device, as in the claim's allocation.
     pub device: String,
-    /// As in the claim's allocation.
+    /// The share, as in the claim's allocation.
     pub share_id: Option<String>,
     /// Any JSON of up to 10 KiB.
     pub data: serde_json::Value,
@@ -79,7 +82,7 @@ struct Raw {
     json: Vec<u8>,
 }
 
-/// A `Status`.
+/// The `Status` object that the API server returns with an error.
 #[derive(Message)]
 struct Failure {
     #[prost(string, tag = "3")]
@@ -118,13 +121,13 @@ pub(crate) async fn write(
     }
     stored.status = [others, wanted.encode_to_vec()].concat();
     envelope.object = stored.encode_to_vec();
-    // Its resource version makes this fail if another writer came between.
+    // The claim's resource version makes the update fail if another writer changed the claim since the read.
     let (path, body) =
         (format!("{path}/status?fieldManager={driver}"), [MAGIC, &envelope.encode_to_vec()].concat());
     exchange(client, claim, Method::PUT, &path, body).await.map(drop)
 }
 
-/// A status without the driver's entries, and those. Fields of later Kubernetes versions stay as they are.
+/// Splits an encoded status into everything else and the driver's entries. Unknown fields are kept byte for byte.
 fn split(mut status: &[u8], driver: &str) -> Result<(Vec<u8>, Vec<Entry>), DecodeError> {
     let (mut others, mut own) = (Vec::new(), Vec::new());
     while !status.is_empty() {
@@ -161,9 +164,9 @@ async fn exchange(
     let failure = envelope.and_then(|envelope| Failure::decode(&*envelope.object)).unwrap_or_default();
     let cause = format!("{}: {}", head.status, failure.message);
     Err(match head.status.as_u16() {
-        // A proxy, or a server that is not serving this API yet, says 404 too, but names no claim.
+        // A proxy, or an API server that is still starting, also returns 404, but without the claim's name.
         404 if failure.details.is_some_and(|about| about.name == claim.name) => ClaimError::Missing,
-        404 | 409 | 429 | 500.. => ClaimError::Unreachable(cause),
+        code if is_retryable_status(code) => ClaimError::Unreachable(cause),
         _ => ClaimError::Refused(cause),
     })
 }

@@ -1,4 +1,4 @@
-//! The DRA service: one result for each claim, whatever happens to the others.
+//! The DRA service: the kubelet gets one result for each claim, even if other claims of the call fail.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -9,48 +9,9 @@ use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
-use crate::DeviceHealth;
+use crate::claim_ref::ClaimRef;
+use crate::health::DeviceHealth;
 use crate::proto::dra::{self, dra_plugin_server::DraPlugin};
-
-/// A claim, as the kubelet names it. The fields are checked, so they are safe in paths and URLs.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ClaimRef {
-    /// Its namespace.
-    pub namespace: String,
-    /// Its name, which a later claim may reuse.
-    pub name: String,
-    /// What tells it from that later claim. Key all state by this.
-    pub uid: String,
-}
-
-impl ClaimRef {
-    /// Refuses what no API server would have issued.
-    pub fn new(namespace: &str, name: &str, uid: &str) -> Result<Self, String> {
-        let checked = |what: &str, text: &str, inner: &str, limit: usize| {
-            let plain = |c: char| c.is_ascii_alphanumeric();
-            let is_name = text.starts_with(plain) && text.chars().all(|c| plain(c) || inner.contains(c));
-            if is_name && text.len() <= limit {
-                return Ok(text.to_owned());
-            }
-            let shown: String = text.chars().take(64).collect();
-            Err(format!(
-                "{shown:?} is not a claim's {what}: that is 1 to {limit} letters, digits or any of {inner:?}"
-            ))
-        };
-        Ok(Self {
-            namespace: checked("namespace", namespace, "-", 63)?,
-            name: checked("name", name, "-.", 253)?,
-            uid: checked("UID", uid, "-", 128)?,
-        })
-    }
-}
-
-impl fmt::Display for ClaimRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
 
 /// One allocated device, ready for a container.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,30 +22,32 @@ pub struct PreparedDevice {
     pub pool: String,
     /// The device's name.
     pub device: String,
-    /// The kubelet shows health under the first of these, so that one should be the device's own.
+    /// The CDI devices to inject. The kubelet reports health under the first ID, so put the device's own ID first.
     pub cdi_ids: Vec<String>,
-    /// The allocation result's share, if it has one.
+    /// The share ID of the allocation result, if the device is shared.
     pub share_id: Option<String>,
 }
 
-/// A vendor's part. Calls overlap, even for one claim, and either may be repeated at any time.
+/// The vendor-specific part of a plugin. Calls can overlap, even for one claim, and must be idempotent.
 ///
-/// When the kubelet gives up on a call, its future is dropped at the next `.await`. Change state
-/// only in work that runs to its end, such as `spawn_blocking`.
+/// When the kubelet gives up on a call, the call's future is dropped at its next `.await`. Change state
+/// only in work that can't be cancelled, such as `spawn_blocking`.
 pub trait Driver: Send + Sync + 'static {
-    /// Shown to the user in the pod's event.
+    /// The kubelet shows this error in an Event on the pod.
     type Error: fmt::Display;
 
-    /// Must return the same CDI IDs each time: the kubelet keeps the earlier ones.
+    /// Makes the claim's devices ready for containers. A repeated call must return the same CDI IDs, because
+    /// the kubelet keeps those of the first.
     fn prepare(
         &self,
         claim: &ClaimRef,
     ) -> impl Future<Output = Result<Vec<PreparedDevice>, Self::Error>> + Send;
 
-    /// Must succeed for a claim that was never prepared, and without reading the claim.
+    /// Undoes `prepare`. It must succeed for a claim that was never prepared, and must not read the claim, which
+    /// may be deleted already.
     fn unprepare(&self, claim: &ClaimRef) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
-    /// All of its devices, as they change. By default it reports on none.
+    /// The current health of all of the driver's devices. The default reports no devices.
     fn health(&self) -> watch::Receiver<Vec<DeviceHealth>> {
         watch::channel(Vec::new()).1
     }
@@ -126,7 +89,7 @@ impl<D: Driver> DraPlugin for DraService<D> {
     }
 }
 
-/// Runs `work` for all claims side by side, once for each UID.
+/// Runs `work` for all claims concurrently, once for each UID.
 async fn for_each_claim<T, F: Future<Output = Result<T, String>>>(
     operation: &'static str,
     claims: Vec<dra::Claim>,
@@ -140,7 +103,7 @@ async fn for_each_claim<T, F: Future<Output = Result<T, String>>>(
         async move {
             let result = match run {
                 Ok((span, work)) => logged(operation, work).instrument(span).await,
-                Err(malformed) => logged(operation, std::future::ready(Err(malformed))).await,
+                Err(malformed) => logged(operation, std::future::ready(Err(malformed.to_string()))).await,
             };
             (claim.uid, result)
         }
@@ -160,7 +123,7 @@ async fn logged<T>(operation: &str, work: impl Future<Output = Result<T, String>
 
 impl From<PreparedDevice> for dra::Device {
     fn from(device: PreparedDevice) -> Self {
-        // The kubelet compares whole strings with a container's request, which names no subrequest.
+        // The kubelet matches this name exactly against the container's request, which has no subrequest part.
         let main_request = device.request.split('/').next().unwrap_or_default();
         Self {
             request_names: vec![main_request.into()],
@@ -174,9 +137,6 @@ impl From<PreparedDevice> for dra::Device {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
     use super::*;
 
     #[tokio::test]
@@ -187,18 +147,5 @@ mod tests {
             for_each_claim("test", vec![claim("bad"), claim("good"), claim("good")], work).await;
         results.sort();
         assert!(matches!(&results[..], [(_, Err(_)), (_, Ok(()))]), "{results:?}");
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
-        #[test]
-        fn an_accepted_claim_is_safe_in_paths_and_urls(name in "[a./?%é-]{0,4}", uid in "[a./\\x00-]{0,4}") {
-            if let Ok(claim) = ClaimRef::new("default", &name, &uid) {
-                for text in [claim.name, claim.uid] {
-                    prop_assert!(!text.is_empty() && !text.starts_with('.') && !text.contains(['/', '?', '%', '\0']));
-                }
-            }
-        }
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 const WRITE_LIMIT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(2);
 const MAX_NOTE_BYTES: usize = 1024;
-/// While the API server is away. Later ones reach only the log.
+/// How many Events can queue while the API server is unreachable. Further Events are only logged.
 const MAX_WAITING: usize = 256;
 
 enum Item {
@@ -27,7 +27,7 @@ impl Events {
     /// Starts the writer on the current runtime.
     pub fn start(client: &Client, driver: &str, node: &str) -> Self {
         let recorder = Recorder::new(client.clone(), Reporter { controller: driver.into(), instance: None });
-        // As the kubelet does it: `kubectl describe` finds a node's events by its name as the UID.
+        // `kubectl describe node` expects the node's name in the UID field, as the kubelet writes it.
         let node = ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("Node".into()),
@@ -47,19 +47,19 @@ impl Events {
         Self(sender)
     }
 
-    /// Something that an operator should look at.
+    /// Reports a `Warning` Event, for a problem that needs an operator.
     pub fn warn(&self, reason: &str, message: &str) {
         tracing::warn!("{message}");
         self.send(EventType::Warning, reason, message);
     }
 
-    /// Something that went as it should.
+    /// Reports a `Normal` Event.
     pub fn note(&self, reason: &str, message: &str) {
         tracing::info!("{message}");
         self.send(EventType::Normal, reason, message);
     }
 
-    /// Waits, for a few seconds at most, until the Events so far are written.
+    /// Waits up to 5 s until the queued Events are written.
     pub async fn flush(&self) {
         let (done, written) = oneshot::channel();
         if self.0.try_send(Item::Flush(done)).is_ok() {
@@ -69,7 +69,7 @@ impl Events {
 
     fn send(&self, type_: EventType, reason: &str, message: &str) {
         let note = Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into());
-        // The recorder folds events that differ only in their notes, so the action tells them apart.
+        // The recorder merges Events that differ only in their notes, so the message also goes into the action.
         let action = message.chars().take(128).filter(char::is_ascii).collect();
         let _ = self.0.try_send(Item::Event(
             Event { type_, reason: reason.into(), note, action, secondary: None }.into(),
@@ -77,7 +77,7 @@ impl Events {
     }
 }
 
-/// Tries until the server has taken the Event, or refused it.
+/// Retries until the API server accepts or rejects the Event.
 async fn write(recorder: &Recorder, event: &Event, node: &ObjectReference) {
     loop {
         match timeout(WRITE_LIMIT, recorder.publish(event, node)).await {

@@ -9,36 +9,36 @@ use tonic::{Request, Response, Status};
 
 use crate::proto::{v1, v1alpha1 as proto};
 
-/// The kubelet forgets a report after 30 s, and all of them when any instance's stream ends.
+/// Reports are repeated because the kubelet expires each after 30 s, and drops all when any instance's stream ends.
 const REPEAT: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_BYTES: usize = 1024;
 
-/// How one device is doing.
+/// The health of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceHealth {
-    /// Its pool.
+    /// The device's pool.
     pub pool: String,
-    /// Its name.
+    /// The device's name.
     pub device: String,
-    /// Its state.
+    /// The device's state.
     pub health: Health,
 }
 
 /// A device's state, with the cause.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
-    /// Nothing is known to be wrong.
+    /// The driver knows of no fault.
     Healthy,
-    /// What is wrong.
+    /// The device has this fault.
     Unhealthy(String),
-    /// Why the driver can't tell.
+    /// The driver can't check the device, for this reason.
     Unknown(String),
 }
 
 #[derive(Clone)]
 pub(crate) struct HealthService {
     pub(crate) devices: watch::Receiver<Vec<DeviceHealth>>,
-    /// Closed when the server stops, which would otherwise wait for the streams for good.
+    /// Closed at shutdown to end the streams. Otherwise the server would wait for them forever.
     pub(crate) running: watch::Receiver<()>,
 }
 
@@ -54,14 +54,14 @@ impl HealthService {
                 Ok(()) = service.devices.changed() => {}
                 () = tokio::time::sleep(REPEAT) => {}
             }
-            let devices = service.devices.borrow_and_update().iter().map(on_the_wire).collect();
+            let devices = service.devices.borrow_and_update().iter().map(to_proto).collect();
             Some((Ok(proto::NodeWatchResourcesResponse { devices }), service))
         };
         futures::stream::unfold(service, next).boxed()
     }
 }
 
-fn on_the_wire(device: &DeviceHealth) -> proto::DeviceHealth {
+fn to_proto(device: &DeviceHealth) -> proto::DeviceHealth {
     let (health, message) = match &device.health {
         Health::Healthy => (proto::HealthStatus::Healthy, ""),
         Health::Unhealthy(cause) => (proto::HealthStatus::Unhealthy, cause.as_str()),

@@ -1,4 +1,4 @@
-//! The plugin's own Node object: what operators write on it, and the plugin's labels.
+//! Watches the plugin's own Node object, and writes the driver's labels on it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,23 +10,25 @@ use kube::runtime::WatchStreamExt;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
+use crate::request::{RequestError, Step};
+
 const WRITE_LIMIT: Duration = Duration::from_secs(5);
 
-/// What a Node has been marked with.
+/// The parts of a Node that a plugin reacts to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeMetadata {
-    /// Its labels.
+    /// The Node's labels.
     pub labels: BTreeMap<String, String>,
-    /// Its annotations.
+    /// The Node's annotations.
     pub annotations: BTreeMap<String, String>,
-    /// The resources of which its status has a capacity of 0, as after a device plugin has gone.
+    /// The resources whose capacity is 0. A device plugin that was removed leaves such resources behind.
     pub empty_resources: Vec<String>,
 }
 
-/// Watches this one Node, and no other.
+/// A watch on the plugin's own Node. It receives no events about other Nodes.
 #[derive(Clone)]
 pub struct OwnNode {
-    /// `None` until it has been read.
+    /// The latest state. `None` until the Node has been read.
     pub metadata: watch::Receiver<Option<NodeMetadata>>,
     nodes: Api<Node>,
     driver: String,
@@ -57,24 +59,23 @@ impl OwnNode {
         Self { metadata, nodes: Api::all(client.clone()), driver: driver.into(), name: name.into() }
     }
 
-    /// Takes extended resources out of the Node's status.
-    pub async fn remove_resources(&self, names: &[String]) -> Result<(), String> {
+    /// Removes extended resources from the Node's status.
+    pub async fn remove_resources(&self, names: &[String]) -> Result<(), RequestError> {
         let gone = BTreeMap::from_iter(names.iter().map(|name| (name, ())));
         let patch = Patch::Merge(serde_json::json!({"status": {"capacity": gone, "allocatable": gone}}));
         let as_driver = PatchParams { field_manager: Some(self.driver.clone()), ..Default::default() };
-        let answer =
-            tokio::time::timeout(WRITE_LIMIT, self.nodes.patch_status(&self.name, &as_driver, &patch)).await;
-        answer.map_err(|_| "no answer in time")?.map(drop).map_err(|error| crate::describe(&error))
+        let request = self.nodes.patch_status(&self.name, &as_driver, &patch);
+        Step::RemoveNodeResources.run_within(WRITE_LIMIT, request).await.map(drop)
     }
 
-    /// Makes these the driver's labels on the Node. One that it set before goes, unless someone else sets it too.
-    pub async fn set_labels(&self, labels: &BTreeMap<String, String>) -> Result<(), String> {
+    /// Replaces the driver's labels on the Node, by server-side apply. A label that the driver set earlier is
+    /// removed, unless another field manager also sets it.
+    pub async fn set_labels(&self, labels: &BTreeMap<String, String>) -> Result<(), RequestError> {
         let metadata =
             ObjectMeta { name: Some(self.name.clone()), labels: Some(labels.clone()), ..Default::default() };
         let (patch, as_driver) =
             (Patch::Apply(Node { metadata, ..Default::default() }), PatchParams::apply(&self.driver).force());
-        let answer =
-            tokio::time::timeout(WRITE_LIMIT, self.nodes.patch(&self.name, &as_driver, &patch)).await;
-        answer.map_err(|_| "no answer in time")?.map(drop).map_err(|error| crate::describe(&error))
+        let request = self.nodes.patch(&self.name, &as_driver, &patch);
+        Step::LabelNode.run_within(WRITE_LIMIT, request).await.map(drop)
     }
 }

@@ -9,13 +9,14 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_server::{Health, HealthServer};
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
-use crate::{Registration, Status};
+use crate::registration::Registration;
+use crate::server::Status;
 
-/// Serves the services `liveness` (also `""`) and `readiness` for good.
+/// Serves the gRPC health services `liveness` (also `""`) and `readiness` until the future is dropped.
 ///
-/// Alive means that the plugin's sockets take connections, and ready that it is also registered.
-/// Neither depends on the hardware: a restart mends no driver, and an unhealthy node must not stall a rollout.
-/// While `status` is `None`, the plugin has reason not to serve yet, and is alive but not ready.
+/// The plugin is live while its sockets accept connections, and ready once the kubelet has also registered it.
+/// Neither probe checks the hardware: a restart would not repair it, and an unhealthy node must not stall a rollout.
+/// While `status` is `None`, the server has not started yet, and the plugin is live but not ready.
 pub async fn serve_probes(listener: TcpListener, status: watch::Receiver<Option<Status>>) {
     let (service, calls) = (HealthServer::new(Probes(status)), TcpListenerStream::new(listener));
     if let Err(error) = tonic::transport::Server::builder().serve_with_incoming(service, calls).await {
@@ -36,10 +37,10 @@ impl Health for Probes {
         let status = self.0.borrow().clone();
         let passes = match (request.get_ref().service.as_str(), status) {
             ("" | "liveness", None) => true,
-            ("" | "liveness", Some(status)) => status.is_reachable().await,
+            ("" | "liveness", Some(status)) => status.is_reachable(),
             ("readiness", None) => false,
             ("readiness", Some(status)) => {
-                status.registration() == Registration::Registered && status.is_reachable().await
+                status.registration() == Registration::Registered && status.is_reachable()
             }
             _ => return Err(tonic::Status::not_found("the services are liveness and readiness")),
         };

@@ -5,14 +5,14 @@ use tonic::{Request, Response, Status};
 
 use crate::proto::registration::{self as proto, registration_server};
 
-/// What the kubelet last said.
+/// The kubelet's latest answer to the plugin's registration.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Registration {
-    /// It has not called.
+    /// The kubelet has not answered yet.
     Waiting,
-    /// It will send this instance calls.
+    /// The kubelet accepted this instance, and will call it.
     Registered,
-    /// It refused, for this reason. It tries again by itself.
+    /// The kubelet rejected the plugin, for this reason. The kubelet retries by itself.
     Refused(String),
 }
 

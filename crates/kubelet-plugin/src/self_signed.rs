@@ -9,12 +9,12 @@ use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-/// Some small clusters serve with the CA's own certificate, as `openssl req -x509` makes one. Go's
-/// clients accept that and rustls does not. This accepts that very certificate, and is otherwise as strict.
+/// Some small clusters serve with the CA's own certificate, such as one from `openssl req -x509`. Go's clients
+/// accept that and rustls does not. This verifier accepts exactly that certificate, and is otherwise as strict as rustls.
 #[derive(Debug)]
 pub(crate) struct SelfSignedServer {
     certificate: CertificateDer<'static>,
-    usual: Arc<WebPkiServerVerifier>,
+    standard: Arc<WebPkiServerVerifier>,
 }
 
 impl SelfSignedServer {
@@ -28,11 +28,11 @@ impl SelfSignedServer {
         let certificate = trusted.iter().find(has_name)?.clone();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted);
-        let usual = WebPkiServerVerifier::builder_with_provider(
+        let standard = WebPkiServerVerifier::builder_with_provider(
             roots.into(),
             config.rustls_client_config().ok()?.crypto_provider().clone(),
         );
-        Some(Self { certificate, usual: usual.build().ok()? })
+        Some(Self { certificate, standard: standard.build().ok()? })
     }
 }
 
@@ -45,8 +45,8 @@ impl ServerCertVerifier for SelfSignedServer {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        match self.usual.verify_server_cert(presented, intermediates, name, ocsp, now) {
-            // "A CA used as an end entity". Expiry is checked before that, and has its own error.
+        match self.standard.verify_server_cert(presented, intermediates, name, ocsp, now) {
+            // This is how rustls reports a CA used as an end entity. Expiry is checked earlier, and has its own error.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
                 if *presented == self.certificate =>
             {
@@ -62,7 +62,7 @@ impl ServerCertVerifier for SelfSignedServer {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.usual.verify_tls12_signature(message, certificate, signature)
+        self.standard.verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -71,11 +71,11 @@ impl ServerCertVerifier for SelfSignedServer {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.usual.verify_tls13_signature(message, certificate, signature)
+        self.standard.verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.usual.supported_verify_schemes()
+        self.standard.supported_verify_schemes()
     }
 }
 

@@ -6,36 +6,50 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::BackoffBuilder;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinHandle};
 use tonic::body::Body;
 use tonic::codegen::{Service, http};
 
-use crate::driver::DraService;
+use crate::backoff;
+use crate::driver::{DraService, Driver};
 use crate::health::HealthService;
 use crate::proto::dra::dra_plugin_server::DraPluginServer;
 use crate::proto::registration::registration_server::RegistrationServer;
 use crate::proto::{v1, v1alpha1};
-use crate::registration::RegistrationService;
-use crate::sockets::{self, SocketFile};
-use crate::{Driver, Registration, SocketError};
+use crate::registration::{Registration, RegistrationService};
+use crate::sockets::{self, SocketError, SocketFile};
 
-/// As long as the kubelet gives a call. The pod's grace period has to be longer.
+/// The kubelet's timeout for one call. The pod's termination grace period must be longer.
 const DRAIN_LIMIT: Duration = Duration::from_secs(45);
-const REGISTRATION_REMINDER: Duration = Duration::from_secs(10);
+/// The pauses between warnings that the kubelet has not registered the plugin.
+const FIRST_REMINDER: Duration = Duration::from_secs(10);
+const LONGEST_REMINDER: Duration = Duration::from_secs(320);
 
-/// Where the kubelet looks. In a container, both directories must have their host paths.
+/// The driver's name and socket directories. In a container, mount both directories at their host paths.
 #[derive(Clone, Debug)]
 pub struct ServerConfig {
     /// Such as `gpu.example.com`.
     pub driver_name: String,
     /// Usually `/var/lib/kubelet/plugins_registry`.
     pub registry_directory: PathBuf,
-    /// The driver's own, usually `/var/lib/kubelet/plugins/<driver name>`.
+    /// Usually `/var/lib/kubelet/plugins/<driver name>`. Two drivers must not share this directory.
     pub plugin_directory: PathBuf,
 }
 
-/// A plugin that the kubelet can call.
+impl ServerConfig {
+    /// The usual directories, for a kubelet whose root directory is `/var/lib/kubelet`.
+    pub fn new(driver_name: &str) -> Self {
+        Self {
+            driver_name: driver_name.into(),
+            registry_directory: "/var/lib/kubelet/plugins_registry".into(),
+            plugin_directory: Path::new("/var/lib/kubelet/plugins").join(driver_name),
+        }
+    }
+}
+
+/// Registers one driver with the kubelet and serves its calls. A process can run one server for each driver name.
 pub struct Server {
     registration_socket: SocketFile,
     dra_socket: SocketFile,
@@ -50,13 +64,13 @@ impl Server {
         let instance = format!("{:08x}", RandomState::new().hash_one(()) >> 32);
         let (stop, mut running) = watch::channel(());
 
-        // This one first: calls can follow a registration at once.
+        // The DRA socket comes first, because the kubelet may call it right after the registration.
         let (dra_socket, calls) = sockets::listen(&config.plugin_directory, "dra", &instance, "plugin")?;
         let health = HealthService { devices: driver.health(), running: running.clone() };
         let mut alpha = v1alpha1::dra_resource_health_server::DraResourceHealthServer::new(health.clone());
         let mut stable = v1::dra_resource_health_server::DraResourceHealthServer::new(health);
         let mut claims = DraPluginServer::new(DraService(driver));
-        // tonic's own router would bring a web framework.
+        // Routed by hand, because tonic's router depends on a web framework.
         let service = tower::service_fn(move |request: http::Request<Body>| match request.uri().path() {
             path if path.starts_with("/v1alpha1.") => alpha.call(request),
             path if path.starts_with("/v1.") => stable.call(request),
@@ -84,19 +98,20 @@ impl Server {
         Ok(Self { registration_socket, dra_socket, status: Status { registration, sockets }, stop, dra })
     }
 
-    /// A view of the server for other tasks.
+    /// A handle through which other tasks can check the server.
     pub fn status(&self) -> Status {
         self.status.clone()
     }
 
-    /// Whether another instance is serving on this node, as in a rollout.
+    /// Whether another instance of this driver is serving on the node, as during a rollout.
     pub fn has_a_peer(&self) -> bool {
         sockets::has_live_peer(&self.dra_socket, "@plugin.sock")
     }
 
-    /// Deregisters, and lets the calls under way finish. The slices stay, for the next instance.
+    /// Deregisters the driver, and waits for running calls to finish. The ResourceSlices stay for the next instance.
     pub async fn shutdown(self) {
         drop(self.registration_socket);
+        self.status.sockets[0].task.abort();
         drop(self.stop);
         if tokio::time::timeout(DRAIN_LIMIT, self.dra).await.is_err() {
             tracing::warn!("stopping with calls still under way; the kubelet will repeat them");
@@ -104,17 +119,18 @@ impl Server {
     }
 }
 
-/// How a [`Server`] is doing.
+/// The state of a [`Server`]'s registration and sockets.
 #[derive(Clone, Debug)]
 pub struct Status {
     registration: watch::Receiver<Registration>,
+    /// The registration socket, then the DRA socket.
     sockets: [Socket; 2],
 }
 
 #[derive(Clone, Debug)]
 struct Socket {
     path: PathBuf,
-    /// No other file gets this number while the socket is bound.
+    /// Shows whether the file was replaced: the inode number is not reused while the socket is bound.
     inode: Option<u64>,
     task: AbortHandle,
 }
@@ -124,15 +140,15 @@ fn inode_of(path: &Path) -> Option<u64> {
 }
 
 impl Status {
-    /// What the kubelet last said.
+    /// The kubelet's latest answer to the registration.
     pub fn registration(&self) -> Registration {
         self.registration.borrow().clone()
     }
 
-    /// Waits until the kubelet has accepted the plugin, and meanwhile logs the likely cause.
+    /// Waits until the kubelet has accepted the plugin, and logs the likely cause while that takes long.
     pub async fn registered(&self) {
         let mut registration = self.registration.clone();
-        for pause in (0..).map(|reminders| REGISTRATION_REMINDER * (1 << u32::min(reminders, 5))) {
+        for pause in backoff::doubling(FIRST_REMINDER, LONGEST_REMINDER).build() {
             match tokio::time::timeout(pause, registration.wait_for(|now| *now == Registration::Registered))
                 .await
             {
@@ -146,8 +162,8 @@ impl Status {
         }
     }
 
-    /// Whether the kubelet could still connect. If not, only a restart makes the sockets anew.
-    pub async fn is_reachable(&self) -> bool {
+    /// Whether the kubelet can still connect to both sockets. If not, only a restart recreates them.
+    pub fn is_reachable(&self) -> bool {
         let is_served = |Socket { path, inode, task }: &Socket| {
             !task.is_finished() && inode_of(path).is_some_and(|now| Some(now) == *inode)
         };
