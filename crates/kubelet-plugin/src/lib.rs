@@ -43,5 +43,7 @@ pub use quantity::binary_quantity;
 pub use registration::Registration;
 pub use request::{RequestError, Step, describe};
 pub use server::{Server, ServerConfig, Status};
-pub use slices::{Partitionable, Pool, Publisher, is_placeholder};
+pub use slices::{
+    Partitionable, Pool, Pools, Progress, PublishError, Publisher, SliceWriter, is_placeholder,
+};
 pub use sockets::SocketError;

@@ -170,3 +170,81 @@ impl Status {
         self.sockets.iter().all(is_served)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tonic::transport::Endpoint;
+
+    use super::*;
+    use crate::claim_ref::ClaimRef;
+    use crate::driver::PreparedDevice;
+    use crate::proto::{dra, registration};
+
+    /// Fails every prepare with its own name, which shows who got the call.
+    struct Named(&'static str);
+
+    impl Driver for Named {
+        type Error = &'static str;
+
+        async fn prepare(&self, _: &ClaimRef) -> Result<Vec<PreparedDevice>, Self::Error> {
+            Err(self.0)
+        }
+
+        async fn unprepare(&self, _: &ClaimRef) -> Result<(), Self::Error> {
+            Ok(())
+        }
+    }
+
+    async fn call<T: prost::Message + Default + 'static>(
+        socket: &Path,
+        method: &'static str,
+        request: impl prost::Message + 'static,
+    ) -> T {
+        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).unwrap();
+        let mut client = tonic::client::Grpc::new(endpoint.connect().await.unwrap());
+        client.ready().await.unwrap();
+        let (path, codec) =
+            (http::uri::PathAndQuery::from_static(method), tonic_prost::ProstCodec::default());
+        client.unary(tonic::Request::new(request), path, codec).await.unwrap().into_inner()
+    }
+
+    /// For each socket in the registry: the name that it registers, and the driver that answers at its endpoint.
+    async fn plugins_in(registry: &Path) -> Vec<[String; 2]> {
+        let mut plugins = Vec::new();
+        for socket in registry.read_dir().unwrap() {
+            let info: registration::PluginInfo =
+                call(&socket.unwrap().path(), "/pluginregistration.Registration/GetInfo", ()).await;
+            let claims = vec![dra::Claim { namespace: "n".into(), name: "c".into(), uid: "u".into() }];
+            let method = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/NodePrepareResources";
+            let answer: dra::NodePrepareResourcesResponse =
+                call(info.endpoint.as_ref(), method, dra::NodePrepareResourcesRequest { claims }).await;
+            plugins.push([info.name, answer.claims["u"].error.clone()]);
+        }
+        plugins.sort();
+        plugins
+    }
+
+    #[tokio::test]
+    async fn two_drivers_serve_side_by_side_and_stop_separately() {
+        let root = tempfile::tempdir().unwrap();
+        let registry = root.path().join("registry");
+        // One name is a prefix of the other, like the prefix by which a server finds its stale sockets.
+        let [first, second] = ["a.example", "a.example-b"].map(|name| {
+            let (registry_directory, plugin_directory) = (registry.clone(), root.path().join(name));
+            let config = ServerConfig { driver_name: name.into(), registry_directory, plugin_directory };
+            Server::start(&config, Arc::new(Named(name))).unwrap()
+        });
+        assert_eq!(plugins_in(&registry).await, [["a.example"; 2], ["a.example-b"; 2]]);
+        assert!(!first.has_a_peer() && !second.has_a_peer());
+
+        let accepted = registration::RegistrationStatus { plugin_registered: true, error: String::new() };
+        let method = "/pluginregistration.Registration/NotifyRegistrationStatus";
+        call::<()>(&first.registration_socket.0, method, accepted).await;
+        let states = [&first, &second].map(|server| server.status().registration());
+        assert_eq!(states, [Registration::Registered, Registration::Waiting]);
+
+        first.shutdown().await;
+        assert_eq!(plugins_in(&registry).await, [["a.example-b"; 2]]);
+        assert!(second.status().is_reachable());
+    }
+}

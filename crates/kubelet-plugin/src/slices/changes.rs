@@ -1,8 +1,8 @@
-//! The fewest writes that turn the stored slices into the wanted ones.
+//! The fewest writes that turn one pool's stored slices into the wanted ones.
 
 use k8s_openapi::api::resource::v1::{ResourceSlice, ResourceSliceSpec};
 
-/// In the order in which they are to be made.
+/// The deletions must be made before the writes.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Changes {
     pub(super) delete: Vec<ResourceSlice>,
@@ -10,20 +10,30 @@ pub(super) struct Changes {
     pub(super) write: Vec<ResourceSlice>,
 }
 
-/// `as_stored` gives the form that the API server is known to turn a wanted spec into.
+/// When a pool's generation rises.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Generations {
+    /// Only if a change takes more than one update. This saves rewriting every slice of a node for one device.
+    WhenNeeded,
+    /// With every write, counting from the slices that stay. Cluster-wide pools use this.
+    OnEveryChange,
+}
+
+/// `as_stored` gives the form in which the API server is known to store a wanted spec.
 pub(super) fn between<'a>(
     mut stored: Vec<ResourceSlice>,
     wanted: &'a [(String, ResourceSliceSpec)],
+    generations: Generations,
     as_stored: impl Fn(&'a ResourceSliceSpec) -> &'a ResourceSliceSpec,
 ) -> Changes {
-    let newest = stored.iter().map(|slice| slice.spec.pool.generation).max().unwrap_or(0);
+    let has_name = |slice: &ResourceSlice, name: &String| slice.metadata.name.as_ref() == Some(name);
+    let counts = |slice: &&ResourceSlice| {
+        generations == Generations::WhenNeeded || wanted.iter().any(|(name, _)| has_name(slice, name))
+    };
+    let newest = stored.iter().filter(counts).map(|slice| slice.spec.pool.generation).max().unwrap_or(0);
     let mut slices = Vec::new();
     for (name, spec) in wanted {
-        // A slice can't move to another pool, so one that is in another is replaced.
-        let is_it = |slice: &ResourceSlice| {
-            slice.metadata.name.as_ref() == Some(name) && slice.spec.pool.name == spec.pool.name
-        };
-        let existing = stored.iter().position(is_it).map(|at| stored.swap_remove(at));
+        let existing = stored.iter().position(|slice| has_name(slice, name)).map(|at| stored.swap_remove(at));
         let is_current =
             existing.as_ref().is_some_and(|slice| slice.spec == at_generation(as_stored(spec), newest));
         let mut metadata = existing.map(|slice| slice.metadata).unwrap_or_default();
@@ -31,12 +41,15 @@ pub(super) fn between<'a>(
         slices.push((ResourceSlice { metadata, spec: spec.clone() }, is_current));
     }
 
-    // One update is atomic by itself. For more, a new generation hides the pool until all are made.
+    // A single update is atomic. For more writes, a new generation hides the pool from the scheduler until all are done.
     let stale: Vec<_> = slices.iter().filter(|(_, is_current)| !is_current).collect();
-    let is_atomic =
-        stale.len() <= 1 && stale.iter().all(|(slice, _)| slice.metadata.resource_version.is_some());
-    let generation = if is_atomic { newest } else { newest.saturating_add(1) };
-    slices.retain(|(_, is_current)| !(is_atomic && *is_current));
+    let keeps_generation = match stale[..] {
+        [] => true,
+        [(only, _)] => generations == Generations::WhenNeeded && only.metadata.resource_version.is_some(),
+        _ => false,
+    };
+    let generation = if keeps_generation { newest } else { newest.saturating_add(1) };
+    slices.retain(|(_, is_current)| !(keeps_generation && *is_current));
     let write = slices
         .into_iter()
         .map(|(slice, _)| ResourceSlice { spec: at_generation(&slice.spec, generation), ..slice });
@@ -54,26 +67,29 @@ mod tests {
     use k8s_openapi::api::resource::v1::Device;
 
     use super::*;
-    use crate::Pool;
+    use crate::slices::layout::{self, Layout};
+    use crate::slices::pool::Pool;
+    use crate::slices::scope::Scope;
 
     fn wanted(names: impl IntoIterator<Item = usize>) -> Vec<(String, ResourceSliceSpec)> {
         let devices = names.into_iter().map(|n| Device { name: format!("d{n}"), ..Default::default() });
-        Pool::new(devices.collect()).slices(
-            "d.example",
+        layout::slices(
+            &Scope::new("d.example", Some("node")),
             "node",
-            crate::slices::layout::Layout::WithoutCounters,
+            &Pool::new(devices.collect()),
+            Layout::WithoutCounters,
         )
     }
 
     fn stored(wanted: &[(String, ResourceSliceSpec)]) -> Vec<ResourceSlice> {
-        let mut slices = between(Vec::new(), wanted, |spec| spec).write;
+        let mut slices = between(Vec::new(), wanted, Generations::WhenNeeded, |spec| spec).write;
         slices.iter_mut().for_each(|slice| slice.metadata.resource_version = Some("1".into()));
         slices
     }
 
     /// How many are deleted, and the generations of those written.
     fn summary(stored: Vec<ResourceSlice>, wanted: &[(String, ResourceSliceSpec)]) -> (usize, Vec<i64>) {
-        let changes = between(stored, wanted, |spec| spec);
+        let changes = between(stored, wanted, Generations::WhenNeeded, |spec| spec);
         (changes.delete.len(), changes.write.iter().map(|slice| slice.spec.pool.generation).collect())
     }
 

@@ -1,134 +1,101 @@
-//! How a pool is cut into slices.
+//! How a pool is split into slices.
 
 use k8s_openapi::api::resource::v1::{CounterSet, Device, ResourcePool, ResourceSliceSpec};
 use sha2::{Digest, Sha256};
 
-use super::limits::{MAX_COUNTER_SETS, MAX_DEVICES, MAX_ELABORATE_DEVICES};
+use super::pool::Pool;
+use super::scope::Scope;
 
+// The API server's limits for one slice.
+pub(super) const MAX_DEVICES: usize = 128;
+/// The lower limit that applies if any device of the slice has counters or taints.
+pub(super) const MAX_DEVICES_WITH_COUNTERS_OR_TAINTS: usize = 64;
+pub(super) const MAX_COUNTER_SETS: usize = 8;
 const MAX_NAME_BYTES: usize = 253;
 
-/// All that a driver offers on one node. Devices are in the order in which the scheduler should try them.
-/// Across several slices, it does so only from Kubernetes 1.36.
-///
-/// Where the API server drops taints, a tainted device is left out. On Kubernetes 1.34, a slice with shared devices
-/// may begin with [placeholders](crate::is_placeholder), so each of the driver's classes must test the attribute `type`.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Pool {
-    /// Devices that share nothing.
-    pub devices: Vec<Device>,
-    /// Hardware that can be cut up in several ways.
-    pub partitionable: Vec<Partitionable>,
-}
-
-/// Overlapping devices, of which the scheduler gives out only as many as their counters allow.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Partitionable {
-    /// What they share.
-    pub counters: CounterSet,
-    /// They consume from no other set.
-    pub devices: Vec<Device>,
-    /// What to offer instead where the API server drops counters. These must not overlap.
-    pub without_counters: Vec<Device>,
-}
-
-/// What an API server does with counters. No layout works on both sides of 1.35.
+/// Where a pool's counters go. No layout with counters works both before and after Kubernetes 1.35.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Layout {
-    /// Its feature gate is off.
+    /// The feature gate `DRAPartitionableDevices` is off.
     WithoutCounters,
-    /// Up to 1.34, a device consumes only from its own slice.
+    /// Up to 1.34, a device can consume only the counters of its own slice.
     CountersWithDevices,
     /// From 1.35, a slice has counters or devices, never both.
     CountersApart,
 }
 
-impl Pool {
-    /// A pool of independent devices.
-    pub fn new(devices: Vec<Device>) -> Self {
-        Self { devices, partitionable: Vec::new() }
-    }
-
-    /// Every device that may be published.
-    pub fn all_devices(&self) -> impl Iterator<Item = &Device> {
-        let parts =
-            self.partitionable.iter().flat_map(|group| group.devices.iter().chain(&group.without_counters));
-        self.devices.iter().chain(parts)
-    }
-
-    /// Keeps the devices for which `keep` is true. It may change them too.
-    pub fn retain(&mut self, mut keep: impl FnMut(&mut Device) -> bool) {
-        let groups =
-            self.partitionable.iter_mut().flat_map(|group| [&mut group.devices, &mut group.without_counters]);
-        groups.chain([&mut self.devices]).for_each(|devices| devices.retain_mut(&mut keep));
-    }
-
-    /// The slices by name, at generation 0. An empty pool has one, which shows that the driver runs.
-    pub(super) fn slices(
-        &self,
-        driver: &str,
-        node: &str,
-        layout: Layout,
-    ) -> Vec<(String, ResourceSliceSpec)> {
-        let spec = |counters: &[CounterSet], devices: &[Device]| ResourceSliceSpec {
-            driver: driver.into(),
-            node_name: Some(node.into()),
-            shared_counters: (!counters.is_empty()).then(|| counters.to_vec()),
-            devices: (!devices.is_empty()).then(|| devices.to_vec()),
-            ..Default::default()
-        };
-        let (groups, mut independent, mut specs) =
-            (self.partitionable.iter(), self.devices.clone(), Vec::new());
-        match layout {
-            Layout::WithoutCounters => {
-                independent.extend(groups.flat_map(|group| group.without_counters.clone()))
-            }
-            Layout::CountersWithDevices => {
-                specs.extend(groups.map(|group| spec(std::slice::from_ref(&group.counters), &group.devices)));
-            }
-            Layout::CountersApart => {
-                let sets: Vec<_> = groups.clone().map(|group| group.counters.clone()).collect();
-                specs.extend(sets.chunks(MAX_COUNTER_SETS).map(|sets| spec(sets, &[])));
-                specs.extend(
-                    groups
-                        .flat_map(|group| group.devices.chunks(MAX_ELABORATE_DEVICES))
-                        .map(|d| spec(&[], d)),
-                );
-            }
+/// The pool's slices with their names, at generation 0. An empty pool has one slice, which shows that the driver runs.
+pub(super) fn slices(
+    scope: &Scope,
+    name: &str,
+    pool: &Pool,
+    layout: Layout,
+) -> Vec<(String, ResourceSliceSpec)> {
+    let spec = |counters: &[CounterSet], devices: &[Device]| ResourceSliceSpec {
+        driver: scope.driver.clone(),
+        node_name: scope.node.clone(),
+        node_selector: pool.node_selector.clone(),
+        all_nodes: (scope.node.is_none() && pool.node_selector.is_none()).then_some(true),
+        shared_counters: (!counters.is_empty()).then(|| counters.to_vec()),
+        devices: (!devices.is_empty()).then(|| devices.to_vec()),
+        ..Default::default()
+    };
+    let (groups, mut independent, mut specs) = (pool.partitionable.iter(), pool.devices.clone(), Vec::new());
+    match layout {
+        Layout::WithoutCounters => {
+            independent.extend(groups.flat_map(|group| group.without_counters.clone()))
         }
-        let is_tainted = independent.iter().any(|device| device.taints.is_some());
-        let most = if is_tainted { MAX_ELABORATE_DEVICES } else { MAX_DEVICES };
-        // These come first, so that what is there already is used before more is cut up.
-        specs.splice(..0, independent.chunks(most).map(|devices| spec(&[], devices)));
-        specs.resize(specs.len().max(1), spec(&[], &[]));
-
-        let pool =
-            ResourcePool { name: node.into(), generation: 0, resource_slice_count: specs.len() as i64 };
-        let named = |(index, spec)| {
-            (slice_name(index, driver, node), ResourceSliceSpec { pool: pool.clone(), ..spec })
-        };
-        specs.into_iter().enumerate().map(named).collect()
+        Layout::CountersWithDevices => {
+            specs.extend(groups.map(|group| spec(std::slice::from_ref(&group.counters), &group.devices)));
+        }
+        Layout::CountersApart => {
+            let sets: Vec<_> = groups.clone().map(|group| group.counters.clone()).collect();
+            specs.extend(sets.chunks(MAX_COUNTER_SETS).map(|sets| spec(sets, &[])));
+            specs.extend(
+                groups
+                    .flat_map(|group| group.devices.chunks(MAX_DEVICES_WITH_COUNTERS_OR_TAINTS))
+                    .map(|d| spec(&[], d)),
+            );
+        }
     }
+    let is_tainted = independent.iter().any(|device| device.taints.is_some());
+    let most = if is_tainted { MAX_DEVICES_WITH_COUNTERS_OR_TAINTS } else { MAX_DEVICES };
+    // Independent devices come first, so that the scheduler uses them before it partitions more hardware.
+    specs.splice(..0, independent.chunks(most).map(|devices| spec(&[], devices)));
+    specs.resize(specs.len().max(1), spec(&[], &[]));
+
+    let header = ResourcePool { name: name.into(), generation: 0, resource_slice_count: specs.len() as i64 };
+    let named = |(index, spec)| {
+        let slice_name = match &pool.slice_name {
+            Some(first) if index == 0 => first.clone(),
+            Some(first) => format!("{first}-{index:05x}"),
+            None => default_slice_name(index, &scope.driver, name),
+        };
+        (slice_name, ResourceSliceSpec { pool: header.clone(), ..spec })
+    };
+    specs.into_iter().enumerate().map(named).collect()
 }
 
-/// Fixed names can't be created twice, and from Kubernetes 1.36 the scheduler tries slices in the order of their
-/// names. Before that, only the order within a slice counts.
-fn slice_name(index: usize, driver: &str, node: &str) -> String {
-    let name = format!("{index:05x}-{driver}-{node}");
-    if name.len() <= MAX_NAME_BYTES {
+/// Names are fixed, so that a repeated create can't make a duplicate. The index comes first, because from
+/// Kubernetes 1.36 the scheduler tries slices in the order of their names.
+fn default_slice_name(index: usize, driver: &str, pool: &str) -> String {
+    let name = format!("{index:05x}-{driver}-{pool}");
+    // A pool's name may contain slashes, but a slice's may not.
+    if name.len() <= MAX_NAME_BYTES && !pool.contains('/') {
         name
     } else {
-        format!("{index:05x}-{driver}-{:x}", Sha256::digest(node))
+        format!("{index:05x}-{driver}-{:x}", Sha256::digest(pool))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::slices::pool::Partitionable;
 
     /// The counter sets and the devices of each slice.
     fn sizes(pool: &Pool, layout: Layout) -> Vec<(usize, usize)> {
-        let slices = pool.slices("d.example", "node", layout);
+        let slices = slices(&Scope::new("d.example", Some("node")), "node", pool, layout);
         assert!(slices.iter().all(|(_, spec)| spec.pool.resource_slice_count == slices.len() as i64));
         slices
             .iter()
@@ -150,7 +117,7 @@ mod tests {
             devices: devices(65),
             without_counters: devices(1),
         };
-        let pool = Pool { devices: devices(2), partitionable: vec![group; 9] };
+        let pool = Pool { partitionable: vec![group; 9], ..Pool::new(devices(2)) };
         assert_eq!(sizes(&pool, Layout::WithoutCounters), [(0, 11)]);
         assert_eq!(sizes(&pool, Layout::CountersWithDevices), [vec![(0, 2)], vec![(1, 65); 9]].concat());
         assert_eq!(
@@ -160,8 +127,21 @@ mod tests {
     }
 
     #[test]
+    fn slices_have_valid_names_in_the_order_of_their_devices() {
+        let names = |name, pool: &Pool| {
+            let slices = slices(&Scope::new("d.example", None), name, pool, Layout::WithoutCounters);
+            Vec::from_iter(slices.into_iter().map(|(name, _)| name))
+        };
+        let pool = Pool::new(vec![Device::default(); 129]);
+        assert_eq!(names("rack", &pool), ["00000-d.example-rack", "00001-d.example-rack"]);
+        assert!(names("rack/1", &pool).iter().all(|name| !name.contains('/')));
+        assert_eq!(names("rack", &pool.with_slice_name("own")), ["own", "own-00001"]);
+    }
+
+    #[test]
     fn the_longest_node_names_give_valid_distinct_slice_names() {
-        let [a, b] = ["a", "b"].map(|end| slice_name(0, "d.example", &format!("{}{end}", "n".repeat(252))));
+        let [a, b] =
+            ["a", "b"].map(|end| default_slice_name(0, "d.example", &format!("{}{end}", "n".repeat(252))));
         assert!(a != b && a.len() <= MAX_NAME_BYTES);
     }
 }

@@ -1,18 +1,14 @@
-//! The rules for slices, checked before any is written.
+//! The API's rules for slices, checked before any slice is written.
 //!
-//! The API server refuses a whole slice for one violation, and the scheduler a whole pool.
+//! One violation makes the API server reject the whole slice, or the scheduler ignore the whole pool.
 
 use std::collections::HashSet;
 
 use k8s_openapi::api::resource::v1::{CounterSet, Device, DeviceAttribute, ResourceSliceSpec};
 
-use super::layout::Layout;
+use super::layout::{Layout, MAX_COUNTER_SETS, MAX_DEVICES, MAX_DEVICES_WITH_COUNTERS_OR_TAINTS};
 
-pub(super) const MAX_DEVICES: usize = 128;
-/// In a slice in which any has counters or taints.
-pub(super) const MAX_ELABORATE_DEVICES: usize = 64;
-pub(super) const MAX_COUNTER_SETS: usize = 8;
-/// Of most other things: attributes and capacities of a device, counters of a set.
+/// The limit on a device's attributes and capacities, and on a set's counters.
 const MAX_ENTRIES: usize = 32;
 
 fn at_most(limit: usize, count: usize, what: &str) -> Result<(), String> {
@@ -23,6 +19,7 @@ fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> 
     if holds { Ok(()) } else { Err(problem()) }
 }
 
+/// Describes the first violation, for [`PublishError::InvalidPool`](super::error::PublishError::InvalidPool).
 pub(super) fn check(slices: &[(String, ResourceSliceSpec)], layout: Layout) -> Result<(), String> {
     let all_sets: Vec<_> =
         slices.iter().flat_map(|(_, spec)| spec.shared_counters.iter().flatten()).collect();
@@ -33,18 +30,18 @@ pub(super) fn check(slices: &[(String, ResourceSliceSpec)], layout: Layout) -> R
         check_counts(&sets, &devices, layout).map_err(|problem| format!("slice {name}: {problem}"))?;
         for set in &sets {
             let mut names = std::iter::once(&set.name).chain(set.counters.keys());
-            let is_fine = set_names.insert(&set.name)
+            let is_valid = set_names.insert(&set.name)
                 && names.all(|name| is_label(name))
                 && set.counters.len() <= MAX_ENTRIES;
-            require(is_fine, || {
+            require(is_valid, || {
                 format!("counter set {:?} is a duplicate, too large or badly named", set.name)
             })?;
         }
         for device in devices {
-            let in_reach = if layout == Layout::CountersApart { &all_sets } else { &sets };
+            let usable_sets = if layout == Layout::CountersApart { &all_sets } else { &sets };
             require(device_names.insert(&device.name), || "its name is a duplicate".into())
                 .and_then(|()| check_device(device))
-                .and_then(|()| check_consumption(device, in_reach, layout))
+                .and_then(|()| check_consumption(device, usable_sets, layout))
                 .map_err(|problem| format!("device {:?}: {problem}", device.name))?;
         }
     }
@@ -59,11 +56,11 @@ fn check_counts(sets: &[&CounterSet], devices: &[&Device], layout: Layout) -> Re
     }
     require(sets.is_empty() || devices.is_empty(), || "it has both counters and devices".into())?;
     at_most(MAX_COUNTER_SETS, sets.len(), "counter sets")?;
-    let is_elaborate =
+    let has_counters_or_taints =
         devices.iter().any(|device| device.consumes_counters.is_some() || device.taints.is_some());
     at_most(
-        MAX_ELABORATE_DEVICES,
-        if is_elaborate { devices.len() } else { 0 },
+        MAX_DEVICES_WITH_COUNTERS_OR_TAINTS,
+        if has_counters_or_taints { devices.len() } else { 0 },
         "devices with counters or taints",
     )
 }

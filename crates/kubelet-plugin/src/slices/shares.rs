@@ -1,28 +1,29 @@
-//! Keeps two faults of older schedulers away from devices that several claims may have.
+//! Works around two bugs that older schedulers have with shared devices (`allowMultipleAllocations`).
 
 use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity, DeviceTaint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
-use super::layout::{Layout, Pool};
+use super::layout::Layout;
+use super::pool::Pool;
 
-/// The `type` attribute of a device that only fills a place in a slice.
+/// The `type` attribute of a placeholder: a device that exists only to occupy a position in a slice.
 const PLACEHOLDER: &str = "placeholder";
 
-/// The minor and the patch of a version of Kubernetes 1.
+/// A Kubernetes version `1.<minor>.<patch>`, as `(minor, patch)`.
 pub(super) type Version = (u32, u32);
 
-/// Before this version, a scheduler forgets the counters that a shared device consumes, and gives
-/// out the devices that overlap it.
+/// Before this version, the scheduler ignores the counters that a shared device consumes, and also allocates
+/// the devices that overlap it.
 const COUNTS_COUNTERS: Version = (36, 2);
-/// Before this one, it gives a request its nth device only if the nth of that slice has room too. So one
-/// full device blocks all behind it, and a slice for each device crashes it.
+/// Before this version, the scheduler allocates a request's nth device only if the nth device of the slice also has
+/// free capacity. One full device then blocks all later ones. A slice for each device would crash that scheduler.
 const CHECKS_THE_RIGHT_DEVICE: Version = (35, 0);
-/// With these, eight GPUs of seven partitions still fit one slice.
+/// With this many placeholders, eight GPUs of seven partitions each still fit into one slice.
 const MAX_PLACEHOLDERS: usize = 8;
 
-/// Whether a published device only fills a place, for the scheduler of Kubernetes 1.34.
+/// Whether a published device is a placeholder, which works around a scheduler bug of Kubernetes 1.34.
 pub fn is_placeholder(device: &Device) -> bool {
     let kind = device.attributes.as_ref().and_then(|attributes| attributes.get("type")?.string.as_deref());
     kind == Some(PLACEHOLDER)
@@ -32,7 +33,7 @@ pub(super) fn is_shared(device: &Device) -> bool {
     device.allow_multiple_allocations == Some(true)
 }
 
-/// Whether [`adapt`] takes the shares of some devices away.
+/// Whether [`adapt`] makes some shared devices exclusive.
 pub(super) fn loses_shares(pool: &Pool, version: Version) -> bool {
     version < COUNTS_COUNTERS && pool.partitionable.iter().flat_map(|group| &group.devices).any(is_shared)
 }
@@ -42,9 +43,9 @@ pub(super) fn unshare(device: &mut Device) {
     device.capacity.iter_mut().flatten().for_each(|(_, capacity)| capacity.request_policy = None);
 }
 
-/// Keeps a class that does not test `type` off a placeholder.
+/// This taint keeps a placeholder from being allocated through a DeviceClass that does not test `type`.
 pub(super) fn placeholder_taint(driver: &str) -> DeviceTaint {
-    // With a time of its own, since the server would add one.
+    // Without a fixed time the API server would add the current one, and the stored slice would differ.
     let time_added = Some(Time(Timestamp::UNIX_EPOCH));
     DeviceTaint {
         key: format!("{driver}/{PLACEHOLDER}"),
@@ -54,7 +55,7 @@ pub(super) fn placeholder_taint(driver: &str) -> DeviceTaint {
     }
 }
 
-/// Makes a pool one that the scheduler of this version allocates rightly. Each placeholder gets `taint`.
+/// Changes the pool so that this version's scheduler allocates it correctly. Each placeholder gets `taint`.
 pub(super) fn adapt(pool: &mut Pool, layout: Layout, version: Version, taint: Option<DeviceTaint>) {
     if loses_shares(pool, version) {
         pool.partitionable.iter_mut().flat_map(|group| &mut group.devices).for_each(unshare);
@@ -69,7 +70,7 @@ pub(super) fn adapt(pool: &mut Pool, layout: Layout, version: Version, taint: Op
     }
 }
 
-/// Devices that always have room. A lone shared device blocks nothing, and needs none.
+/// Devices that always have free capacity, for the first positions. A single shared device blocks no other, so it needs none.
 fn placeholders(shared: &[&Device]) -> Vec<Device> {
     let [first, _, ..] = shared else { return Vec::new() };
     // A selector that reads an attribute which a device lacks fails the whole allocation.
@@ -92,11 +93,11 @@ fn placeholders(shared: &[&Device]) -> Vec<Device> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Partitionable;
     use super::*;
+    use crate::slices::pool::Partitionable;
 
     #[test]
-    fn each_remedy_ends_with_its_fault() {
+    fn each_workaround_ends_with_the_version_that_fixes_its_bug() {
         let shared = Device { allow_multiple_allocations: Some(true), ..Default::default() };
         let group = Partitionable {
             counters: Default::default(),
@@ -104,7 +105,7 @@ mod tests {
             without_counters: vec![shared.clone()],
         };
         let adapted = |layout, version| {
-            let mut pool = Pool { devices: vec![shared.clone(); 2], partitionable: vec![group.clone()] };
+            let mut pool = Pool { partitionable: vec![group.clone()], ..Pool::new(vec![shared.clone(); 2]) };
             adapt(&mut pool, layout, version, None);
             (
                 pool.devices.iter().take_while(|device| is_placeholder(device)).count(),

@@ -1,268 +1,188 @@
-//! One pass that makes the stored slices equal to a pool.
+//! One pass that makes the stored slices equal to the pools.
+
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::api::resource::v1::{Device, ResourceSlice, ResourceSliceSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use k8s_openapi::api::resource::v1::{ResourceSlice, ResourceSliceSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
-use super::changes::{self, Changes};
-use super::layout::{Layout, Pool};
-use super::limits;
-use super::shares::{self, Version};
-use crate::{Events, describe};
+use super::error::PublishError;
+use super::planner::{self, PoolPlanner};
+use super::pool::Pools;
+use super::scope::Scope;
+use crate::events::Events;
+use crate::request::{RequestError, Step};
 
-const NEWEST: Version = (u32::MAX, 0);
-
-pub(super) struct Writer {
+/// Writes a driver's ResourceSlices, one pass at a time. It has no watch, retries or timeouts.
+///
+/// Most drivers want [`Publisher`](crate::Publisher), which adds those. Use the writer directly if the pools depend
+/// on the stored slices: [`list`](Self::list) them, compute the pools, and [`apply`](Self::apply) both.
+pub struct SliceWriter {
     client: Client,
-    driver: String,
-    node: String,
-    /// What the server did with counters when it was last asked.
-    layout: Option<Layout>,
-    /// The same for taints.
-    keeps_taints: bool,
-    /// The same for devices that several claims may have.
-    keeps_shares: bool,
+    scope: Scope,
     pub(super) events: Option<Events>,
-    /// Its version, if a pool has depended on that.
-    version: Option<Version>,
-    /// Whether all of this is to be asked again.
-    is_in_doubt: bool,
-    /// Specs that the server stored in another form, as sent and as stored. Writing them again
-    /// would never end.
-    rewritten: Vec<(ResourceSliceSpec, ResourceSliceSpec)>,
+    /// By pool name.
+    planners: BTreeMap<String, PoolPlanner>,
 }
 
-impl Writer {
-    pub(super) fn new(client: &Client, driver: &str, node: &str) -> Self {
-        Self {
-            client: client.clone(),
-            driver: driver.into(),
-            node: node.into(),
-            layout: None,
-            keeps_taints: true,
-            keeps_shares: true,
-            events: None,
-            version: None,
-            is_in_doubt: false,
-            rewritten: Vec::new(),
-        }
+/// A change that [`SliceWriter::apply`] has just made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress<'a> {
+    /// One slice was deleted.
+    Deleted {
+        /// The pool that the slice was in.
+        pool: &'a str,
+    },
+    /// A pool's new and changed slices were written.
+    Published {
+        /// The pool's name.
+        pool: &'a str,
+        /// How many slices were written.
+        slices: usize,
+    },
+}
+
+impl SliceWriter {
+    /// A writer for the driver's slices on one node. The Node object becomes their owner.
+    pub fn for_node(client: &Client, driver: &str, node: &str) -> Self {
+        Self::new(client, Scope::new(driver, Some(node)))
     }
 
-    pub(super) fn slices(&self) -> Api<ResourceSlice> {
+    /// A writer for the driver's slices that have no `nodeName`. They get no owner.
+    pub fn for_cluster(client: &Client, driver: &str) -> Self {
+        Self::new(client, Scope::new(driver, None))
+    }
+
+    fn new(client: &Client, scope: Scope) -> Self {
+        Self { client: client.clone(), scope, events: None, planners: BTreeMap::new() }
+    }
+
+    /// The field selector that matches this writer's slices, for a watch.
+    pub fn field_selector(&self) -> String {
+        self.scope.field_selector()
+    }
+
+    /// Lists this writer's slices from the API server. A cache could be behind the writer's own changes.
+    pub async fn list(&self) -> Result<Vec<ResourceSlice>, RequestError> {
+        let own = ListParams::default().fields(&self.field_selector());
+        Ok(Step::ListSlices.run(self.api().list(&own)).await?.items)
+    }
+
+    /// Turns the `stored` slices into those of `pools` with the fewest writes, and calls `report` as it goes.
+    ///
+    /// A slice in `stored` that no pool needs is deleted. To leave a pool as it is, omit it from both arguments.
+    /// If another writer has changed a slice since it was listed, the request for that slice fails with a conflict.
+    pub async fn apply(
+        &mut self,
+        stored: Vec<ResourceSlice>,
+        pools: &Pools,
+        mut report: impl FnMut(Progress<'_>),
+    ) -> Result<(), PublishError> {
+        self.planners.retain(|name, _| pools.contains_key(name));
+        let mut by_pool = BTreeMap::<String, Vec<ResourceSlice>>::new();
+        stored
+            .into_iter()
+            .for_each(|slice| by_pool.entry(slice.spec.pool.name.clone()).or_default().push(slice));
+
+        let (mut deletions, mut writes, mut first_invalid) = (Vec::new(), Vec::new(), None);
+        for (name, pool) in pools {
+            let new_planner = || PoolPlanner::new(&self.client, &self.scope, name, self.events.clone());
+            let planner = self.planners.entry(name.clone()).or_insert_with(new_planner);
+            match planner.plan(&by_pool.remove(name).unwrap_or_default(), pool).await {
+                Ok(changes) => {
+                    deletions.extend(changes.delete);
+                    writes.extend((!changes.write.is_empty()).then_some((name, changes.write)));
+                }
+                Err(invalid @ PublishError::InvalidPool { .. }) => drop(first_invalid.get_or_insert(invalid)),
+                Err(error) => return Err(error),
+            }
+        }
+
+        // Deletions come first: a slice can't move to another pool, so its name must be free before it is reused.
+        for slice in deletions.into_iter().chain(by_pool.into_values().flatten()) {
+            let unchanged = Preconditions { uid: slice.uid(), resource_version: slice.resource_version() };
+            self.delete(&slice, &DeleteParams::default().preconditions(unchanged)).await?;
+            report(Progress::Deleted { pool: &slice.spec.pool.name });
+        }
+        let owner = if writes.is_empty() { None } else { self.owner().await? };
+        for (pool, slices) in writes {
+            let count = slices.len();
+            for mut slice in slices {
+                if let Some(owner) = &owner {
+                    slice.metadata.owner_references = Some(vec![owner.clone()]);
+                }
+                self.write(slice).await?;
+            }
+            report(Progress::Published { pool, slices: count });
+        }
+        first_invalid.map_or(Ok(()), Err)
+    }
+
+    pub(super) fn api(&self) -> Api<ResourceSlice> {
         Api::all(self.client.clone())
     }
 
-    pub(super) fn selector(&self) -> String {
-        format!("spec.driver={},spec.nodeName={}", self.driver, self.node)
+    pub(super) fn node(&self) -> Option<&str> {
+        self.scope.node.as_deref()
     }
 
-    /// Has the next pass ask the server again what it accepts, as after a restart that may be an upgrade.
-    pub(super) fn doubt(&mut self) {
-        self.is_in_doubt = true;
-        self.rewritten.clear();
+    /// Makes the next pass probe the API server's features again. An outage may have been an upgrade.
+    pub(super) fn invalidate_features(&mut self) {
+        self.planners.values_mut().for_each(PoolPlanner::invalidate_features);
     }
 
-    /// The same, if the server has another version now. With several replicas, an upgrade interrupts nothing.
-    pub(super) async fn doubt_if_upgraded(&mut self) -> bool {
-        let is_upgraded =
-            self.read_version().await.is_ok_and(|now| self.version.is_some_and(|known| known != now));
-        is_upgraded.then(|| self.doubt()).is_some()
-    }
-
-    /// Whether the slices have their form because of the server's version.
+    /// Whether the form of any pool's slices depends on the API server's version.
     pub(super) fn depends_on_version(&self) -> bool {
-        self.version.is_some()
+        self.planners.values().any(|planner| planner.version().is_some())
     }
 
-    pub(super) async fn sync(&mut self, pool: &Pool) -> Result<(), String> {
-        let stored = self
-            .slices()
-            .list(&ListParams::default().fields(&self.selector()))
-            .await
-            .map_err(|e| describe(&e))?
-            .items;
-        let known = self.layout.or(pool.partitionable.is_empty().then_some(Layout::WithoutCounters));
-        let needs_version = !pool.partitionable.is_empty() || pool.all_devices().any(shares::is_shared);
-        if known
-            .filter(|_| !self.is_in_doubt && (self.version.is_some() || !needs_version))
-            .is_some_and(|layout| self.changes(&stored, pool, layout).is_ok_and(|c| c == Changes::default()))
-        {
-            return Ok(());
-        }
-        // Asked before every change, since the control plane can be upgraded under a running plugin.
-        if needs_version {
-            self.ask_version(pool).await.map_err(|error| describe(&error))?;
-        }
-        let layout = self.choose_layout(pool).await.map_err(|error| describe(&error))?;
-        self.try_features(pool).await.map_err(|error| describe(&error))?;
-        self.is_in_doubt = false;
-        let changes = self.changes(&stored, pool, layout)?;
-        self.layout = Some(layout).filter(|_| !pool.partitionable.is_empty()).or(self.layout);
-        self.make(changes).await.map_err(|error| describe(&error))
+    /// Whether the API server's version differs from the one that a pool was planned for.
+    pub(super) async fn version_has_changed(&self) -> bool {
+        let mut planned_for = self.planners.values().filter_map(PoolPlanner::version);
+        planner::read_version(&self.client).await.is_ok_and(|now| planned_for.any(|known| known != now))
     }
 
-    fn changes(&mut self, stored: &[ResourceSlice], pool: &Pool, layout: Layout) -> Result<Changes, String> {
-        let mut pool = pool.clone();
-        pool.retain(|device| {
-            if !self.keeps_shares {
-                shares::unshare(device);
-            }
-            self.keeps_taints || device.taints.is_none()
-        });
-        let taint = self.keeps_taints.then(|| shares::placeholder_taint(&self.driver));
-        shares::adapt(&mut pool, layout, self.version.unwrap_or(NEWEST), taint);
-        let wanted = pool.slices(&self.driver, &self.node, layout);
-        limits::check(&wanted, layout)?;
-        self.rewritten.retain(|(sent, _)| wanted.iter().any(|(_, spec)| spec == sent));
-        let as_stored =
-            |spec| self.rewritten.iter().find(|(sent, _)| sent == spec).map_or(spec, |(_, stored)| stored);
-        Ok(changes::between(stored.to_vec(), &wanted, as_stored))
-    }
-
-    /// A version that can't be read counts as the newest.
-    async fn read_version(&self) -> kube::Result<Version> {
-        let version = self.client.apiserver_version().await?;
-        let minor = version.minor.trim_end_matches('+').parse().ok().filter(|_| version.major == "1");
-        let patch = version.git_version.split(['.', '-', '+']).nth(2).and_then(|patch| patch.parse().ok());
-        Ok(minor.map_or(NEWEST, |minor| (minor, patch.unwrap_or(0))))
-    }
-
-    async fn ask_version(&mut self, pool: &Pool) -> kube::Result<()> {
-        let version = self.read_version().await?;
-        if self.version.replace(version) != Some(version) && shares::loses_shares(pool, version) {
-            self.warn(
-                "partitionable devices are not offered in shares, so a request for part of one takes all of it: \
-                 before Kubernetes 1.36.2 the scheduler would give out overlapping ones"
-            );
-        }
-        Ok(())
-    }
-
-    /// With its feature gate off a server accepts counters and drops them, after which overlapping
-    /// devices look independent. A dry run shows that before any scheduler can see them.
-    async fn choose_layout(&self, pool: &Pool) -> kube::Result<Layout> {
-        if pool.partitionable.is_empty() {
-            return Ok(Layout::WithoutCounters);
-        }
-        let is_before_1_35 = self.version.is_some_and(|(minor, _)| minor < 35);
-        let layout = if is_before_1_35 { Layout::CountersWithDevices } else { Layout::CountersApart };
-
-        let slices = pool.slices(&self.driver, &self.node, layout);
-        let reason = match limits::check(&slices, layout) {
-            Err(violation) => violation,
-            Ok(()) => {
-                let spec =
-                    slices.into_iter().map(|(_, spec)| spec).find(|spec| spec.shared_counters.is_some());
-                if self.dry_run(spec.unwrap_or_default()).await?.shared_counters.is_some() {
-                    return Ok(layout);
-                }
-                "the API server drops their counters; turn on its feature gate DRAPartitionableDevices".into()
-            }
-        };
-        if self.layout != Some(Layout::WithoutCounters) {
-            self.warn(&format!(
-                "partitionable devices are not published, only devices that don't overlap: {reason}"
-            ));
-        }
-        Ok(Layout::WithoutCounters)
-    }
-
-    /// A device whose taint was dropped would look healthy, and one whose shares were would go whole to any request.
-    async fn try_features(&mut self, pool: &Pool) -> kube::Result<()> {
-        let has_shares = pool.all_devices().any(shares::is_shared);
-        if !has_shares && pool.all_devices().all(|device| device.taints.is_none()) {
-            return Ok(());
-        }
-        let device = Device {
-            name: "trial".into(),
-            taints: Some(vec![shares::placeholder_taint(&self.driver)]),
-            allow_multiple_allocations: Some(true),
-            ..Default::default()
-        };
-        let (_, trial) =
-            Pool::new(vec![device]).slices(&self.driver, &self.node, Layout::WithoutCounters).remove(0);
-        let stored = self.dry_run(trial).await?;
-        self.keeps_taints = has_taints(&stored);
-        let keeps_shares = !has_shares || stored.devices.iter().flatten().any(shares::is_shared);
-        if std::mem::replace(&mut self.keeps_shares, keeps_shares) && !keeps_shares {
-            self.warn(
-                "no device is offered in shares, so a request for part of one takes all of it: the API server \
-                 drops that field. Turn on the cluster's feature gate DRAConsumableCapacity",
-            );
-        }
-        Ok(())
-    }
-
-    fn warn(&self, message: &str) {
-        match &self.events {
-            Some(events) => events.warn("ClusterFeatureMissing", message),
-            None => tracing::warn!("{message}"),
-        }
-    }
-
-    async fn dry_run(&self, spec: ResourceSliceSpec) -> kube::Result<ResourceSliceSpec> {
-        let metadata = ObjectMeta { generate_name: Some("dry-run-".into()), ..Default::default() };
-        let parameters = PostParams { dry_run: true, ..Default::default() };
-        Ok(self.slices().create(&parameters, &ResourceSlice { metadata, spec }).await?.spec)
-    }
-
-    async fn make(&mut self, changes: Changes) -> kube::Result<()> {
-        for slice in changes.delete {
-            let unchanged = Preconditions { uid: slice.uid(), resource_version: slice.resource_version() };
-            self.slices()
-                .delete(&slice.name_any(), &DeleteParams::default().preconditions(unchanged))
-                .await?;
-        }
-        if changes.write.is_empty() {
-            return Ok(());
-        }
-        let (owner, slices) = (self.owner().await?, changes.write.len());
-        for mut slice in changes.write {
-            slice.metadata.owner_references = Some(vec![owner.clone()]);
-            self.write(slice).await?;
-        }
-        tracing::info!(slices, "published");
-        Ok(())
-    }
-
-    async fn write(&mut self, slice: ResourceSlice) -> kube::Result<()> {
+    async fn write(&mut self, slice: ResourceSlice) -> Result<(), RequestError> {
+        let (api, name, parameters) = (self.api(), slice.name_any(), PostParams::default());
         let answer = match slice.resource_version() {
-            Some(_) => self.slices().replace(&slice.name_any(), &PostParams::default(), &slice).await?,
-            None => self.slices().create(&PostParams::default(), &slice).await?,
+            Some(_) => Step::WriteSlice.run(api.replace(&name, &parameters, &slice)).await?,
+            None => Step::WriteSlice.run(api.create(&parameters, &slice)).await?,
         };
-        if [has_counters, has_taints].iter().any(|has| has(&slice.spec) && !has(&answer.spec)) {
-            // Replicas of the API server disagree. This form must not stand, so the next pass asks again.
-            self.slices().delete(&slice.name_any(), &DeleteParams::default()).await?;
+        if [has_counters, planner::has_taints].iter().any(|has| has(&slice.spec) && !has(&answer.spec)) {
+            // This replica of the API server dropped a field that the dry run's replica kept. The slice is unsafe
+            // without that field, so delete it. The next pass probes again.
+            self.delete(&slice, &DeleteParams::default()).await?;
         } else if answer.spec != slice.spec {
-            tracing::warn!("the API server altered slice {}; is a feature gate off?", slice.name_any());
-            let [sent, stored] = [slice.spec, answer.spec].map(|spec| changes::at_generation(&spec, 0));
-            self.rewritten.retain(|(earlier, _)| *earlier != sent);
-            self.rewritten.push((sent, stored));
+            tracing::warn!("the API server altered slice {name}; is a feature gate off?");
+            if let Some(planner) = self.planners.get_mut(&slice.spec.pool.name) {
+                planner.record_alteration(&slice.spec, &answer.spec);
+            }
         }
         Ok(())
     }
 
-    /// Read before each write, since a recreated Node has a new UID.
-    async fn owner(&self) -> kube::Result<OwnerReference> {
-        let node = Api::<Node>::all(self.client.clone()).get_metadata(&self.node).await?;
-        Ok(OwnerReference {
+    async fn delete(&self, slice: &ResourceSlice, parameters: &DeleteParams) -> Result<(), RequestError> {
+        Step::DeleteSlice.run(self.api().delete(&slice.name_any(), parameters)).await.map(drop)
+    }
+
+    /// The Node is read in every pass that writes, because a recreated Node has a new UID.
+    async fn owner(&self) -> Result<Option<OwnerReference>, RequestError> {
+        let Some(name) = self.node() else { return Ok(None) };
+        let node = Step::ReadNode.run(Api::<Node>::all(self.client.clone()).get_metadata(name)).await?;
+        Ok(Some(OwnerReference {
             api_version: "v1".into(),
             kind: "Node".into(),
-            name: self.node.clone(),
+            name: name.into(),
             uid: node.uid().unwrap_or_default(),
             controller: Some(true),
             block_owner_deletion: None,
-        })
+        }))
     }
 }
 
 fn has_counters(spec: &ResourceSliceSpec) -> bool {
     spec.shared_counters.is_some()
         || spec.devices.iter().flatten().any(|device| device.consumes_counters.is_some())
-}
-
-fn has_taints(spec: &ResourceSliceSpec) -> bool {
-    spec.devices.iter().flatten().any(|device| device.taints.is_some())
 }
