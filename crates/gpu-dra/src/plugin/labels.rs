@@ -25,7 +25,7 @@ pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) 
         if let Some((wanted, present)) =
             wanted.zip(present).filter(|(wanted, present)| !is_met(wanted, present))
         {
-            match own_node.set_labels(&wanted).await {
+            match own_node.set_labels(&wanted).await.map_err(|error| error.to_string()) {
                 Ok(()) => {
                     tracing::info!(now = ?wanted.get(CLIQUE_LABEL), before = ?present.get(CLIQUE_LABEL), "labelled the clique")
                 }

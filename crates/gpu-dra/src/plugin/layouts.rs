@@ -73,7 +73,7 @@ struct Waiting {
 /// One round over the withdrawn GPUs. Those that were due at its beginning share one list of the cluster's claims.
 struct Pass {
     begun: Instant,
-    allocated: Option<Result<Vec<(String, String)>, String>>,
+    allocated: Option<Result<Vec<(String, String)>, kubelet_plugin::RequestError>>,
 }
 
 impl Layouts {

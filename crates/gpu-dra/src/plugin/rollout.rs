@@ -33,7 +33,7 @@ pub async fn wait_for_a_driver(
     let (directory, mut reported) = (options.plugin_directory(), LogOnce::default());
     let mut halted_at = None::<Instant>;
     loop {
-        let peer_serves = has_a_peer(&directory) && publisher.has_devices().await != Ok(false);
+        let peer_serves = has_a_peer(&directory) && !matches!(publisher.has_devices().await, Ok(false));
         if options.force_rollout || !peer_serves && halted_at.is_none_or(|at| at.elapsed() > PEER_GRACE) {
             break;
         }

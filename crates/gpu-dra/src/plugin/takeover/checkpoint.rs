@@ -96,7 +96,7 @@ impl Checkpoint {
         let Version { claims, boot_id } = v2.or(v1).ok_or("it has neither v1 nor v2")?;
         let claim = |(uid, claim): (String, Value)| {
             // The UID becomes a file's name.
-            let checked = ClaimRef::new("any", "any", &uid);
+            let checked = ClaimRef::new("any", "any", &uid).map_err(|error| error.to_string());
             (uid, checked.and_then(|_| serde_json::from_value(claim).map_err(|error| error.to_string())))
         };
         Ok(Self {
