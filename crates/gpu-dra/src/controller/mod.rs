@@ -15,7 +15,7 @@ use crate::cli::ControllerOptions;
 use crate::{Fatal, runtime};
 
 const LEASE_SECONDS: u64 = 15;
-/// How long before its end the lease is renewed.
+/// How long before it expires the Lease is renewed.
 const RENEWAL_SECONDS: u64 = 5;
 const RELEASE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -39,7 +39,7 @@ pub fn run(options: ControllerOptions) -> Result<(), Fatal> {
         let (is_leader, election) =
             lease.build().await.map_err(|cause| format!("cannot use the Lease: {cause}"))?.watch().await;
         let outcome = stop.or_failure_of(lead_when_elected(is_leader, client, linger)).await;
-        // With its receiver gone, the election gives the lease up.
+        // The election task releases the Lease once its receiver is dropped.
         let _ = tokio::time::timeout(RELEASE_LIMIT, election).await;
         outcome
     })

@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, DOMAIN_LABEL, NOT_READY_LABEL};
 
-/// One slice's worth.
+/// The channels of one clique. This is as many devices as one slice can hold.
 pub const RANGE_SIZE: u32 = 128;
 const DEFAULT_CHANNELS: u32 = 2048;
 
-/// A node that is in some clique.
+/// The labels of a node that is in a clique.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     clique: Option<String>,
@@ -39,14 +39,15 @@ pub type Requirement = (&'static str, &'static str, Vec<String>);
 /// A clique's pool.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pool {
-    /// Its channels are those from `range * RANGE_SIZE` on.
+    /// The pool's channels start at `range * RANGE_SIZE`.
     pub range: u32,
-    /// `None` for a pool with no node left, which stays as it is.
-    pub offer: Option<Offer>,
+    /// `None` if the pool has no node left. Its slice then stays as it is.
+    pub spec: Option<PoolSpec>,
 }
 
+/// What a pool publishes: its channels, and the requirements of its node selector.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Offer {
+pub struct PoolSpec {
     pub channels: std::ops::Range<u32>,
     pub nodes: Vec<Requirement>,
 }
@@ -61,7 +62,7 @@ pub fn domain_of(pool: &str) -> &str {
     pool.split('.').next().unwrap_or(pool)
 }
 
-/// `held` are the pools that must stay, each with its range. Where two disagree, the earlier wins.
+/// `held` lists the pools that must keep their ranges. If two entries conflict, the earlier one wins.
 pub fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)]) -> Plan {
     let mut cliques = BTreeMap::<&str, Vec<&Member>>::new();
     // For each clique, the other pools that some of its nodes are declared to be in.
@@ -82,7 +83,7 @@ pub fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)
             Some(pool) if pool.range == *range => {}
             None if !taken.contains(&(domain_of(name), *range)) => {
                 taken.extend(domains(name).map(|domain| (domain, *range)));
-                plan.pools.insert(name.clone(), Pool { range: *range, offer: None });
+                plan.pools.insert(name.clone(), Pool { range: *range, spec: None });
             }
             _ => plan.problems.push(format!(
                 "clique {name} has channels from {} on, which are not its range; recreate its claims",
@@ -90,8 +91,9 @@ pub fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)
             )),
         }
     }
-    // Relabelling leaves a pool without nodes, while its jobs run on those of a new pool.
-    let deserted: BTreeSet<_> = plan
+    // Relabelling a rack moves its nodes to a new pool while jobs still use the old pool's channels. So no new
+    // pool, in any domain, gets the range of a pool without nodes.
+    let ranges_without_nodes: BTreeSet<_> = plan
         .pools
         .iter()
         .filter(|(name, _)| !cliques.contains_key(name.as_str()))
@@ -105,7 +107,8 @@ pub fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)
             continue;
         }
         let is_free = |range: &u32| {
-            !deserted.contains(range) && domains(name).all(|domain| !taken.contains(&(domain, *range)))
+            !ranges_without_nodes.contains(range)
+                && domains(name).all(|domain| !taken.contains(&(domain, *range)))
         };
         let range = plan.pools.get(name).map_or_else(|| (0..).find(is_free).unwrap_or(0), |pool| pool.range);
         let Some(channels) = channels_of(range, nodes) else {
@@ -118,17 +121,18 @@ pub fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)
         };
         taken.extend(domains(name).map(|domain| (domain, range)));
         let nodes = selector(name, nodes, moved_out.remove(name));
-        plan.pools.insert(name.into(), Pool { range, offer: Some(Offer { channels, nodes }) });
+        plan.pools.insert(name.into(), Pool { range, spec: Some(PoolSpec { channels, nodes }) });
     }
     plan
 }
 
-/// A declared pool is also in the domains that its nodes' fabrics report.
+/// The domains in which a pool's range must be unique: its own, and those that its nodes' fabrics report.
 fn domains_of<'a>(name: &'a str, nodes: &[&'a Member]) -> impl Iterator<Item = &'a str> {
     nodes.iter().filter_map(|node| node.clique.as_deref()).chain([name]).map(domain_of)
 }
 
-/// A node with none of the range refuses it at prepare, and must not take it from the others.
+/// The channels of the range that the nodes have. A node with none of them is ignored, so that it does not empty
+/// the pool for the others. That node fails the prepare instead.
 fn channels_of(range: u32, nodes: &[&Member]) -> Option<std::ops::Range<u32>> {
     let start = range.saturating_mul(RANGE_SIZE);
     let counts = nodes.iter().map(|node| node.channels.unwrap_or(DEFAULT_CHANNELS));
@@ -136,7 +140,7 @@ fn channels_of(range: u32, nodes: &[&Member]) -> Option<std::ops::Range<u32>> {
     Some(start.max(1)..count.min(start.saturating_add(RANGE_SIZE)))
 }
 
-/// A slice's selector has only one term, so it can't say "either label".
+/// A slice's node selector may have only one term, so it must choose between the clique label and the domain label.
 fn selector(name: &str, nodes: &[&Member], moved_to: Option<BTreeSet<String>>) -> Vec<Requirement> {
     if nodes.iter().all(|node| node.declared.is_some()) {
         return vec![(DOMAIN_LABEL, "In", vec![name.into()]), (NOT_READY_LABEL, "DoesNotExist", Vec::new())];
@@ -145,7 +149,7 @@ fn selector(name: &str, nodes: &[&Member], moved_to: Option<BTreeSet<String>>) -
     [(CLIQUE_LABEL, "In", vec![name.into()])].into_iter().chain(not_theirs).collect()
 }
 
-/// A label's value may also have capitals and underscores.
+/// A pool's name is stricter than a label's value, which may also have capitals and underscores.
 fn is_pool_name(name: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     name.split('.').all(|part| {
@@ -167,8 +171,8 @@ mod tests {
         Member::of(&labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into()).unwrap()
     }
 
-    fn offer<'a>(plan: &'a Plan, pool: &str) -> &'a Offer {
-        plan.pools[pool].offer.as_ref().unwrap()
+    fn spec<'a>(plan: &'a Plan, pool: &str) -> &'a PoolSpec {
+        plan.pools[pool].spec.as_ref().unwrap()
     }
 
     #[test]
@@ -183,10 +187,10 @@ mod tests {
         ];
         let plan = plan(nodes.iter(), &[("a.9".into(), 1)]);
         assert_eq!(
-            ["a.1", "a.2", "b.1"].map(|pool| offer(&plan, pool).channels.clone()),
+            ["a.1", "a.2", "b.1"].map(|pool| spec(&plan, pool).channels.clone()),
             [1..128, 256..300, 1..128]
         );
-        assert_eq!((&plan.pools["a.9"], plan.pools.len()), (&Pool { range: 1, offer: None }, 4));
+        assert_eq!((&plan.pools["a.9"], plan.pools.len()), (&Pool { range: 1, spec: None }, 4));
         assert!(
             plan.problems[0].contains("B_1") && plan.problems[1].contains("a.3 gets no IMEX channels"),
             "{plan:?}"
@@ -198,11 +202,11 @@ mod tests {
         let plan = plan([node("a.1", "", ""), node("a.1", "a.1", ""), node("a.1", "rack.7", "")].iter(), &[]);
         let requirement = |label, operator, value: &str| (label, operator, vec![value.to_owned()]);
         assert_eq!(
-            offer(&plan, "a.1").nodes,
+            spec(&plan, "a.1").nodes,
             [requirement(CLIQUE_LABEL, "In", "a.1"), requirement(DOMAIN_LABEL, "NotIn", "rack.7")]
         );
         assert_eq!(
-            offer(&plan, "rack.7").nodes,
+            spec(&plan, "rack.7").nodes,
             [requirement(DOMAIN_LABEL, "In", "rack.7"), (NOT_READY_LABEL, "DoesNotExist", vec![])]
         );
     }
@@ -226,7 +230,7 @@ mod tests {
         let nodes = [node("a.1", "", ""), node("a.1", "", "128"), node("", "a.1", "")];
         let plan = plan(nodes.iter(), &[("a.1".into(), 1)]);
         let nodes = vec![(CLIQUE_LABEL, "In", vec!["a.1".to_owned()])];
-        assert_eq!(offer(&plan, "a.1"), &Offer { channels: 128..256, nodes });
+        assert_eq!(spec(&plan, "a.1"), &PoolSpec { channels: 128..256, nodes });
     }
 
     #[test]
@@ -250,7 +254,7 @@ mod tests {
                 let nodes: Vec<_> = cliques.iter().map(|clique| node(clique, "", "")).collect();
                 let pools = plan(nodes.iter(), &held).pools;
                 prop_assert!(held.iter().all(|(name, range)| pools[name].range == *range));
-                prop_assert!(cliques.iter().all(|name| pools[name].offer.is_some()));
+                prop_assert!(cliques.iter().all(|name| pools[name].spec.is_some()));
                 prop_assert_eq!(BTreeSet::from_iter(pools.iter().map(|(name, pool)| (domain_of(name), pool.range))).len(), pools.len());
                 held = pools.into_iter().map(|(name, pool)| (name, pool.range)).collect();
             }

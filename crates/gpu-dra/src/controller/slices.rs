@@ -1,38 +1,35 @@
-//! A pool as its one ResourceSlice. The slices are also the controller's only memory.
+//! Converts between a clique's pool and its one ResourceSlice. The controller stores no other state.
 
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm};
-use k8s_openapi::api::resource::v1::{
-    Device, DeviceAttribute, ResourcePool, ResourceSlice, ResourceSliceSpec,
-};
+use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, ResourceSlice};
+use kubelet_plugin::Pool;
 
-use super::pools::{Offer, RANGE_SIZE, domain_of};
+use super::pools::{PoolSpec, RANGE_SIZE, domain_of};
 use crate::{DRIVER_NAME, imex};
 
-/// Named by its domain and range, so that not even two leaders at once can give one range to two cliques.
-pub fn name(pool: &str, range: u32) -> String {
+/// A slice is named after its domain and range, so that even two simultaneous leaders can't give one range to
+/// two cliques: the second create fails.
+fn name(pool: &str, range: u32) -> String {
     format!("{}-imex-{range}.{DRIVER_NAME}", domain_of(pool))
 }
 
-/// The pool and the range that a stored slice stands for, if it has channels.
+/// A stored slice's pool and range. `None` if the slice has no IMEX channels.
 pub fn range_of(slice: &ResourceSlice) -> Option<(String, u32)> {
     let channel = imex::channel_of(&slice.spec.devices.as_ref()?.first()?.name)?;
     Some((slice.spec.pool.name.clone(), channel / RANGE_SIZE))
 }
 
-pub fn spec(pool: &str, offer: &Offer, generation: i64) -> ResourceSliceSpec {
-    let requirements = offer.nodes.iter().map(|(key, operator, values)| NodeSelectorRequirement {
+/// What to publish for a clique.
+pub fn pool(pool_name: &str, range: u32, spec: &PoolSpec) -> Pool {
+    let requirements = spec.nodes.iter().map(|(key, operator, values)| NodeSelectorRequirement {
         key: (*key).into(),
         operator: (*operator).into(),
         values: Some(values.clone()).filter(|values| !values.is_empty()),
     });
     let term = NodeSelectorTerm { match_expressions: Some(requirements.collect()), match_fields: None };
-    ResourceSliceSpec {
-        driver: DRIVER_NAME.into(),
-        pool: ResourcePool { name: pool.into(), generation, resource_slice_count: 1 },
-        node_selector: Some(NodeSelector { node_selector_terms: vec![term] }),
-        devices: Some(offer.channels.clone().map(device).collect()),
-        ..Default::default()
-    }
+    Pool::new(spec.channels.clone().map(device).collect())
+        .with_node_selector(NodeSelector { node_selector_terms: vec![term] })
+        .with_slice_name(name(pool_name, range))
 }
 
 fn device(channel: u32) -> Device {
