@@ -1,11 +1,4 @@
-//! The vendor-neutral half of a Kubernetes DRA driver, for `resource.k8s.io/v1` (1.34 and later).
-//!
-//! - [`Server`] registers with the kubelet, passes its calls to a [`Driver`], and streams the devices' health.
-//! - [`Claims`] reads a claim's allocation, and checks that it is the claim that the kubelet means.
-//! - [`Publisher`] keeps a node's ResourceSlices equal to a [`Pool`].
-//! - [`OwnNode`] follows the Node's labels and annotations, and writes labels. [`Events`] reports on it.
-//! - [`RuntimeStatus`] is what a container runtime says of itself.
-//! - [`serve_probes`] answers the pod's liveness and readiness probes.
+#![doc = include_str!("../README.md")]
 
 mod backoff;
 mod claim_error;

@@ -8,6 +8,7 @@ mod compatibility;
 mod containers;
 mod doctor;
 mod enforcement;
+mod example_driver;
 mod extras;
 mod faults;
 mod fractions;
