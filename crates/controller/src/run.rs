@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use crate::reconciler;
 
 const LEASE_SECONDS: u64 = 15;
-/// How long before its end the lease is renewed.
+/// How long before it expires the Lease is renewed.
 const RENEWAL_SECONDS: u64 = 5;
 const RELEASE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -51,7 +51,7 @@ pub fn run(Settings { driver, kubeconfig, linger, lease }: Settings) -> Result<(
         let (is_leader, election) =
             lease.build().await.map_err(|cause| format!("cannot use the Lease: {cause}"))?.watch().await;
         let outcome = stop.or_failure_of(lead_when_elected(is_leader, client, driver, linger)).await;
-        // With its receiver gone, the election gives the lease up.
+        // The election task releases the Lease once its receiver is dropped.
         let _ = tokio::time::timeout(RELEASE_LIMIT, election).await;
         outcome
     })

@@ -26,7 +26,11 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<kube::Client, Fatal> {
 pub type Mirror<T> = watch::Receiver<Option<BTreeMap<String, T>>>;
 
 /// Keeps what `extract` gives, by UID, until its readers are gone. It wakes them only when that changes.
-pub fn mirror<K, T>(api: Api<K>, fields: &str, extract: fn(K) -> Option<T>) -> Mirror<T>
+pub fn mirror<K, T>(
+    api: Api<K>,
+    fields: &str,
+    extract: impl Fn(K) -> Option<T> + Send + Sync + 'static,
+) -> Mirror<T>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     T: PartialEq + Send + Sync + 'static,
@@ -39,7 +43,7 @@ pub fn mirror_by<K, T>(
     api: Api<K>,
     fields: &str,
     key: fn(&K) -> String,
-    extract: fn(K) -> Option<T>,
+    extract: impl Fn(K) -> Option<T> + Send + Sync + 'static,
 ) -> Mirror<T>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -51,7 +55,7 @@ where
         let keep_up = async {
             loop {
                 // A new watch each time: the old one might resume with no list, and never show that it has caught up.
-                if let Err(error) = follow(api.clone(), &fields, key, extract, &copy).await {
+                if let Err(error) = follow(api.clone(), &fields, key, &extract, &copy).await {
                     tracing::warn!("the watch on {} starts again: {error}", K::plural(&()));
                 }
                 copy.send_replace(None);
@@ -68,7 +72,7 @@ async fn follow<K, T>(
     api: Api<K>,
     fields: &str,
     key: fn(&K) -> String,
-    extract: fn(K) -> Option<T>,
+    extract: impl Fn(K) -> Option<T>,
     copy: &watch::Sender<Option<BTreeMap<String, T>>>,
 ) -> watcher::Result<()>
 where

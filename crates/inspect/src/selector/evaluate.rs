@@ -2,24 +2,26 @@
 
 use cel::common::ast::{CallExpr, ComprehensionExpr, Expr, LiteralValue, operators as op};
 
+use super::patterns::Patterns;
+use super::subject::Subject;
+use super::syntax::literal;
 use super::value::{Outcome, Value, call, unsupported};
-use super::{Selector, Subject, literal};
 
 /// Nested loops take exponential time, and nested calls take stack.
 const MAX_STEPS: usize = 10_000;
 const MAX_DEPTH: usize = 64;
 
 struct Evaluation<'a> {
-    selector: &'a Selector,
+    patterns: &'a Patterns,
     /// The innermost comes last. A loop's result so far may be an error, which a later round can overrule.
     variables: Vec<(&'a str, Outcome<'a>)>,
     steps: usize,
     depth: usize,
 }
 
-pub fn evaluate(selector: &Selector, device: &Subject) -> Result<bool, String> {
+pub fn evaluate(root: &Expr, patterns: &Patterns, device: &Subject) -> Result<bool, String> {
     let variables = vec![("device", Ok(Value::Device(device)))];
-    Evaluation { selector, variables, steps: 0, depth: 0 }.value(&selector.root)?.as_bool()
+    Evaluation { patterns, variables, steps: 0, depth: 0 }.value(root)?.as_bool()
 }
 
 impl<'a> Evaluation<'a> {
@@ -62,7 +64,7 @@ impl<'a> Evaluation<'a> {
         }
     }
 
-    /// Keys must be literals, or [`Selector::words`] would not cover them.
+    /// Keys must be literals, or `Selector::words` would not cover them.
     fn call(&mut self, node: &'a CallExpr) -> Outcome<'a> {
         let arguments: Vec<_> =
             node.target.as_deref().into_iter().chain(&node.args).map(|it| &it.expr).collect();
@@ -89,7 +91,7 @@ impl<'a> Evaluation<'a> {
                 let Value::Text(text) = self.value(text)? else {
                     return Err(unsupported("this use of matches"));
                 };
-                self.selector
+                self.patterns
                     .is_match(&text, pattern)
                     .map(Value::Bool)
                     .ok_or_else(|| unsupported("this pattern"))

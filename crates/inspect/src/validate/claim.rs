@@ -1,20 +1,13 @@
 //! Checks a claim's spec: its requests, and what refers to them.
 
-use api::{DeviceType, closest, reaches};
+use api::DeviceType;
 
-use super::check::{Check, NodeSnapshot};
+use super::check::{Check, Field};
+use super::request::{Request, request_names};
 use super::{configs, names, selectors};
 
-/// A request, or one alternative of a request.
-pub struct Request {
-    /// As in an allocation: `gpu` or `gpu/large`.
-    pub name: String,
-    /// What its class selects, if that is a well-known one.
-    pub device: Option<DeviceType>,
-}
-
 /// In v1beta1 a request `is_flat`: it has no `exactly` around its fields.
-pub fn check_spec(check: &mut Check, spec: &NodeSnapshot, is_flat: bool) {
+pub fn check_spec(check: &mut Check, spec: &Field, is_flat: bool) {
     let [devices] = check.fields(spec, ["devices"]);
     let [requests, constraints, config] = check.fields(&devices, ["requests", "constraints", "config"]);
     let requests = check.list(&requests);
@@ -29,12 +22,12 @@ pub fn check_spec(check: &mut Check, spec: &NodeSnapshot, is_flat: bool) {
     configs::check_list(check, &config, Some(&requests));
 }
 
-fn alternatives(check: &mut Check, request: &NodeSnapshot, is_flat: bool) -> Vec<Request> {
+fn alternatives(check: &mut Check, request: &Field, is_flat: bool) -> Vec<Request> {
     let [name, exactly, first_available] = check.fields(request, ["name", "exactly", "firstAvailable"]);
     let name = check.name(&name).unwrap_or_default();
     if !first_available.value.is_null() {
         let subrequests = check.list(&first_available);
-        let subrequest = |node: &NodeSnapshot| Request {
+        let subrequest = |node: &Field| Request {
             name: format!("{name}/{}", check.name(&node.get("name")).unwrap_or_default()),
             device: check_selection(check, node),
         };
@@ -53,7 +46,7 @@ fn alternatives(check: &mut Check, request: &NodeSnapshot, is_flat: bool) -> Vec
     vec![Request { name: name.into(), device: is_there.then(|| check_selection(check, selection)).flatten() }]
 }
 
-fn check_selection(check: &mut Check, selection: &NodeSnapshot) -> Option<DeviceType> {
+fn check_selection(check: &mut Check, selection: &Field) -> Option<DeviceType> {
     let known =
         ["deviceClassName", "selectors", "allocationMode", "count", "adminAccess", "tolerations", "capacity"];
     let [class, selectors, ..] = check.fields(selection, known);
@@ -68,20 +61,4 @@ fn check_selection(check: &mut Check, selection: &NodeSnapshot) -> Option<Device
         );
     }
     names::CLASSES.iter().find(|(class, _)| *class == name).map(|(_, device)| *device)
-}
-
-/// The names in a config's or a constraint's `requests`, each of which the claim must have.
-pub fn request_names(check: &mut Check, list: &NodeSnapshot, requests: &[Request]) -> Vec<String> {
-    let mut names = Vec::new();
-    for node in check.list(list) {
-        let Some(name) = check.name(&node) else { continue };
-        if !requests.iter().any(|request| reaches(name, &request.name)) {
-            let known: Vec<_> = requests.iter().map(|request| request.name.as_str()).collect();
-            let parents = known.iter().filter_map(|name| Some(name.split_once('/')?.0));
-            let mistake = node.expected(&format!("one of the claim's requests ({:.200})", known.join(", ")));
-            check.error(mistake.suggesting(closest(name, parents.chain(known.iter().copied()))));
-        }
-        names.push(name.into());
-    }
-    names
 }

@@ -3,10 +3,12 @@
 mod check;
 mod claim;
 mod configs;
+mod document;
 mod lines;
 mod names;
 mod objects;
 mod read;
+mod request;
 mod selectors;
 
 use std::collections::BTreeSet;
@@ -19,8 +21,9 @@ use process::output::{Output, print};
 use serde::Serialize;
 
 use self::check::{Check, Severity};
+use self::document::Document;
 use self::objects::Object;
-use self::read::{Document, Unreadable};
+use self::read::Unreadable;
 use super::text::{self, counted, printable};
 
 #[derive(Default, Serialize)]

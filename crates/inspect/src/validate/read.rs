@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::UserMessageFormatter;
 
+use super::document::Document;
 use super::lines::Lines;
 use super::objects;
 
@@ -18,24 +19,9 @@ const MAX_OBJECTS: usize = 20_000;
 const MAX_YAML_NODES: usize = 1_000_000;
 const MAX_YAML_TEXT_BYTES: usize = 4 * MAX_FILE_BYTES;
 
-pub struct Document {
-    /// From 1, among the file's documents that are not empty.
-    pub number: usize,
-    pub value: Value,
-    lines: Option<Lines>,
-    /// How many of the file's lines precede the text that `lines` describes.
-    lines_before: u64,
-}
-
 pub struct Unreadable {
     pub line: Option<u64>,
     pub problem: String,
-}
-
-impl Document {
-    pub fn line_of(&self, path: &api::Path) -> Option<u64> {
-        Some(self.lines_before + self.lines.as_ref()?.find(path))
-    }
 }
 
 pub fn documents(path: &Path) -> Result<Vec<Document>, Unreadable> {

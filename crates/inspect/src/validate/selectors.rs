@@ -1,11 +1,11 @@
 //! Checks the names in selectors and constraints. These are warnings: another release may publish more.
 
-use super::check::{Check, NodeSnapshot};
+use super::check::{Check, Field};
 use super::names;
 use crate::gpu_driver::DRIVER_NAME;
 use crate::selector::{Reference, Section, Selector};
 
-pub fn check_list(check: &mut Check, selectors: &NodeSnapshot) {
+pub fn check_list(check: &mut Check, selectors: &Field) {
     for selector in check.list(selectors) {
         let [cel] = check.fields(&selector, ["cel"]);
         let [expression] = check.fields(&cel, ["expression"]);
@@ -17,7 +17,7 @@ pub fn check_list(check: &mut Check, selectors: &NodeSnapshot) {
     }
 }
 
-fn check_names(check: &mut Check, expression: &NodeSnapshot, selector: &Selector) {
+fn check_names(check: &mut Check, expression: &Field, selector: &Selector) {
     for driver in selector.drivers() {
         if names::misspelt_domain(driver) == Some(DRIVER_NAME) {
             check.error(
@@ -29,7 +29,7 @@ fn check_names(check: &mut Check, expression: &NodeSnapshot, selector: &Selector
 }
 
 /// A `matchAttribute` or a `distinctAttribute`, which may be missing.
-pub fn check_attribute(check: &mut Check, attribute: &NodeSnapshot) {
+pub fn check_attribute(check: &mut Check, attribute: &Field) {
     if attribute.value.is_null() {
         return;
     }
@@ -46,7 +46,7 @@ pub fn check_attribute(check: &mut Check, attribute: &NodeSnapshot) {
     }
 }
 
-fn check_reference(check: &mut Check, node: &NodeSnapshot, &Reference { section, domain, name }: &Reference) {
+fn check_reference(check: &mut Check, node: &Field, &Reference { section, domain, name }: &Reference) {
     let noun = section.noun();
     let (problem, meant) = match name {
         None if let Some(meant) = names::misspelt_domain(domain) => {

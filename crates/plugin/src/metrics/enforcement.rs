@@ -9,8 +9,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
-use super::labels::{Audience, Labels, labels};
-use super::state::gauge;
+use super::labels::{Audience, Labels, gauge, labels};
 
 /// Pods' names are without number, so further series are counted together, with empty labels.
 const MAX_SERIES: usize = 1000;

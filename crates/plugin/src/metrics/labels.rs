@@ -1,5 +1,9 @@
 //! The labels of a series, and who may see which.
 
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
 pub type Labels = Vec<(&'static str, String)>;
 
 pub fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
@@ -19,4 +23,18 @@ impl Audience {
         labels.retain(|(name, _)| self == Self::Operator || !["namespace", "claim", "pod"].contains(name));
         labels
     }
+}
+
+/// Values with the same labels add up.
+pub(super) fn gauge(
+    registry: &mut Registry,
+    name: &str,
+    help: &str,
+    values: impl IntoIterator<Item = (Labels, i64)>,
+) {
+    let family = Family::<Labels, Gauge>::default();
+    for (labels, value) in values {
+        family.get_or_create(&labels).inc_by(value);
+    }
+    registry.register(name, help, family);
 }

@@ -7,14 +7,12 @@ use model::devices::gpu_name;
 use model::faults::Fault;
 use node::NodeState;
 use prepare::Context;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
 use super::counters::Metrics;
 use super::enforcement;
-use super::labels::{Audience, Labels, labels};
+use super::labels::{Audience, gauge, labels};
 use super::usage::Meter;
 
 #[derive(Clone)]
@@ -151,18 +149,4 @@ impl Sources {
 
 fn count(amount: usize) -> i64 {
     amount.try_into().unwrap_or(i64::MAX)
-}
-
-/// Values with the same labels add up.
-pub(super) fn gauge(
-    registry: &mut Registry,
-    name: &str,
-    help: &str,
-    values: impl IntoIterator<Item = (Labels, i64)>,
-) {
-    let family = Family::<Labels, Gauge>::default();
-    for (labels, value) in values {
-        family.get_or_create(&labels).inc_by(value);
-    }
-    registry.register(name, help, family);
 }
