@@ -11,7 +11,7 @@ impl DriverName {
     /// The driver of GPUs, MIG partitions and IMEX pools.
     pub const GPU: Self = Self("gpu.nvidia.com");
 
-    /// This driver's devices in a claim, which may have other drivers' too.
+    /// This driver's results in an allocation, which may also contain other drivers' results.
     pub fn results_in(
         self,
         allocation: &DeviceAllocationResult,

@@ -1,4 +1,4 @@
-//! Faults as plain values: what each is, and its taint.
+//! GPU faults as plain values, and the device taints that they cause.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -13,10 +13,11 @@ use crate::devices::DeviceLocation;
 
 pub const REMAP_FAILED: u64 = 64;
 const FELL_OFF_THE_BUS: u64 = 79;
-/// Stands for a fault that only the driver's recovery action shows.
+/// The XID that is recorded for a fault which shows only in the NVIDIA driver's recovery action.
 pub const RECOVERY_ACTION_CHANGED: u64 = 154;
 pub const DEFAULT_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
-/// The defaults of release 0.1.0, with the best stand-in first. It lifts a stored XID that is not on its list.
+/// The default XIDs of release 0.1.0, which clears any stored XID that is not on its list. To survive a rollback, other
+/// XIDs are stored under one of these as a stand-in. The best stand-in comes first.
 const FIRST_DEFAULT_XIDS: [u64; 8] = [120, 119, 140, 95, 74, 48, 79, 64];
 const KINDS: [&str; 4] = ["xid", "gpu-lost", "hung", "unknown-fault"];
 const EFFECT: &str = "NoSchedule";
@@ -26,9 +27,9 @@ const EFFECT: &str = "NoSchedule";
 pub struct Fault {
     #[serde(flatten)]
     pub location: DeviceLocation,
-    /// Its GPU's name at that time.
+    /// The GPU's device name when the fault was raised.
     pub name: String,
-    /// In whole seconds, as the API server keeps a taint's.
+    /// When the fault was raised, in whole seconds, which is how the API server stores a taint's time.
     pub since: Time,
     pub cause: Cause,
 }
@@ -37,26 +38,27 @@ pub struct Fault {
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Cause {
     Xid {
-        /// Use [`Cause::xid`], since this may be a stand-in.
+        /// The stored XID, which may be a stand-in. Use [`Cause::xid`] to get the real XID.
         code: u64,
-        /// The real one, where `code` is a stand-in.
+        /// The real XID, if `code` is a stand-in.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         reported_code: Option<u64>,
-        /// The load of the driver that reported it.
+        /// Identifies the load of the kernel module that reported the XID.
         driver_load: String,
-        /// The annotation's entries for the GPU at that time, which were about earlier faults.
+        /// The GPU's entries in the `repaired` annotation when the XID was raised. They refer to earlier faults.
         earlier_repairs: Vec<String>,
     },
-    /// NVML's error.
+    /// The GPU is lost. The string is NVML's error.
     Lost(String),
     Hung,
-    /// A later release's cause. After a rollback it stays a fault, and stays as it was written.
+    /// A cause that a later release wrote. After a rollback it still counts as a fault, and is stored unchanged.
     #[serde(untagged)]
     Unknown(serde_json::Value),
 }
 
 impl Cause {
-    /// `listed` are the XIDs that count. One that would not after a rollback is stored under one that does.
+    /// Builds the cause for an XID. `listed` are the XIDs that count as faults. An XID that would not count after a
+    /// rollback is stored under a stand-in that would.
     pub fn of_xid(
         xid: u64,
         listed: &BTreeSet<u64>,
@@ -70,7 +72,7 @@ impl Cause {
         Self::Xid { code, reported_code, driver_load, earlier_repairs }
     }
 
-    /// The last part of its taint's key.
+    /// The part of the taint's key that follows the driver name.
     pub fn kind(&self) -> &'static str {
         let [xid, lost, hung, unknown] = KINDS;
         match self {
@@ -139,13 +141,14 @@ impl Fault {
         tolerations.iter().any(|toleration| tolerates(toleration, &self.taint(driver)))
     }
 
-    /// A complete look that lacks its GPU means that the card was taken out. The fault is kept, since it may come back.
+    /// Whether the fault's GPU may still be in the node. If a complete scan lacks the GPU, the card was removed. Its
+    /// fault is still stored, because the card may come back.
     pub fn concerns(&self, inventory: &Inventory) -> bool {
         inventory.lacks_devices || inventory.unlisted > 0 || inventory.gpu(&self.location.gpu).is_some()
     }
 }
 
-/// Whether a taint is a fault's.
+/// Whether this driver added the taint because of a fault.
 pub fn is_about_health(driver: DriverName, taint: &DeviceTaint) -> bool {
     taint.key.split_once('/').is_some_and(|(domain, kind)| domain == driver.0 && KINDS.contains(&kind))
 }
@@ -161,12 +164,13 @@ pub fn tolerates(toleration: &DeviceToleration, taint: &DeviceTaint) -> bool {
         && (has_value || toleration.operator.as_deref() == Some("Exists"))
 }
 
-/// The GPUs whose faults are known. No other is published or prepared, since it may have failed unseen.
+/// The GPUs whose health has been checked. Other GPUs are not published or prepared, since they may have failed
+/// unnoticed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Checked {
-    /// The other pod of a rollout checks them, or health checks are off.
+    /// Every GPU counts as checked: the other plugin pod of a rollout checks them, or health checks are off.
     Elsewhere,
-    /// By UUID.
+    /// The UUIDs of the checked GPUs.
     Gpus(BTreeSet<String>),
 }
 
@@ -182,7 +186,7 @@ impl Checked {
     }
 }
 
-/// Oldest first.
+/// A node's faults, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Faults {
     faults: Vec<Fault>,
@@ -197,7 +201,7 @@ impl Faults {
         self.iter().filter(|fault| fault.location.overlaps(location))
     }
 
-    /// One for each key. The first XID is the one to go by: later ones are often its consequences.
+    /// The taints for a location, one per key. The oldest XID wins, because later XIDs are often its consequences.
     pub fn taints(&self, driver: DriverName, location: &DeviceLocation) -> Vec<DeviceTaint> {
         let by_key: BTreeMap<_, _> = self
             .faults
@@ -209,9 +213,9 @@ impl Faults {
         by_key.into_values().map(|fault| fault.taint(driver)).collect()
     }
 
-    /// Returns whether it is news.
+    /// Records a fault, and returns whether that added or updated one.
     ///
-    /// A GPU that is seen to be lost can only answer again after a reset, so its XID 79 becomes part of that fault.
+    /// A lost GPU answers again only after a reset, so its XID 79 (fell off the bus) is merged into the `Lost` fault.
     pub fn raise(&mut self, new: Fault) -> bool {
         let is_same = |old: &&mut Fault| {
             old.location == new.location
@@ -219,7 +223,7 @@ impl Faults {
                 && old.cause.xid() == new.cause.xid()
         };
         if let Some(old) = self.faults.iter_mut().find(is_same) {
-            // The same XID again outdates a reload or a repair that came in between.
+            // When an XID recurs, a driver reload or a repair since its last occurrence must no longer clear it.
             return new.cause.xid().is_some() && std::mem::replace(&mut old.cause, new.cause) != old.cause;
         }
         self.faults.push(new.clone());
@@ -233,7 +237,7 @@ impl Faults {
         self.faults.contains(&new)
     }
 
-    /// Removes and returns those for which `is_over` is true. It may change the others.
+    /// Removes and returns the faults for which `is_over` returns true. `is_over` may modify the faults that stay.
     pub fn lift(&mut self, is_over: impl FnMut(&mut Fault) -> bool) -> Vec<Fault> {
         self.faults.extract_if(.., is_over).collect()
     }

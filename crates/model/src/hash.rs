@@ -1,4 +1,4 @@
-//! A hash that is the same in every release, for checksums and generated names. It guards against accidents only.
+//! A hash that is the same in every release, for checksums and generated names. It is not cryptographic.
 
 /// 64-bit FNV-1a.
 pub fn fnv1a(bytes: &[u8]) -> u64 {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-/// `<cluster UUID>.<clique ID>`, while the node's fabric is ready.
+/// Set to `<cluster UUID>.<clique ID>` while the node's NVLink fabric is ready.
 pub const CLIQUE_LABEL: &str = "nvidia.com/gpu.clique";
-/// How many channels the node's driver has. Only the plugin sets this one.
+/// The number of IMEX channels that the node's NVIDIA driver has. Only the plugin sets this label.
 pub const CHANNELS_LABEL: &str = "gpu.nvidia.com/imex-channels";
-/// `<domain>.<clique>`, set by someone else. It overrides the clique.
+/// Set to `<domain>.<clique>` by an operator or another tool. It overrides the detected clique.
 pub const DOMAIN_LABEL: &str = "nvidia.com/gpu.imex-domain";
-/// The plugin sets this on a node that has [`DOMAIN_LABEL`], while that can't use its channels.
+/// The plugin sets this label on a node that has [`DOMAIN_LABEL`] while the node can't use its channels.
 pub const NOT_READY_LABEL: &str = "gpu.nvidia.com/fabric-not-ready";
 
 const DEVICE_PREFIX: &str = "imex-channel-";
@@ -21,7 +21,7 @@ pub fn channel_of(device: &str) -> Option<u32> {
     device.strip_prefix(DEVICE_PREFIX)?.parse().ok().filter(|channel| device_name(*channel) == device)
 }
 
-/// The pool that someone has put a node into by hand.
+/// The pool that [`DOMAIN_LABEL`] assigns the node to, if the label is set.
 pub fn declared_pool(labels: &BTreeMap<String, String>) -> Option<&str> {
     labels.get(DOMAIN_LABEL).map(String::as_str).filter(|pool| !pool.is_empty())
 }

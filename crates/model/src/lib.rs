@@ -1,6 +1,6 @@
 //! Plain values and pure functions: what a node publishes, what a claim holds, and what is wrong with a GPU.
 //!
-//! Nothing here does I/O. From `nvidia` and `kubelet-plugin` it takes only data types, which `clippy.toml` enforces.
+//! This crate does no I/O. It uses only the data types of `nvidia` and `kubelet-plugin`, which `clippy.toml` enforces.
 
 #![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
 

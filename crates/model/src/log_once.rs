@@ -1,4 +1,4 @@
-//! Saying a thing once for as long as it holds.
+//! Filters messages so that a lasting condition is logged once, when it appears.
 
 use std::collections::HashSet;
 
@@ -6,7 +6,7 @@ use std::collections::HashSet;
 pub struct LogOnce(Vec<String>);
 
 impl LogOnce {
-    /// Those of the present messages that were not among the last.
+    /// Returns the messages in `present` that the previous call did not have.
     pub fn new_among(&mut self, present: Vec<String>) -> impl Iterator<Item = &String> {
         let last = HashSet::<String>::from_iter(std::mem::replace(&mut self.0, present));
         self.0.iter().filter(move |message| !last.contains(*message))

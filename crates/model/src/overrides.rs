@@ -1,4 +1,4 @@
-//! What operators ask of the plugin through its Node's annotations and labels.
+//! The overrides that operators set through the Node's annotations and labels.
 
 use kubelet_plugin::NodeMetadata;
 use serde::{Deserialize, Serialize};
@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 const MAINTENANCE: &str = "gpu.nvidia.com/maintenance";
 pub const EXCLUDE: &str = "gpu.nvidia.com/exclude";
 pub const REPAIRED: &str = "gpu.nvidia.com/repaired";
-/// The GPU Operator's label, which operators may set without it too.
+/// The GPU Operator's label for deploying the device plugin. It can also be set without the GPU Operator.
 pub const DEVICE_PLUGIN: &str = "nvidia.com/gpu.deploy.device-plugin";
 
 const UPGRADE_STATE: &str = "nvidia.com/gpu-driver-upgrade-state";
-/// From the pods' deletion to the new driver's start. Before that, jobs run on for hours and need the watch.
+/// The upgrade states from the pods' deletion until the new driver starts. In earlier states, jobs may run for hours
+/// and still need health monitoring.
 const UPGRADING: [&str; 5] = [
     "pod-deletion-required",
     "drain-required",
@@ -18,23 +19,24 @@ const UPGRADING: [&str; 5] = [
     "post-maintenance-required",
     "pod-restart-required",
 ];
-/// The GPU Operator marks its own clients so, before it unloads the module or changes the partitions.
+/// The label prefix and values with which the GPU Operator pauses its own clients, before it unloads the kernel module
+/// or changes the MIG partitions.
 const PAUSED: (&str, [&str; 2]) =
     ("nvidia.com/gpu.deploy.", ["paused-for-driver-upgrade", "paused-for-mig-change"]);
 
-/// Of each list. A node has at most 32 GPUs.
+/// The limit on entries in each list annotation. A node has at most 32 GPUs.
 const MAX_ENTRIES: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeOverrides {
-    /// The annotation or label that has the plugin let go of the driver.
+    /// Names the annotation or label that tells the plugin to stop using the NVIDIA driver.
     pub maintenance: Option<String>,
-    /// UUIDs and PCI addresses.
+    /// The excluded GPUs, as UUIDs or PCI addresses.
     pub excluded: Vec<String>,
-    /// Names and UUIDs, each perhaps with an `@` and any text that makes the entry a new one.
+    /// The repaired GPUs, as names or UUIDs. A suffix of `@` and any text makes an entry count as a new repair.
     pub repaired: Vec<String>,
-    /// Whether a label says that no device plugin is to run here.
+    /// Whether the [`DEVICE_PLUGIN`] label says that no device plugin may run on this node.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub bars_device_plugin: bool,
 }
@@ -64,7 +66,7 @@ impl NodeOverrides {
         }
     }
 
-    /// The entries that call this GPU repaired.
+    /// The entries of the `repaired` annotation that name this GPU.
     pub fn repairs_of(&self, name: &str, uuid: &str) -> Vec<String> {
         let names_it =
             |entry: &&String| entry.split('@').next().is_some_and(|gpu| gpu == name || gpu == uuid);

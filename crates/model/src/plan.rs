@@ -1,4 +1,4 @@
-//! From a claim's allocation to its record. Nothing here touches the node.
+//! Turns a claim's allocation into its record, without touching the node.
 
 use api::Entry;
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
@@ -43,12 +43,12 @@ pub enum Refusal {
     Disagreement(String, String, String),
 }
 
-/// A new claim's devices, to which each effect adds what it will do.
+/// A new claim's devices, to which each effect (such as MPS or time slicing) adds what it plans to do.
 pub struct Draft<'a> {
     pub devices: &'a mut [HeldDevice],
-    /// In the order of `devices`.
+    /// The allocation result for each device, in the order of `devices`.
     pub results: &'a [&'a DeviceRequestAllocationResult],
-    /// The config that applies to each device. Admin access has none, since it changes nothing.
+    /// The config that applies to each device. A device with admin access has none, because it is never changed.
     pub configs: &'a [Option<&'a Entry>],
     pub inventory: &'a Inventory,
 }
@@ -62,7 +62,7 @@ pub struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// The record of a claim. If it has an `earlier` one, that stands: the kubelet still has its CDI IDs.
+    /// Plans a claim's record. An `earlier` record keeps its devices, because the kubelet still has their CDI IDs.
     pub fn plan<E: From<Refusal>>(
         &self,
         claim: &ClaimRef,
@@ -117,7 +117,7 @@ impl Planner<'_> {
         Ok(devices)
     }
 
-    /// An earlier record, for this boot, if its hardware is still there.
+    /// Updates an earlier record for the current boot. Fails if its hardware is gone.
     pub fn renew(&self, mut record: Record) -> Result<Record, Refusal> {
         if record.withheld {
             return if record.boot_id == self.boot_id { Ok(record) } else { Err(Refusal::Withheld) };
@@ -126,13 +126,14 @@ impl Planner<'_> {
         for held in record.devices.iter_mut().filter(|held| held.kind.is_on_a_gpu()) {
             let gone = || Refusal::DeviceGone { device: held.name.clone(), uuid: held.uuid.clone() };
             let gpu = self.catalogue.inventory.gpu(&held.uuid).ok_or_else(gone)?;
-            // What was made for the claim can be made again, whatever is published to others.
+            // An on-demand partition needs no check: it can be recreated, whatever is published now.
             if held.on_demand().is_none() {
                 let allocatable = self.catalogue.allocatable(gpu, self.usage());
-                let offer = allocatable.into_iter().find(|offer| held.is(offer)).ok_or_else(gone)?;
-                // A partition that was made again may have another UUID.
+                let candidate =
+                    allocatable.into_iter().find(|candidate| held.is(candidate)).ok_or_else(gone)?;
+                // A partition that was recreated may have a new UUID.
                 if let DeviceKind::Mig(partition) = &mut held.kind {
-                    partition.uuid = offer.uuid().map(String::from);
+                    partition.uuid = candidate.uuid().map(String::from);
                 }
             }
         }
@@ -166,34 +167,34 @@ impl Planner<'_> {
         }
         let gpus =
             self.catalogue.inventory.gpus.iter().filter(|gpu| crate::devices::is_on(&result.device, gpu));
-        let offer = gpus
+        let candidate = gpus
             .flat_map(|gpu| self.catalogue.allocatable(gpu, self.usage()))
-            .find(|offer| offer.name() == result.device);
-        let offer = offer.ok_or_else(|| {
+            .find(|candidate| candidate.name() == result.device);
+        let candidate = candidate.ok_or_else(|| {
             let known = self
                 .catalogue
                 .present()
-                .map(|offer| offer.name())
+                .map(|candidate| candidate.name())
                 .reduce(|list, name| format!("{list}, {name}"));
             Refusal::UnknownDevice { device: result.device.clone(), known: known.unwrap_or("none".into()) }
         })?;
-        let partition = offer.shape().map(|(profile, placement)| HeldPartition {
+        let partition = candidate.shape().map(|(profile, placement)| HeldPartition {
             placement,
-            uuid: offer.uuid().map(String::from),
-            shared_compute: offer.shared_compute(),
-            on_demand: matches!(offer.kind, Kind::OnDemand(..))
+            uuid: candidate.uuid().map(String::from),
+            shared_compute: candidate.shared_compute(),
+            on_demand: matches!(candidate.kind, Kind::OnDemand(..))
                 .then_some(OnDemand { profile_id: profile.id, stage: Stage::Absent }),
             unknown: Default::default(),
         });
         Ok(HeldDevice {
-            uuid: offer.gpu.uuid.clone(),
+            uuid: candidate.gpu.uuid.clone(),
             kind: partition.map_or(DeviceKind::Gpu, DeviceKind::Mig),
             ..held
         })
     }
 }
 
-/// The store compares a claim's shares with those of other claims only.
+/// Refuses a claim whose own shares of a device have conflicting configs. The store checks only against other claims.
 fn check_agreement(devices: &[HeldDevice]) -> Result<(), Refusal> {
     let owned = devices.iter().filter(|device| !device.admin_access);
     let mut pairs = owned.clone().flat_map(|a| owned.clone().map(move |b| (a, b)));

@@ -1,4 +1,4 @@
-//! Whether a claim's containers still run, as the node itself shows it. The API server may have forgotten them.
+//! Finds out from the node itself whether a claim's containers still run. The API server may have forgotten them.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,32 +16,32 @@ use crate::host::{pod_of, processes};
 
 const MAX_STATE_BYTES: u64 = 64 << 20;
 
-/// Where to look.
+/// The paths from which the node's pods and processes are read.
 #[derive(Clone)]
 pub struct Containers {
     /// The host's `/proc`.
     pub proc: PathBuf,
-    /// The kubelet's `dra_manager_state`. Only it knows the later pods of a shared claim.
+    /// The kubelet's `dra_manager_state` file. Only this file lists the pods that join a claim after it is prepared.
     pub kubelet_state: PathBuf,
-    /// The kubelet's directory that has those pods' names.
+    /// The kubelet's pod log directory, which gives the names of those pods.
     pub pod_logs: PathBuf,
 }
 
-/// The node at one moment.
+/// The node's running pods and the kubelet's claims at one moment.
 pub struct RunningPods {
     /// The UIDs of the pods that have a process.
     running: BTreeSet<String>,
-    /// By UID.
+    /// The claims in the kubelet's state file, by claim UID.
     kubelet: io::Result<BTreeMap<String, KubeletClaim>>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Usage {
-    /// A container runs, or that can't be ruled out.
+    /// A container of the claim is running, or that can't be ruled out.
     Possible,
-    /// None does. It is for the API server to say whether this claim is gone.
+    /// No container is running. The API server decides whether the claim is gone.
     Stopped(ClaimRef),
-    /// None does, the claim's name is lost, and the kubelet will never ask about it.
+    /// No container is running, the claim's name is lost, and the kubelet will never unprepare the claim.
     Forgotten,
 }
 
@@ -58,14 +58,15 @@ struct KubeletClaim {
 
 impl Containers {
     pub fn running_pods(&self) -> io::Result<RunningPods> {
-        // First, so that a pod which it lists has either started before the scan, or never will.
+        // Read the kubelet's state first, so that each pod in it has either started before the processes are listed, or
+        // never will.
         let by_uid = |claim: KubeletClaim| (claim.uid.clone(), claim);
         let kubelet = self.kubelet_claims().map(|claims| claims.into_iter().map(by_uid).collect());
         let running = processes(&self.proc)?.filter_map(|(_, process)| pod_of(&process)).collect();
         Ok(RunningPods { running, kubelet })
     }
 
-    /// Whether a claim is worth a census, which reads a file of every process.
+    /// Whether a claim may have pods, and so justifies [`Self::running_pods`], which reads a file of every process.
     pub fn may_have_pods(&self, record: &Record) -> bool {
         !record.pods.is_empty() || self.kubelet_may_know(&record.uid)
     }
@@ -75,7 +76,7 @@ impl Containers {
         self.kubelet_claims().map_or_else(|error| error.kind() != ErrorKind::NotFound, is_known)
     }
 
-    /// Gives each record the pods that have its claim now. The kubelet prepares a claim only for its first pod.
+    /// Updates each record with the pods that use its claim now. The kubelet prepares a claim only for its first pod.
     pub fn update_pods(&self, records: &mut [Record]) {
         let logged = LazyCell::new(|| pods_in(&self.pod_logs).unwrap_or_default());
         let pods = |claim: KubeletClaim| Some((claim.uid, claim.pods?));
@@ -112,8 +113,8 @@ impl Containers {
 }
 
 impl RunningPods {
-    /// Whether one of its pods has a process, or which pods it has can't be told. A claim that is reserved for
-    /// a PodGroup names none, so only the kubelet knows them.
+    /// Whether one of the claim's pods has a process, or its pods can't be determined. A claim that is reserved for a
+    /// PodGroup names no pods, so only the kubelet knows them.
     pub fn may_run(&self, record: &Record) -> bool {
         let is_unreadable = self.kubelet.as_ref().is_err_and(|error| error.kind() != ErrorKind::NotFound);
         self.runs(record) || is_unreadable && record.pods.is_empty()

@@ -1,7 +1,7 @@
-//! The numbers of the driver's device nodes.
+//! The major and minor numbers of the NVIDIA driver's device nodes.
 //!
-//! The host makes its nodes only on first use, so they may be absent or stale. Containers get nodes
-//! made from the kernel's numbers.
+//! The host creates its device nodes only on first use, so they may be absent or stale. Containers therefore get nodes
+//! that are created from the kernel's numbers.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ const MODESET_MINOR: u32 = 254;
 /// The default and the limit of the `nvidia_fs` module's parameter `max_devices`.
 const GDS_NODES: u32 = 16;
 
-/// A kernel module beside the driver, whose nodes containers get only if the operator asks for that.
+/// An additional NVIDIA kernel module. Containers get its device nodes only if the operator asks for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExtraModule {
     /// /dev/gdrdrv
@@ -26,7 +26,7 @@ pub enum ExtraModule {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceNode {
-    /// Below `/dev`.
+    /// The path relative to `/dev`.
     pub name: String,
     pub number: DeviceNumber,
     pub mode: u32,
@@ -44,11 +44,11 @@ impl DeviceNode {
 
 #[derive(Debug)]
 pub struct DeviceNodes {
-    /// Where this process sees the driver's `dev`.
+    /// The driver's `dev` directory, as this process sees it.
     pub directory: PathBuf,
-    /// What every container needs, whichever its GPU.
+    /// The device nodes that every container needs, whichever GPU it has.
     pub control: Vec<DeviceNode>,
-    /// What every container gets besides, of the modules that the operator has asked for.
+    /// The device nodes of the extra modules that the operator has asked for. Every container gets these too.
     pub optional: Vec<DeviceNode>,
     gpu_major: u32,
     capability_major: Option<u32>,
@@ -57,7 +57,7 @@ pub struct DeviceNodes {
 impl DeviceNodes {
     pub fn find(majors: &Majors, directory: &Path) -> Result<Self, Unavailable> {
         let major_of = |name| number_of(&directory.join(name)).map(|number| number.major);
-        // A node outlives its module, so nodes are believed only where /proc knows nothing of the driver.
+        // A device node outlives its module, so existing nodes are trusted only if /proc does not list the driver.
         let (gpu_major, uvm_major) = match majors.gpu() {
             Some(major) => (Some(major), majors.named("nvidia-uvm")),
             None => (major_of("nvidiactl"), major_of("nvidia-uvm")),
@@ -83,7 +83,7 @@ impl DeviceNodes {
         })
     }
 
-    /// Adds a module's nodes. The error says that it is not loaded.
+    /// Adds a module's device nodes. Fails if the module is not loaded.
     pub fn add(&mut self, module: ExtraModule, kernel: &Kernel) -> Result<(), String> {
         let (feature, name) = match module {
             ExtraModule::Gdrcopy => ("GDRCopy", "gdrdrv"),
@@ -105,9 +105,9 @@ impl DeviceNodes {
         Ok(())
     }
 
-    /// A whole GPU's own nodes.
+    /// The device nodes of a whole GPU: `nvidia<minor>` and its DRM nodes.
     pub fn of_gpu(&self, gpu: &Gpu) -> Vec<DeviceNode> {
-        // The runtime makes the container's user the owner, so a card needs no wider mode than on a host.
+        // The runtime makes the container's user the owner, so `dri/card*` needs no wider mode than on a host.
         let drm = gpu.drm_nodes.iter().map(|(name, number)| DeviceNode {
             name: format!("dri/{name}"),
             number: *number,
@@ -116,7 +116,7 @@ impl DeviceNodes {
         std::iter::once(self.parent(gpu)).chain(drm).collect()
     }
 
-    /// The one node of a GPU that its partitions need.
+    /// The GPU's `nvidia<minor>` node, which its partitions need too.
     pub fn parent(&self, gpu: &Gpu) -> DeviceNode {
         DeviceNode::new(format!("nvidia{}", gpu.minor), self.gpu_major, gpu.minor)
     }

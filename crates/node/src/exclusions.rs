@@ -1,4 +1,4 @@
-//! Discovery that leaves chosen GPUs out, and unopened.
+//! GPU discovery that skips the excluded GPUs, and avoids opening them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -7,11 +7,11 @@ use nvidia::{Inventory, Kernel, Nvml, NvmlError, PciAddress};
 
 #[derive(Default)]
 pub struct Exclusions {
-    /// UUIDs and PCI addresses.
+    /// The excluded GPUs, as UUIDs or PCI addresses.
     pub entries: Vec<String>,
-    /// Every address that a GPU has been seen at. One that is bound to another driver now is no stray.
+    /// Every address at which a GPU has been seen, so an entry still matches once its GPU is bound to another driver.
     seen: BTreeSet<PciAddress>,
-    /// By UUID. `/proc` tells that too, but has to wake the GPU for it.
+    /// A cache of PCI addresses by UUID. `/proc` has them too, but reading them there wakes the GPU.
     addresses: BTreeMap<String, PciAddress>,
 }
 
@@ -45,7 +45,7 @@ impl Exclusions {
         );
         self.seen.extend(&all);
 
-        // Where `/proc` did not know a GPU, it took one opening to find out which it is.
+        // If `/proc` did not know an excluded UUID, the first pass had to open that GPU. Discover again without it.
         match narrowed(self, &all).filter(|_| found.clone().any(|(_, address)| self.covers(address))) {
             Some(second) => self.inventory(&second, library, kernel).map(|inventory| (second, inventory)),
             None => Ok((first, inventory)),
@@ -61,8 +61,9 @@ impl Exclusions {
     }
 
     pub fn strays(&self) -> Vec<&str> {
-        let is_stray = |entry: &&str| self.address(entry).is_none_or(|address| !self.seen.contains(&address));
-        self.entries.iter().map(String::as_str).filter(is_stray).collect()
+        let is_unmatched =
+            |entry: &&str| self.address(entry).is_none_or(|address| !self.seen.contains(&address));
+        self.entries.iter().map(String::as_str).filter(is_unmatched).collect()
     }
 
     fn covers(&self, address: PciAddress) -> bool {

@@ -10,7 +10,8 @@ use crate::host::fabric_manager;
 
 const NO_MANAGER: &str = "the node has NVSwitches, but nv-fabricmanager is not running";
 
-/// The cause and the fix for each, by UUID. `stamp` gets the fabric manager's process, where only that tells.
+/// The cause and the fix for each such GPU, by UUID. If the answer depends on the fabric manager's process, that
+/// process is added to `stamp`.
 pub fn unregistered(inventory: &Inventory, host: &Host, stamp: &mut Stamp) -> BTreeMap<String, String> {
     let [proc, root] = ["/proc", "/"].map(|path| host.through_host_root(path.as_ref()));
     let is_starting = |gpu: &Gpu| gpu.unregistered == Some(Unregistered::Starting);

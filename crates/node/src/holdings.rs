@@ -6,8 +6,9 @@ use store::Store;
 
 use crate::snapshot::NodeSnapshot;
 
-/// The result is sound only if the store's latest change is the same before the scan and after this. Otherwise an
-/// instance that was made for a claim could pass for someone else's.
+/// Adds what claims hold to a snapshot. The result is valid only if the store's latest change is the same before the
+/// scan and after this call. Otherwise a GPU instance that was created for a claim could be mistaken for someone
+/// else's.
 pub fn add_holdings(store: &Store, mut node: NodeSnapshot) -> Result<NodeSnapshot, store::Error> {
     for gpu in node.inventory.gpus.iter_mut().chain(&mut node.unresponsive) {
         gpu.mig.switchable &= !store.mig_modes.is_fixed(&gpu.uuid, &node.boot_id);
@@ -21,13 +22,14 @@ pub fn add_holdings(store: &Store, mut node: NodeSnapshot) -> Result<NodeSnapsho
                 }
             };
             record.enter_boot(&node.boot_id);
-            let (holdings, is_ended) = (&mut node.holdings, store.pending_releases.contains(&record.uid));
+            let (holdings, is_release_pending) =
+                (&mut node.holdings, store.pending_releases.contains(&record.uid));
             for device in record.owned().filter(|device| device.uuid == gpu.uuid) {
                 let made = device.on_demand().filter(|(_, on_demand)| on_demand.stage != Stage::Absent);
                 holdings.made.extend(made.map(|(placement, _)| (gpu.uuid.clone(), placement)));
                 if record.withheld {
                     holdings.withheld.push(DeviceLocation::whole(&gpu.uuid));
-                } else if is_ended || has_older_name(&device.name) {
+                } else if is_release_pending || has_older_name(&device.name) {
                     holdings.withheld.push(device.location());
                 } else if !record.salvaged && !is_on(&device.name, gpu) {
                     holdings.renamed.insert(gpu.uuid.clone());
@@ -38,7 +40,8 @@ pub fn add_holdings(store: &Store, mut node: NodeSnapshot) -> Result<NodeSnapsho
     Ok(node)
 }
 
-/// Up to v25.8 the Go driver named a partition as in `gpu-0-mig-19-0-1`. The scheduler takes its present name for free.
+/// Whether the name has the form `gpu-0-mig-19-0-1`, which the Go driver used up to v25.8. The scheduler would consider
+/// such a partition free under its current name.
 fn has_older_name(device: &str) -> bool {
     device
         .split_once("-mig-")

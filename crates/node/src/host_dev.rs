@@ -1,6 +1,6 @@
-//! What the plugin adds to real `/dev` directories.
+//! Creates device nodes and links in real `/dev` directories.
 //!
-//! Their numbers mean something only to the running kernel, so this asks `/proc` itself and never `--proc-root`.
+//! Device numbers are valid only for the running kernel, so this module reads the real `/proc`, never `--proc-root`.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -12,13 +12,14 @@ use rustix::fs::{CWD, FileType, Mode};
 
 use crate::device_nodes::{CONTROL_MINOR, DeviceNode, number_of};
 
-/// The running kernel, if it has the driver, and that driver's major.
+/// The running kernel and the NVIDIA driver's major number. `None` if the driver is not loaded.
 fn running_driver() -> Option<(Kernel, u32)> {
     let kernel = Kernel::new("/proc", "/sys");
     kernel.majors().gpu().map(|major| (kernel, major))
 }
 
-/// Makes the nodes that NVML opens. A container's `/dev` has only those that the host had at its start.
+/// Creates the nodes that NVML opens in the plugin's own `/dev`, which has only those that the host had when the
+/// container started.
 pub fn complete_own() -> Result<(), String> {
     let Some((kernel, major)) = running_driver() else { return Ok(()) };
     let (dev, gpu_node) =
@@ -38,8 +39,8 @@ pub fn complete_own() -> Result<(), String> {
 
 /// Makes the host's nodes as `nvidia-modprobe` would, and the `/dev/char` links that udev would.
 ///
-/// In a user namespace a runtime can't make nodes, and binds the host's. Without the links,
-/// `systemctl daemon-reload` takes the GPUs from running containers under older runc and systemd releases.
+/// In a user namespace, a runtime can't create device nodes, so it bind-mounts the host's. Without the links,
+/// `systemctl daemon-reload` revokes running containers' GPU access under older runc and systemd releases.
 pub fn complete_hosts(dev: &Path, nodes: &[DeviceNode]) -> Result<(), String> {
     let Some((kernel, _)) = running_driver() else { return Ok(()) };
     let may_make_nodes = kernel.parameter("ModifyDeviceFiles") != Some(0);
@@ -56,7 +57,7 @@ pub fn complete_hosts(dev: &Path, nodes: &[DeviceNode]) -> Result<(), String> {
             _ => Ok(()),
         }
     };
-    // udev sees to those of DRM.
+    // Skip the DRM nodes, which udev manages.
     let mut own = nodes.iter().filter(|node| !node.name.starts_with("dri/"));
     own.try_for_each(complete).map_err(|cause| format!("cannot complete {}: {cause}", dev.display()))
 }
@@ -65,7 +66,7 @@ fn is_in(dev: &Path, node: &DeviceNode) -> bool {
     number_of(&dev.join(&node.name)) == Some(node.number)
 }
 
-/// With the owner and at most the mode that the host's administrator gave the module.
+/// Creates a device node, with the owner and at most the mode that the kernel module's parameters specify.
 pub fn make(dev: &Path, node: &DeviceNode, kernel: &Kernel) -> io::Result<()> {
     if is_in(dev, node) {
         return Ok(());

@@ -1,4 +1,4 @@
-//! The node as it is: its driver, GPUs and device nodes, and what else runs on it.
+//! The node's current state: its NVIDIA driver, GPUs and device nodes, and what else runs on it.
 //!
 //! A [`Scanner`] reads the host into an immutable [`NodeSnapshot`]. A late driver, an upgrade and a lost GPU are all
 //! one case: the snapshot goes stale, and another scan replaces it. The base CDI spec follows the latest snapshot.

@@ -1,4 +1,4 @@
-//! Takes a look at the node, and tells when that is out of date.
+//! Scans the node, and detects when a scan is out of date.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -14,27 +14,28 @@ use crate::snapshot::{HostFile, NVML_LIBRARY, NodeSnapshot};
 use crate::unavailable::Unavailable;
 use crate::{fabric, host_dev, uvm, volume};
 
-/// The hook's name in the volume root. A pod of an earlier release, which overlaps in a rollout, keeps
-/// installing its own as `gpu-dra-hook`, and that one would not put staged mounts in place.
+/// The hook's file name in the volume root. It is not `gpu-dra-hook`, because during a rollout an earlier release's pod
+/// keeps installing its own hook under that name, and that hook does not put staged mounts in place.
 pub const HOOK_FILE: &str = "gpu-dra-setup-hook";
 
-/// The outcome of one look.
+/// The outcome of one scan.
 pub struct Scan {
     pub node: Result<NodeSnapshot, Unavailable>,
-    /// What is amiss without costing the whole node.
+    /// Problems that don't make the whole node unavailable.
     pub warnings: Vec<String>,
     pub freshness: Freshness,
 }
 
-/// Tells, for a `stat` of each of its files, whether a look is out of date.
+/// The state needed to tell whether a scan is out of date, at the cost of one `stat` per file.
 pub struct Freshness {
     files: Stamp,
     kernel: String,
-    /// Only its absence counts, or two releases would overwrite each other's for a whole rollout.
+    /// Only a missing hook makes the scan stale. Otherwise two releases would keep overwriting each other's hook during
+    /// a rollout.
     hook: Option<PathBuf>,
 }
 
-/// The hook that came with this binary.
+/// The path of the hook program that is shipped beside this binary.
 pub fn hook_source() -> Result<PathBuf, String> {
     let program =
         std::env::current_exe().map_err(|cause| format!("cannot find this program's file: {cause}"))?;
@@ -70,7 +71,7 @@ impl Scanner {
         self.volume_root.join("volumes")
     }
 
-    /// Returns its path. A claim's spec may name it before any driver is found.
+    /// Installs the hook and returns its path. A claim's spec may refer to the hook before any driver is found.
     pub fn install_hook(&self) -> Result<PathBuf, StoreError> {
         let hook = self.volume_root.join(HOOK_FILE);
         driver_volume::install_program(&self.hook_source, &hook).map(|()| hook)
@@ -82,7 +83,7 @@ impl Scanner {
             && scan.kernel == self.host.kernel().fingerprint()
     }
 
-    /// Has later looks leave these GPUs out and unopened. Each is a UUID or a PCI address.
+    /// Makes later scans skip these GPUs without opening them. Each entry is a UUID or a PCI address.
     pub fn exclude(&mut self, gpus: &[String]) {
         self.exclusions.entries = gpus.into();
     }
@@ -92,9 +93,10 @@ impl Scanner {
         self.exclusions.strays()
     }
 
-    /// Looks at the node, and makes what containers need of it. This can take a minute.
+    /// Scans the node, and creates the library volume, hook and device nodes that containers need. This can take a
+    /// minute.
     pub fn scan(&mut self) -> Scan {
-        // Taken first, so that a change during the look makes it stale.
+        // Take the fingerprint first, so that a change during the scan makes the result stale.
         let kernel = self.host.kernel().fingerprint();
         let (mut files, mut warnings) = (Stamp::default(), Vec::new());
         let node = self.assemble(&mut files, &mut warnings);
@@ -111,7 +113,7 @@ impl Scanner {
         let driver_load = kernel.driver_load();
         let mut found = self.host.search().find();
         if let Err(not_found) = &mut found {
-            // The path inside the pod means nothing to whoever has to mend it.
+            // Report the host's path, because the path inside the pod does not help the operator.
             not_found.root = self.host.host_driver_root.clone();
         }
         files.clone_from(found.as_ref().map_or_else(|not_found| &not_found.stamp, |driver| driver.stamp()));
@@ -166,7 +168,8 @@ impl Scanner {
         Ok(node)
     }
 
-    /// A mount with no source would stop every container, so a file counts only while it exists.
+    /// The host files to mount into containers. Only existing files are listed, because a mount without a source would
+    /// keep every container from starting.
     fn host_files(&self, files: &mut Stamp) -> Vec<HostFile> {
         let sockets = self.host.host_sockets.iter().map(|daemon| match daemon {
             HostSocket::Persistenced => ("/var/run/nvidia-persistenced/socket", true),
@@ -178,7 +181,7 @@ impl Scanner {
         let root = self.host.driver_root.clone();
         let find = |(place, is_socket): (&'static str, bool)| {
             let usual = place.strip_prefix("/var").unwrap_or(place);
-            // A mount shows a directory's changes by itself, and udev's has one for each new pod.
+            // Don't watch directories: a bind mount shows their changes anyway, and udev's changes with each new pod.
             let mut watch = |path: &Path| (!path.is_dir()).then(|| files.add(path));
             watch(&root.join(&usual[1..]));
             let inside = Root::open(&root).ok()?;

@@ -13,46 +13,46 @@ use crate::device_nodes::{DeviceNode, DeviceNodes};
 use crate::host_dev;
 use crate::unavailable::Unavailable;
 
-/// NVML's path in a volume.
+/// The path of the NVML library, relative to a library volume.
 pub const NVML_LIBRARY: &str = "lib64/libnvidia-ml.so.1";
 
-/// A file or directory of the driver's root that containers get as it is, and not as a copy.
+/// A file or directory under the driver's root that is bind-mounted into containers instead of being copied.
 #[derive(Debug)]
 pub struct HostFile {
-    /// Where this process sees it.
+    /// The path as this process sees it.
     pub seen_at: PathBuf,
-    /// Where a container gets it.
+    /// The path inside a container.
     pub place: &'static str,
     pub is_socket: bool,
 }
 
-/// A node that can hand out GPUs.
+/// The scanned state of a node whose NVIDIA driver is usable.
 #[derive(Debug)]
 pub struct NodeSnapshot {
-    /// When the look began.
+    /// When the scan began.
     pub seen_at: Instant,
     pub boot_id: String,
     pub driver_load: String,
     pub inventory: Inventory,
-    /// The GPUs that did not answer, as an earlier look saw them. Only the plugin remembers that.
+    /// The GPUs that did not answer, as an earlier scan saw them. The scanner leaves this empty for the plugin to fill.
     pub unresponsive: Vec<Gpu>,
-    /// Why the NVLink fabric keeps CUDA from starting on a GPU, by its UUID.
+    /// Why the NVLink fabric keeps CUDA from starting on a GPU, by GPU UUID.
     pub unregistered: BTreeMap<String, String>,
-    /// Empty until the plugin has read its records.
+    /// What claims hold. Empty until the plugin has read the claims' records.
     pub holdings: Holdings,
     pub nvml: Nvml,
     pub volume: Volume,
     pub hook: PathBuf,
     pub device_nodes: DeviceNodes,
     pub host_files: Vec<HostFile>,
-    /// From this process's paths to the host's.
+    /// Maps this process's paths to the host's.
     pub to_host: cdi::RootTransform,
     /// Where this process sees the host's `/dev`.
     pub host_dev: PathBuf,
 }
 
 impl NodeSnapshot {
-    /// The NVML of its volume.
+    /// The path of the NVML library in the snapshot's volume.
     pub fn library(&self) -> PathBuf {
         self.volume.path().join(NVML_LIBRARY)
     }
@@ -61,7 +61,8 @@ impl NodeSnapshot {
         Catalogue { inventory: &self.inventory, holdings: &self.holdings }
     }
 
-    /// A container keeps the volume that it starts with, so none may start while an install is half done.
+    /// Fails if the volume lacks `libcuda`. A container keeps the volume that it starts with, so none may start while
+    /// the driver is half installed.
     pub fn check_has_cuda(&self) -> Result<(), Unavailable> {
         self.volume
             .manifest()
@@ -71,12 +72,12 @@ impl NodeSnapshot {
             .ok_or(Unavailable::NoCuda)
     }
 
-    /// Gives the host these nodes. Most containers do without, so a failure is only worth a warning.
+    /// Creates these nodes in the host's `/dev`. Most containers don't need them there, so a failure is only a warning.
     pub fn complete_host_dev(&self, nodes: &[DeviceNode]) -> Option<String> {
         host_dev::complete_hosts(&self.host_dev, nodes).err()
     }
 
-    /// Makes a node that the driver never does, under the dev root and in the host's `/dev`.
+    /// Creates a device node that the NVIDIA driver never creates itself, under the dev root and in the host's `/dev`.
     pub fn make_in_dev_root(&self, node: &DeviceNode, kernel: &nvidia::Kernel) -> Option<String> {
         let made = host_dev::make(&self.device_nodes.directory, node, kernel);
         let failure =
@@ -103,12 +104,12 @@ impl NodeSnapshot {
 
 #[derive(Clone)]
 pub enum NodeState {
-    /// The first look is under way.
+    /// The first scan is still running.
     Unknown,
     Unavailable(String),
-    /// The plugin keeps its hands off the driver, for this reason.
+    /// The plugin is not using the NVIDIA driver, for the given reason.
     Maintenance(String),
-    /// The base spec has every device of this node.
+    /// The scan succeeded, and the base CDI spec has every device in the snapshot.
     Ready(Arc<NodeSnapshot>),
 }
 

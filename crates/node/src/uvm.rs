@@ -14,7 +14,7 @@ const MAX_MESSAGE_BYTES: u64 = 1024;
 pub fn load(driver_root: &Path, modprobe: Option<&Path>) -> Result<(), String> {
     let modprobe = modprobe.ok_or("the driver has no nvidia-modprobe")?;
     let run = || {
-        // Unlike a pipe, this is readable without waiting for whatever the program leaves running.
+        // Capture stderr in a memfd: unlike a pipe, it can be read without waiting for the program's leftover children.
         let mut messages =
             std::fs::File::from(rustix::fs::memfd_create("messages", rustix::fs::MemfdFlags::CLOEXEC)?);
         let mut command = Command::new(process::THIS_PROGRAM);
@@ -37,7 +37,7 @@ pub fn load(driver_root: &Path, modprobe: Option<&Path>) -> Result<(), String> {
     run().map_err(|cause: io::Error| format!("{} failed: {cause}", modprobe.display()))
 }
 
-/// Becomes `command`, with `root` as `/`. Returns only if that fails.
+/// Executes `command` in place of this process, chrooted to `root`. Returns only on failure.
 pub fn exec_in_root(root: &Path, command: &[OsString]) -> io::Error {
     let Some((program, arguments)) = command.split_first() else { return io::ErrorKind::InvalidInput.into() };
     match rustix::process::chroot(root) {

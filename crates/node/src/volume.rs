@@ -1,10 +1,11 @@
-//! Which volume serves the loaded module.
+//! Chooses the library volume for the loaded kernel module.
 
 use driver_volume::{Driver, Manifest, NotFound, Store, Volume};
 
 use crate::unavailable::Unavailable;
 
-/// A volume of the files on disk if they are the module's and whole, and otherwise the saved one.
+/// Builds a volume from the host's driver files if they match the module and are complete. Otherwise uses the saved
+/// volume.
 pub fn choose(
     found: Result<Driver, Box<NotFound>>,
     store: &Store,
@@ -42,7 +43,8 @@ pub fn choose(
     Ok(saved)
 }
 
-/// An upgrade removes the old version's packages one by one, and may already have replaced other files.
+/// Whether the host has lost files of the saved version. An upgrade removes the old version's packages one by one, and
+/// may already have replaced other files.
 fn is_remnant_of(on_disk: &Manifest, saved: &Manifest) -> bool {
     let version = saved.driver_version.to_string();
     saved.items.keys().any(|path| path.contains(&version) && !on_disk.items.contains_key(path))

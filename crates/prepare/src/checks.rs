@@ -1,6 +1,6 @@
-//! What keeps a new container from starting on a device, whether its claim is new or not.
+//! The checks that keep a new container from starting on a device, for both new and already prepared claims.
 //!
-//! A refusal undoes nothing, so the containers that run keep what they have.
+//! A failed check undoes nothing, so running containers keep their devices.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,10 +14,11 @@ use tokio::time::timeout;
 use crate::context::Context;
 use crate::error::{Error, Unusable};
 
-/// The health watch wakes the GPUs first, which takes up to 3 s for each.
+/// How long to wait for the first health check. The health monitor first wakes the GPUs, which takes up to 3 s each.
 const FIRST_CHECK_LIMIT: Duration = Duration::from_secs(30);
 
-/// A claim can tolerate a fault, to diagnose it. Admin access needs no healthy device.
+/// Checks that a container may start on the device. A claim can tolerate a fault in order to diagnose it, and admin
+/// access skips all checks.
 pub fn check_device(
     context: &Context,
     device: &HeldDevice,
@@ -33,13 +34,13 @@ pub fn check_device(
     {
         return Err(Unusable::Unhealthy(device.name.clone(), fault.cause.to_string()));
     }
-    // After a reboot, the kubelet is quicker than the fabric manager.
+    // After a reboot, the kubelet can ask before the fabric manager has registered the GPU.
     let unregistered = node.and_then(|node| node.unregistered.get(&device.uuid).cloned());
-    let contested = || Some(device_plugins.conflict(node?.inventory.gpu(&device.uuid)?)?.to_string());
-    unregistered.or_else(contested).map_or(Ok(()), |cause| Err(Unusable::NotNow(device.name.clone(), cause)))
+    let conflict = || Some(device_plugins.conflict(node?.inventory.gpu(&device.uuid)?)?.to_string());
+    unregistered.or_else(conflict).map_or(Ok(()), |cause| Err(Unusable::NotNow(device.name.clone(), cause)))
 }
 
-/// Checks all of a claim's devices, once the health watch has seen their GPUs.
+/// Checks all of a claim's devices, after waiting for the health monitor's first check of their GPUs.
 pub async fn check_devices(
     context: &Arc<Context>,
     record: &Record,

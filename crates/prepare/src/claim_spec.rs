@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::effects::EFFECTS;
 use crate::error::Error;
 
-/// The kubelet reports health under the first ID, so that is an ID which no other device has.
+/// A device's CDI IDs. The kubelet reports health under the first ID, so that one must be unique to the device.
 pub fn cdi_ids(driver: DriverName, record: &Record, device: &HeldDevice) -> Vec<String> {
     let own = cdi::qualified_name(&names::claim_kind(driver), &name_of(&record.uid, device));
     let base = cdi::qualified_name(&names::base_kind(driver), &names::in_base_spec(device));
@@ -26,10 +26,10 @@ pub fn cdi_ids(driver: DriverName, record: &Record, device: &HeldDevice) -> Vec<
     }
 }
 
-/// The caller holds the claim's lock.
+/// Writes the claim's CDI spec. The caller holds the claim's lock.
 pub fn write(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Result<(), Error> {
     let name = names::claim_file(context.store.driver, &record.uid);
-    // Without a scan, nothing shows that the reason for a refusal has passed.
+    // Keep a spec that blocks containers: without a scan, nothing shows that the cause has gone away.
     if node.is_none() && context.specs.read(&name).ok().flatten().is_some_and(|spec| refuses(&spec)) {
         return Ok(());
     }
@@ -37,12 +37,13 @@ pub fn write(context: &Context, record: &Record, node: Option<&NodeSnapshot>) ->
     Ok(context.specs.write(&name, &context.grant_hook.apply(spec)).map(drop)?)
 }
 
-/// After this, no container can start with the claim.
+/// Removes the claim's CDI spec, after which no container can start with the claim.
 pub fn remove(context: &Context, uid: &str) -> Result<(), Error> {
     Ok(context.specs.remove(&names::claim_file(context.store.driver, uid))?)
 }
 
-/// Adds or removes every spec's grant hooks. It takes the locks, and returns false if a claim's lock was held.
+/// Adds or removes the grant hooks in every spec. Takes the locks itself, and returns false if it skipped a claim whose
+/// lock was held.
 pub fn refresh_hooks(Context { store, specs, base, grant_hook, .. }: &Context) -> Result<bool, Error> {
     base.refresh_hooks()?;
     let mut is_complete = true;
@@ -59,13 +60,13 @@ pub fn refresh_hooks(Context { store, specs, base, grant_hook, .. }: &Context) -
     Ok(is_complete)
 }
 
-/// The numbers of the device nodes that a container gets with this device. It needs no lock.
+/// The major and minor numbers of the device nodes that a container gets with this device. No lock is needed.
 pub fn device_numbers(
     context: &Context,
     uid: &str,
     held: &HeldDevice,
 ) -> Result<Vec<device_cgroup::Device>, Error> {
-    // Only the file has the nodes of an adopted claim.
+    // An adopted claim's device nodes are only in its spec file, not in its record.
     let written = context.specs.read(&names::claim_file(context.store.driver, uid)).ok().flatten();
     let own =
         written.into_iter().flat_map(|spec| spec.devices).filter(|device| device.name == name_of(uid, held));
@@ -73,17 +74,19 @@ pub fn device_numbers(
     Ok(context.base.numbers_of(held)?.into_iter().chain(edits.iter().flat_map(grants::numbers)).collect())
 }
 
-/// It needs no `node`, unless the record is adopted: the Go driver's IDs don't lead to the base spec, so the claim's
-/// spec needs those edits too. Returns `None` if the node does not show them now.
+/// Builds the claim's spec. Only a claim adopted from the Go driver needs `node`: its CDI IDs don't refer to the base
+/// spec, so its own spec must include those edits. Returns `None` if the scan can't provide them.
 fn spec(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Option<Spec> {
     let (stands_alone, device_plugins) = (record.is_adopted(), context.find_device_plugins());
     let hook = |arguments| edits::hook(&context.setup_hook, arguments);
-    // Two requests may name one device if one has admin access. The other knows more, and comes last.
+    // Two requests may name one device if one has admin access. The owning request has more edits, so it goes last and
+    // wins.
     let admin_first = record.devices.iter().filter(|device| device.admin_access).chain(record.owned());
     let distinct: BTreeMap<_, _> = admin_first.map(|device| (name_of(&record.uid, device), device)).collect();
     let device = |(name, held): (String, &HeldDevice)| {
         let mut edits = own_edits(held);
-        // The kubelet does not ask before a restart or a later pod, so an unusable device gets a hook that fails.
+        // The kubelet does not prepare again for a container restart or a later pod, so an unusable device gets a hook
+        // that fails the container's start.
         if let Err(cause) = check_device(context, held, &device_plugins, node) {
             edits.hooks.push(hook(hook::Refuse { reason: cause.to_string() }.to_arguments()));
         }
@@ -104,7 +107,8 @@ fn refuses(spec: &Spec) -> bool {
     hooks.any(|hook| hook::Refuse::is_in(&hook.args))
 }
 
-/// Each share under MPS has limits of its own, and one claim may have several shares of a device.
+/// A device's name in the claim's spec. Each MPS share gets its own name, because it has its own limits and one claim
+/// may have several shares of a device.
 fn name_of(uid: &str, held: &HeldDevice) -> String {
     let name = names::in_claim_spec(uid, &held.name);
     match held.share_id.as_ref().filter(|_| held.mps.as_ref().is_some_and(|mps| mps.is_share)) {
@@ -117,7 +121,7 @@ fn own_edits(device: &HeldDevice) -> ContainerEdits {
     let mut edits = ContainerEdits::default();
     EFFECTS.iter().for_each(|effect| effect.cdi_edits(device, &mut edits));
     if device.kind.is_on_a_gpu() {
-        // A variable for each device, since one list would be overwritten by the next device's.
+        // Each device gets its own variable, because a shared list would be overwritten by the next device's edits.
         let name = device.name.to_uppercase().replace('-', "_");
         edits.env.push(format!("GPU_DRA_UUID_{name}={}", device.own_uuid().unwrap_or(&device.uuid)));
     }

@@ -1,4 +1,4 @@
-//! What every step of a claim's life can use.
+//! The settings and handles that every step of preparing or releasing a claim can use.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,19 +18,20 @@ use tokio::task::spawn_blocking;
 
 use crate::error::Error;
 
-/// The kubelet gives a call 45 s, and a reason is more use to the user than a timeout.
+/// How long to wait for the first scan. The kubelet gives a call 45 s, and an error with a reason is more useful than
+/// its timeout.
 const FIRST_SCAN_LIMIT: Duration = Duration::from_secs(30);
 
-/// What the operator allows, and has chosen for shares.
+/// The operator's settings for partitioning and sharing.
 #[derive(Clone, Copy)]
 pub struct Policy {
-    /// Whether partitions are made for claims.
+    /// Whether MIG partitions are created on demand for claims.
     pub on_demand: bool,
     pub allows_time_slicing: bool,
     pub allows_mps: bool,
     pub shares: Shares,
     pub mps_for_shares: MpsForShares,
-    /// Whether claims of different namespaces may have one MPS daemon.
+    /// Whether claims in different namespaces may share an MPS daemon.
     pub mps_across_namespaces: bool,
 }
 
@@ -42,12 +43,12 @@ pub struct Context {
     pub specs: SpecDir,
     pub base: BaseSpec,
     pub grant_hook: GrantHook,
-    /// The installed hook that sets a container up.
+    /// The path of the installed hook that sets a container up.
     pub setup_hook: PathBuf,
     pub daemons: mps::Directory,
     pub kernel: nvidia::Kernel,
     pub containers: Containers,
-    /// `None` if they are to be ignored.
+    /// `None` if the operator has chosen to ignore device plugins.
     pub device_plugins: Option<Arc<DevicePluginFinder>>,
     pub states: watch::Receiver<NodeState>,
     pub faults: watch::Receiver<Faults>,
@@ -58,7 +59,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// The latest snapshot. It waits for the first scan.
+    /// Returns the latest snapshot of the node, waiting for the first scan if necessary.
     pub(crate) async fn node(&self) -> Result<Arc<NodeSnapshot>, Error> {
         let mut states = self.states.clone();
         let has_scanned = states.wait_for(|state| !matches!(state, NodeState::Unknown));
@@ -72,7 +73,7 @@ impl Context {
         }
     }
 
-    /// Runs `work` on a thread. The claim stays locked until it has ended, even if the caller gives up.
+    /// Runs `work` on a blocking thread. The claim stays locked until `work` returns, even if the caller is cancelled.
     pub(crate) async fn change<T: Send + 'static>(
         self: &Arc<Self>,
         lock: &Arc<Lock>,
@@ -92,7 +93,7 @@ impl Context {
         pods.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
     }
 
-    /// Whether a claim may still be in use here, also one of the Go driver's that could not be taken over.
+    /// Whether a claim may still be in use on this node. This includes a Go driver claim that could not be taken over.
     pub fn may_hold(&self, uid: &str) -> bool {
         self.store.takeover.is_due() || self.store.claims.has(uid) || self.containers.kubelet_may_know(uid)
     }

@@ -7,10 +7,10 @@ use process::Fatal;
 pub enum Error {
     #[error(transparent)]
     Claim(#[from] ClaimError),
-    /// The claim asks for something that this node can't give. Waiting does not help.
+    /// The claim asks for something that this node can't provide. Retrying does not help.
     #[error("{0}")]
     Refused(Fatal),
-    /// A GPU has refused a change. Each further try may interrupt the health watch.
+    /// A GPU refused a change. Each retry may interrupt the health monitor.
     #[error("{0}")]
     Gpu(Fatal),
     /// A daemon that the claim needs does not start or stop.

@@ -1,4 +1,4 @@
-//! What no call of the kubelet will do: finishing releases, and finding damaged and abandoned claims.
+//! Background work that no kubelet call triggers: finishing pending releases, and finding damaged or abandoned claims.
 //!
 //! Only the plugin instance that owns the node runs these two tasks.
 
@@ -18,9 +18,9 @@ use crate::status::StatusWriter;
 use crate::steps;
 
 const RELEASE_RETRY: Duration = Duration::from_secs(2);
-/// For a release that the other pod of a rollout has left.
+/// How often to check for pending releases that the other plugin pod of a rollout has left.
 const PEER_POLL: Duration = Duration::from_secs(10);
-/// A prepare does not wait for the sweep: it checks at once on the claim that is in its way.
+/// A prepare does not wait for this sweep: it immediately checks whether a conflicting claim can be released.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 pub async fn finish_releases(context: &Arc<Context>) -> Result<Infallible, Fatal> {
@@ -31,7 +31,7 @@ pub async fn finish_releases(context: &Arc<Context>) -> Result<Infallible, Fatal
             let _ = timeout(PEER_POLL, changes.changed()).await;
             continue;
         }
-        // A task for each, so that a hung GPU delays no other. The claim's lock keeps them from piling up.
+        // Each release gets its own task, so a hung GPU delays no other. The claim's lock keeps tasks from piling up.
         for uid in pending {
             let context = context.clone();
             supervisor::spawn("a release", async move { finish_release(&context, &uid).await });
@@ -44,7 +44,8 @@ pub async fn sweep_regularly(context: &Arc<Context>, statuses: &StatusWriter) ->
     let _ = context.node().await;
     let mut driver_load = None;
     loop {
-        // An earlier plugin may have left a status unwritten, and a reload gives partitions new UUIDs.
+        // Write all statuses at start-up, in case an earlier plugin left one unwritten, and after a driver reload,
+        // which gives partitions new UUIDs.
         let now = Some(context.kernel.driver_load());
         if std::mem::replace(&mut driver_load, now) != driver_load {
             statuses.add(context.store.claims.uids().unwrap_or_default());
@@ -77,7 +78,7 @@ async fn sweep(context: &Arc<Context>) -> Result<(), Fatal> {
     }
     context.store.takeover.conclude()?;
 
-    // One effect's failure must not keep the others from their sweep.
+    // One effect's failure must not keep the other effects from being swept.
     let (own, state) = (context.clone(), context.states.borrow().clone());
     let sweep_effects = move || {
         EFFECTS.iter().rev().map(|effect| effect.sweep(&own, state.ready())).fold(Ok(()), Result::and)

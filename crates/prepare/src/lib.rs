@@ -1,8 +1,8 @@
 //! One claim's life on a node: plan, record, apply and undo.
 //!
-//! Each call of the kubelet first waits: for the claim's lock, the API server and the first scan. The kubelet may
-//! cancel it there, and nothing has changed. The changes then run on a thread that owns the lock and always finishes.
-//! What a claim does to the node is in `effects`.
+//! Each kubelet call first waits for the claim's lock, the API server and the first scan. If the kubelet cancels the
+//! call during those waits, nothing has changed. The changes then run on a thread that owns the lock and always
+//! finishes. The `effects` module has the changes that a claim makes to the node.
 
 #![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
 

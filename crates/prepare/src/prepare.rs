@@ -1,4 +1,5 @@
-//! Prepare. The kubelet's retry takes a minute, so what may pass in seconds is waited for inside the call.
+//! Prepares a claim. The kubelet takes a minute to retry, so problems that may clear in seconds are retried in the
+//! call.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,17 +22,17 @@ use crate::status::StatusWriter;
 use crate::steps;
 
 const RETRY: Duration = Duration::from_millis(50);
-/// Asking whether a holder is gone reads a file of every process.
+/// How often to check whether a conflicting claim is gone. Each check reads a file of every process on the host.
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 const READINESS_POLL: Duration = Duration::from_millis(20);
-/// An effect that is starting gets this long, even past the prepare's deadline.
+/// How long an effect may take to start, even past the prepare's deadline.
 const START_LIMIT: Duration = Duration::from_secs(25);
 
 pub struct Preparer {
     pub context: Arc<Context>,
     /// How long a prepare waits for a device that is held or unhealthy.
     pub device_wait_time: Duration,
-    /// `None` if the operator has turned it off.
+    /// `None` if the operator has turned the check off.
     pub cdi_check: Option<Arc<CdiCheck>>,
     pub statuses: Arc<StatusWriter>,
 }
@@ -42,7 +43,7 @@ impl Preparer {
         if let Some(check) = &self.cdi_check {
             check.refusal().await.map_or(Ok(()), |fix| Err(Error::CdiIsOff(fix)))?;
         }
-        // Before the API read, so that an unprepare can't slip in and be undone.
+        // Lock before reading the claim from the API server, or this prepare could reverse an unprepare in between.
         let lock = Arc::new(store.locks.claim(&claim.uid).await?);
         while store.pending_releases.contains(&claim.uid) {
             match release(&self.context, &lock, &claim.uid).await {
@@ -74,7 +75,7 @@ impl Preparer {
         lock: &Arc<Lock>,
         deadline: Instant,
     ) -> Result<Vec<PreparedDevice>, Error> {
-        // A claim that this boot has prepared already does not need the API server.
+        // Tolerate an unreachable API server: a claim that was already prepared in this boot does not need it.
         let allocation = match self.context.claims.allocation(claim).await {
             Err(ClaimError::Unreachable(cause)) => Err(cause),
             other => Ok(other?),

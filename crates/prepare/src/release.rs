@@ -1,4 +1,4 @@
-//! Unprepare, and the release of claims for which the kubelet will never ask.
+//! Unprepares claims, and releases the abandoned claims that the kubelet will never unprepare.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,15 +13,16 @@ use crate::effects::{DriverNeed, EFFECTS};
 use crate::error::Error;
 use crate::steps;
 
-/// After this long the pod may finish terminating, and the undo goes on without it.
+/// After this long, unprepare returns so that the pod can finish terminating, and the undo continues in the background.
 const UNDO_TIMEOUT: Duration = Duration::from_secs(10);
-/// A runtime's own helper may outlive the containers by a moment.
+/// How long to wait for a container runtime's helper process, which may briefly outlive the containers.
 const LAST_PROCESS_GRACE: Duration = Duration::from_millis(500);
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
-/// An unhealthy driver never keeps a pod terminating: what can't be undone now becomes a pending release.
+/// Releases a claim. What can't be undone now becomes a pending release, so an unhealthy driver never blocks a pod's
+/// termination.
 pub async fn unprepare(context: &Arc<Context>, claim: &ClaimRef) -> Result<(), Error> {
-    // Kept until the release is deferred, or a prepare could slip in and be undone.
+    // Hold the lock until the release is deferred. Otherwise a prepare could run in between and then be undone.
     let mut lock = None;
     let released = async {
         let lock = lock.insert(interrupt(&context.store, &claim.uid).await?);
@@ -50,7 +51,7 @@ pub async fn unprepare(context: &Arc<Context>, claim: &ClaimRef) -> Result<(), E
     Ok(())
 }
 
-/// Takes the claim's lock, and has a prepare that holds it give up.
+/// Takes the claim's lock. If a prepare holds the lock, adding a pending release makes that prepare give up.
 async fn interrupt(store: &Store, uid: &str) -> Result<Arc<Lock>, store::Error> {
     loop {
         if let Some(lock) = store.locks.try_claim(uid)? {
@@ -61,9 +62,9 @@ async fn interrupt(store: &Store, uid: &str) -> Result<Arc<Lock>, store::Error> 
     }
 }
 
-/// Undoes all that was done for a claim, and forgets it.
+/// Undoes everything that was done for a claim, and removes its record.
 pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Result<(), Error> {
-    // The claim may be the Go driver's, which the first scan turns into a record.
+    // The claim may be one of the Go driver's, which get their records only in the first scan.
     if context.store.takeover.is_due() {
         context.node().await?;
     }
@@ -77,7 +78,7 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
         && let pods = context.running_pods().await.ok_or(Error::StillRunning)?
         && pods.may_run(&record)
     {
-        // The kubelet forgets the claim's pods as soon as its unprepare has returned.
+        // Record the claim's pods now, because the kubelet forgets them as soon as unprepare returns.
         let unrecorded = pods.unrecorded_pods(&record);
         if !unrecorded.is_empty() {
             record.pods.extend(unrecorded);
@@ -99,7 +100,7 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
     context.change(lock, move |context| steps::release(context, &uid, Some(record), node.as_deref())).await
 }
 
-/// Releases another claim, if it has ended or is abandoned. Returns whether it did.
+/// Releases a conflicting claim if its release is pending or it is abandoned. Returns whether it was released.
 pub async fn reclaim(context: &Arc<Context>, uid: &str) -> bool {
     if context.store.pending_releases.contains(uid) {
         return finish_release(context, uid).await;
@@ -110,7 +111,7 @@ pub async fn reclaim(context: &Arc<Context>, uid: &str) -> bool {
     }
 }
 
-/// Another try at a pending release.
+/// Retries a pending release, and returns whether it finished.
 pub async fn finish_release(context: &Arc<Context>, uid: &str) -> bool {
     let Ok(Some(lock)) = context.store.locks.try_claim(uid) else { return false };
     if !context.store.pending_releases.contains(uid) {
@@ -124,7 +125,7 @@ pub async fn finish_release(context: &Arc<Context>, uid: &str) -> bool {
     outcome.is_ok()
 }
 
-/// A claim is abandoned if no container of it runs, and the API server itself says that it is gone.
+/// Releases a claim if none of its containers run and the API server confirms that it is gone. Returns whether it did.
 pub async fn release_if_abandoned(context: &Arc<Context>, uid: &str, pods: &RunningPods) -> bool {
     let store = &context.store;
     let Ok(Some(record)) = store.claims.read(uid) else { return false };
@@ -144,7 +145,7 @@ pub async fn release_if_abandoned(context: &Arc<Context>, uid: &str, pods: &Runn
     if !is_gone().await {
         return false;
     }
-    // Both checks again, under the lock: a prepare may have come meanwhile, and its pod may have started.
+    // Repeat both checks under the lock: a prepare may have run in the meantime, and its pod may have started.
     let Ok(Some(lock)) = store.locks.try_claim(uid) else { return false };
     let is_same = store.claims.read(uid).is_ok_and(|now| now.as_ref() == Some(&record));
     let has_stopped = |pods: RunningPods| pods.usage(&record) != Usage::Possible;

@@ -1,4 +1,4 @@
-//! Writes each prepared device's real identity into its claim's status, off the prepare path.
+//! Writes each prepared device's UUID into its claim's status, in the background so that prepare does not wait.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::convert::Infallible;
@@ -14,12 +14,12 @@ use tokio::time::{sleep, timeout};
 
 use crate::context::Context;
 
-/// So that the write does not compete with the pod's start, and a claim that ends at once costs none.
+/// The delay keeps the write from competing with the pod's start, and saves it for a claim that is released at once.
 const DELAY: Duration = Duration::from_secs(1);
 const BETWEEN_WRITES: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// One of each, so that an outage does not hide a later refusal.
+/// Each kind of warning is logged once, separately, so that an outage does not hide a later refusal.
 struct Warnings {
     outage: Once,
     refusal: Once,
@@ -27,7 +27,7 @@ struct Warnings {
 
 pub struct StatusWriter {
     context: Arc<Context>,
-    /// The UIDs of the claims whose status may be behind.
+    /// The UIDs of the claims whose status may be out of date.
     due: Mutex<BTreeSet<String>>,
     grown: Notify,
 }
@@ -42,7 +42,7 @@ impl StatusWriter {
         self.grown.notify_one();
     }
 
-    /// Starting behind the last failure keeps one claim from holding up the rest.
+    /// Takes the due claims, starting after the one that failed last, so that one claim can't block the rest.
     fn take_from_after(&self, last_failed: &str) -> VecDeque<String> {
         let mut due = VecDeque::from_iter(std::mem::take(&mut *self.due()));
         due.rotate_left(due.partition_point(|uid| uid.as_str() <= last_failed));
@@ -53,7 +53,8 @@ impl StatusWriter {
         self.due.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Every instance runs this for its own prepares. The owner adds what an earlier one may have left.
+    /// Writes statuses as they become due. Every plugin instance runs this for its own prepares. The instance that owns
+    /// the node also queues the claims that an earlier instance may have left unwritten.
     pub async fn run(self: Arc<Self>) -> Infallible {
         let warnings = Warnings { outage: Once::new(), refusal: Once::new() };
         loop {
@@ -68,7 +69,7 @@ impl StatusWriter {
         }
     }
 
-    /// Stops at the first claim that is worth another try, and returns its UID.
+    /// Writes the due statuses. If the API server is unreachable, stops and returns the UID of the claim that failed.
     async fn write_due_statuses(&self, last_failed: &str, warnings: &Warnings) -> Result<(), String> {
         sleep(DELAY).await;
         let warn = |once: &Once, cause| {
@@ -93,7 +94,7 @@ impl StatusWriter {
         let store = &self.context.store;
         let Ok(Some(record)) = store.claims.read(uid) else { return Ok(()) };
         let Ok(claim) = ClaimRef::new(&record.namespace, &record.name, uid) else { return Ok(()) };
-        // An entry may stand only once, and admin access may name a device a second time.
+        // The status may list a device only once, but admin access can put it in the record twice.
         let mut seen = BTreeSet::new();
         let devices = record
             .owned()

@@ -1,4 +1,4 @@
-//! The changes for one claim, in the order that makes a kill at any point safe. They may block.
+//! The steps that prepare and release one claim, ordered so that a kill at any point is safe. They may block.
 //!
 //! Unless a function says otherwise, the caller holds the claim's lock.
 
@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::effects::EFFECTS;
 use crate::error::Error;
 
-/// Every step is repeated each time, which repairs whatever a kill or a reboot left undone.
+/// Prepares the claim. Every call repeats every step, which completes whatever a kill or a reboot left undone.
 pub fn prepare(context: &Context, record: &mut Record, node: &Arc<NodeSnapshot>) -> Result<(), Error> {
     if record.withheld {
         return Ok(());
@@ -26,20 +26,20 @@ pub fn prepare(context: &Context, record: &mut Record, node: &Arc<NodeSnapshot>)
     record_and_apply(context, record, node)?;
     drop(gpus);
     context.base.sync_for(record, node)?;
-    // An unprepare may have timed out while it waited for those steps.
+    // An unprepare may have timed out during the steps above, and left a pending release.
     if context.store.pending_releases.contains(&record.uid) {
         return Err(Error::Ended);
     }
     claim_spec::write(context, record, Some(node))
 }
 
-/// The caller holds the GPUs' locks too.
+/// Writes the record and applies the effects. The caller also holds the GPUs' locks.
 fn record_and_apply(context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
     context.store.claims.write(record)?;
     EFFECTS.iter().try_for_each(|effect| effect.apply(context, record, node))
 }
 
-/// The first step of a release if other claims may share the claim's effects: it no longer counts as a holder.
+/// Stops counting the claim as a holder. This is the first step of a release if other claims may share its effects.
 pub fn detach(context: &Context, record: &Record) -> Result<(), Error> {
     claim_spec::remove(context, &record.uid)?;
     context.store.pending_releases.add(&record.uid)?;
@@ -47,7 +47,7 @@ pub fn detach(context: &Context, record: &Record) -> Result<(), Error> {
     EFFECTS.iter().rev().try_for_each(|effect| effect.detach(context, record))
 }
 
-/// Undoes the effects and forgets the claim. `node` may be `None` if no effect needs the driver.
+/// Undoes the effects and removes the claim's record. `node` may be `None` if no effect needs the driver.
 pub fn release(
     context: &Context,
     uid: &str,
@@ -55,7 +55,7 @@ pub fn release(
     node: Option<&NodeSnapshot>,
 ) -> Result<(), Error> {
     let store = &context.store;
-    // First, so that no container can start on what is about to go.
+    // Remove the spec first, so that no container can start on a device that is about to be released.
     claim_spec::remove(context, uid)?;
     if let Some((record, node)) = record.as_mut().zip(node) {
         let _gpus = store.claims.lock_gpus(record)?;
@@ -68,7 +68,7 @@ pub fn release(
     Ok(())
 }
 
-/// Leaves a release to the janitor. It needs no lock, since a hung call may have that.
+/// Leaves a release for the janitor to finish. This does not need the claim's lock, which a hung call may hold.
 pub fn defer_release(context: &Context, uid: &str) -> Result<(), Error> {
     claim_spec::remove(context, uid)?;
     context.store.pending_releases.add(uid)?;
@@ -76,23 +76,23 @@ pub fn defer_release(context: &Context, uid: &str) -> Result<(), Error> {
     Ok(())
 }
 
-/// Repairs a prepared claim's record, spec and effects, since the kubelet won't ask before a container restarts.
-/// It takes the claim's lock, and returns false if that is held.
+/// Repairs a prepared claim's record, spec and effects, since the kubelet does not prepare again before a container
+/// restarts. Takes the claim's lock itself, and returns false if the lock is held.
 pub fn restore(context: &Context, uid: &str, node: Option<&NodeSnapshot>) -> Result<bool, Error> {
     let Some(_lock) = context.store.locks.try_claim(uid)? else { return Ok(false) };
     restore_locked(context, uid, node).map(|()| true)
 }
 
 fn restore_locked(context: &Context, uid: &str, node: Option<&NodeSnapshot>) -> Result<(), Error> {
-    let is_ended = || context.store.pending_releases.contains(uid);
+    let is_release_pending = || context.store.pending_releases.contains(uid);
     let Some(mut record) = repaired_record(context, uid)? else { return Ok(()) };
-    // After a reboot the kubelet does ask, and the hardware has to be checked first.
-    if record.boot_id != context.boot_id() || is_ended() {
+    // After a reboot the kubelet does prepare again, and that prepare has to check the hardware first.
+    if record.boot_id != context.boot_id() || is_release_pending() {
         return Ok(());
     }
-    node.map_or(Ok(()), |node| follow_driver_load(context, &mut record, node))?;
-    // An unprepare may have timed out while it waited for that.
-    if !record.is_complete() || is_ended() {
+    node.map_or(Ok(()), |node| reapply_after_driver_reload(context, &mut record, node))?;
+    // An unprepare may have timed out during the step above, and left a pending release.
+    if !record.is_complete() || is_release_pending() {
         return Ok(());
     }
     context.store.claims.refresh_copy(&record);
@@ -100,8 +100,13 @@ fn restore_locked(context: &Context, uid: &str, node: Option<&NodeSnapshot>) -> 
     node.map_or(Ok(()), |node| EFFECTS.iter().try_for_each(|effect| effect.maintain(context, &record, node)))
 }
 
-/// A driver can be reloaded under a pod whose containers don't have it open, and the kubelet won't ask again.
-fn follow_driver_load(context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
+/// Applies the claim's effects again after a driver reload. The driver can be reloaded under a pod whose containers
+/// don't have it open, and the kubelet does not prepare again.
+fn reapply_after_driver_reload(
+    context: &Context,
+    record: &mut Record,
+    node: &NodeSnapshot,
+) -> Result<(), Error> {
     let is_behind = record.needs_set_up() && !record.withheld && record.driver_load != node.driver_load;
     if !is_behind || node.driver_load != context.kernel.driver_load() {
         return Ok(());
@@ -112,7 +117,7 @@ fn follow_driver_load(context: &Context, record: &mut Record, node: &NodeSnapsho
     Ok(context.store.claims.write_record(record)?)
 }
 
-/// The claim's record. A damaged one is set aside, and replaced by what can be salvaged.
+/// Reads the claim's record. A damaged record is set aside, and replaced by what can be salvaged.
 pub fn repaired_record(Context { store, events, .. }: &Context, uid: &str) -> Result<Option<Record>, Error> {
     let damage = match store.claims.read_as_stored(uid) {
         Err(store::Error::Record(_, damage @ Unreadable::Damaged(_))) => damage,

@@ -1,4 +1,4 @@
-//! `mig/changes` tells every plugin pod that the published devices have changed, where no file of the kernel shows it.
+//! The file `mig/changes` tells every plugin pod about changes to the published devices that no kernel file reveals.
 
 use std::fs;
 use std::path::PathBuf;
@@ -13,18 +13,18 @@ pub struct Changes {
 }
 
 impl Changes {
-    /// On a full disk the write fails, but still moves the file's time.
+    /// Signals a change. On a full disk the write fails, but still updates the file's modification time.
     pub fn note(&self) {
         let _ = fs::write(&self.path, format!("{:?}", SystemTime::now()));
         self.own.send_replace(());
     }
 
-    /// A value that differs after [`Self::note`] in any process.
+    /// Returns a value that changes whenever any process calls [`Self::note`].
     pub fn latest(&self) -> (Vec<u8>, Option<SystemTime>) {
         (fs::read(&self.path).unwrap_or_default(), self.path.metadata().and_then(|file| file.modified()).ok())
     }
 
-    /// Tells at once of the changes that this process makes.
+    /// Notifies the receiver immediately of changes, but only of those that this process makes.
     pub fn subscribe(&self) -> watch::Receiver<()> {
         self.own.subscribe()
     }

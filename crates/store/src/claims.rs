@@ -1,14 +1,13 @@
 //! Who holds what: the claims' records, and an index of them by GPU.
 //!
 //! ```text
-//! claims/<claim UID>.json        the record, which is the truth
+//! claims/<claim UID>.json        the record, which is authoritative
 //! holders/<GPU UUID>/<claim UID> an index of the records that own part of this GPU
 //! damaged/<claim UID>.json       the last few damaged records
 //! ```
 //!
-//! A record is written before its index entries and removed after them, so a kill at any point leaves
-//! something that unprepare can clear by the UID alone. Its first entry holds a copy of it, and the others
-//! are empty.
+//! A record is written before its index entries and removed after them, so after a kill at any point unprepare can
+//! clean up with the UID alone. A claim's first index entry holds a backup of the record, and the others are empty.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -22,7 +21,7 @@ use crate::files::{STAGING, list, remove, replace};
 use crate::locks::Locks;
 use crate::record_file;
 
-/// How many damaged records are kept for a person to look at.
+/// How many damaged records are kept for troubleshooting.
 const KEPT_DAMAGED: usize = 16;
 
 #[derive(Clone)]
@@ -36,13 +35,13 @@ impl Claims {
         self.record_path(uid).try_exists().unwrap_or(true)
     }
 
-    /// Every claim that has a record. A prepare needs this only when a GPU has just vanished.
+    /// The UIDs of all claims that have a record. A prepare lists them only when a GPU has just vanished.
     pub fn uids(&self) -> Result<Vec<String>, Error> {
         let names = list(&self.directory.join("claims"))?;
         Ok(names.iter().filter_map(|name| name.strip_suffix(".json")).map(String::from).collect())
     }
 
-    /// A damaged record reads as what can be salvaged of it, so its devices are never taken for free.
+    /// Reads a claim's record. A damaged record is salvaged, so that its devices are never considered free.
     pub fn read(&self, uid: &str) -> Result<Option<Record>, Error> {
         match self.read_as_stored(uid) {
             Err(Error::Record(_, Unreadable::Damaged(_))) => self.salvage(uid).map(Some),
@@ -63,13 +62,14 @@ impl Claims {
         record.owned_gpus().into_iter().map(|gpu| self.lock_gpu(gpu)).collect()
     }
 
-    /// Takes all of the record's devices or none, and returns their GPUs' locks. It reads only their state.
+    /// Writes the record unless another claim holds any of its devices, and returns the locks of its GPUs. It reads
+    /// only the state of those GPUs.
     pub fn acquire(&self, record: &Record) -> Result<Vec<Lock>, Error> {
         let locks = self.lock_if_free(record)?;
         self.write(record).map(|()| locks)
     }
 
-    /// The locks of the record's GPUs, if no other claim is in its way.
+    /// Locks the record's GPUs. Fails if another claim holds any of the record's devices.
     pub fn lock_if_free(&self, record: &Record) -> Result<Vec<Lock>, Error> {
         let locks = self.lock_gpus(record)?;
         for device in record.owned() {
@@ -80,17 +80,17 @@ impl Claims {
         Ok(locks)
     }
 
-    /// Every GPU that any claim has ever held.
+    /// The UUIDs of all GPUs that any claim has ever held.
     pub fn indexed_gpus(&self) -> Result<Vec<String>, Error> {
         list(&self.directory.join("holders"))
     }
 
-    /// The records of the claims that own any part of a GPU. It fails unless all of them are known.
+    /// The records of the claims that own any part of a GPU. Fails if any of them can't be read.
     pub fn records_on(&self, gpu: &str) -> Result<Vec<Record>, Error> {
         self.read_holders(gpu)?.into_iter().collect()
     }
 
-    /// The same, with an error for each record that can't be read.
+    /// Like [`Self::records_on`], but returns a separate error for each record that can't be read.
     pub fn read_holders(&self, gpu: &str) -> Result<Vec<Result<Record, Error>>, Error> {
         let read = |uid: String| {
             self.read(&uid).map_err(|cause| Error::UnknownHolder(uid, cause.to_string())).transpose()
@@ -98,7 +98,7 @@ impl Claims {
         Ok(self.holders(gpu)?.into_iter().filter_map(read).collect())
     }
 
-    /// The claims that own any part of a GPU.
+    /// The UIDs of the claims that own any part of a GPU.
     pub fn holders(&self, gpu: &str) -> Result<Vec<String>, Error> {
         match list(&self.holders_of(gpu)) {
             Err(Error::Io(_, cause)) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
@@ -106,7 +106,7 @@ impl Claims {
         }
     }
 
-    /// Forgets a claim. Without its record, every GPU's index is cleared of it.
+    /// Removes a claim's index entries and record. Without `record`, the claim is removed from every GPU's index.
     pub fn release(&self, uid: &str, record: Option<&Record>) -> Result<(), Error> {
         let gpus = match record {
             Some(record) => record.owned().map(|device| device.uuid.clone()).collect(),
@@ -116,7 +116,7 @@ impl Claims {
         entries.chain([self.staging_path(uid), self.record_path(uid)]).try_for_each(|path| remove(&path))
     }
 
-    /// Removes the half-written records that kills have left.
+    /// Removes the half-written records that a killed process left behind.
     pub fn remove_leftovers(&self) -> Result<(), Error> {
         for uid in list(&self.directory.join("claims"))?.iter().filter_map(|name| name.strip_suffix(".new")) {
             if let Some(_lock) = self.locks.try_claim(uid)? {
@@ -140,7 +140,7 @@ impl Claims {
                     Some(_) => return Ok(Some((record.title(), other))),
                     None => {}
                 },
-                // A power cut can keep an entry and lose its record.
+                // A power cut can leave an index entry without its record.
                 Ok(None) => remove(&self.holders_of(&device.uuid).join(other))?,
                 Err(error) => return Ok(Some((format!("with UID {other} ({error})"), other))),
             }
@@ -148,7 +148,7 @@ impl Claims {
         Ok(None)
     }
 
-    /// The record, and then its index entries. The caller holds its GPUs' locks.
+    /// Writes the record, and then its index entries. The caller holds the locks of the record's GPUs.
     pub fn write(&self, record: &Record) -> Result<(), Error> {
         self.write_record(record)?;
         for (place, gpu) in record.owned_gpus().into_iter().enumerate() {
@@ -166,8 +166,8 @@ impl Claims {
         Ok(())
     }
 
-    /// Only a record with something to undo is synced. A plain claim changes nothing on the node, and
-    /// after a power cut the kubelet prepares or unprepares it again.
+    /// Writes the record without its index entries. It is synced to disk only if it has a partition to undo. A plain
+    /// claim changes nothing on the node, and after a power cut the kubelet prepares or unprepares it again.
     pub fn write_record(&self, record: &Record) -> Result<(), Error> {
         if self.read_as_stored(&record.uid).is_ok_and(|stored| stored.as_ref() == Some(record)) {
             return Ok(());
@@ -177,7 +177,8 @@ impl Claims {
         write().map_err(at(&path))
     }
 
-    /// The backup is best-effort: a failed write does not fail the prepare. A half-written backup fails its checksum.
+    /// Updates the record's backup. This is best-effort: a failed write does not fail the prepare, and a half-written
+    /// backup fails its checksum.
     pub fn refresh_copy(&self, record: &Record) {
         let Some(entry) = record.owned_gpus().first().map(|gpu| self.holders_of(gpu).join(&record.uid))
         else {
@@ -193,7 +194,8 @@ impl Claims {
         let _: io::Result<()> = refresh();
     }
 
-    /// The record's copy in the index. Without one, a record that holds all of each GPU that the index names.
+    /// Returns the record's backup. Without a backup, returns a record that holds the whole of each GPU whose index
+    /// lists the claim.
     pub fn salvage(&self, uid: &str) -> Result<Record, Error> {
         let mut gpus = self.indexed_gpus()?;
         gpus.retain(|gpu| self.holders_of(gpu).join(uid).exists());
@@ -203,7 +205,7 @@ impl Claims {
         Ok(copy.unwrap_or_else(|| Record::salvaged(uid, gpus.into_iter().map(whole).collect())))
     }
 
-    /// Gives the damaged file a second name in `damaged`, which takes no space, and returns that.
+    /// Hard-links the damaged record into `damaged/`, which takes no disk space, and returns the link's path.
     pub fn set_aside(&self, uid: &str) -> Result<PathBuf, Error> {
         let directory = self.directory.join("damaged");
         let mut kept: Vec<_> = list(&directory)?.into_iter().map(|name| directory.join(name)).collect();

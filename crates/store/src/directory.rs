@@ -21,7 +21,7 @@ use crate::retired_volumes::RetiredVolumes;
 use crate::saved_settings::SavedSettings;
 use crate::takeover::Takeover;
 
-/// The IDs of the GPUs that a device plugin has had. No ID means any GPU.
+/// The IDs of the GPUs that a device plugin has advertised. An empty set means that it may have any GPU.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DevicePluginGpus {
     pub ids: BTreeSet<String>,
@@ -40,14 +40,14 @@ pub struct Store {
     pub retired_volumes: RetiredVolumes,
     pub takeover: Takeover,
     pub faults: StoredFile<Faults>,
-    /// The Node's overrides as last read, for a start without the API server.
+    /// The Node's overrides as last read, so that the plugin can start without the API server.
     pub overrides: StoredFile<NodeOverrides>,
-    /// Exists while a device plugin is not known to be gone.
+    /// This file exists from when a device plugin is seen until it is known to be gone.
     pub device_plugin: StoredFile<DevicePluginGpus>,
 }
 
 impl Store {
-    /// Every name that the store or the Go driver has in the directory, with the locks last.
+    /// The names of the entries that the store or the Go driver keeps in the directory, with the locks last.
     pub const ENTRIES: [&str; 15] = [
         "adopted.json",
         "checkpoint.json",
@@ -66,7 +66,7 @@ impl Store {
         "locks",
     ];
 
-    /// The store of `driver`, below the kubelet's `plugins` directory. This touches no file.
+    /// Returns the store of `driver`, under the kubelet's `plugins` directory. This does no I/O.
     pub fn new(plugins: &Path, driver: DriverName) -> Self {
         let directory = plugins.join(driver.0);
         let locks = Locks { directory: directory.join("locks") };
@@ -99,7 +99,7 @@ impl Store {
         Ok(())
     }
 
-    /// How far the kernel log has been read.
+    /// The file that records how far the kernel log has been read.
     pub fn kernel_log<T: Serialize + DeserializeOwned>(&self) -> StoredFile<T> {
         StoredFile::new(self.directory.join("kernel-log.json"), false)
     }

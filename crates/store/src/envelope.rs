@@ -1,7 +1,7 @@
-//! The form of every stored JSON object: a checksum, a version, the content, and any fields of a later release.
+//! The format of stored JSON objects: a checksum, a version, the content, and any fields that a later release added.
 //!
-//! The checksum is the first field, and covers the bytes that follow it, so damage that still parses is noticed
-//! too. Release 0.1.0 wrote both fields only into records, so a file without them has version 1.
+//! The checksum is the first field and covers the bytes after it, so it also catches damage that still parses. Release
+//! 0.1.0 wrote the checksum and version only in claim records, so a file without them counts as version 1.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -18,13 +18,13 @@ use crate::files::{remove, replace};
 
 const OPENING: &[u8] = b"{\"checksum\":\"";
 const DIGITS: usize = 16;
-/// A claim's record with the most devices that it can have, 32, takes about 10 KiB.
+/// The size limit of a stored file. A record with the maximum of 32 devices takes about 10 KiB.
 const MAX_BYTES: u64 = 1 << 20;
 const USUAL_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Envelope<T> {
-    /// Named here so that it does not count as an unknown field. It is checked and written as bytes.
+    /// Declared only so that the checksum is not kept as an unknown field. It is checked and written as raw bytes.
     #[serde(default, rename = "checksum", skip_serializing)]
     _checksum: serde::de::IgnoredAny,
     #[serde(default)]
@@ -46,7 +46,7 @@ impl<T> Envelope<T> {
         Ok([OPENING, checksum(&rest).as_bytes(), &rest].concat())
     }
 
-    /// `known` is the latest version that this release reads.
+    /// Verifies the checksum and parses the file. `known` is the latest version that this release can read.
     pub fn parse(bytes: &[u8], known: u32) -> Result<Self, Unreadable>
     where
         T: DeserializeOwned,
@@ -81,11 +81,11 @@ pub(crate) fn read_bytes(path: &Path) -> Result<Option<Vec<u8>>, Error> {
     }
 }
 
-/// A file with one `T`, which must be a struct. It may have one writer at a time.
+/// A file that stores one `T`, which must be a struct. Only one writer may use it at a time.
 #[derive(Clone)]
 pub struct StoredFile<T> {
     path: PathBuf,
-    /// Whether a write must outlast a power cut.
+    /// Whether writes are synced to disk, so that they survive a power cut.
     is_synced: bool,
     content: PhantomData<fn() -> T>,
 }

@@ -1,4 +1,4 @@
-//! Why the store can't do something.
+//! The store's errors.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! File locks, which order work across threads and across overlapping plugin pods alike.
+//! File locks, which serialise work between threads and between overlapping plugin pods.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -9,10 +9,10 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 
-/// Held until dropped, or until the process dies.
+/// A file lock that is held until it is dropped or the process dies.
 pub struct Lock {
     file: File,
-    /// The one byte that is locked, if it is not the whole file.
+    /// The offset of the locked byte. `None` if the whole file is locked.
     byte: Option<i64>,
 }
 
@@ -30,7 +30,8 @@ impl Lock {
         }
     }
 
-    /// Locks the byte that `name` hashes to. So one empty file serves any number of names, even on a full disk.
+    /// Tries to lock the byte that `name` hashes to. One empty file thus serves any number of names, even on a full
+    /// disk.
     pub fn name_if_free(file: File, name: &str) -> io::Result<Option<Self>> {
         let byte = byte_of(name);
         match set_byte_lock(&file, byte, libc::F_WRLCK) {
@@ -43,7 +44,7 @@ impl Lock {
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        // Closing would not do: a child that is being started has a copy of the descriptor.
+        // Closing the file would not release the lock while a newly forked child has a copy of the descriptor.
         match self.byte {
             Some(byte) => drop(set_byte_lock(&self.file, byte, libc::F_UNLCK)),
             None => drop(self.file.unlock()),
@@ -63,7 +64,7 @@ fn byte_of(name: &str) -> i64 {
     (fnv1a(name.as_bytes()) >> 1).cast_signed()
 }
 
-/// Such a lock belongs to the open file and not to the process, so it holds between threads too.
+/// Sets an OFD lock, which belongs to the open file and not to the process, so it also excludes other threads.
 fn set_byte_lock(file: &File, byte: i64, kind: libc::c_int) -> nix::Result<()> {
     let l_type = kind.try_into().map_err(|_| Errno::EINVAL)?;
     let range = libc::flock { l_type, l_whence: 0, l_start: byte, l_len: 1, l_pid: 0 };

@@ -9,7 +9,7 @@ use crate::error::{Error, at};
 /// The extension of a file that is still being written.
 pub const STAGING: &str = "new";
 
-/// Replaces a file atomically. It may have one writer at a time.
+/// Replaces a file atomically. Only one writer may replace a given file at a time.
 pub fn replace(path: &Path, content: &[u8], durably: bool) -> io::Result<()> {
     let staging = path.with_extension(STAGING);
     let write = || {

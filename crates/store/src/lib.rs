@@ -1,6 +1,6 @@
 //! Everything that the plugin keeps on a node's disk. Nothing is cached, so any plugin pod can serve any call.
 //!
-//! [`Store`] is one driver's state directory, and each of its parts has a module that describes its files.
+//! [`Store`] is one driver's state directory. Each of its parts has a module that describes that part's files.
 
 #![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
 

@@ -1,6 +1,6 @@
-//! The empty files in `locks/`.
+//! The lock files in `locks/`, which are all empty.
 //!
-//! Locks are taken in this order: a claim's, its GPUs' by UUID, then NVML's or the base spec's.
+//! Locks are taken in this order: the claim's, then its GPUs' sorted by UUID, then NVML's or the base CDI spec's.
 
 use std::fs::File;
 use std::io;
@@ -16,12 +16,12 @@ const CLAIMS: &str = "claims";
 
 #[derive(Clone)]
 pub struct Locks {
-    /// NVML's workers keep their locks here too.
+    /// The NVML worker processes keep their lock files in this directory too.
     pub directory: PathBuf,
 }
 
 impl Locks {
-    /// Orders everything that is done to one claim. Dropping the future gives up the wait.
+    /// Waits for the lock that serialises all work on one claim. Dropping the future cancels the wait.
     pub async fn claim(&self, uid: &str) -> Result<Lock, Error> {
         wait(Duration::from_millis(20), || self.try_claim(uid)).await
     }
@@ -30,7 +30,7 @@ impl Locks {
         self.take(CLAIMS, |file| Lock::name_if_free(file, uid))
     }
 
-    /// Waits to become the one plugin instance that publishes and cleans up.
+    /// Waits to become the owner: the one plugin instance on the node that publishes devices and cleans up.
     pub async fn ownership(&self) -> Result<Lock, Error> {
         wait(Duration::from_millis(250), || self.try_ownership()).await
     }
@@ -47,7 +47,7 @@ impl Locks {
         self.take("base-spec", Lock::wait)
     }
 
-    /// Makes the claims' lock file ahead of time, since an unprepare has to work on a disk that has filled up.
+    /// Creates the claims' lock file ahead of time, because unprepare must work on a full disk.
     pub(crate) fn reserve(&self) {
         let _ = self.take(CLAIMS, Ok);
     }

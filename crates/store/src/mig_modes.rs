@@ -19,17 +19,17 @@ pub struct MigModes {
 }
 
 impl MigModes {
-    /// Whether this driver has put the GPU into MIG mode, and not seen it leave.
+    /// Whether this driver has put the GPU into MIG mode, and has not seen it leave that mode since.
     pub fn is_ours(&self, gpu: &str) -> bool {
         self.directory.join(gpu).try_exists().unwrap_or(true)
     }
 
     pub fn set_ours(&self, gpu: &str, is_ours: bool) -> Result<(), Error> {
-        let mark = self.directory.join(gpu);
+        let path = self.directory.join(gpu);
         if is_ours {
-            File::create(&mark).and_then(|_| sync_parent(&mark)).map_err(at(&mark))
+            File::create(&path).and_then(|_| sync_parent(&path)).map_err(at(&path))
         } else {
-            remove(&mark)
+            remove(&path)
         }
     }
 

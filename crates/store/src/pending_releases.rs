@@ -1,4 +1,4 @@
-//! `ended/<claim UID>` marks a claim that the kubelet is done with, and whose release is not finished.
+//! Pending releases. `ended/<claim UID>` exists while the kubelet is done with a claim but its release is unfinished.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -15,13 +15,13 @@ pub struct PendingReleases {
 
 impl PendingReleases {
     pub fn add(&self, uid: &str) -> Result<(), Error> {
-        let mark = self.directory.join(uid);
-        if mark.exists() {
+        let path = self.directory.join(uid);
+        if path.exists() {
             return Ok(());
         }
-        // A hard link to the record needs no free inode.
-        let link = |error| fs::hard_link(self.claims.record_path(uid), &mark).or(Err(error));
-        File::create(&mark).map(drop).or_else(link).and_then(|()| sync_parent(&mark)).map_err(at(&mark))
+        // If the file can't be created, link to the record instead: a hard link needs no free inode.
+        let link = |error| fs::hard_link(self.claims.record_path(uid), &path).or(Err(error));
+        File::create(&path).map(drop).or_else(link).and_then(|()| sync_parent(&path)).map_err(at(&path))
     }
 
     pub fn contains(&self, uid: &str) -> bool {
@@ -32,11 +32,11 @@ impl PendingReleases {
         list(&self.directory)
     }
 
-    /// Returns whether the claim's release was pending.
+    /// Removes a claim's pending release, and returns whether it had one.
     pub fn remove(&self, uid: &str) -> Result<bool, Error> {
-        let mark = self.directory.join(uid);
-        // Synced, since a mark that came back after a power cut would end the claim after its next prepare.
-        let unmark = || fs::remove_file(&mark).and_then(|()| sync_parent(&mark)).map_err(at(&mark));
-        if mark.exists() { unmark().map(|()| true) } else { Ok(false) }
+        let path = self.directory.join(uid);
+        // Sync the removal: if the file came back after a power cut, it would release a claim that was prepared again.
+        let remove = || fs::remove_file(&path).and_then(|()| sync_parent(&path)).map_err(at(&path));
+        if path.exists() { remove().map(|()| true) } else { Ok(false) }
     }
 }

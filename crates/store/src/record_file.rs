@@ -1,4 +1,4 @@
-//! A claim's record as a file.
+//! Reads and serialises the file that holds a claim's record.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use model::record::{HeldDevice, Record};
 use crate::envelope::{Envelope, read_bytes};
 use crate::error::{Error, Unreadable};
 
-/// Raised only for a change that an earlier release would mishandle. Added fields need no new version.
+/// Increase this only for a change that an earlier release would mishandle. Added fields need no new version.
 const VERSION: u32 = 2;
 
 /// Returns `None` if there is no such file.
@@ -20,14 +20,15 @@ pub fn to_bytes(record: &Record) -> serde_json::Result<Vec<u8>> {
     envelope(record).to_bytes()
 }
 
-/// A record gets the lowest version that will do: 2 only if it has settings or a daemon to undo.
+/// Wraps a record in the lowest version possible. It needs version 2 only if it has GPU settings or an MPS daemon to
+/// undo.
 fn envelope(record: &Record) -> Envelope<&Record> {
     Envelope::new(if record.devices.iter().any(HeldDevice::has_sharing) { 2 } else { 1 }, record)
 }
 
 fn parse(bytes: &[u8], uid: &str) -> Result<Record, Unreadable> {
     let record = Envelope::<Record>::parse(bytes, VERSION)?.content;
-    // A UUID names a directory.
+    // UUIDs are used as directory names, so they must not contain path characters.
     let is_uuid =
         |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
     if record.uid != uid

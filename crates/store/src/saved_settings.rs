@@ -1,6 +1,6 @@
-//! `settings/<GPU UUID>.json` has what a GPU's settings were before a claim changed them.
+//! `settings/<GPU UUID>.json` stores a GPU's original settings, from before a claim changed them.
 //!
-//! The file is the GPU's and not a claim's, since the last of several claims restores what the first one found.
+//! There is one file per GPU, not per claim, because the last of several claims restores what the first one found.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ use crate::envelope::StoredFile;
 use crate::error::Error;
 use crate::files::list;
 
-/// `None` is a setting that is left alone.
+/// The settings to restore on a GPU. `None` means that a setting was not changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GpuSettings {
     pub time_slice: Option<TimeSlice>,
@@ -21,7 +21,7 @@ pub struct GpuSettings {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Saved {
-    /// Another load of the driver starts with its own settings.
+    /// The load of the kernel module that the saved values apply to. A reload resets the settings.
     driver_load: String,
     time_slice: Option<TimeSlice>,
     compute_mode: Option<ComputeMode>,
@@ -33,7 +33,7 @@ pub struct SavedSettings {
 }
 
 impl SavedSettings {
-    /// What has to be restored on a GPU. If its file is unreadable, the driver's defaults are the best guess.
+    /// The settings to restore on a GPU. If its file is unreadable, the NVIDIA driver's defaults are the best guess.
     pub fn get(&self, gpu: &str, present_load: impl FnOnce() -> String) -> GpuSettings {
         match self.file(gpu).read() {
             Ok(Some(Saved { driver_load, time_slice, compute_mode })) if driver_load == present_load() => {
@@ -46,7 +46,7 @@ impl SavedSettings {
         }
     }
 
-    /// With nothing to restore, it removes the GPU's file.
+    /// Saves the settings to restore on a GPU, or removes the GPU's file if there are none.
     pub fn set(&self, gpu: &str, driver_load: &str, settings: GpuSettings) -> Result<(), Error> {
         if settings == GpuSettings::default() {
             return self.file(gpu).remove();

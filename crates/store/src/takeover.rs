@@ -1,8 +1,8 @@
-//! How far the takeover from the Go driver has come.
+//! The progress of the takeover from the Go driver.
 //!
 //! ```text
 //! checkpoint.json  the Go driver's claims
-//! adopted.json     which of those have become records
+//! adopted.json     the claims in it that were converted to records
 //! ```
 
 use std::path::PathBuf;
@@ -15,7 +15,8 @@ use crate::files::{remove, replace};
 
 #[derive(Default, Serialize, Deserialize)]
 struct Adopted {
-    /// Of the checkpoint that the claims came from. This name would clash with the envelope's, so the file has none.
+    /// The checksum of the Go driver's checkpoint. This field would clash with the envelope's `checksum`, so the file
+    /// has no envelope.
     checksum: String,
     claims: Vec<String>,
 }
@@ -35,7 +36,8 @@ impl Takeover {
         self.go_checkpoint().exists() && self.read().is_none()
     }
 
-    /// If the Go driver has run again since a takeover, its checkpoint differs, and another takeover is due.
+    /// Forgets a takeover that was made from a different checkpoint. If the checksum differs, the Go driver has run
+    /// again, and another takeover is due.
     pub fn forget_unless_of(&self, checksum: &str) -> Result<(), Error> {
         let is_other = self.read().is_some_and(|adopted| adopted.checksum != checksum);
         if is_other { remove(&self.path()) } else { Ok(()) }
@@ -46,12 +48,13 @@ impl Takeover {
         write().map_err(at(&self.path()))
     }
 
-    /// The UIDs of the claims that were the Go driver's.
+    /// The UIDs of the claims that were taken over from the Go driver.
     pub fn adopted(&self) -> Vec<String> {
         self.read().unwrap_or_default().claims
     }
 
-    /// Removes the Go driver's files once its last claim has ended. If it came back, they would mislead it.
+    /// Removes the Go driver's files once its last claim is released. They would mislead the Go driver if it were
+    /// reinstalled.
     pub fn conclude(&self) -> Result<(), Error> {
         if self.read().is_none_or(|adopted| adopted.claims.iter().any(|uid| self.claims.has(uid))) {
             return Ok(());

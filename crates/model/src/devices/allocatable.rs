@@ -1,4 +1,4 @@
-//! One device, and its names. They are the Go driver's.
+//! One allocatable device: a whole GPU or a MIG partition. Device names match the Go driver's.
 
 use nvidia::{Gpu, MigProfile, Partition, Placement};
 
@@ -14,7 +14,7 @@ pub struct Allocatable<'a> {
 pub enum Kind<'a> {
     Whole,
     Existing(&'a Partition),
-    /// Made when a claim is prepared.
+    /// A partition that is created when a claim is prepared.
     OnDemand(&'a MigProfile, Placement),
 }
 
@@ -22,18 +22,18 @@ pub fn gpu_name(gpu: &Gpu) -> String {
     format!("gpu-{}", gpu.minor)
 }
 
-/// Whether a device's name is that of this GPU or of a part of it.
+/// Whether `device` is the name of this GPU or of one of its partitions.
 pub fn is_on(device: &str, gpu: &Gpu) -> bool {
     device.strip_prefix(&gpu_name(gpu)).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
 }
 
 impl Allocatable<'_> {
-    /// Such as `gpu-0`, or `gpu-0-mig-1g5gb-19-3` for profile 19 at slice 3.
+    /// The published name, such as `gpu-0`, or `gpu-0-mig-1g5gb-19-3` for profile 19 at slice 3.
     pub fn name(&self) -> String {
         gpu_name(self.gpu) + &self.suffix()
     }
 
-    /// What tells a partition from the others of its GPU. It is the same whenever it is made again.
+    /// The part of the name that follows the GPU's name. A partition keeps its suffix when it is recreated.
     pub fn suffix(&self) -> String {
         let Some((profile, placement)) = self.shape() else { return String::new() };
         let name = self.profile_name().unwrap_or_default().replace('.', "").to_lowercase();
@@ -42,7 +42,7 @@ impl Allocatable<'_> {
         format!("-mig-{}-{}-{}{compute}", slug.trim_matches('-'), profile.id, placement.start)
     }
 
-    /// Such as `3g.20gb`, or `1c.3g.20gb` for a third of one.
+    /// The MIG profile, such as `3g.20gb`, or `1c.3g.20gb` for a compute instance with a third of that GPU instance.
     pub fn profile_name(&self) -> Option<String> {
         match self.kind {
             Kind::Existing(part) if part.is_shared() => {
@@ -52,7 +52,7 @@ impl Allocatable<'_> {
         }
     }
 
-    /// A partition that is yet to be made has none.
+    /// The device's UUID. An on-demand partition has none, because it does not exist yet.
     pub fn uuid(&self) -> Option<&str> {
         match self.kind {
             Kind::Whole => Some(&self.gpu.uuid),
@@ -73,7 +73,7 @@ impl Allocatable<'_> {
         }
     }
 
-    /// Its compute instance's ID, if that has only a share of its GPU instance.
+    /// The ID of the partition's compute instance, if it uses only part of its GPU instance.
     pub fn shared_compute(&self) -> Option<u32> {
         match self.kind {
             Kind::Existing(partition) if partition.is_shared() => Some(partition.compute.id),

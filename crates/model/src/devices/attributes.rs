@@ -1,4 +1,4 @@
-//! One offer as a Kubernetes device. It has all of the Go driver's attributes and capacities.
+//! Converts an allocatable device to a ResourceSlice device, with all of the Go driver's attributes and capacities.
 
 use std::collections::BTreeMap;
 
@@ -9,22 +9,22 @@ use nvidia::{Fabric, Inventory, Resources};
 
 use super::{Allocatable, Kind};
 
-/// One longer value would get the whole slice refused.
+/// The API server rejects the whole ResourceSlice if any attribute value is longer than this.
 const MAX_ATTRIBUTE_BYTES: usize = 64;
 
-/// In the order of [`Resources::engines`].
+/// The capacity names of the engines, in the order of [`Resources::engines`].
 const ENGINES: [&str; 6] =
     ["multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines"];
 
-/// A partition has its GPU's attributes, but not those of NVLink, which it can't use.
-pub fn device(inventory: &Inventory, offer: &Allocatable<'_>) -> Device {
-    let gpu = offer.gpu;
-    let is_whole = matches!(offer.kind, Kind::Whole);
+/// Builds the published device. A partition inherits its GPU's attributes, except those of NVLink, which it can't use.
+pub fn device(inventory: &Inventory, allocatable: &Allocatable<'_>) -> Device {
+    let gpu = allocatable.gpu;
+    let is_whole = matches!(allocatable.kind, Kind::Whole);
     let attributes = [
         ("type", string(if is_whole { "gpu" } else { "mig" })),
-        ("uuid", offer.uuid().and_then(string)),
+        ("uuid", allocatable.uuid().and_then(string)),
         ("parentUUID", string(&gpu.uuid).filter(|_| !is_whole)),
-        ("profile", offer.profile_name().as_deref().and_then(string)),
+        ("profile", allocatable.profile_name().as_deref().and_then(string)),
         ("productName", gpu.product_name.as_deref().and_then(string)),
         ("brand", gpu.brand.and_then(string)),
         ("architecture", gpu.architecture.and_then(string)),
@@ -51,7 +51,7 @@ pub fn device(inventory: &Inventory, offer: &Allocatable<'_>) -> Device {
         ("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().and_then(string)),
         ("resource.kubernetes.io/numaNode", gpu.numa_node.map(integer)),
     ];
-    let capacity = match offer.kind {
+    let capacity = match allocatable.kind {
         Kind::Whole => {
             gpu.memory_bytes.map(|bytes| BTreeMap::from([capacity("memory", binary_quantity(bytes))]))
         }
@@ -65,7 +65,7 @@ pub fn device(inventory: &Inventory, offer: &Allocatable<'_>) -> Device {
         }
     };
     Device {
-        name: offer.name(),
+        name: allocatable.name(),
         attributes: Some(
             attributes.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect(),
         ),
@@ -97,7 +97,8 @@ fn integer(number: u32) -> DeviceAttribute {
     DeviceAttribute { int: Some(number.into()), ..Default::default() }
 }
 
-/// Strict SemVer: three numbers without leading zeros, so `535.104.05` is `535.104.5`.
+/// Converts a version to strict SemVer, which has three numbers without leading zeros: `535.104.05` becomes
+/// `535.104.5`.
 fn version(text: &str) -> Option<DeviceAttribute> {
     let numbers: Vec<u32> = text.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?;
     let part = |at: usize| numbers.get(at).copied().unwrap_or(0);

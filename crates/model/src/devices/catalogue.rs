@@ -1,4 +1,4 @@
-//! Which devices each GPU can be handed out as.
+//! Lists the devices that each GPU can be allocated as.
 
 use std::collections::BTreeSet;
 
@@ -7,30 +7,32 @@ use nvidia::{Gpu, Inventory, Placement};
 use super::allocatable::{Allocatable, Kind};
 use super::location::DeviceLocation;
 
-/// What the records add to a look at the hardware.
+/// What the claims' records add to a scan of the hardware.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Holdings {
-    /// A message for each holder whose record can't be read. All of its GPU is withheld.
+    /// A message for each claim whose record can't be read. The whole GPU of such a claim is withheld.
     pub unreadable: Vec<String>,
-    /// The instances that were made for claims, by GPU UUID. They go when their claims do.
+    /// The GPU instances that were created for claims, as GPU UUID and placement. They are destroyed with their claims.
     pub made: BTreeSet<(String, Placement)>,
-    /// GPUs that a claim holds under the name they had before a reboot. The scheduler takes them for free.
+    /// The UUIDs of GPUs that a claim holds under their name from before a reboot. The scheduler would consider them
+    /// free.
     pub renamed: BTreeSet<String>,
-    /// What the scheduler takes for free, but is still being restored or is in use under the Go driver's terms.
+    /// Hardware that must not be published although the scheduler considers it free, for example because it is still
+    /// being restored, or because a claim from the Go driver uses it.
     pub withheld: Vec<DeviceLocation>,
 }
 
-/// How one GPU is handed out.
+/// How one GPU is published.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
-    /// Whole, or as the partitions that it has.
+    /// The GPU is published whole, or as the partitions that it already has.
     AsItIs,
-    /// Also as any partition that it could have, if the card allows that.
+    /// The GPU is also published as every partition that could be created on it, if the card allows that.
     OnDemand,
     Withdrawn,
 }
 
-/// A look at the hardware, with what the records add.
+/// A scan of the hardware, together with what the claims' records add to it.
 #[derive(Clone, Copy)]
 pub struct Catalogue<'a> {
     pub inventory: &'a Inventory,
@@ -38,14 +40,14 @@ pub struct Catalogue<'a> {
 }
 
 impl<'a> Catalogue<'a> {
-    /// Every GPU's devices as they are, which don't overlap.
+    /// Every GPU's devices in its current layout, without on-demand partitions. These devices don't overlap.
     pub fn present(self) -> impl Iterator<Item = Allocatable<'a>> {
         self.inventory.gpus.iter().flat_map(move |gpu| self.allocatable(gpu, Use::AsItIs))
     }
 
-    /// One GPU's devices, in the order in which they should be used.
+    /// One GPU's devices, in the order in which the scheduler should allocate them.
     pub fn allocatable(self, gpu: &'a Gpu, usage: Use) -> Vec<Allocatable<'a>> {
-        let (others, on_demand) = (self.others_placements(gpu), usage == Use::OnDemand && can_cut(gpu));
+        let (others, on_demand) = (self.others_placements(gpu), usage == Use::OnDemand && can_partition(gpu));
         let is_whole = !gpu.mig.enabled || on_demand && gpu.mig.switchable && others.is_empty();
         let existing = gpu.partitions.iter().filter(|partition| others.contains(&partition.placement));
         let possible = gpu.mig.profiles.iter().filter(|_| on_demand).flat_map(|profile| {
@@ -59,14 +61,16 @@ impl<'a> Catalogue<'a> {
         kinds.filter(|_| usage != Use::Withdrawn).map(|kind| Allocatable { gpu, kind }).collect()
     }
 
-    /// The instances that someone else made. They are never destroyed on demand.
+    /// The placements of the GPU instances that were not created for a claim. On-demand partitioning never destroys
+    /// these.
     pub(super) fn others_placements(self, gpu: &Gpu) -> Vec<Placement> {
         let all = gpu.mig.instances.iter().map(|instance| instance.placement);
         all.filter(|placement| !self.holdings.made.contains(&(gpu.uuid.clone(), *placement))).collect()
     }
 }
 
-/// A mode that needs a reset is never switched, so such a card is cut only if it is in MIG mode already.
-fn can_cut(gpu: &Gpu) -> bool {
+/// Whether partitions can be created on demand. The plugin never makes a mode change that needs a GPU reset, so a card
+/// that needs one qualifies only if it is already in MIG mode.
+fn can_partition(gpu: &Gpu) -> bool {
     !gpu.mig.profiles.is_empty() && !gpu.mig.is_vgpu && (gpu.mig.enabled || gpu.mig.switchable)
 }

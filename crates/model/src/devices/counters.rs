@@ -9,11 +9,12 @@ use nvidia::{Gpu, Placement, Resources};
 use super::attributes::{capacities, count, device};
 use super::{Allocatable, Catalogue, Kind, Use, gpu_name};
 
-/// In the order of [`Resources::engines`].
+/// The counter names of the engines, in the order of [`Resources::engines`].
 const ENGINES: [&str; 6] =
     ["multiprocessors", "copy-engines", "decoders", "encoders", "jpeg-engines", "ofa-engines"];
 
-/// Others' instances consume nothing: what they take is left out of the set, and nothing is offered in their places.
+/// Builds one GPU's counter set and devices. Partitions that were not created for a claim consume no counters: their
+/// resources are left out of the set, and no overlapping device is published.
 pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocatable<'_>]) -> Partitionable {
     let (mig, set, others) =
         (&gpu.mig, format!("{}-counter-set", gpu_name(gpu)), catalogue.others_placements(gpu));
@@ -21,9 +22,9 @@ pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocat
     let mut taken = taken.filter_map(|instance| Some(mig.profile(instance.profile_id)?.resources));
     let free = taken.try_fold(mig.total(), Resources::without).unwrap_or_default();
 
-    let consuming = |offer: &Allocatable<'_>| {
-        let mut device = device(catalogue.inventory, offer);
-        let mut counters = match offer.kind {
+    let consuming = |candidate: &Allocatable<'_>| {
+        let mut device = device(catalogue.inventory, candidate);
+        let mut counters = match candidate.kind {
             Kind::Existing(_) => return device,
             Kind::OnDemand(profile, placement) => counters(profile.resources, placement),
             Kind::Whole => {
@@ -42,7 +43,7 @@ pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocat
         without_counters: catalogue
             .allocatable(gpu, Use::AsItIs)
             .iter()
-            .map(|offer| device(catalogue.inventory, offer))
+            .map(|candidate| device(catalogue.inventory, candidate))
             .collect(),
         counters: CounterSet { name: set, counters: counters(free, mig.whole()) },
     }

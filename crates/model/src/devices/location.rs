@@ -1,13 +1,13 @@
-//! A piece of hardware, whatever it is called.
+//! Identifies a GPU, or a range of its MIG slices, independently of device names.
 
 use nvidia::Placement;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceLocation {
-    /// Its GPU's UUID.
+    /// The GPU's UUID.
     pub gpu: String,
-    /// `None` is all of it.
+    /// `None` means the whole GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<Placement>,
 }

@@ -1,4 +1,4 @@
-//! What a node can hand out, and the pool that publishes it.
+//! The devices that a node can allocate, and the pool in which they are published.
 
 mod allocatable;
 mod attributes;

@@ -12,7 +12,7 @@ use super::catalogue::{Catalogue, Use};
 use super::counters;
 use super::location::DeviceLocation;
 
-/// The devices of these GPUs. `taints` gives those of a piece of hardware.
+/// Builds the pool of these GPUs' devices. `taints` returns the taints for a device's location.
 pub fn pool(
     catalogue: Catalogue<'_>,
     gpus: &[(&Gpu, Use)],
@@ -25,12 +25,12 @@ pub fn pool(
             allocatable
                 .iter()
                 .chain(&catalogue.allocatable(gpu, Use::AsItIs))
-                .map(|offer| (offer.name(), offer.location())),
+                .map(|candidate| (candidate.name(), candidate.location())),
         );
-        if allocatable.iter().any(|offer| matches!(offer.kind, Kind::OnDemand(..))) {
+        if allocatable.iter().any(|candidate| matches!(candidate.kind, Kind::OnDemand(..))) {
             pool.partitionable.push(counters::partitionable(catalogue, gpu, &allocatable));
         } else {
-            pool.devices.extend(allocatable.iter().map(|offer| device(catalogue.inventory, offer)));
+            pool.devices.extend(allocatable.iter().map(|candidate| device(catalogue.inventory, candidate)));
         }
     }
     pool.retain(|device| {

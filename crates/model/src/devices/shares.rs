@@ -11,15 +11,15 @@ use kubelet_plugin::binary_quantity;
 
 const MIB: u64 = 1 << 20;
 
-/// What the scheduler counts of a device that several claims may have.
+/// What the scheduler counts, as consumable capacity, on a device that several claims may share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shares {
     Disabled,
-    /// A request that names no amount takes all of it.
+    /// Memory is counted, and a request that names no amount takes all of it.
     Memory,
-    /// Only the memory that a request names.
+    /// Memory is counted, but a request that names no amount takes none.
     Unlimited,
-    /// That too, and this many shares, of which a request takes one unless it names more.
+    /// Like `Unlimited`, but the device also has this many shares. A request takes one share unless it asks for more.
     Count(NonZeroU16),
 }
 
@@ -49,7 +49,7 @@ impl FromStr for Shares {
     }
 }
 
-/// A device that does not tell its memory stays one claim's, unless its shares are counted.
+/// Lets several claims share the device. With `Shares::Memory`, a device whose memory size is unknown stays exclusive.
 pub fn make_shareable(device: &mut Device, shares: Shares) {
     let capacities = device.capacity.get_or_insert_default();
     let bytes =
@@ -70,7 +70,7 @@ pub fn make_shareable(device: &mut Device, shares: Shares) {
         capacities.insert("memory".into(), DeviceCapacity { value: all, request_policy });
     }
     if let Shares::Count(count) = shares {
-        // The API server wants room for one step above the minimum.
+        // The API server requires `min + step` to fit in the capacity, so a count of 1 gets no step.
         let (all, step) = (number(count.get()), (count.get() > 1).then(|| number(1)));
         let request_policy = Some(policy(number(1), number(1), Some(all.clone()), step));
         capacities.insert("shares".into(), DeviceCapacity { value: all, request_policy });
@@ -89,7 +89,7 @@ fn policy(
     CapacityRequestPolicy { default: Some(default), valid_range, valid_values: None }
 }
 
-/// As the API server spells it.
+/// Formats a count in the API server's canonical form, in which 2000 is `2k`.
 fn number(amount: u16) -> Quantity {
     Quantity(if amount > 0 && amount.is_multiple_of(1000) {
         format!("{}k", amount / 1000)

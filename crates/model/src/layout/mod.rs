@@ -1,4 +1,4 @@
-//! Declared MIG layouts: how the operator wants each GPU cut.
+//! Declared MIG layouts: how the operator wants each GPU partitioned.
 //!
 //! ```text
 //! 1g.10gb                               every GPU, as many as fit
@@ -16,12 +16,12 @@ pub use verdict::{Target, Verdict};
 pub const ANNOTATION: &str = "gpu.nvidia.com/mig-layout";
 
 const MAX_BYTES: usize = 8 << 10;
-/// More than any card has slices.
+/// The limit on partitions per GPU. No card has this many slices.
 const MAX_PARTITIONS: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
-    /// For a minor, a UUID or `*`.
+    /// Each entry's key is a GPU's minor number, its UUID or `*`.
     entries: Vec<(String, Declared)>,
 }
 
@@ -32,12 +32,12 @@ impl Layout {
         declared.map_or(Verdict::Undeclared, |(_, declared)| verdict::compare(declared, gpu))
     }
 
-    /// The entries that name no GPU of the node, which may be typing mistakes.
+    /// The keys that match no GPU on the node. They may be typos.
     pub fn strays<'a>(&'a self, gpus: &'a [Gpu]) -> impl Iterator<Item = &'a str> {
-        let is_stray = |key: &&str| {
+        let is_unmatched = |key: &&str| {
             *key != "*" && gpus.iter().all(|gpu| gpu.uuid != *key && gpu.minor.to_string() != *key)
         };
-        self.entries.iter().map(|(key, _)| key.as_str()).filter(is_stray)
+        self.entries.iter().map(|(key, _)| key.as_str()).filter(is_unmatched)
     }
 }
 
@@ -90,7 +90,7 @@ fn parse_declared(list: &str) -> Result<Declared, String> {
     Ok(Declared::Listed(names))
 }
 
-/// Only the form is checked. Which profiles there are is for each card to say.
+/// Checks only the syntax of a profile name, because the valid profiles differ from card to card.
 fn profile_name(text: &str) -> Result<String, String> {
     let name = text.trim().to_lowercase();
     let is_name = name.starts_with(|c: char| c.is_ascii_digit())

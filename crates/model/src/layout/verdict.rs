@@ -1,4 +1,4 @@
-//! How a GPU compares with what is declared for it.
+//! Compares a GPU with its declared MIG layout.
 
 use std::collections::BTreeMap;
 
@@ -6,13 +6,13 @@ use nvidia::{Gpu, GpuInstance, Mig, MigError, MigProfile, Placement};
 
 use crate::devices::{Allocatable, Kind, gpu_name};
 
-/// What is declared for one GPU.
+/// The layout that is declared for one GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Declared {
     Whole,
-    /// As many of this profile as fit.
+    /// As many partitions of this profile as fit.
     Filled(String),
-    /// One of each, so a name may repeat.
+    /// One partition for each listed profile, so a name may repeat.
     Listed(Vec<String>),
 }
 
@@ -20,16 +20,16 @@ pub(super) enum Declared {
 pub enum Verdict {
     Undeclared,
     Matches,
-    /// Nothing that the plugin may do would help.
+    /// The plugin can't give the GPU its declared layout. The string says why.
     Impossible(String),
     Differs(String, Target),
 }
 
-/// What to make of a GPU.
+/// The layout that a GPU should be changed to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
     Whole,
-    /// Empty for a card that has to be in MIG mode before it tells its profiles.
+    /// The list is empty for a card that reports its profiles only once it is in MIG mode.
     Partitions(Vec<(MigProfile, Placement)>),
 }
 
@@ -44,7 +44,7 @@ impl Target {
         }
     }
 
-    /// The same partitions, moved if need be so that these devices are among them.
+    /// Rearranges the same partitions, where possible, so that the named `devices` are among them.
     pub fn around(&self, gpu: &Gpu, devices: &[&str]) -> Self {
         let Self::Partitions(all) = self else { return self.clone() };
         let (mut profiles, mut pinned) =
@@ -67,7 +67,7 @@ impl Target {
         Self::Partitions(arranged.into_iter().map(|(profile, at)| (profile.clone(), at)).collect())
     }
 
-    /// Whether an instance can stay as it is.
+    /// Whether an existing GPU instance is part of the target, and so can stay.
     pub fn keeps(&self, mig: &Mig, instance: &GpuInstance) -> bool {
         let is_it = |(profile, at): &(MigProfile, Placement)| {
             (profile.id, *at) == (instance.profile_id, instance.placement)
@@ -155,7 +155,7 @@ fn describe(mig: &Mig, instance: &GpuInstance) -> String {
     }
 }
 
-/// Such as `2 x 1g.5gb, 1 x 3g.20gb`.
+/// Counts the names, as in `2 x 1g.5gb, 1 x 3g.20gb`.
 fn tally(names: impl Iterator<Item = String>) -> String {
     let mut counts = BTreeMap::<_, usize>::new();
     names.for_each(|name| *counts.entry(name).or_default() += 1);

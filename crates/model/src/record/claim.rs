@@ -1,4 +1,4 @@
-//! What is kept on disk about one claim: all that unprepare needs.
+//! The record that is stored for each claim. It has everything that unprepare needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,20 +19,21 @@ pub struct Record {
     pub name: String,
     /// The boot in which the claim was last prepared.
     pub boot_id: String,
-    /// The load of the driver that was set up for it, if it needs any set-up.
+    /// Identifies the load of the kernel module that was set up for the claim. Empty if the claim needs no set-up.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub driver_load: String,
     pub devices: Vec<HeldDevice>,
-    /// Those that it was reserved for when it was last prepared.
+    /// The pods that the claim was reserved for when it was last prepared.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<Pod>,
-    /// The real record was lost, and only its GPUs are known.
+    /// Whether the real record was lost, so that only the claim's GPUs are known.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub salvaged: bool,
-    /// The Go driver set it up in a way that this one can't. Its spec stays as it is, and its GPUs unschedulable.
+    /// Whether the Go driver set the claim up in a way that this driver can't reproduce. The claim's CDI spec is then
+    /// left unchanged, and its GPUs are unschedulable.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withheld: bool,
-    /// A later release's fields, which survive a rollback.
+    /// Fields that a later release wrote. They are kept so that they survive a rollback.
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
@@ -52,7 +53,7 @@ impl Record {
         Self { salvaged: true, ..Self::new(uid, "", gpus) }
     }
 
-    /// How messages name it.
+    /// The claim's name for use in messages.
     pub fn title(&self) -> String {
         match self.name.as_str() {
             "" => format!("with UID {}", self.uid),
@@ -60,7 +61,7 @@ impl Record {
         }
     }
 
-    /// Whether it is the record of this allocation.
+    /// Whether the record has exactly this driver's devices in `allocation`.
     pub fn is_for(&self, driver: DriverName, allocation: &DeviceAllocationResult, node_name: &str) -> bool {
         let results = driver.results_in(allocation);
         let held = self.devices.iter().map(|device| (&device.request, device.pool(node_name), &device.name));
@@ -71,13 +72,13 @@ impl Record {
         self.withheld || self.devices.iter().any(|device| !device.adopted_ids.is_empty())
     }
 
-    /// Whether a spec can be written from it.
+    /// Whether the record has everything that is needed to write the claim's CDI spec.
     pub fn is_complete(&self) -> bool {
         let is_made = |(_, on_demand): (_, &OnDemand)| matches!(on_demand.stage, Stage::Made { .. });
         !self.salvaged && !self.withheld && self.owned().filter_map(HeldDevice::on_demand).all(is_made)
     }
 
-    /// Whether it needs anything that the driver forgets when it is unloaded.
+    /// Whether the claim needs set-up that is lost when the NVIDIA driver is unloaded.
     pub fn needs_set_up(&self) -> bool {
         let needs_it = |device: &HeldDevice| match &device.kind {
             DeviceKind::Gpu => device.has_sharing(),
@@ -91,7 +92,7 @@ impl Record {
         self.devices.iter().filter_map(|device| device.kind.channel())
     }
 
-    /// Its devices under MPS, by their daemons' IDs.
+    /// The claim's devices that use MPS, grouped by daemon ID.
     pub fn daemons(&self) -> BTreeMap<&str, Vec<(&HeldDevice, &HeldMps)>> {
         let mut daemons = BTreeMap::<_, Vec<_>>::new();
         for (device, mps) in self.devices.iter().filter_map(|device| Some((device, device.mps.as_ref()?))) {
@@ -100,7 +101,8 @@ impl Record {
         daemons
     }
 
-    /// Moves the record into a boot. No partition outlives one, so what is at its placements then is not ours.
+    /// Updates the record for a boot. Partitions don't survive a reboot, so after one the claim owns no GPU instance,
+    /// even if there is one at its placement.
     pub fn enter_boot(&mut self, boot_id: &str) {
         if self.boot_id != boot_id {
             self.devices.iter_mut().for_each(|device| device.set_stage(Stage::Absent));
@@ -108,14 +110,14 @@ impl Record {
         }
     }
 
-    /// The positions of the devices that are made for it.
+    /// The indexes in `devices` of the partitions that are created for this claim.
     pub fn on_demand(&self) -> Vec<usize> {
         (0..self.devices.len())
             .filter(|at| !self.devices[*at].admin_access && self.devices[*at].on_demand().is_some())
             .collect()
     }
 
-    /// Whether an instance may exist that only this record knows to destroy.
+    /// Whether a GPU instance may exist that would never be destroyed without this record.
     pub fn has_something_to_undo(&self) -> bool {
         self.devices
             .iter()
@@ -123,12 +125,12 @@ impl Record {
             .any(|(_, on_demand)| on_demand.stage != Stage::Absent)
     }
 
-    /// The UUIDs of the GPUs that it owns any part of, in the order in which they are locked.
+    /// The UUIDs of the GPUs that the claim owns any part of, in locking order.
     pub fn owned_gpus(&self) -> BTreeSet<&str> {
         self.owned().map(|device| device.uuid.as_str()).collect()
     }
 
-    /// The devices that no other claim may have.
+    /// The devices that the claim holds, which excludes those with admin access.
     pub fn owned(&self) -> impl Iterator<Item = &HeldDevice> + Clone {
         self.devices.iter().filter(|device| !device.admin_access)
     }

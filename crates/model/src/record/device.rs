@@ -11,19 +11,19 @@ use serde_json::{Map, Value};
 use super::kind::{DeviceKind, HeldPartition, OnDemand, Stage};
 use crate::devices::{Allocatable, DeviceLocation};
 
-/// One allocation result.
+/// One device of a claim, which corresponds to one allocation result.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HeldDevice {
-    /// As allocated, with any subrequest.
+    /// The request's name as in the allocation, including any subrequest.
     pub request: String,
-    /// As published, such as `gpu-0`.
+    /// The device's published name, such as `gpu-0`.
     pub name: String,
-    /// The GPU that the name stood for. For an IMEX channel, the name again.
+    /// The UUID of the GPU, or of a partition's parent GPU. For an IMEX channel, this repeats `name`.
     pub uuid: String,
     #[serde(flatten)]
     pub kind: DeviceKind,
-    /// Admin access sees a device without holding it.
+    /// With admin access, the claim can use the device but does not hold it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub admin_access: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -32,26 +32,27 @@ pub struct HeldDevice {
     pub time_slice: Option<TimeSlice>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mps: Option<HeldMps>,
-    /// The faults in spite of which its containers may start.
+    /// The request's tolerations. Containers may start despite the faults that these tolerate.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<DeviceToleration>,
-    /// The IDs that the Go driver gave the kubelet, which keeps them.
+    /// The CDI IDs that the Go driver returned for the device. The kubelet keeps using them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adopted_ids: Vec<String>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
 
-/// A device's part in an MPS control daemon.
+/// How a device uses an MPS control daemon.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HeldMps {
-    /// It follows from the daemon's devices, so claims that share one find the same daemon.
+    /// The daemon's ID. It is derived from the daemon's devices, so claims that share a device get the same daemon.
     pub daemon: String,
     pub pipe: PathBuf,
     pub shm: PathBuf,
     pub multi_user: bool,
-    /// Other claims may use the daemon too. The limits are then this claim's variables, and not its defaults.
+    /// Whether other claims may use the daemon too. If so, the limits are set as environment variables of this claim's
+    /// containers, and not as the daemon's defaults.
     pub is_share: bool,
     pub thread_percentage: Option<u8>,
     pub memory_limit_mib: Option<NonZeroU64>,
@@ -67,7 +68,7 @@ impl HeldDevice {
         }
     }
 
-    /// Its name after its GPU's, such as `-mig-1g5gb-19-0`.
+    /// The part of the name that follows the GPU's name, such as `-mig-1g5gb-19-0`.
     pub fn suffix(&self) -> &str {
         self.name.find("-mig-").map_or("", |at| &self.name[at..])
     }
@@ -82,11 +83,11 @@ impl HeldDevice {
         }
     }
 
-    /// Whether it is this whole GPU or existing partition, given that they are on the same GPU.
-    pub fn is(&self, offer: &Allocatable<'_>) -> bool {
+    /// Whether this device is the given whole GPU or existing partition. Both must be on the same GPU.
+    pub fn is(&self, allocatable: &Allocatable<'_>) -> bool {
         let own_uuid = self.kind.partition().and_then(|partition| partition.uuid.as_deref());
         let is_adopted_as = |uuid| !self.adopted_ids.is_empty() && own_uuid == Some(uuid);
-        offer.uuid().is_some_and(|uuid| offer.suffix() == self.suffix() || is_adopted_as(uuid))
+        allocatable.uuid().is_some_and(|uuid| allocatable.suffix() == self.suffix() || is_adopted_as(uuid))
     }
 
     pub fn location(&self) -> DeviceLocation {
@@ -96,7 +97,7 @@ impl HeldDevice {
         }
     }
 
-    /// What CUDA calls it. A channel has no such name, nor has a partition that is yet to be made.
+    /// The UUID by which CUDA knows the device. `None` for an IMEX channel, or a partition that is not created yet.
     pub fn own_uuid(&self) -> Option<&str> {
         match (&self.kind, self.on_demand()) {
             (_, Some((_, OnDemand { stage: Stage::Made { uuid, .. }, .. }))) => Some(uuid),
@@ -106,7 +107,7 @@ impl HeldDevice {
         }
     }
 
-    /// The nodes of a partition that was made for it.
+    /// The device nodes of an on-demand partition, once it has been created.
     pub fn made_nodes(&self) -> &[cdi::DeviceNode] {
         match self.on_demand() {
             Some((_, OnDemand { stage: Stage::Made { nodes, .. }, .. })) => nodes,
@@ -120,7 +121,8 @@ impl HeldDevice {
             && other.share_id.is_some()
     }
 
-    /// Whether two claims can't have these two. The scheduler counts shares, but knows nothing of their configs.
+    /// Whether two claims can't hold these two devices at once. Shares of one device conflict if their sharing configs
+    /// differ, which the scheduler does not check.
     pub fn excludes(&self, other: &Self) -> bool {
         let daemon =
             |device: &Self| device.mps.as_ref().map(|mps| (mps.daemon.clone(), mps.multi_user, mps.is_share));
@@ -133,7 +135,7 @@ impl HeldDevice {
         self.time_slice.is_some() || self.mps.is_some()
     }
 
-    /// Whether the two are, in any part, the same hardware.
+    /// Whether the two devices have any hardware in common.
     fn overlaps(&self, other: &Self) -> bool {
         let are_apart = |ours: &HeldPartition, theirs: &HeldPartition| {
             let siblings = ours.shared_compute.zip(theirs.shared_compute).is_some_and(|(a, b)| a != b);

@@ -1,4 +1,5 @@
-//! The kinds of device that a claim can hold. The compiler lists the places that a new variant needs.
+//! The kinds of device that a claim can hold. Matches are exhaustive, so the compiler finds what a new kind must
+//! handle.
 
 use nvidia::Placement;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ pub enum DeviceKind {
 }
 
 impl DeviceKind {
-    /// The type that a claim's configs go by.
+    /// The device type that decides which of a claim's configs apply.
     pub fn device_type(&self) -> api::DeviceType {
         match self {
             Self::Gpu => api::DeviceType::Gpu,
@@ -24,7 +25,7 @@ impl DeviceKind {
         }
     }
 
-    /// Its `device_type` in the metrics.
+    /// The value of the `device_type` label in metrics.
     pub fn label(&self) -> &'static str {
         match self {
             Self::Gpu => "gpu",
@@ -33,7 +34,7 @@ impl DeviceKind {
         }
     }
 
-    /// Whether it is a GPU or a part of one, and so has health and an entry in the base spec.
+    /// Whether the device is a GPU or a partition. Only those have a health state and an entry in the base CDI spec.
     pub fn is_on_a_gpu(&self) -> bool {
         match self {
             Self::Gpu | Self::Mig(_) => true,
@@ -50,7 +51,7 @@ impl DeviceKind {
     }
 }
 
-/// On disk, each kind but a whole GPU is an optional field of the device.
+/// The stored form of [`DeviceKind`]: an optional field for each kind. A whole GPU has neither field.
 #[derive(Default, Serialize, Deserialize)]
 struct StoredKind {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -79,10 +80,10 @@ impl From<DeviceKind> for StoredKind {
 #[serde(rename_all = "camelCase")]
 pub struct HeldPartition {
     pub placement: Placement,
-    /// Of one that existed already.
+    /// The partition's UUID, if it existed before the claim.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
-    /// Its compute instance, if others share its GPU instance.
+    /// The compute instance's ID, if it uses only part of its GPU instance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared_compute: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -95,16 +96,16 @@ pub struct HeldPartition {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HeldChannel {
-    /// Its clique's pool. All other devices are of the node's.
+    /// The pool of the channel's clique. All other devices are in the node's own pool.
     pub pool: String,
     pub number: u32,
-    /// As of the last prepare.
+    /// The channel's device nodes, as of the last prepare.
     pub nodes: Vec<cdi::DeviceNode>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
 
-/// A partition that is made for the claim, and destroyed after it.
+/// A partition that is created for the claim, and destroyed when the claim is released.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct OnDemand {
@@ -115,11 +116,11 @@ pub struct OnDemand {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Stage {
-    /// Nothing at the placement is ours.
+    /// The claim owns nothing at the placement.
     Absent,
-    /// The placement was free, so an empty instance of the profile that is there now is ours.
+    /// Creation has begun on a free placement, so an empty GPU instance of the profile there belongs to the claim.
     Creating,
-    /// The instance is ours, and may have its compute instance.
+    /// The GPU instance belongs to the claim. Its compute instance may not exist yet.
     Filling,
     Made {
         instance_id: u32,

@@ -1,4 +1,4 @@
-//! `kubelet_internal_checkpoint`: the kubelet's notes on device plugins.
+//! Reads `kubelet_internal_checkpoint`, in which the kubelet records device plugins' devices and allocations.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,11 +7,11 @@ use std::path::Path;
 use driver_volume::Root;
 use serde::Deserialize;
 
-/// A thousand replicas of each of 32 GPUs take under 2 MiB.
+/// The size limit of the checkpoint. A thousand replicas of each of 32 GPUs take under 2 MiB.
 const MAX_BYTES: u64 = 16 << 20;
 const VENDOR: &str = "nvidia.com/";
 
-/// Go writes an empty list or map as `null`.
+/// The fields are optional because Go writes an empty list or map as `null`.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Checkpoint {
@@ -41,7 +41,7 @@ impl Checkpoint {
         Ok(serde_json::from_slice::<Envelope>(&bytes)?.data)
     }
 
-    /// The IDs of `nvidia.com/<name>`.
+    /// The device IDs that are registered for the resource `nvidia.com/<name>`.
     pub fn registered(&self, name: &str) -> Vec<&str> {
         self.ids(|resource, _| resource.strip_prefix(VENDOR) == Some(name))
     }
@@ -50,13 +50,14 @@ impl Checkpoint {
         self.ids(is_gpu)
     }
 
-    /// The kubelet keeps a resource for five minutes after its plugin has gone, perhaps without its devices.
+    /// Whether the kubelet knows any GPU resource. It keeps a resource for five minutes after the plugin has gone,
+    /// possibly without its devices.
     pub fn knows_gpus(&self) -> bool {
         let mut resources = self.registered_devices.iter().flat_map(BTreeMap::keys);
         resources.any(|resource| is_gpu_resource(resource)) || !self.registered_gpus().is_empty()
     }
 
-    /// The IDs of each pod's GPUs, by its UID.
+    /// The IDs of each pod's GPUs, by pod UID.
     pub fn held(&self) -> BTreeMap<&str, Vec<&str>> {
         let mut held = BTreeMap::<_, Vec<_>>::new();
         for Allocation { pod, resource, by_numa_node } in self.pod_device_entries.iter().flatten() {
@@ -76,13 +77,14 @@ impl Checkpoint {
     }
 }
 
-/// NVIDIA's network cards are in the same domain, and a GPU resource can be given any name.
+/// Whether a device is a GPU. NVIDIA's network cards are also under `nvidia.com/`, and a GPU resource can be given any
+/// name, so the ID is checked too.
 fn is_gpu(resource: &str, id: &str) -> bool {
     is_gpu_resource(resource)
         || resource.starts_with(VENDOR) && ["GPU-", "MIG-"].iter().any(|kind| id.starts_with(kind))
 }
 
-/// Whether it has one of the device plugin's usual names.
+/// Whether the resource has one of the names that NVIDIA's device plugin usually uses.
 pub fn is_gpu_resource(resource: &str) -> bool {
     resource
         .strip_prefix(VENDOR)

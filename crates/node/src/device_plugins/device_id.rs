@@ -1,4 +1,4 @@
-//! What device plugins call a GPU, or a part or a share of one.
+//! Parses the IDs that device plugins give to a GPU, a partition or a replica.
 
 use nvidia::{Gpu, PciAddress};
 
@@ -6,18 +6,19 @@ const UUID_LENGTH: usize = "GPU-".len() + 36;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeviceId {
-    /// A GPU's or a partition's.
+    /// The UUID of a GPU or of a partition.
     Uuid(String),
     Minor(u32),
     Address(PciAddress),
-    /// It could be any GPU.
+    /// An unrecognised ID, which could mean any GPU.
     Unknown,
 }
 
 impl DeviceId {
-    /// An index counts all GPUs in bus order, as `by_index` does. [`Gpu::index`] skips the excluded ones.
+    /// Parses an ID. A numeric ID indexes `by_index`, which lists all GPUs in bus order. [`Gpu::index`] can't be used
+    /// for that, because it skips excluded GPUs.
     pub fn parse(id: &str, by_index: &[PciAddress]) -> Self {
-        // What follows is a replica (`::3`), an index's partition (`:1`), or GKE's `/gi1` or `/vgpu0`.
+        // Drop any suffix: a replica (`::3`), a partition index (`:1`), or GKE's `/gi1` or `/vgpu0`.
         let name = id.split([':', '/']).next().unwrap_or_default();
         // Before driver 470 a partition was `MIG-<GPU UUID>/<instance>/<compute instance>`.
         let name = name.strip_prefix("MIG-").filter(|rest| rest.starts_with("GPU-")).unwrap_or(name);

@@ -1,5 +1,5 @@
-//! Finds device plugins, also one that is starting or restarting. Its GPUs are kept in `device-plugin.json`,
-//! which outlasts a reboot.
+//! Finds device plugins, including one that is starting or restarting. A device plugin's GPUs are remembered in
+//! `device-plugin.json`, which survives a reboot.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -16,22 +16,24 @@ use super::found::{Conflict, DevicePlugins, parse_all};
 use crate::host::Host;
 use crate::host::pod_logs::{LoggedPod, POD_LOGS, pods_in};
 
-/// A kubelet with another root directory keeps its device plugins here all the same.
+/// The kubelet keeps the device plugins' sockets here even if it has a different root directory.
 const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
-/// Where NVIDIA's manifests put it. A tenant could give any name to a pod elsewhere.
+/// The namespaces in which NVIDIA's manifests put the device plugin. In other namespaces, a tenant could give any pod
+/// its name.
 const USUAL_NAMESPACES: [&str; 4] =
     ["kube-system", "gpu-operator", "nvidia-gpu-operator", "nvidia-device-plugin"];
-/// Pods that are named after it.
+/// These words identify pods that are named after the device plugin but are something else.
 const COMPANIONS: [&str; 4] = ["validator", "feature-discovery", "mps-control", "sandbox"];
 
-/// A prepare that waits asks 20 times a second, and a search may read a file of every process.
+/// How long a search result is cached. A waiting prepare asks 20 times a second, and a search may read a file of every
+/// process.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
 pub struct DevicePluginFinder {
     node: Host,
     memory: StoredFile<DevicePluginGpus>,
     overrides: watch::Receiver<Option<NodeOverrides>>,
-    /// Since when neither its socket nor its pod has been seen, while the driver worked.
+    /// Since when the device plugin's socket and pod have both been missing while the NVIDIA driver was working.
     away_since: Mutex<Option<Instant>>,
     latest: Mutex<Option<(Instant, Stamp, DevicePlugins)>>,
 }
@@ -42,7 +44,8 @@ impl DevicePluginFinder {
         Self { node: node.clone(), memory, overrides, away_since: Mutex::default(), latest: Mutex::default() }
     }
 
-    /// Goes stale when a device plugin starts: that makes a pod's directory, a socket, and then a checkpoint.
+    /// Returns a stamp that goes stale when a device plugin starts, which creates a pod log directory, a socket and
+    /// then a checkpoint.
     pub fn stamp(&self) -> Stamp {
         let mut stamp = Stamp::default();
         [SOCKETS, POD_LOGS].iter().for_each(|path| stamp.add(self.node.resolve_on_host(path.as_ref())));
@@ -57,7 +60,7 @@ impl DevicePluginFinder {
         }
     }
 
-    /// What the last search found. It does no I/O.
+    /// Returns the result of the last search, without any I/O.
     pub fn latest(&self) -> Option<DevicePlugins> {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(.., found)| found.clone())
     }
@@ -78,13 +81,13 @@ impl DevicePluginFinder {
         found
     }
 
-    /// The GPUs that no live socket offers, and why they count all the same.
+    /// The GPUs that are left to a device plugin although no live socket advertises them, and the reason.
     fn expected(&self, found: &DevicePlugins) -> Option<(Conflict, BTreeSet<DeviceId>)> {
         let known = self.known_ids(found);
         let mut ids = parse_all(&Vec::from_iter(known.iter().flatten()), &self.node.kernel());
-        if !found.offered.is_empty() {
-            // It has a socket for each resource, and those come and go one by one.
-            ids.retain(|id| found.offered.values().all(|offered| !offered.contains(id)));
+        if !found.advertised.is_empty() {
+            // A device plugin has a socket for each resource, and the sockets come and go one by one.
+            ids.retain(|id| found.advertised.values().all(|advertised| !advertised.contains(id)));
             let is_missing = known.is_some_and(|known| !known.is_empty()) && !ids.is_empty();
             return is_missing.then_some((Conflict::Away, ids));
         }
@@ -93,26 +96,27 @@ impl DevicePluginFinder {
             _ if known.is_none() => return None,
             (Err(cause), _) => Conflict::Unknown(format!("{POD_LOGS} can't be listed: {cause}")),
             (_, Some(cause)) => Conflict::Unknown(format!("the kubelet's checkpoint can't be read: {cause}")),
-            _ if self.is_barred() => return None,
+            _ if self.is_disabled_by_label() => return None,
             _ => Conflict::Away,
         };
         Some((reason, ids))
     }
 
-    /// `None` if no device plugin has been seen.
+    /// The GPU IDs in the kubelet's checkpoint and in `device-plugin.json`. `None` if no device plugin has been seen.
     fn known_ids(&self, found: &DevicePlugins) -> Option<BTreeSet<String>> {
         let lists = [found.registered.clone().map(BTreeSet::from_iter), self.remembered()];
         lists.iter().any(Option::is_some).then(|| lists.into_iter().flatten().flatten().collect())
     }
 
-    /// A search for the owner, which keeps the file. A plugin without a socket and a pod is gone for good once a
-    /// label bars it, or when it has been away for `grace` and the kubelet has forgotten it.
+    /// Searches, and updates `device-plugin.json`. Only the plugin instance that owns the node calls this. A device
+    /// plugin without a socket or a pod is gone for good once a label disables it, or once it has been missing for
+    /// `grace` and the kubelet has forgotten it.
     pub fn follow(&self, grace: Duration) -> DevicePlugins {
         let found = self.search();
         let mut away_since = self.away_since.lock().unwrap_or_else(PoisonError::into_inner);
         let is_away = found.expected() == Some(&Conflict::Away);
         *away_since = is_away.then(|| away_since.unwrap_or_else(Instant::now));
-        let live = (!found.offered.is_empty()).then(BTreeSet::new);
+        let live = (!found.advertised.is_empty()).then(BTreeSet::new);
         let kept = if live.is_none() && found.expected.is_none() {
             None
         } else if away_since.is_some_and(|since| since.elapsed() >= grace) {
@@ -129,16 +133,16 @@ impl DevicePluginFinder {
         self.search()
     }
 
-    /// A device plugin waits for the driver too, so the time without one does not count.
+    /// Restarts the grace period. A device plugin also waits for the NVIDIA driver, so time without one does not count.
     pub fn note_no_driver(&self) {
         *self.away_since.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 
-    fn is_barred(&self) -> bool {
+    fn is_disabled_by_label(&self) -> bool {
         self.overrides.borrow().as_ref().is_some_and(|overrides| overrides.bars_device_plugin)
     }
 
-    /// A file that can't be read names no ID, and so any GPU.
+    /// The IDs in `device-plugin.json`. An unreadable file gives an empty set, which means any GPU.
     fn remembered(&self) -> Option<BTreeSet<String>> {
         self.memory.read().unwrap_or(Some(DevicePluginGpus::default())).map(|gpus| gpus.ids)
     }

@@ -11,22 +11,22 @@ use super::device_id::DeviceId;
 use super::sockets::live_sockets;
 use crate::host::{pod_of, processes};
 
-/// What device plugins have of the node's GPUs at one moment.
+/// The node's GPUs that device plugins control at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DevicePlugins {
-    /// By the name of the live socket.
-    pub(super) offered: BTreeMap<String, BTreeSet<DeviceId>>,
-    /// By the UID of the running pod.
+    /// The advertised devices, by the name of the live socket.
+    pub(super) advertised: BTreeMap<String, BTreeSet<DeviceId>>,
+    /// The allocated devices, by the UID of the running pod.
     pub(super) held: BTreeMap<String, BTreeSet<DeviceId>>,
-    /// The GPUs of one that is not live, and why they count all the same.
+    /// The GPUs of a device plugin that is not live, and why they are still left to it.
     pub(super) expected: Option<(Conflict, BTreeSet<DeviceId>)>,
-    /// The IDs that the kubelet has from it, which may be none. `None` if it knows no GPU resource.
+    /// The GPU IDs that are registered with the kubelet, possibly none. `None` if the kubelet knows no GPU resource.
     pub(super) registered: Option<Vec<String>>,
-    /// Why the checkpoint can't be read. A live plugin then has all GPUs, and no pod is known.
+    /// Why the checkpoint can't be read. A live plugin is then assumed to have all GPUs, and no pods are known.
     pub checkpoint_error: Option<String>,
 }
 
-/// Why a GPU is not this driver's to hand out.
+/// Why this driver must leave a GPU to a device plugin.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Conflict {
     #[error("the device plugin at {socket} hands it out")]
@@ -42,8 +42,9 @@ pub enum Conflict {
 }
 
 impl DevicePlugins {
-    /// Both paths are as this process sees them. It never waits for a plugin or touches a GPU, and reads
-    /// `host_proc` only if the checkpoint lists a pod with a GPU. Fails if the sockets can't be listed.
+    /// Reads the sockets and the checkpoint in `directory`. Both paths are as this process sees them. This never waits
+    /// for a plugin or touches a GPU, and reads `host_proc` only if the checkpoint lists a pod with a GPU. Fails if the
+    /// sockets can't be listed.
     pub(super) fn find(directory: &Path, host_proc: &Path, kernel: &Kernel) -> io::Result<Self> {
         let sockets = live_sockets(directory)?;
         let (checkpoint, checkpoint_error) = match Checkpoint::read(directory) {
@@ -52,11 +53,11 @@ impl DevicePlugins {
                 (Checkpoint::default(), (error.kind() != ErrorKind::NotFound).then(|| error.to_string()))
             }
         };
-        let offered = offers(&sockets, &checkpoint).into_iter();
+        let advertised = advertised_ids(&sockets, &checkpoint).into_iter();
         let held = still_running(checkpoint.held(), host_proc).into_iter();
         let registered = checkpoint.registered_gpus().into_iter().map(String::from);
         Ok(Self {
-            offered: offered.map(|(socket, ids)| (socket.into(), parse_all(&ids, kernel))).collect(),
+            advertised: advertised.map(|(socket, ids)| (socket.into(), parse_all(&ids, kernel))).collect(),
             held: held.map(|(pod, ids)| (pod.into(), parse_all(&ids, kernel))).collect(),
             expected: None,
             registered: checkpoint.knows_gpus().then(|| registered.collect()),
@@ -66,56 +67,56 @@ impl DevicePlugins {
 
     /// The sockets of the plugins that hand out NVIDIA GPUs now.
     pub fn live(&self) -> impl Iterator<Item = &str> {
-        self.offered.keys().map(String::as_str)
+        self.advertised.keys().map(String::as_str)
     }
 
-    /// The UIDs of the running pods that have a GPU from a plugin, which may have gone.
+    /// The UIDs of the running pods that got a GPU from a device plugin, even if that plugin has since gone.
     pub fn pods(&self) -> impl Iterator<Item = &str> {
         self.held.keys().map(String::as_str)
     }
 
-    /// Why a plugin that is not live still counts.
+    /// Why GPUs are still left to a device plugin that is not live.
     pub fn expected(&self) -> Option<&Conflict> {
         self.expected.as_ref().map(|(reason, _)| reason)
     }
 
-    /// Whether none runs or is expected, and the kubelet has forgotten its resources.
+    /// Whether no device plugin is running or expected, and the kubelet has forgotten their GPU resources.
     pub fn are_gone(&self) -> bool {
-        self.offered.is_empty()
+        self.advertised.is_empty()
             && self.expected.is_none()
             && self.registered.is_none()
             && self.checkpoint_error.is_none()
     }
 
-    /// `None` if no part of this GPU is a device plugin's.
+    /// Why this GPU must be left to a device plugin. `None` if no device plugin has any part of it.
     pub fn conflict(&self, gpu: &Gpu) -> Option<Conflict> {
         let has_it = |ids: &BTreeSet<DeviceId>| ids.iter().any(|id| id.may_be_on(gpu));
         let user = |users: &BTreeMap<String, BTreeSet<DeviceId>>| {
             users.iter().find(|(_, ids)| has_it(ids)).map(|(name, _)| name.clone())
         };
-        let offered = user(&self.offered).map(|socket| Conflict::Offered { socket });
+        let advertised = user(&self.advertised).map(|socket| Conflict::Offered { socket });
         let expected =
             self.expected.as_ref().filter(|(_, ids)| has_it(ids)).map(|(reason, _)| reason.clone());
-        offered.or_else(|| user(&self.held).map(|pod| Conflict::Held { pod })).or(expected)
+        advertised.or_else(|| user(&self.held).map(|pod| Conflict::Held { pod })).or(expected)
     }
 }
 
-/// Without any ID, it may be any GPU.
+/// Parses device IDs. An empty list gives [`DeviceId::Unknown`], which matches any GPU.
 pub(super) fn parse_all(ids: &[impl AsRef<str>], kernel: &Kernel) -> BTreeSet<DeviceId> {
     let by_index = kernel.bound_addresses();
     let known = ids.iter().map(|id| DeviceId::parse(id.as_ref(), &by_index));
     known.chain(ids.is_empty().then_some(DeviceId::Unknown)).collect()
 }
 
-/// Each NVIDIA plugin's socket, and the IDs that the kubelet has from it.
-fn offers<'a>(sockets: &'a [String], checkpoint: &'a Checkpoint) -> Vec<(&'a str, Vec<&'a str>)> {
+/// Each NVIDIA device plugin's socket, and the IDs that the plugin has registered with the kubelet.
+fn advertised_ids<'a>(sockets: &'a [String], checkpoint: &'a Checkpoint) -> Vec<(&'a str, Vec<&'a str>)> {
     let sockets = sockets.iter().map(String::as_str);
     let named = sockets.clone().filter(|socket| socket.starts_with("nvidia"));
-    // NVIDIA's is `nvidia-<resource>.sock`, and GKE's `nvidiaGPU-<time>.sock`.
+    // NVIDIA's socket is named `nvidia-<resource>.sock`, and GKE's `nvidiaGPU-<time>.sock`.
     let resource = |socket: &'a str| socket.strip_prefix("nvidia-")?.strip_suffix(".sock");
     let named: Vec<_> =
         named.map(|socket| (socket, checkpoint.registered(resource(socket).unwrap_or("gpu")))).collect();
-    // The checkpoint does not say whose the GPUs are, so any other plugin may be the one.
+    // The checkpoint does not say which plugin registered the GPUs, so without an NVIDIA socket it may be any plugin.
     let gpus = checkpoint.registered_gpus();
     if named.is_empty() && !gpus.is_empty() {
         return sockets.map(|socket| (socket, gpus.clone())).collect();
@@ -123,7 +124,8 @@ fn offers<'a>(sockets: &'a [String], checkpoint: &'a Checkpoint) -> Vec<(&'a str
     named
 }
 
-/// The kubelet forgets a pod's devices only at its next allocation. If in doubt, a pod runs.
+/// Keeps only the pods that still run, since the kubelet forgets a pod's devices only at its next allocation. If
+/// processes can't be listed, every pod counts as running.
 fn still_running<'a, T>(mut pods: BTreeMap<&'a str, T>, host_proc: &Path) -> BTreeMap<&'a str, T> {
     if !pods.is_empty()
         && let Ok(processes) = processes(host_proc)

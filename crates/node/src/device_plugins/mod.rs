@@ -1,7 +1,8 @@
-//! NVIDIA's device plugin and the Go driver, which would hand out the same GPUs as this driver.
+//! Detects NVIDIA's device plugin and the Go driver, which would allocate the same GPUs as this driver.
 //!
-//! A live socket says that a device plugin runs, and the kubelet's checkpoint what it offers and what pods
-//! have of it. One whose socket is away may be restarting, so it keeps its GPUs until it is gone for good.
+//! A live socket shows that a device plugin is running. The kubelet's checkpoint shows which GPUs it advertises and
+//! which pods have them. A plugin whose socket is missing may be restarting, so it keeps its GPUs until it is gone for
+//! good.
 
 mod checkpoint;
 mod device_id;

@@ -1,4 +1,4 @@
-//! Which plugins listen in a directory.
+//! Finds the sockets in a directory on which a plugin is listening.
 
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileTypeExt;
@@ -9,7 +9,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 pub(super) const KUBELET_SOCKET: &str = "kubelet.sock";
 
-/// The Go driver's socket in the directory that it shares with this driver, while it serves there.
+/// The Go driver's socket, if the Go driver is listening in the plugin directory that it shares with this driver.
 pub fn go_driver(plugin_directory: &Path) -> io::Result<Option<PathBuf>> {
     let is_its_own = |name: &String| ["dra.sock", "plugin.sock"].contains(&name.as_str());
     Ok(live_sockets(plugin_directory)?.into_iter().find(is_its_own).map(|name| plugin_directory.join(name)))
@@ -30,7 +30,7 @@ pub fn live_sockets(directory: &Path) -> io::Result<Vec<String>> {
     Ok(live)
 }
 
-/// An ordinary connect would wait for good at a stopped process whose backlog is full.
+/// Connects without blocking, because a blocking connect would hang on a stopped process whose backlog is full.
 fn may_be_listening(path: &Path) -> bool {
     let connect = || {
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;

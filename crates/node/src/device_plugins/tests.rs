@@ -28,7 +28,7 @@ impl Kubelet {
         UnixListener::bind(self.0.path().join("device-plugins").join(name)).unwrap()
     }
 
-    fn look(&self) -> DevicePlugins {
+    fn find(&self) -> DevicePlugins {
         let proc = self.0.path().join("proc");
         DevicePlugins::find(&self.0.path().join("device-plugins"), &proc, &Kernel::new(&proc, &proc)).unwrap()
     }
@@ -39,17 +39,17 @@ fn only(user: &str, id: DeviceId) -> BTreeMap<String, BTreeSet<DeviceId>> {
 }
 
 #[test]
-fn registered_gpus_are_offered_only_while_a_plugin_listens() {
+fn registered_gpus_are_advertised_only_while_a_plugin_listens() {
     let kubelet = Kubelet::with(json!({"RegisteredDevices": {"nvidia.com/gpu": [UUID]}}));
     let _own = kubelet.listen(KUBELET_SOCKET);
     testkit::write(kubelet.0.path().join("device-plugins/nvidia.sock"), "no socket");
-    assert_eq!(kubelet.look().live().count(), 0);
+    assert_eq!(kubelet.find().live().count(), 0);
 
-    // Of two, the one with NVIDIA's name is taken for it.
+    // Any live socket may be the GPU plugin's, but a socket with NVIDIA's name takes precedence.
     let _other = kubelet.listen("other.sock");
-    assert_eq!(kubelet.look().offered, only("other.sock", DeviceId::Uuid(UUID.into())));
+    assert_eq!(kubelet.find().advertised, only("other.sock", DeviceId::Uuid(UUID.into())));
     let _named = kubelet.listen("nvidia-gpu.sock");
-    assert_eq!(kubelet.look().offered, only("nvidia-gpu.sock", DeviceId::Uuid(UUID.into())));
+    assert_eq!(kubelet.find().advertised, only("nvidia-gpu.sock", DeviceId::Uuid(UUID.into())));
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_socket_that_was_left_behind_is_no_plugin() {
     let kubelet = Kubelet::with(json!({"RegisteredDevices": {"nvidia.com/gpu": [UUID]}}));
     drop(kubelet.listen("nvidia-gpu.sock"));
     // Another test's child may have the listener open until it executes its program.
-    testkit::wait_until("no plugin", || kubelet.look().offered.is_empty());
+    testkit::wait_until("no plugin", || kubelet.find().advertised.is_empty());
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn a_live_plugin_whose_devices_cannot_be_told_has_them_all() {
     for data in [json!("damaged"), json!({"RegisteredDevices": {"nvidia.com/gpu": null}})] {
         let kubelet = Kubelet::with(data);
         let _plugin = kubelet.listen("nvidiaGPU-1700000000.sock");
-        assert_eq!(kubelet.look().offered, only("nvidiaGPU-1700000000.sock", DeviceId::Unknown));
+        assert_eq!(kubelet.find().advertised, only("nvidiaGPU-1700000000.sock", DeviceId::Unknown));
     }
 }
 
@@ -73,16 +73,16 @@ fn a_live_plugin_whose_devices_cannot_be_told_has_them_all() {
 fn nvidia_s_network_cards_are_no_gpus() {
     let kubelet = Kubelet::with(json!({"RegisteredDevices": {"nvidia.com/hostdev": ["0000:03:00.2"]}}));
     let _plugin = kubelet.listen("hostdev.sock");
-    assert_eq!(kubelet.look(), DevicePlugins::default());
+    assert_eq!(kubelet.find(), DevicePlugins::default());
 }
 
 #[test]
 fn a_pod_holds_its_gpu_only_while_it_has_a_process() {
     let entry = json!({"PodUID": POD, "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"-1": ["nvidia3"]}});
     let kubelet = Kubelet::with(json!({"PodDeviceEntries": [entry], "RegisteredDevices": null}));
-    assert_eq!(kubelet.look(), DevicePlugins::default());
+    assert_eq!(kubelet.find(), DevicePlugins::default());
     testkit::write(kubelet.0.path().join("proc/7/cgroup"), format!("0::/kubepods/pod{POD}/main\n"));
-    assert_eq!(kubelet.look().held, only(POD, DeviceId::Minor(3)));
+    assert_eq!(kubelet.find().held, only(POD, DeviceId::Minor(3)));
 }
 
 proptest! {

@@ -1,4 +1,4 @@
-//! The container runtime's configuration. Nothing here edits or restarts it.
+//! Reads the container runtime's configuration. This module never edits it or restarts the runtime.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -16,9 +16,9 @@ const MAX_INCLUDED_FILES: usize = 64;
 /// A containerd or CRI-O that runs on the host.
 pub struct Runtime {
     pub name: &'static str,
-    /// The path of its main file.
+    /// The path of the main configuration file.
     pub config: String,
-    /// That file and those that it includes, in the order in which they take effect.
+    /// The text of the main file and of the files that it includes, in the order in which they take effect.
     text: String,
     root: Root,
 }
@@ -58,12 +58,13 @@ impl Runtime {
         Ok(Self { name, config: config.into(), text, root })
     }
 
-    /// The last value of a key in any section: one text, or a list's.
+    /// The last value of a key in any section, as a list. A scalar value gives one item.
     pub fn setting(&self, key: &str) -> Option<Vec<&str>> {
         setting(&self.text, key)
     }
 
-    /// `version` is as the kubelet reports it. Only containerd 1 has CDI off by default.
+    /// Whether CDI is enabled, if that can be determined. `version` is the runtime version that the kubelet reports.
+    /// Only containerd 1.x has CDI off by default.
     pub fn has_cdi_on(&self, version: Option<&str>) -> Option<bool> {
         if let Some(value) = self.setting("enable_cdi") {
             return Some(value == ["true"]);
@@ -72,13 +73,13 @@ impl Runtime {
         if is_newer { Some(true) } else { Some(!version?.strip_prefix("containerd://")?.starts_with("1.")) }
     }
 
-    /// Whether a file exists in its mount namespace.
+    /// Whether a file exists in the runtime's mount namespace.
     pub fn sees(&self, path: &Path) -> bool {
         self.root.resolve(path).is_ok()
     }
 }
 
-/// The files of a path whose last part may have one `*`.
+/// Expands a path whose last component may contain one `*`.
 fn expand(root: &Root, pattern: &Path) -> Vec<PathBuf> {
     let halves = pattern.file_name().and_then(|name| name.to_str()?.split_once('*'));
     let Some(((start, end), directory)) = halves.zip(pattern.parent()) else { return vec![pattern.into()] };
@@ -94,7 +95,7 @@ fn without_comments(text: &str) -> String {
     text.lines().flat_map(|line| [line.split('#').next().unwrap_or_default(), "\n"]).collect()
 }
 
-/// Enough of TOML for keys whose names are unique and whose values have no commas.
+/// Finds a key's last value. This parses just enough TOML for unique key names and values without commas.
 fn setting<'a>(text: &'a str, key: &str) -> Option<Vec<&'a str>> {
     let value = text.rmatch_indices(key).find_map(|(at, _)| {
         let is_whole = !text[..at].ends_with(|c: char| c.is_alphanumeric() || c == '_');

@@ -11,14 +11,14 @@ use tokio::time::error::Elapsed;
 
 use super::settings::Host;
 
-/// Older Bottlerocket has containerd listen at the second. CRI-O has no switch for CDI.
+/// The names of containerd's socket. Older Bottlerocket uses the second. CRI-O is not asked, as it can't turn CDI off.
 const SOCKET_NAMES: [&str; 2] = ["containerd.sock", "dockershim.sock"];
 const MAX_SOCKETS: usize = 8;
 const ANSWER_LIMIT: Duration = Duration::from_secs(3);
-/// How long anything but "on" stands.
+/// How long any result other than "on" is cached.
 const RETRY: Duration = Duration::from_secs(5);
 
-/// A runtime's definite answer.
+/// A runtime's definite answer to whether CDI is on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cdi {
     On,
@@ -26,10 +26,11 @@ pub enum Cdi {
 }
 
 impl Cdi {
-    /// Asks the containerd that has the node's pods. The kubelet may be part of another program, as in k3s, so its
-    /// flags would not name the socket. `stamp` gets the sockets, which a restart replaces.
+    /// Asks the containerd that runs the node's pods. The kubelet's flags can't be used to find the socket, because the
+    /// kubelet may be part of another program, as in k3s. The sockets are added to `stamp`, since a restart replaces
+    /// them.
     ///
-    /// It fails if there is no answer, and a containerd that may be that one is too slow.
+    /// Fails if there is no definite answer and a containerd that might run the pods timed out.
     pub async fn ask(node: &Host, stamp: &mut Stamp) -> Result<Option<Self>, Elapsed> {
         let table = std::fs::read(node.through_host_root("/proc/1/net/unix".as_ref())).unwrap_or_default();
         let sockets = Vec::from_iter(
@@ -60,7 +61,7 @@ impl Cdi {
             None if ["1.5.", "1.6."].iter().any(|old| version.trim_start_matches('v').starts_with(old)) => {
                 ("there is no CDI in", "upgrade to containerd 1.7 or later")
             }
-            // Later releases have dropped the switch.
+            // Later containerd releases no longer have the setting, and always use CDI.
             Some(true) | None => return Some(Self::On),
         };
         Some(Self::Off {
@@ -70,7 +71,7 @@ impl Cdi {
     }
 }
 
-/// From the kernel's table, in which a socket's path is the eighth column.
+/// Finds containerd's sockets in the text of `/proc/net/unix`, whose eighth column is a socket's path.
 fn sockets_in(table: &str) -> Vec<PathBuf> {
     let paths = table.lines().filter_map(|line| line.split_whitespace().nth(7)).map(Path::new);
     let named =
@@ -78,7 +79,7 @@ fn sockets_in(table: &str) -> Vec<PathBuf> {
     BTreeSet::from_iter(named).into_iter().take(MAX_SOCKETS).map(PathBuf::from).collect()
 }
 
-/// Keeps the last answer, so that a prepare costs only a `stat`.
+/// Caches containerd's last answer, so that the check costs a prepare only a `stat`.
 pub struct CdiCheck {
     node: Host,
     last: Mutex<Last>,
@@ -86,7 +87,7 @@ pub struct CdiCheck {
 
 #[derive(Default)]
 struct Last {
-    /// A runtime that is restarting does not answer, and has not changed its mind by that.
+    /// The last definite answer. It stays valid while a restarting runtime does not answer.
     definite: Option<Cdi>,
     sockets: Stamp,
     asked_at: Option<Instant>,
@@ -99,7 +100,7 @@ impl CdiCheck {
         Self { node, last: Mutex::default() }
     }
 
-    /// Why no claim may be prepared, with the fix.
+    /// If CDI is off or containerd does not answer, returns why no claim may be prepared and how to fix it.
     pub async fn refusal(&self) -> Option<String> {
         let mut last = self.last.lock().await;
         if !(last.sockets.is_current()

@@ -1,4 +1,4 @@
-//! The fabric manager's process, and its mode.
+//! Finds the fabric manager's process and reads its mode.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,12 +7,12 @@ use driver_volume::Root;
 
 use super::{flag_value, processes};
 
-/// The kernel keeps 15 bytes of a program's name.
+/// The name `nv-fabricmanager`, cut to the 15 bytes that the kernel keeps of a program's name.
 const PROCESS_NAME: &str = "nv-fabricmanage";
 const USUAL_CONFIG: &str = "/usr/share/nvidia/nvswitch/fabricmanager.cfg";
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
-/// Its directory in the host's `/proc`.
+/// The directory of the fabric manager's process in the host's `/proc`.
 pub fn process(host_proc: &Path) -> Option<PathBuf> {
     let is_it = |process: &PathBuf| {
         fs::read_to_string(process.join("comm")).is_ok_and(|name| name.trim_end() == PROCESS_NAME)
@@ -20,9 +20,11 @@ pub fn process(host_proc: &Path) -> Option<PathBuf> {
     processes(host_proc).ok()?.map(|(_, process)| process).find(is_it)
 }
 
-/// Whether it has `FABRIC_MODE=1`, in which a GPU registers only when its partition of the fabric is activated.
+/// Whether the fabric manager has `FABRIC_MODE=1`, in which a GPU registers only when its fabric partition is
+/// activated.
 ///
-/// The file of the running process counts, which may be in a container. Otherwise the first under `roots` does.
+/// This reads the config file of the running process, which may be in a container. Failing that, it reads the first
+/// config file found under `roots`.
 pub fn shares_nvswitches(host_proc: &Path, roots: &[PathBuf]) -> bool {
     let read =
         |root: &Path, path: &str| Root::open(root).and_then(|root| root.read(path, MAX_CONFIG_BYTES)).ok();

@@ -1,4 +1,4 @@
-//! The pods on this node, as the kubelet's log directories name them. Reading those needs no API server.
+//! Lists the pods on this node from the names of the kubelet's log directories, which works without the API server.
 
 use std::path::Path;
 use std::{fs, io};

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-/// A static pod's UID is a bare hash. Any other has dashes too.
+/// The length of a static pod's UID, which is a bare hash. Other pod UIDs are longer, because they have dashes.
 const SHORTEST_UID: usize = 32;
 
 /// Each process's ID and directory.
@@ -12,7 +12,8 @@ pub fn processes(proc: &Path) -> io::Result<impl Iterator<Item = (u32, PathBuf)>
     Ok(fs::read_dir(proc)?.flatten().filter_map(numbered))
 }
 
-/// The UID of a process's pod. Unlike its `environ`, this file is readable while it is stuck in the driver.
+/// The UID of a process's pod, from its `cgroup` file. Unlike `environ`, that file is readable while the process is
+/// stuck in the NVIDIA driver.
 pub fn pod_of(process: &Path) -> Option<String> {
     pod_in(&fs::read_to_string(process.join("cgroup")).ok()?)
 }
@@ -21,13 +22,13 @@ fn pod_in(cgroups: &str) -> Option<String> {
     cgroups.split(['/', '\n', ':']).find_map(pod_of_cgroup)
 }
 
-/// From the name `pod<UID>`, or under systemd `kubepods-<class>-pod<UID with underscores>.slice`.
+/// The pod UID in a cgroup name: `pod<UID>`, or under systemd `kubepods-<class>-pod<UID with underscores>.slice`.
 pub fn pod_of_cgroup(name: &str) -> Option<String> {
     let uid = name.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-");
     (uid.len() >= SHORTEST_UID && uid.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-')).then_some(uid)
 }
 
-/// The processes of these names that are in no pod, each with its name and directory.
+/// The name and directory of each process that has one of these names and is not in a pod.
 pub fn host_processes(host_proc: &Path, names: &[&'static str]) -> io::Result<Vec<(&'static str, PathBuf)>> {
     let named = |(_, process): (u32, PathBuf)| {
         let own = fs::read_to_string(process.join("comm")).ok()?;
@@ -36,7 +37,7 @@ pub fn host_processes(host_proc: &Path, names: &[&'static str]) -> io::Result<Ve
     Ok(processes(host_proc)?.filter_map(named).filter(|(_, process)| pod_of(process).is_none()).collect())
 }
 
-/// What follows one of these flags in a process's `cmdline`.
+/// The value of one of these flags in a process's `cmdline`.
 pub fn flag_value<'a>(command_line: &'a str, flags: &[&str]) -> Option<&'a str> {
     command_line.split(['\0', '=']).skip_while(|word| !flags.contains(word)).nth(1)
 }

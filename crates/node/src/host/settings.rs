@@ -12,18 +12,18 @@ use crate::device_nodes::ExtraModule;
 pub struct Host {
     /// The driver's root on the host.
     pub host_driver_root: PathBuf,
-    /// The same directory as this process sees it.
+    /// `host_driver_root` as this process sees it.
     pub driver_root: PathBuf,
     /// The host directory that holds the driver's `dev`, if the operator has named one.
     pub dev_root: Option<PathBuf>,
-    /// Where a container has the host's root mounted. On the host, it does not exist.
+    /// Where the host's root is mounted in the plugin's container. This path does not exist when running on the host.
     pub host_root: PathBuf,
     pub proc_root: PathBuf,
     pub sys_root: PathBuf,
     pub driver_search_path: Vec<PathBuf>,
     pub host_sockets: Vec<HostSocket>,
     pub extra_device_nodes: Vec<ExtraModule>,
-    /// For one GPU's queries.
+    /// The time limit for one GPU's NVML queries.
     pub nvml_timeout: Duration,
 }
 
@@ -43,14 +43,15 @@ impl Host {
         }
     }
 
-    /// The same, with its links followed as the host would follow them, if it exists.
+    /// Like [`Self::through_host_root`], but if the path exists, its symlinks are resolved as on the host.
     pub fn resolve_on_host(&self, host_path: &Path) -> PathBuf {
         let found =
             Root::open(&self.through_host_root("/".as_ref())).and_then(|host| host.resolve(host_path));
         self.through_host_root(found.as_ref().map_or(host_path, |entry| entry.path()))
     }
 
-    /// Where this process sees the driver's nodes, and the way from its paths to the host's.
+    /// Returns the driver's `dev` directory as this process sees it, and the mapping from this process's paths to the
+    /// host's.
     pub fn dev_directory(&self) -> (PathBuf, cdi::RootTransform) {
         let (root, host_root) = (self.driver_root.clone(), self.host_driver_root.clone());
         let (dev, host_dev) = match &self.dev_root {
@@ -65,7 +66,7 @@ impl Host {
         Kernel::new(&self.proc_root, &self.sys_root)
     }
 
-    /// A search for the files of the loaded module, or of any driver if none is loaded.
+    /// Builds a search for the driver files that match the loaded kernel module, or for any version if none is loaded.
     pub fn search(&self) -> Search {
         let kernel = self.kernel();
         let mut search = Search::new(self.driver_root.clone());

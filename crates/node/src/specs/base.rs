@@ -1,4 +1,4 @@
-//! The base spec, which every container start reads, restarts included.
+//! The base CDI spec. The runtime reads it whenever a container starts or restarts.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -25,13 +25,18 @@ pub enum Error {
     Vanished(String),
 }
 
-/// Each GPU whole and as a parent, whatever its mode is now, and the partitions that others made.
+/// The spec's devices: each GPU both whole and as a parent of partitions, whatever its current MIG mode, and the
+/// partitions that were not created for a claim.
 fn present(node: &NodeSnapshot) -> Vec<Device> {
     let gpus = node.inventory.gpus.iter();
-    let partitions = node.catalogue().present().filter(|offer| matches!(offer.kind, Kind::Existing(_)));
+    let partitions =
+        node.catalogue().present().filter(|candidate| matches!(candidate.kind, Kind::Existing(_)));
     let allocatable = gpus.clone().map(|gpu| Allocatable { gpu, kind: Kind::Whole }).chain(partitions);
-    let device = |offer: Allocatable<'_>| {
-        Some(Device::new(offer.gpu.uuid.clone() + &offer.suffix(), edits::device(node, &offer).ok()?))
+    let device = |candidate: Allocatable<'_>| {
+        Some(Device::new(
+            candidate.gpu.uuid.clone() + &candidate.suffix(),
+            edits::device(node, &candidate).ok()?,
+        ))
     };
     let parents = gpus
         .filter(|gpu| gpu.mig.supported)
@@ -43,7 +48,7 @@ pub struct BaseSpec {
     specs: SpecDir,
     store: Store,
     hook: GrantHook,
-    /// The node that the file was last written for, and how the file looked then.
+    /// The snapshot that the file was last written for, and the file's stamp after that write.
     written: Mutex<Option<(Arc<NodeSnapshot>, Stamp)>>,
 }
 
@@ -52,16 +57,16 @@ impl BaseSpec {
         Self { specs, store, hook, written: Mutex::default() }
     }
 
-    /// Makes the file right for `node`, or for a later look if there was one. If it is right already,
-    /// that costs a lock and one `stat`.
+    /// Updates the file for `node`, or for a later snapshot if it has already seen one. If the file is up to date, this
+    /// costs only a lock and one `stat`.
     pub fn sync(&self, node: &Arc<NodeSnapshot>) -> Result<(), Error> {
-        self.follow(node).map(drop)
+        self.update(node).map(drop)
     }
 
-    /// The same for a claim that was planned by `node`, and has its record. From now on every writer keeps
-    /// its devices, but a later look may have dropped one before there was a record.
+    /// Like [`Self::sync`], but also checks that the file has a claim's devices. The claim was planned from `node`.
+    /// Every writer keeps the devices once the record exists, but a later scan may have dropped one before that.
     pub fn sync_for(&self, record: &Record, node: &Arc<NodeSnapshot>) -> Result<(), Error> {
-        if self.follow(node)? == node.seen_at {
+        if self.update(node)? == node.seen_at {
             return Ok(());
         }
         let devices = self
@@ -77,8 +82,8 @@ impl BaseSpec {
         record.devices.iter().find(is_gone).map_or(Ok(()), |gone| Err(Error::Vanished(gone.name.clone())))
     }
 
-    /// Returns the time of the look that the file is now for.
-    fn follow(&self, node: &Arc<NodeSnapshot>) -> Result<Instant, Error> {
+    /// Updates the file, and returns the start time of the scan that it now reflects.
+    fn update(&self, node: &Arc<NodeSnapshot>) -> Result<Instant, Error> {
         let _lock = self.store.locks.base_spec()?;
         let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
         let node = &match &*written {
@@ -115,7 +120,8 @@ impl BaseSpec {
         Ok(self.hook.refresh(&self.specs, &names::base_file(self.store.driver))?)
     }
 
-    /// The numbers of a held device's nodes in the file. A partition that it lacks has at least its GPU's.
+    /// The major and minor numbers of a held device's nodes in the file. A partition that is not in the file gets those
+    /// of its parent GPU.
     pub fn numbers_of(&self, held: &HeldDevice) -> Result<Vec<device_cgroup::Device>, Error> {
         let devices = self
             .specs
@@ -127,14 +133,15 @@ impl BaseSpec {
         Ok(found.into_iter().flat_map(|device| grants::numbers(&device.container_edits)).collect())
     }
 
-    /// How the file looks now.
+    /// The file's current stamp, with which later changes can be detected.
     pub fn stamp(&self) -> Stamp {
         let mut stamp = Stamp::default();
         self.specs.path(&names::base_file(self.store.driver)).into_iter().for_each(|path| stamp.add(path));
         stamp
     }
 
-    /// Up to v25.8 the Go driver had a base spec of this kind, and the kubelet still has its IDs.
+    /// Entries for claims adopted from the Go driver up to v25.8. Those releases had a base spec of the same CDI kind,
+    /// and the kubelet still has their IDs.
     fn adopted(&self, node: &NodeSnapshot) -> Vec<Device> {
         let records =
             self.store.takeover.adopted().into_iter().filter_map(|uid| self.store.claims.read(&uid).ok()?);
@@ -149,14 +156,14 @@ impl BaseSpec {
             .collect()
     }
 
-    /// Devices that the node no longer shows, but whose IDs the kubelet still has for a claim.
+    /// The devices that the scan no longer shows, but whose CDI IDs the kubelet still has for a claim.
     fn still_held(&self, name: &str, present: &[Device]) -> Result<Vec<Device>, Error> {
         let nodes = |device: &Device| -> Vec<_> {
             device.container_edits.device_nodes.iter().map(|node| (node.major, node.minor)).collect()
         };
         let taken: HashSet<_> = present.iter().flat_map(nodes).collect();
         let mut gone = self.specs.read(name).ok().flatten().map(|spec| spec.devices).unwrap_or_default();
-        // Numbers that have passed to another GPU would hand that one to the wrong claim.
+        // Drop a device whose numbers now belong to another GPU, or its claim would get that GPU.
         gone.retain(|old| {
             present.iter().all(|new| new.name != old.name) && nodes(old).iter().all(|n| !taken.contains(n))
         });

@@ -1,4 +1,4 @@
-//! What a container gets, with the host's paths.
+//! Builds CDI container edits, using the host's paths.
 
 use std::path::Path;
 
@@ -12,8 +12,9 @@ use crate::snapshot::{HostFile, NodeSnapshot};
 
 const HOOK_TIMEOUT_SECONDS: u32 = 30;
 
-/// NVIDIA's CUDA compatibility guide allows data-centre GPUs, which have the first two brands or a vGPU one,
-/// and some RTX cards, which have the last two. The host's `libcuda` runs on any card, so it serves the rest.
+/// The GPU brands that may use CUDA forward compatibility. NVIDIA's guide allows data-centre GPUs (the first two brands
+/// and the vGPU brands) and some RTX cards (the last two). Other cards use the host's `libcuda`, which runs on any
+/// card.
 const COMPAT_BRANDS: [&str; 9] = [
     "Tesla",
     "Nvidia",
@@ -26,8 +27,8 @@ const COMPAT_BRANDS: [&str; 9] = [
     "NvidiaRTX",
 ];
 
-/// The driver and the control nodes. `PATH` and `LD_LIBRARY_PATH` are left to the image: CDI could
-/// only replace them.
+/// The edits for the driver's files and control nodes. `PATH` and `LD_LIBRARY_PATH` are left to the image, because CDI
+/// can replace a variable but not append to it.
 pub fn driver(node: &NodeSnapshot) -> ContainerEdits {
     let stage = |file: &HostFile| {
         bind(
@@ -38,7 +39,7 @@ pub fn driver(node: &NodeSnapshot) -> ContainerEdits {
     };
     let nodes = [&node.device_nodes.control[..], &node.device_nodes.optional].concat();
     let mut edits = ContainerEdits {
-        // Stops NVIDIA's runtime, where a node has it, from acting on an image's `all`.
+        // This stops the NVIDIA container runtime, if the node has it, from acting on an image's value of `all`.
         env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
         device_nodes: device_nodes(node, &nodes),
         mounts: node.host_files.iter().map(stage).collect(),
@@ -46,7 +47,7 @@ pub fn driver(node: &NodeSnapshot) -> ContainerEdits {
     };
     node.to_host.apply_to_edits(&mut edits);
 
-    // These two have their host paths already.
+    // The volume and the hook are added after the mapping, because their paths are already the host's.
     edits.mounts.push(bind(node.volume.path(), &hook::Setup::staged_volume(), "ro"));
     let runs_compat = |gpu: &Gpu| gpu.brand.is_some_and(|brand| COMPAT_BRANDS.contains(&brand));
     let setup = hook::Setup {
@@ -64,38 +65,42 @@ pub fn hook(program: &Path, args: Vec<String>) -> Hook {
         hook_name: HookName::CreateRuntime,
         path: program.into(),
         args,
-        // With none, the hook would inherit the variables that the image chose.
+        // With an empty list, the hook would inherit the environment variables that the image chose.
         env: vec!["LC_ALL=C".into()],
         timeout: Some(HOOK_TIMEOUT_SECONDS),
     }
 }
 
-/// A whole GPU, or a partition's GPU with the partition's capabilities if it exists already.
-pub fn device(node: &NodeSnapshot, offer: &Allocatable<'_>) -> Result<ContainerEdits, &'static str> {
+/// The edits for a whole GPU, or for a partition: its parent GPU's node, plus its capability nodes if it exists
+/// already.
+pub fn device(node: &NodeSnapshot, allocatable: &Allocatable<'_>) -> Result<ContainerEdits, &'static str> {
     let nodes = &node.device_nodes;
-    let own = match offer.kind {
-        Kind::Whole => nodes.of_gpu(offer.gpu),
-        Kind::Existing(partition) => [vec![nodes.parent(offer.gpu)], nodes.of_partition(partition)?].concat(),
-        Kind::OnDemand(..) => return Ok(parent(node, offer.gpu)),
+    let own = match allocatable.kind {
+        Kind::Whole => nodes.of_gpu(allocatable.gpu),
+        Kind::Existing(partition) => {
+            [vec![nodes.parent(allocatable.gpu)], nodes.of_partition(partition)?].concat()
+        }
+        Kind::OnDemand(..) => return Ok(parent(node, allocatable.gpu)),
     };
     Ok(only_nodes(node, &own))
 }
 
-/// What the base spec has for a held device. `None` if the node does not show it.
+/// The base spec's edits for a held device. `None` if the snapshot does not have the device.
 pub fn held(node: &NodeSnapshot, held: &HeldDevice) -> Option<ContainerEdits> {
     let gpu = node.inventory.gpu(&held.uuid)?;
     match &held.kind {
         DeviceKind::ImexChannel(_) => None,
         DeviceKind::Gpu => device(node, &Allocatable { gpu, kind: Kind::Whole }).ok(),
         DeviceKind::Mig(_) if held.on_demand().is_some() => Some(parent(node, gpu)),
-        DeviceKind::Mig(_) => {
-            device(node, node.catalogue().allocatable(gpu, Use::AsItIs).iter().find(|offer| held.is(offer))?)
-                .ok()
-        }
+        DeviceKind::Mig(_) => device(
+            node,
+            node.catalogue().allocatable(gpu, Use::AsItIs).iter().find(|allocatable| held.is(allocatable))?,
+        )
+        .ok(),
     }
 }
 
-/// What any partition of this GPU needs.
+/// The edits that every partition of this GPU needs.
 pub fn parent(node: &NodeSnapshot, gpu: &Gpu) -> ContainerEdits {
     only_nodes(node, &[node.device_nodes.parent(gpu)])
 }

@@ -1,4 +1,4 @@
-//! The hooks that let a container open its devices under enforcement.
+//! The grant hooks, which let a container open its devices while device cgroup rules are enforced.
 
 use std::cell::LazyCell;
 use std::path::PathBuf;
@@ -8,17 +8,17 @@ use device_cgroup::{Cgroup, Device, Error, Rules};
 
 use super::edits;
 
-/// Specs have these hooks while the node has rules, whatever this pod's own mode. So two pods that
-/// overlap in a rollout write the same specs.
+/// Adds grant hooks to specs while the node has enforcement rules, regardless of this pod's own enforcement mode. Two
+/// pods that overlap in a rollout therefore write the same specs.
 #[derive(Clone)]
 pub struct GrantHook {
     pub program: PathBuf,
-    /// Where the rules would be. `None` if there can be none.
+    /// The cgroup to which the rules would be attached. `None` if the node can't have rules.
     pub root: Option<Cgroup>,
 }
 
 impl GrantHook {
-    /// Gives each device that has nodes its hook, or takes that away.
+    /// Adds a grant hook to each device that has device nodes, or removes the hooks if they are not needed.
     pub fn apply(&self, mut spec: Spec) -> Spec {
         let is_needed = LazyCell::new(|| self.is_needed());
         for edits in spec.devices.iter_mut().map(|device| &mut device.container_edits) {
@@ -31,7 +31,8 @@ impl GrantHook {
         spec
     }
 
-    /// The same for a file, which needs neither the driver nor a record. The caller holds its lock.
+    /// Like [`Self::apply`], for a spec file. This needs neither the driver nor a record. The caller holds the file's
+    /// lock.
     pub fn refresh(&self, specs: &SpecDir, name: &str) -> Result<(), cdi::FileError> {
         specs.read(name)?.map_or(Ok(()), |spec| specs.write(name, &self.apply(spec)).map(drop))
     }
@@ -40,13 +41,13 @@ impl GrantHook {
         match self.root.as_ref().map(Rules::find) {
             None | Some(Ok(None) | Err(Error::Unavailable(_))) => false,
             Some(Ok(Some(_))) => true,
-            // A needless hook does no harm, unless its program is missing.
+            // If the rules can't be read, add the hook: a needless hook is harmless unless its program is missing.
             Some(Err(_)) => self.program.exists(),
         }
     }
 }
 
-/// The devices behind these edits' nodes.
+/// The major and minor numbers of the device nodes in these edits.
 pub fn numbers(edits: &ContainerEdits) -> impl Iterator<Item = Device> {
     let nodes = edits.device_nodes.iter().filter(|node| node.major != 0);
     nodes.filter_map(|node| Some(Device::character(node.major.try_into().ok()?, node.minor.try_into().ok()?)))

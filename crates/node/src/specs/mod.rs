@@ -1,4 +1,4 @@
-//! The base CDI spec, which has the driver and every device, and the parts that claims' specs share with it.
+//! The base CDI spec, which has the NVIDIA driver and every device, and the helpers that claims' specs also use.
 
 mod base;
 pub mod edits;

@@ -1,9 +1,9 @@
-//! The CDI kinds, file names and device IDs of a driver's specs. They have the Go driver's forms.
+//! The CDI kinds, file names and device IDs of a driver's specs. Their formats match the Go driver's.
 
 use model::DriverName;
 use model::record::HeldDevice;
 
-/// Ends the name of the one device node of a GPU that a partition on demand needs.
+/// The name suffix of the CDI device that has only a GPU's `nvidia<minor>` node, for on-demand partitions.
 pub const PARENT: &str = "-parent";
 
 pub fn base_kind(driver: DriverName) -> String {
@@ -22,8 +22,8 @@ pub fn claim_file(driver: DriverName, uid: &str) -> String {
     cdi::transient_name(&claim_kind(driver), uid)
 }
 
-/// A held device's name in the base spec. It starts with its GPU's UUID, and stays the same when a reboot
-/// renumbers the GPU or the partition is made again.
+/// A held device's name in the base spec. The name starts with the GPU's UUID, so it stays the same when a reboot
+/// renumbers the GPU or the partition is recreated.
 pub fn in_base_spec(device: &HeldDevice) -> String {
     format!("{}{}", device.uuid, if device.on_demand().is_some() { PARENT } else { device.suffix() })
 }
@@ -33,7 +33,7 @@ pub fn in_claim_spec(uid: &str, device: &str) -> String {
     format!("{uid}-{device}")
 }
 
-/// The IDs that the Go driver gives a claim's device: in its present releases, and up to v25.8.
+/// The two CDI IDs that the Go driver may have given a claim's device: the current form, and the form up to v25.8.
 pub fn go_driver_ids(driver: DriverName, uid: &str, device: &str) -> [String; 2] {
     let present = cdi::qualified_name(&claim_kind(driver), &in_claim_spec(uid, device));
     [present, older_go_driver_id(driver, device)]

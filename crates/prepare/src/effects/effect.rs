@@ -1,6 +1,6 @@
-//! The steps of one effect. Each has a default that does nothing.
+//! The steps of one effect. Every step except `apply` has a default that does nothing.
 //!
-//! The caller writes the record and takes the locks. Every step may be repeated, after a kill at any point.
+//! The caller writes the record and takes the locks. Every step must be safe to repeat after a kill at any point.
 
 use cdi::ContainerEdits;
 use model::plan::Draft;
@@ -15,28 +15,28 @@ use crate::error::Error;
 pub enum DriverNeed {
     #[default]
     None,
-    /// Without the driver, the janitor does the rest later.
+    /// The undo uses the driver if it is available. Otherwise the janitor does the rest later.
     IfPresent,
-    /// Without the driver, the release stays pending.
+    /// The release stays pending until the driver is available.
     Required,
 }
 
 pub enum Readiness {
     Ready,
-    /// It is under way, and has this error if it takes too long.
+    /// The effect is still starting. The prepare returns this error if that takes too long.
     Starting(Error),
-    /// It has failed, and is tried again while the prepare waits.
+    /// The effect has failed, and is retried while the prepare waits.
     Failing(Error),
 }
 
 #[expect(unused_variables, reason = "the defaults' parameters have their names for the reader")]
 pub trait Effect: Sync {
-    /// Notes in a new claim's devices what its configs ask of this effect. It must not touch the node.
+    /// Notes in a new claim's devices what the claim's configs ask of this effect. This step must not touch the node.
     fn plan(&self, context: &Context, draft: &mut Draft<'_>) -> Result<(), Error> {
         Ok(())
     }
 
-    /// A prepare's last check before the record is written, with the GPUs locked. It may complete the record.
+    /// The last check before a prepare writes the record. It runs with the GPUs locked, and may add to the record.
     fn admit(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
         Ok(())
     }
@@ -52,23 +52,23 @@ pub trait Effect: Sync {
     /// Adds what a container needs with this device.
     fn cdi_edits(&self, device: &HeldDevice, edits: &mut ContainerEdits) {}
 
-    /// The arguments of a hook that each container of the claim needs once.
+    /// The arguments of a hook that must run once for each container of the claim.
     fn hook_arguments(&self, record: &Record) -> Option<Vec<String>> {
         None
     }
 
-    /// Repairs what may get lost while the claim stays prepared. It locks the GPUs itself, if it has work.
+    /// Repairs state that can get lost while the claim stays prepared. This step locks the GPUs itself if it has work.
     fn maintain(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
         Ok(())
     }
 
-    /// Whether the claim has something that follows all holders of its GPUs. It then stops counting as a holder
-    /// before anything is undone.
+    /// Whether the claim uses state that depends on all the claims on its GPUs. If so, the claim's release is recorded
+    /// as pending before anything is undone, so that it no longer counts as a holder.
     fn is_shared(&self, context: &Context, record: &Record) -> bool {
         false
     }
 
-    /// Undoes what is shared and needs no driver, with the GPUs locked.
+    /// Undoes the shared state that can be undone without the NVIDIA driver. It runs with the GPUs locked.
     fn detach(&self, context: &Context, record: &Record) -> Result<(), Error> {
         Ok(())
     }
@@ -77,12 +77,13 @@ pub trait Effect: Sync {
         DriverNeed::None
     }
 
-    /// Undoes the rest, with the GPUs locked. It runs if any effect needs the driver, and also if another has failed.
+    /// Undoes everything else, with the GPUs locked. It runs if any effect needs the NVIDIA driver, even if another
+    /// effect's undo has failed.
     fn undo(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
         Ok(())
     }
 
-    /// Undoes what no record has any more. The janitor runs this once a minute, with no lock.
+    /// Cleans up state that no record refers to any more. The janitor runs this once a minute, without holding a lock.
     fn sweep(&self, context: &Context, node: Option<&NodeSnapshot>) -> Result<(), Error> {
         Ok(())
     }

@@ -1,6 +1,6 @@
-//! A GPU's time slice and compute mode follow what all of its holders ask for.
+//! Sets a GPU's time slice and compute mode to what the claims that hold it ask for.
 //!
-//! What a setting was before is saved, and synced, before it is changed.
+//! A setting's original value is saved and synced to disk before the setting is changed.
 
 use std::collections::BTreeSet;
 
@@ -31,7 +31,7 @@ impl Effect for GpuSettingsEffect {
         Ok(())
     }
 
-    /// For a plain claim on GPUs with nothing to restore, this starts no NVML.
+    /// This does not start NVML if the claim has no sharing config and its GPUs have nothing to restore.
     fn apply(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
         let asking = record.owned().filter(|device| device.has_sharing()).map(|device| device.uuid.as_str());
         let gpus = BTreeSet::from_iter(asking.chain(changed_gpus(context, record)));
@@ -50,7 +50,7 @@ impl Effect for GpuSettingsEffect {
         changed_gpus(context, record).try_for_each(|gpu| reconcile(&context.store, gpu, node))
     }
 
-    /// Restores the GPUs that have no holder, and forgets what an earlier load of the driver has left.
+    /// Restores the GPUs that no claim holds, and drops settings that were saved under an earlier load of the driver.
     fn sweep(&self, Context { store, .. }: &Context, node: Option<&NodeSnapshot>) -> Result<(), Error> {
         let Some(node) = node else { return Ok(()) };
         let sweep = |gpu: &String| {
@@ -58,7 +58,7 @@ impl Effect for GpuSettingsEffect {
             if store.saved_settings.get(gpu, || node.driver_load.clone()) == GpuSettings::default() {
                 return Ok(store.saved_settings.set(gpu, &node.driver_load, GpuSettings::default())?);
             }
-            // While a claim has the GPU, that claim's own calls reconcile it.
+            // While a claim holds the GPU, that claim's prepare and release reconcile it.
             let is_idle = node.inventory.gpu(gpu).is_some() && store.claims.holders(gpu)?.is_empty();
             if is_idle { reconcile(store, gpu, node) } else { Ok(()) }
         };
@@ -72,26 +72,34 @@ fn changed_gpus<'a>(context: &'a Context, record: &'a Record) -> impl Iterator<I
     record.owned_gpus().into_iter().filter(move |gpu| saved(gpu) != GpuSettings::default())
 }
 
-/// Gives a GPU what its holders want, and takes back what none wants any more. The caller holds its lock.
+/// Applies the settings that a GPU's holders want, and restores those that none wants. The caller holds the GPU's lock.
 fn reconcile(store: &Store, gpu: &str, node: &NodeSnapshot) -> Result<(), Error> {
     let mut holders = store.claims.records_on(gpu)?;
     holders.retain(|record| !store.pending_releases.contains(&record.uid));
-    // What a salvaged or adopted claim has asked for is not known.
+    // The settings that a salvaged or adopted claim asked for are unknown, so nothing is restored while one exists.
     let may_restore = !holders.iter().any(|record| record.salvaged || record.is_adopted());
     let devices = holders.iter().flat_map(|record| record.owned()).filter(|device| device.uuid == gpu);
     let time_slice = devices.clone().find_map(|device| device.time_slice);
-    // So that a program which misses the MPS daemon fails, and does not run without limits.
+    // In exclusive mode, a program that bypasses the MPS daemon fails instead of running without limits.
     let is_exclusive = devices.clone().any(|device| device.mps.is_some() && device.kind == DeviceKind::Gpu);
 
     let card = Settings::new(&node.nvml, node.volume.path(), gpu);
     let tuner = Tuner { store, gpu, driver_load: &node.driver_load, may_restore };
-    let slice =
-        tuner.follow(time_slice, |s| &mut s.time_slice, || card.time_slice(), |to| card.set_time_slice(to));
+    let slice = tuner.reconcile(
+        time_slice,
+        |s| &mut s.time_slice,
+        || card.time_slice(),
+        |to| card.set_time_slice(to),
+    );
     let mode = is_exclusive.then_some(ComputeMode::ExclusiveProcess);
-    let mode =
-        tuner.follow(mode, |s| &mut s.compute_mode, || card.compute_mode(), |to| card.set_compute_mode(to));
+    let mode = tuner.reconcile(
+        mode,
+        |s| &mut s.compute_mode,
+        || card.compute_mode(),
+        |to| card.set_compute_mode(to),
+    );
     let outcome = match slice {
-        // An older card has only the default time slice.
+        // An older card supports only the default time slice, so asking for the default is not an error.
         Err(Failure::Gpu(SettingError::NotSupported(_))) if time_slice == Some(TimeSlice::Default) => mode,
         _ => slice.and(mode),
     };
@@ -116,8 +124,9 @@ struct Tuner<'a> {
 }
 
 impl Tuner<'_> {
-    /// One setting. It is asked for only if it is wanted, and set only if it differs or was changed.
-    fn follow<T: Copy + PartialEq>(
+    /// Reconciles one setting. If a value is wanted, it is set unless the GPU already has it. Otherwise any saved
+    /// original is restored, and the GPU is left alone if there is none.
+    fn reconcile<T: Copy + PartialEq>(
         &self,
         wanted: Option<T>,
         field: fn(&mut GpuSettings) -> &mut Option<T>,
@@ -131,7 +140,7 @@ impl Tuner<'_> {
             };
             match set(original) {
                 Ok(()) | Err(SettingError::NotSupported(_)) => {}
-                // A card that refuses this has probably refused the change too.
+                // The GPU still has the original value, so it probably refused the earlier change too.
                 Err(_) if read().is_ok_and(|now| now == original) => {}
                 Err(cause) => return Err(cause.into()),
             }

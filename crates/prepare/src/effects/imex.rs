@@ -1,4 +1,4 @@
-//! A claim's IMEX channels: whether this node can give them, and their device nodes.
+//! A claim's IMEX channels: checks that this node can provide them, and creates their device nodes.
 
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ enum ChannelError {
 pub struct Imex;
 
 impl Effect for Imex {
-    /// This starts NVML, so it must not run for each try at a channel that another claim still holds.
+    /// The check starts NVML, so it belongs in this step, which is not retried while another claim holds the channel.
     fn admit(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
         if record.channels().next().is_some() {
             check_channels(context, record, node).map_err(|cause| Error::Refused(cause.into()))?;
@@ -77,7 +77,8 @@ fn check_channels(context: &Context, record: &Record, node: &NodeSnapshot) -> Re
     })
 }
 
-/// Notes each channel's device node in the record, and returns them. Each load of the driver has a major of its own.
+/// Stores each channel's device node in the record, and returns the nodes. The major number can change with each load
+/// of the driver.
 fn locate_channels(record: &mut Record, node: &NodeSnapshot) -> Vec<DeviceNode> {
     let locate = |device: &mut HeldDevice| {
         let DeviceKind::ImexChannel(channel) = &mut device.kind else { return None };
@@ -88,13 +89,14 @@ fn locate_channels(record: &mut Record, node: &NodeSnapshot) -> Vec<DeviceNode> 
     record.devices.iter_mut().filter_map(locate).collect()
 }
 
-/// Asks the GPUs now. A job that starts on a fabric that has just failed would hang, not fail.
+/// Queries the fabric's state instead of using the last scan, because a job that starts on a failed fabric hangs.
 fn fabric_now(node: &NodeSnapshot) -> Fabric {
     let gpus: Vec<_> = node.inventory.gpus.iter().map(|gpu| gpu.index).collect();
     Fabric::discover(&node.nvml, &node.library(), &gpus)
 }
 
-/// `declared` is the node's `imex-domain` label, which stands in for the clique, also where NVML shows none.
+/// Checks that the node is in the channel's clique. `declared` is the node's `imex-domain` label, which overrides the
+/// clique, even if NVML reports none.
 fn check_clique(pool: &str, fabric: &Fabric, declared: Option<&str>) -> Result<(), ChannelError> {
     let now = match (fabric, declared) {
         (Fabric::Ready(_) | Fabric::Absent, Some(declared)) => declared,
@@ -104,7 +106,7 @@ fn check_clique(pool: &str, fabric: &Fabric, declared: Option<&str>) -> Result<(
     if now == pool { Ok(()) } else { Err(ChannelError::OtherClique { pool: pool.into(), now: now.into() }) }
 }
 
-/// Channel 0 is what programs get that have no claim, so it separates nobody.
+/// Checks that the channel is in range. Channel 0 isolates nothing, because programs without a claim get it.
 fn check_number(channel: u32, channels: Option<nvidia::Channels>) -> Result<(), ChannelError> {
     let channels = channels.filter(|channels| channels.count > 1).ok_or(ChannelError::NoChannels)?;
     let last = channels.count - 1;

@@ -1,7 +1,7 @@
-//! Partitions on demand, and the MIG mode that they need.
+//! Creates and destroys on-demand MIG partitions, and switches MIG mode as they need.
 //!
-//! Each step is in the record, and on disk, before it runs. What the record does not show as ours is
-//! never destroyed.
+//! Each step is written to the record on disk before it runs. A GPU instance is destroyed only if the record shows that
+//! it belongs to the claim.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -18,9 +18,9 @@ use super::effect::{DriverNeed, Effect};
 use crate::context::Context;
 use crate::error::Error;
 
-/// For a mode change that someone is waiting for. The kubelet gives a call 45 s.
+/// The effort for a MIG mode change that a caller is waiting for. The kubelet gives a call 45 s.
 pub const FULL_EFFORT: Effort = Effort { timeout: Duration::from_secs(30), may_stop_the_watch: true };
-/// For one that is only a head start.
+/// The effort for an optional mode change, which only saves a later claim some time.
 const LIGHT_EFFORT: Effort = Effort { timeout: Duration::from_secs(3), may_stop_the_watch: false };
 
 pub struct Mig;
@@ -64,7 +64,7 @@ impl<'a> Partitioner<'a> {
         Self { store, kernel, node, library: node.library() }
     }
 
-    /// Gives the hardware the shape that the record needs. For a plain claim that starts no NVML.
+    /// Sets the MIG mode and creates the partitions that the record needs. For a plain claim, this does not start NVML.
     fn shape(&self, record: &mut Record) -> Result<(), Error> {
         let mut made_now = Vec::new();
         let outcome = (0..record.devices.len()).try_for_each(|at| {
@@ -76,7 +76,7 @@ impl<'a> Partitioner<'a> {
                 DeviceKind::Mig(_) => self.make(record, at, &mut made_now),
             }
         });
-        // What an earlier call made stays, since a pod may be running on it.
+        // Undo only what this call created, because a pod may be running on an earlier call's partitions.
         if outcome.is_err()
             && let Err(error) = self.undo(record, &made_now)
         {
@@ -85,9 +85,9 @@ impl<'a> Partitioner<'a> {
         outcome
     }
 
-    /// Destroys what was made for these of the record's devices.
+    /// Destroys the partitions that were created for the record's devices at these indexes.
     fn undo(&self, record: &mut Record, devices: &[usize]) -> Result<(), Error> {
-        // One busy partition must not keep the others.
+        // One busy partition must not keep the others from being destroyed.
         let destroyed = devices
             .iter()
             .map(|at| {
@@ -103,7 +103,7 @@ impl<'a> Partitioner<'a> {
             })
             .fold(Ok(()), Result::and);
         for gpu in BTreeSet::from_iter(devices.iter().map(|at| &record.devices[*at].uuid)) {
-            // Only a head start: the next claim for the whole GPU would do it too.
+            // A failure is harmless: the next claim for the whole GPU also turns MIG mode off.
             if let Err(error) = self.restore_mode(gpu) {
                 tracing::warn!("{gpu} stays in MIG mode for now: {error}");
             }
@@ -111,7 +111,7 @@ impl<'a> Partitioner<'a> {
         destroyed
     }
 
-    /// Takes the GPUs that nobody holds out of a MIG mode that we put them in. It takes their locks itself.
+    /// Turns MIG mode off on the idle GPUs where this driver turned it on. Takes the GPUs' locks itself.
     fn restore_idle_modes(&self) -> Result<(), Error> {
         let gpus = self.node.inventory.gpus.iter().filter(|gpu| gpu.mig.instances.is_empty());
         for uuid in gpus.map(|gpu| &gpu.uuid).filter(|uuid| self.store.mig_modes.is_ours(uuid)) {
@@ -126,7 +126,7 @@ impl<'a> Partitioner<'a> {
     }
 
     fn make(&self, record: &mut Record, at: usize, made_now: &mut Vec<usize>) -> Result<(), Error> {
-        // Claims with shares of one partition own it together, so what any of them has begun counts for all.
+        // Claims that share a partition own it together, so continue from the furthest stage that any has reached.
         let own = record.devices[at].on_demand().map(|(_, on_demand)| on_demand.stage.clone());
         let stages = self.stages_of_sharers(record, at, true)?.into_iter().chain(own);
         if let Some(furthest) = stages.max_by_key(Stage::progress) {
@@ -158,7 +158,7 @@ impl<'a> Partitioner<'a> {
             }
             self.advance(record, at, Stage::Creating)?;
             if let Err(error) = gpu.create(on_demand.profile_id, placement) {
-                // If an instance is there after a plain refusal, it is someone else's.
+                // NVML definitely refused, so any instance that appears at the placement is not this claim's.
                 if matches!(error, MigError::Nvml(NvmlError::Refused(_))) {
                     self.advance(record, at, Stage::Absent)?;
                 }
@@ -193,13 +193,19 @@ impl<'a> Partitioner<'a> {
             .and_then(|mig| destroy(mig).map_or(Ok(()), |id| gpu.destroy(id)))
             .map_err(about(&device.name))?;
         self.store.changes.note();
-        // A full disk must not stop a release, and a record that is behind only asks NVML once more.
+        // Ignore a failed write: a full disk must not stop a release, and a stale record costs only one more NVML
+        // query.
         let _ = self.advance(record, at, Stage::Absent);
         Ok(())
     }
 
-    /// How far each other share of the same partition has come, in this boot.
-    fn stages_of_sharers(&self, record: &Record, at: usize, with_ended: bool) -> Result<Vec<Stage>, Error> {
+    /// The stage that each other share of the same partition has reached in this boot.
+    fn stages_of_sharers(
+        &self,
+        record: &Record,
+        at: usize,
+        include_pending_releases: bool,
+    ) -> Result<Vec<Stage>, Error> {
         let device = &record.devices[at];
         if device.share_id.is_none() {
             return Ok(Vec::new());
@@ -216,7 +222,7 @@ impl<'a> Partitioner<'a> {
         others.retain(|other| {
             other.uid != record.uid
                 && other.boot_id == record.boot_id
-                && (with_ended || !self.store.pending_releases.contains(&other.uid))
+                && (include_pending_releases || !self.store.pending_releases.contains(&other.uid))
         });
         let own = record.devices.iter().enumerate().filter(|(other, _)| *other != at).map(|(_, share)| share);
         let shares =
@@ -224,7 +230,7 @@ impl<'a> Partitioner<'a> {
         Ok(shares.filter_map(|other| Some(other.on_demand()?.1.stage.clone())).collect())
     }
 
-    /// The node's last look may be older than our own switch, which is why that leaves a mark.
+    /// Turns MIG mode off. The last scan may predate this driver's own switch to MIG mode, so the store is checked too.
     fn make_whole(&self, uuid: &str, effort: Effort) -> Result<(), MigError> {
         if !self.store.mig_modes.is_ours(uuid)
             && self.node.inventory.gpu(uuid).is_none_or(|gpu| !gpu.mig.enabled)
@@ -236,7 +242,7 @@ impl<'a> Partitioner<'a> {
             return Err(MigError::Unusable("someone else has partitioned it; recreate the pod".into()));
         }
         self.switch(&mut gpu, uuid, false, effort)?;
-        // At worst the next claim asks NVML once more.
+        // If this write fails, the next claim only makes one more NVML query.
         let _ = self.store.mig_modes.set_ours(uuid, false);
         self.store.changes.note();
         Ok(())
@@ -247,7 +253,7 @@ impl<'a> Partitioner<'a> {
         if is_due { self.make_whole(uuid, LIGHT_EFFORT) } else { Ok(()) }
     }
 
-    /// A GPU that turns out to need a reset is no longer offered in its other mode.
+    /// Switches MIG mode. If the GPU turns out to need a reset, its devices for the other mode are no longer published.
     fn switch(
         &self,
         gpu: &mut MigEditor<'_>,
@@ -272,7 +278,7 @@ impl<'a> Partitioner<'a> {
     }
 }
 
-/// The instance that this record made, whole or in part.
+/// The GPU instance that was created for this claim, whether or not it is complete.
 fn own_instance<'a>(
     mig: &'a nvidia::Mig,
     placement: nvidia::Placement,

@@ -1,4 +1,4 @@
-//! What a claim does to the node, besides holding devices.
+//! Effects: the changes that a claim makes to the node, besides holding devices.
 
 mod effect;
 mod gpu_settings;
@@ -11,6 +11,6 @@ pub use mig::FULL_EFFORT;
 
 pub use self::mps::MPS_DIRECTORY;
 
-/// A prepare applies them in this order, and a release undoes them in reverse.
+/// A prepare applies the effects in this order, and a release undoes them in reverse.
 pub const EFFECTS: [&dyn Effect; 4] =
     [&mig::Mig, &gpu_settings::GpuSettingsEffect, &self::mps::Mps, &imex::Imex];

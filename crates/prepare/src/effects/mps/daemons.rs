@@ -1,4 +1,4 @@
-//! The MPS daemons that the records call for. Another pod runs them, so they outlive this one.
+//! Requests and stops the MPS daemons that claims need. The gpu-dra-mps pod runs them, so they outlive the plugin pod.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
@@ -41,12 +41,13 @@ impl From<MpsError> for Error {
 pub struct Daemons<'a>(pub &'a Context);
 
 impl Daemons<'_> {
-    /// A missing supervisor is no final failure: after a reboot, its pod starts beside the workload's.
+    /// Whether the claim's daemons are ready. A missing supervisor is not a final failure, because after a reboot its
+    /// pod starts at the same time as the workload's.
     pub fn readiness(&self, record: &Record) -> Result<Readiness, MpsError> {
         for id in record.daemons().into_keys() {
             return Ok(match self.0.daemons.status(id)? {
                 Status::Ready => continue,
-                Status::Failed(last_words) => Readiness::Failing(MpsError::Failed(last_words).into()),
+                Status::Failed(message) => Readiness::Failing(MpsError::Failed(message).into()),
                 Status::Unsupervised => Readiness::Failing(MpsError::Unsupervised.into()),
                 _ => Readiness::Starting(MpsError::Slow.into()),
             });
@@ -54,8 +55,8 @@ impl Daemons<'_> {
         Ok(Readiness::Ready)
     }
 
-    /// A daemon's clients have one `/dev/shm`. Claims that have it already keep it, or each would wait for the
-    /// other. The caller holds the record's GPUs' locks.
+    /// Refuses to share a daemon across namespaces, because its clients share one `/dev/shm`. Claims that already hold
+    /// the GPU are exempt, or each would wait for the other. The caller holds the locks of the record's GPUs.
     pub fn check_namespaces(&self, record: &Record) -> Result<(), Error> {
         for (id, members) in record.daemons() {
             let device = members[0].0;
@@ -83,11 +84,11 @@ impl Daemons<'_> {
         Ok(())
     }
 
-    /// The caller holds the record's GPUs' locks.
-    pub fn want_daemons(&self, record: &Record, node: &NodeSnapshot) -> Result<(), MpsError> {
+    /// Writes the spec of each daemon that the claim needs. The caller holds the locks of the record's GPUs.
+    pub fn write_specs(&self, record: &Record, node: &NodeSnapshot) -> Result<(), MpsError> {
         for (id, members) in record.daemons() {
             let mut daemon = daemon(&members, node)?;
-            // Another volume would restart it under its clients, and one of the same driver does as well.
+            // Keep an earlier volume of the same driver version: a change would restart the daemon under its clients.
             let version = format!("{}-", node.volume.manifest().driver_version);
             let is_of_this_driver = |earlier: &DaemonSpec| {
                 earlier.volume.is_dir()
@@ -104,7 +105,7 @@ impl Daemons<'_> {
         Ok(())
     }
 
-    /// Ends those of an ended claim's daemons that no other claim uses. That needs no driver.
+    /// Stops a released claim's daemons, unless another claim uses them. This works without the NVIDIA driver.
     pub fn stop_daemons(&self, record: &Record) -> Result<(), Error> {
         for (id, members) in record.daemons() {
             let others = self.0.store.claims.records_on(&members[0].0.uuid)?;
@@ -119,21 +120,22 @@ impl Daemons<'_> {
         Ok(())
     }
 
-    /// Ends the daemons that no record has, as after the loss of one.
+    /// Stops the daemons that no record refers to, for example because a record was lost.
     pub fn stop_unused(&self) -> Result<(), Error> {
         for id in self.unused(self.0.daemons.ids().map_err(MpsError::from)?)? {
-            // A prepare may want it again. Only its own GPUs are locked, since another's may be hung.
+            // Check again under lock, because a prepare may need the daemon by now. Lock only the daemon's own GPUs,
+            // since another GPU may be hung.
             let locks = self.gpus_of_daemon(&id)?.into_iter().map(|gpu| self.0.store.claims.lock_gpu(&gpu));
             let _locks = locks.collect::<Result<Vec<_>, _>>()?;
             for id in self.unused([id].into())? {
-                // One that is stuck must not keep the rest of the sweep from its work.
+                // A stuck daemon must not block the rest of the sweep.
                 self.stop_daemon(&id).unwrap_or_else(|error| tracing::warn!("{error}"));
             }
         }
         Ok(())
     }
 
-    /// A record that can't be read, or was salvaged, may have any of them.
+    /// The `ids` that no claim uses. An unreadable or salvaged record may use any daemon, so then none is unused.
     fn unused(&self, mut ids: BTreeSet<String>) -> Result<BTreeSet<String>, Error> {
         if !ids.is_empty() {
             for record in
@@ -146,7 +148,8 @@ impl Daemons<'_> {
         Ok(ids)
     }
 
-    /// In the order in which they are locked. A wish names no partition's parent, so that may be any GPU.
+    /// The daemon's GPUs, in locking order. A daemon spec does not name a partition's parent GPU, so a daemon with a
+    /// partition gets all GPUs.
     fn gpus_of_daemon(&self, id: &str) -> Result<BTreeSet<String>, Error> {
         let served = self.0.daemons.wanted(id).map_err(MpsError::from)?.map(|daemon| daemon.devices);
         Ok(match served.filter(|devices| devices.iter().all(|device| device.uuid.starts_with("GPU-"))) {
@@ -156,7 +159,7 @@ impl Daemons<'_> {
     }
 
     fn stop_daemon(&self, id: &str) -> Result<(), MpsError> {
-        // The wait holds up the GPU's other claims, so a daemon that is stuck gets the long one only once.
+        // Waiting blocks the GPU's other claims, so a stuck daemon gets the long timeout only the first time.
         let limit = if let Ok(None) = self.0.daemons.wanted(id) { RECHECK_LIMIT } else { QUIT_LIMIT };
         self.0.daemons.withdraw(id)?;
         Ok(self.0.daemons.wait_until_gone(id, limit)?)
@@ -173,9 +176,9 @@ fn daemon(members: &[(&HeldDevice, &HeldMps)], node: &NodeSnapshot) -> Result<Da
         nodes.extend(edits::held(node, device).ok_or_else(missing)?.device_nodes);
         nodes.extend(device.made_nodes().iter().cloned());
     }
-    // Those of graphics may come and go, which would restart it.
+    // Leave out the graphics nodes: they may come and go, and any change to the spec restarts the daemon.
     nodes.retain(|node| !node.path.starts_with("/dev/dri") && !node.path.ends_with("nvidia-modeset"));
-    // So would another order, or a node twice because one claim has two shares.
+    // A different order would restart it too, as would a duplicate node from a claim with two shares.
     nodes.sort_by(|a, b| a.path.cmp(&b.path));
     nodes.dedup_by(|a, b| a.path == b.path);
     let for_the_supervisor = |node: cdi::DeviceNode| {
@@ -194,7 +197,7 @@ fn daemon(members: &[(&HeldDevice, &HeldMps)], node: &NodeSnapshot) -> Result<Da
             .collect(),
         thread_percentage: mps.thread_percentage.filter(|_| !mps.is_share),
         multi_user: mps.multi_user,
-        // Half of the host's memory, as for its own `/dev/shm`.
+        // Use half of the host's memory, which is the default size of the host's own `/dev/shm`.
         shm_mib: NonZeroU64::new((memory.totalram * u64::from(memory.mem_unit)) >> 21)
             .unwrap_or(NonZeroU64::MIN),
         nodes: nodes.into_iter().filter_map(for_the_supervisor).collect(),

@@ -1,4 +1,4 @@
-//! MPS: the control daemons of a claim's devices, and each container's way to its daemon.
+//! MPS: the control daemons for a claim's devices, and the CDI edits that connect each container to its daemon.
 
 mod daemons;
 mod plan;
@@ -15,7 +15,7 @@ use super::effect::{Effect, Readiness};
 use crate::context::Context;
 use crate::error::Error;
 
-/// Below the volume root.
+/// The daemons' directory, relative to the volume root.
 pub const MPS_DIRECTORY: &str = "mps-daemons";
 
 pub struct Mps;
@@ -31,7 +31,7 @@ impl Effect for Mps {
     }
 
     fn apply(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
-        Ok(Daemons(context).want_daemons(record, node)?)
+        Ok(Daemons(context).write_specs(record, node)?)
     }
 
     fn readiness(&self, context: &Context, record: &Record) -> Result<Readiness, Error> {
@@ -61,7 +61,7 @@ impl Effect for Mps {
     fn maintain(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
         if !record.daemons().is_empty() {
             let _gpus = context.store.claims.lock_gpus(record)?;
-            Daemons(context).want_daemons(record, node)?;
+            Daemons(context).write_specs(record, node)?;
         }
         Ok(())
     }
@@ -70,7 +70,7 @@ impl Effect for Mps {
         !record.daemons().is_empty()
     }
 
-    /// In maintenance, a daemon that waited for the driver would keep the module from being unloaded.
+    /// Stops the daemons without waiting for the driver. During maintenance, they would block unloading the module.
     fn detach(&self, context: &Context, record: &Record) -> Result<(), Error> {
         Daemons(context).stop_daemons(record)
     }

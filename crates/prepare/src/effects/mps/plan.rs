@@ -1,4 +1,4 @@
-//! From a claim's configs and shares to its MPS daemons and limits. Nothing here touches the node.
+//! Plans a claim's MPS daemons and limits from its configs and shares, without touching the node.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
@@ -14,7 +14,7 @@ use nvidia::{Gpu, Inventory};
 
 use crate::context::Policy;
 
-/// Under earlier drivers a process sees only one MIG partition, and an MPS server is one process.
+/// Before this driver version, a process sees only one MIG partition, and an MPS server is one process.
 const FIRST_WITH_SEVERAL_PARTITIONS: u32 = 570;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,7 +41,7 @@ pub enum Refusal {
     Directory(String),
 }
 
-/// What a claim has of a device that others may have too.
+/// A claim's portion of a device that other claims may share.
 #[derive(Clone, Copy, Default)]
 struct Share {
     percentage: Option<u8>,
@@ -67,7 +67,7 @@ impl Planner<'_> {
     ) -> Result<(), Refusal> {
         let mut clients = Vec::new();
         for (at, (device, result)) in devices.iter().zip(*results).enumerate() {
-            // Admin access changes nothing about a device that is another's.
+            // Admin access must not change a device, since another claim may own it.
             let Some(gpu) = inventory.gpu(&device.uuid).filter(|_| !device.admin_access) else { continue };
             let config = configs[at].and_then(|entry| Some((entry.index, entry.config.mps()?)));
             let share = self.share(device, result, gpu);
@@ -97,7 +97,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// `None` if the claim has the device to itself.
+    /// The claim's share of the device. `None` if the claim has the device to itself.
     fn share(&self, device: &HeldDevice, result: &DeviceRequestAllocationResult, gpu: &Gpu) -> Option<Share> {
         result.share_id.as_ref()?;
         let consumed =
@@ -117,7 +117,8 @@ impl Planner<'_> {
         })
     }
 
-    /// Devices that are the claim's alone and have one config get one daemon. Each share has its device's.
+    /// Plans one device's daemon and limits. Unshared devices with the same config get one daemon together. A shared
+    /// device gets a daemon of its own, which all of its shares use.
     fn mps(
         &self,
         client: &Client<'_>,
@@ -157,7 +158,7 @@ impl Planner<'_> {
         let daemon = checksum(String::from_iter(locations).as_bytes());
         let unusable = |error: mps::Error| Refusal::Directory(error.to_string());
         let share = client.share.unwrap_or_default();
-        // To the Go driver 0 is a valid percentage, and to MPS it is none.
+        // The Go driver accepts a percentage of 0, but MPS does not, so 0 is treated as unset.
         let percentage =
             config.thread_percentage.map(api::Percentage::get).filter(|percentage| *percentage > 0);
         Ok(HeldMps {
@@ -173,12 +174,13 @@ impl Planner<'_> {
     }
 }
 
-/// What a config can name it by. A partition that is yet to be made has only its name.
+/// The identifier by which a config refers to the device: its UUID, or its name if the partition is not created yet.
 fn identity(device: &HeldDevice) -> &str {
     device.own_uuid().unwrap_or(&device.name)
 }
 
-/// A whole GPU that can be cut on demand is published with its largest profile's, which is a little less.
+/// The device's published memory. A whole GPU that can be partitioned on demand is published with the memory of its
+/// largest profile, which is a little less than its own.
 fn memory_mib(device: &HeldDevice, gpu: &Gpu, on_demand: bool) -> u64 {
     let profiles = gpu.mig.profiles.iter();
     match device.kind.partition() {
