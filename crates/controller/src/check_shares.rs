@@ -1,4 +1,4 @@
-//! The pre-install and pre-upgrade hook: it fails if a request for part of a device would get all of it.
+//! Helm's pre-install and pre-upgrade hook. It fails if a request for part of a device would get the whole device.
 
 use k8s_openapi::api::resource::v1::ResourceClaimTemplate;
 use kube::Api;
@@ -11,7 +11,7 @@ pub fn run(driver: DriverName) -> Result<(), Fatal> {
     process::run(async |stop| stop.or_outcome_of(check_shares(driver)).await.ok_or("stopped")?)
 }
 
-/// With the gate off, the API server drops the request's amount without an error.
+/// Makes a dry run, since with DRAConsumableCapacity off the API server drops a request's amount without an error.
 async fn check_shares(driver: DriverName) -> Result<(), Fatal> {
     let request = json!({"deviceClassName": driver.0, "capacity": {"requests": {"memory": "1Gi"}}});
     let spec = json!({"spec": {"devices": {"requests": [{"name": "trial", "exactly": request}]}}});

@@ -1,4 +1,4 @@
-//! Which cliques have a pool, and which range of channels each has. Nothing here touches the cluster.
+//! Decides which cliques have a pool, and which range of IMEX channels each gets. Nothing here touches the cluster.
 //!
 //! Cliques of one domain share its IMEX daemons, so their ranges must differ. No range ever moves.
 
@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use model::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, DOMAIN_LABEL, NOT_READY_LABEL};
 
-/// The channels of one clique. This is as many devices as one slice can hold.
+/// The number of channels for one clique, which is as many devices as one slice can hold.
 pub const RANGE_SIZE: u32 = 128;
 const DEFAULT_CHANNELS: u32 = 2048;
 
@@ -249,7 +249,7 @@ mod tests {
         fn as_cliques_come_and_go_no_range_moves_or_is_shared(rounds in prop::collection::vec(prop::collection::vec("[ab]\\.[0-9]", 0..12), 1..8)) {
             let mut held: Vec<(String, u32)> = Vec::new();
             for cliques in rounds {
-                // Those of domain a keep claims when their nodes go.
+                // The cliques of domain `a` still have claims after their nodes are gone.
                 held.retain(|(name, _)| name.starts_with('a') || cliques.contains(name));
                 let nodes: Vec<_> = cliques.iter().map(|clique| node(clique, "", "")).collect();
                 let pools = plan(nodes.iter(), &held).pools;

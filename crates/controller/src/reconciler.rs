@@ -27,8 +27,8 @@ struct Reconciler {
     linger: Duration,
     /// Each pool's range after the last pass, so that a deleted slice comes back with the same range.
     ranges: Vec<(String, u32)>,
-    /// Since when each pool has had neither a node nor a claim. Such a pool lingers, because the scheduler may
-    /// have made an allocation that the watch has not shown yet.
+    /// Since when each pool has had neither a node nor a claim. Such a pool stays published for `linger`, because the
+    /// scheduler may have made an allocation that the watch has not shown yet.
     unused_since: BTreeMap<String, Instant>,
     reported: LogOnce,
 }

@@ -29,7 +29,7 @@ pub struct Settings {
 pub struct Lease {
     pub namespace: String,
     pub name: String,
-    /// This replica's name. Without one, it gets a random name.
+    /// This replica's name in the Lease. If `None`, a random name is used.
     pub identity: Option<String>,
 }
 

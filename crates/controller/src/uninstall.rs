@@ -1,5 +1,5 @@
-//! The pre-delete hook. It has the plugin's DaemonSet run `clean-node` in the plugin's place, which reaches the
-//! same nodes with the same mounts. A plugin that is only told to stop cleans up nothing.
+//! Helm's pre-delete hook. It patches the plugin's DaemonSet to run `clean-node` instead of the plugin, which reaches
+//! the same nodes with the same mounts. A plugin that is only told to stop cleans up nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -16,18 +16,18 @@ use process::cluster::{Mirror, mirror};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-/// On the DaemonSet, since Helm takes no new values at an uninstall.
+/// The annotation that forces an uninstall. It goes on the DaemonSet, since `helm uninstall` takes no new values.
 const FORCE: &str = "gpu.nvidia.com/force-uninstall";
 const PLUGIN_CONTAINER: &str = "gpus";
 const CLEAN_COMMAND: &str = "clean-node";
-/// A claim stays reserved for a moment after its pod has gone.
+/// How long to wait for claims to be released. A claim stays reserved for a moment after its pod has gone.
 const RELEASE_LIMIT: Duration = Duration::from_secs(5);
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(500);
-/// Of the pods in a message, and of the nodes that get an Event.
+/// The most pods to name in a message, and the most nodes that get an Event.
 const MAX_NAMED: usize = 50;
 
-/// By node.
+/// The outcome of the clean-up, by node name.
 type Outcomes = BTreeMap<String, Result<String, String>>;
 
 /// A pod of the driver's namespace.
@@ -35,11 +35,12 @@ type Outcomes = BTreeMap<String, Result<String, String>>;
 struct NodePod {
     owner_uid: String,
     node: String,
-    /// `Ok` once the node is clean, with what had to stay. `Err` says why it is not.
+    /// `Ok` once the clean-up has finished, with a message if something had to stay. `Err` says why it has not
+    /// finished.
     outcome: Result<String, String>,
 }
 
-/// The names of the release's objects start with `name`. The nodes have `limit` to clean up.
+/// `name` is the prefix of the release's object names. `limit` is how long the nodes have to clean up.
 pub fn run(driver: DriverName, name: &str, limit: Duration) -> Result<(), Fatal> {
     process::run(async |stop| stop.or_outcome_of(uninstall(driver, name, limit)).await.ok_or("stopped")?)
 }
@@ -49,7 +50,7 @@ async fn uninstall(driver: DriverName, name: &str, limit: Duration) -> Result<()
     let sets = Api::<DaemonSet>::default_namespaced(client.clone());
     let plugin =
         sets.get_opt(&format!("{name}-kubelet-plugin")).await.map_err(failed("read the DaemonSet"))?;
-    // Without it, as after a failed install, no node can be reached.
+    // Without the DaemonSet, as after a failed install, no node can be reached.
     let Some(plugin) = plugin else { return Ok(()) };
     let mut pods = mirror(Api::default_namespaced(client.clone()), "", NodePod::of);
     timeout(REQUEST_LIMIT, pods.wait_for(Option::is_some))
@@ -68,7 +69,7 @@ async fn uninstall(driver: DriverName, name: &str, limit: Duration) -> Result<()
         .map_err(failed("stop the controller"))?;
     unless_gone(sets.delete(&format!("{name}-mps"), &DeleteParams::default()).await)
         .map_err(failed("stop the MPS pods"))?;
-    let patch = Patch::Merge(cleaning(&plugin)?);
+    let patch = Patch::Merge(clean_up_patch(&plugin)?);
     sets.patch(&plugin.name_any(), &PatchParams::default(), &patch)
         .await
         .map_err(failed("start the clean-up"))?;
@@ -76,13 +77,14 @@ async fn uninstall(driver: DriverName, name: &str, limit: Duration) -> Result<()
         note_outcomes(&mut nodes, &mut pods, &plugin);
     }
 
-    // It would publish its pools again.
+    // Wait for the controller to stop, or it would publish the deleted pools again.
     while Instant::now() < deadline
         && controllers.get_opt(&controller).await.map_err(failed("read the controller"))?.is_some()
     {
         sleep(POLL).await;
     }
-    // A kubelet deletes its own node's slices. Those of other nodes may be the Go driver's.
+    // Delete only the slices that belong to no node. Each kubelet deletes its own node's slices, and those of other
+    // nodes may be the Go driver's.
     let (slices, own) = (
         Api::<ResourceSlice>::all(client.clone()),
         ListParams::default().fields(&format!("spec.driver={driver},spec.nodeName=")),
@@ -130,8 +132,8 @@ async fn refuse_while_claims_are_held(
     }
 }
 
-/// The change that has every node stop its plugin at once, and then clean up.
-fn cleaning(plugin: &DaemonSet) -> Result<serde_json::Value, Fatal> {
+/// Builds the DaemonSet patch that makes every node stop its plugin at once and then clean up.
+fn clean_up_patch(plugin: &DaemonSet) -> Result<serde_json::Value, Fatal> {
     let mut containers =
         plugin.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
     let own = containers
@@ -150,7 +152,8 @@ fn cleaning(plugin: &DaemonSet) -> Result<serde_json::Value, Fatal> {
     Ok(json!({"spec": {"updateStrategy": strategy, "template": {"spec": pod}}}))
 }
 
-/// A node stays in the list while it has no pod, between the old one's end and the new one's start.
+/// Updates each node's outcome from its pod. A node stays in the list while it has no pod, between the end of the old
+/// pod and the start of the new one.
 fn note_outcomes(nodes: &mut Outcomes, pods: &mut Mirror<NodePod>, plugin: &DaemonSet) {
     for pod in pods.borrow_and_update().iter().flat_map(BTreeMap::values) {
         if Some(&pod.owner_uid) == plugin.metadata.uid.as_ref()
@@ -172,12 +175,12 @@ async fn report(client: &Client, driver: DriverName, nodes: Outcomes) {
     }
     println!("{} of {count} nodes are clean", count - unclean.len());
     unclean.iter().for_each(|(node, fate)| println!("node {node} {fate}"));
-    let tell = async |(node, fate): &(String, String)| {
+    let warn = async |(node, fate): &(String, String)| {
         let events = Events::start(client, driver.0, node);
         events.warn("NotCleanedUp", &format!("gpu-dra was uninstalled, but this node {fate}"));
         events.flush().await;
     };
-    futures::future::join_all(unclean.iter().take(MAX_NAMED).map(tell)).await;
+    futures::future::join_all(unclean.iter().take(MAX_NAMED).map(warn)).await;
 }
 
 impl NodePod {
@@ -185,18 +188,19 @@ impl NodePod {
         let mut arguments =
             pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|own| &own.args).flatten();
         let is_cleaner = arguments.any(|argument| argument == CLEAN_COMMAND);
-        // The kubelet starts it again and again, and keeps the last end.
+        // The kubelet keeps restarting the finished container, so its exit may be in either `state` or `last_state`.
         let statuses = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
         let states = statuses
             .filter(|status| is_cleaner && status.name == PLUGIN_CONTAINER)
             .flat_map(|status| [&status.state, &status.last_state]);
-        let ended = states.flatten().find_map(|state| state.terminated.as_ref());
-        let outcome =
-            match ended.map(|ended| (ended.exit_code, ended.message.as_deref().unwrap_or_default().trim())) {
-                Some((0, kept)) => Ok(kept.into()),
-                Some((_, failure)) => Err(failure.into()),
-                None => Err("it could not be reached in time".into()),
-            };
+        let terminated = states.flatten().find_map(|state| state.terminated.as_ref());
+        let outcome = match terminated.map(|terminated| {
+            (terminated.exit_code, terminated.message.as_deref().unwrap_or_default().trim())
+        }) {
+            Some((0, kept)) => Ok(kept.into()),
+            Some((_, failure)) => Err(failure.into()),
+            None => Err("it could not be reached in time".into()),
+        };
         Some(Self {
             owner_uid: pod.owner_references().first()?.uid.clone(),
             node: pod.spec?.node_name?,

@@ -1,4 +1,4 @@
-//! `status` and `validate` know the attributes, classes and configs of one driver.
+//! The driver whose attributes, classes and configs `status` and `validate` know.
 
 use model::DriverName;
 

@@ -1,4 +1,4 @@
-//! What `doctor` and `devices` share: a look at the plugin's files and at the GPUs that changes neither.
+//! Read-only access to the plugin's files and to the GPUs, for `doctor` and `devices`.
 
 use std::path::{Path, PathBuf};
 
@@ -15,36 +15,36 @@ pub struct Installation {
     pub host: Host,
     pub store: Store,
     pub volume_root: PathBuf,
-    /// Without health checks the plugin records no faults, and ignores those that it has.
+    /// With health checks off, the plugin records no faults and ignores the stored ones.
     pub checks_health: bool,
 }
 
 pub struct Local<'a> {
     pub node: &'a Host,
     pub driver: DriverName,
-    /// Its files may not exist.
+    /// The plugin's store, even if its files don't exist.
     pub files: &'a Store,
     pub directory: &'a Path,
     pub volume_root: &'a Path,
     /// `None` if no plugin has ever run here.
     pub store: Option<Store>,
-    /// As the plugin last saw them.
+    /// The Node's overrides, as the plugin last saved them.
     pub overrides: NodeOverrides,
-    /// Otherwise the plugin records no faults, and ignores those that it has.
+    /// With health checks off, the plugin records no faults and ignores the stored ones.
     pub checks_health: bool,
     pub faults: Result<Faults, String>,
-    /// Of the last call to [`Self::gpus`].
+    /// The NVML queries and answers of the last call to [`Self::gpus`].
     pub transcript: Transcript,
 }
 
 pub struct Gpus {
     pub inventory: Inventory,
     /// The exclusions that match no GPU.
-    pub strays: Vec<String>,
+    pub unmatched_exclusions: Vec<String>,
 }
 
 impl<'a> Local<'a> {
-    /// Fails if the plugin's directory is closed to this user, who then can't know which GPUs to leave alone.
+    /// Fails if this user can't read the plugin's directory, since it is then unknown which GPUs must not be opened.
     pub fn open(
         Installation { host, store, volume_root, checks_health }: &'a Installation,
     ) -> Result<Self, String> {
@@ -58,7 +58,7 @@ impl<'a> Local<'a> {
             files: store,
             volume_root,
             store: has_run.then(|| store.clone()),
-            // The plugin, too, takes a damaged copy for none.
+            // Like the plugin, treat a damaged copy as no overrides.
             overrides: store.overrides.read().ok().flatten().unwrap_or_default(),
             checks_health,
             faults: match store.faults.read() {
@@ -70,14 +70,14 @@ impl<'a> Local<'a> {
         })
     }
 
-    /// `None` if there is none yet: opening it would make it.
+    /// Returns `None` if the volumes' directory does not exist, since opening it would create it.
     pub fn volumes(&self) -> Option<driver_volume::Store> {
         Some(self.volume_root.join("volumes"))
             .filter(|path| path.is_dir())
             .and_then(|path| driver_volume::Store::open(path).ok())
     }
 
-    /// The whole volume of the loaded module, or else of the driver's files.
+    /// Returns the intact library volume for the driver's version, if the plugin has saved one.
     pub fn volume(&self, driver: Option<&Driver>) -> Option<Volume> {
         self.volumes()?.saved(&self.version(driver)?)
     }
@@ -86,15 +86,15 @@ impl<'a> Local<'a> {
         driver.map(|driver| driver.version().clone()).or_else(|| self.node.search().version)
     }
 
-    /// The NVML that the plugin uses, or the one that it would copy.
+    /// The path of the NVML library that the plugin uses, or else of the one that it would copy.
     pub fn library(&self, volume: Option<&Volume>, driver: Option<&Driver>) -> Option<PathBuf> {
         let installed =
             || Some(self.node.driver_root.join(driver?.source_of(NVML_LIBRARY)?.strip_prefix("/").ok()?));
         volume.map(|volume| volume.path().join(NVML_LIBRARY)).or_else(installed)
     }
 
-    /// Opens the GPUs that are not excluded, in turn with the plugin's workers. `None` during maintenance,
-    /// when an open handle would keep the module from being unloaded.
+    /// Opens the GPUs that are not excluded, under the same locks as the plugin's NVML workers. Returns `None` during
+    /// maintenance, when an open handle would keep the kernel module from being unloaded.
     pub fn gpus(&self, library: &Path) -> Option<Result<Gpus, Unavailable>> {
         self.overrides.maintenance.is_none().then(|| {
             let nvml = match &self.store {
@@ -106,7 +106,10 @@ impl<'a> Local<'a> {
             let (_, inventory) = exclusions
                 .discover(&nvml.recording_in(&self.transcript), library, &self.node.kernel())
                 .map_err(|error| Unavailable::Nvml(library.into(), error))?;
-            Ok(Gpus { inventory, strays: exclusions.strays().into_iter().map(String::from).collect() })
+            Ok(Gpus {
+                inventory,
+                unmatched_exclusions: exclusions.strays().into_iter().map(String::from).collect(),
+            })
         })
     }
 }

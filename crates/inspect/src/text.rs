@@ -1,14 +1,14 @@
-//! Output that has other people's text in it.
+//! Formats output that contains untrusted text, so that it is safe to show in a terminal.
 
 use serde::Serialize;
 
-/// Control characters start terminal escapes, and the others here reorder or break a line.
+/// Control characters start terminal escapes, and the other characters here reorder or break a line.
 fn is_unsafe(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// In JSON's notation, so that it serves both formats.
+/// Escapes in JSON's notation, so that one function serves both the text and the JSON output.
 fn escape(text: &str, needs_it: impl Fn(char) -> bool) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
@@ -27,7 +27,7 @@ pub fn json(value: &impl Serialize) -> serde_json::Result<String> {
     Ok(escape(&serde_json::to_string_pretty(value)?, |c| c != '\n' && is_unsafe(c)) + "\n")
 }
 
-/// Aligned columns, without those that have no content. With no rows there is no table.
+/// Formats aligned columns, and omits the empty ones. Returns an empty string if there are no rows.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
     let width = |column: usize| {

@@ -17,11 +17,11 @@ use tokio::time::{Instant, sleep};
 use super::enforcement;
 use crate::settings::Settings;
 
-/// The kubelet copies it into the container's status, where the uninstall reads it.
+/// The kubelet copies this file into the container's status, where the uninstall reads it.
 const TERMINATION_LOG: &str = "/dev/termination-log";
 const MPS_STOP_LIMIT: Duration = Duration::from_secs(40);
 
-/// By name, since the directory may hold others' files.
+/// The plugin's entries in the volume root. They are removed by name, since the directory may hold other files.
 const IN_VOLUME_ROOT: [&str; 5] =
     ["volumes", MPS_DIRECTORY, HOOK_FILE, enforcement::HOOK_FILE, hook::PROGRAM];
 
@@ -36,11 +36,12 @@ pub fn clean_node(settings: &Settings) -> Result<(), Fatal> {
     })
 }
 
-/// Returns what had to stay, and why.
+/// Cleans the node. Returns a message if something had to stay, with the reason.
 async fn clean(settings: &Settings) -> Result<Option<String>, Fatal> {
     let Settings { store, volume_root, host, .. } = settings;
     let directory = &store.directory;
-    // The kubelet runs this again until the pod is deleted, and a run that is cut short would leave new files.
+    // The kubelet restarts this command until the pod is deleted. Do nothing on a clean node, since a run that is
+    // interrupted would leave new files behind.
     if Store::ENTRIES.iter().all(|name| !directory.join(name).exists()) {
         return Ok(None);
     }

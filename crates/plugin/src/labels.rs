@@ -1,4 +1,4 @@
-//! Labels the node with its clique, from which the controller makes the pools of IMEX channels.
+//! Labels the Node with its NVLink clique, from which the controller builds the pools of IMEX channels.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -11,7 +11,7 @@ use nvidia::Fabric;
 use process::Fatal;
 use tokio::sync::watch;
 
-/// After each write or failure. It also bounds the writes if another labeller disagrees.
+/// The pause after each write or failure. It also limits the write rate if another labeller disagrees.
 const PAUSE: Duration = Duration::from_secs(2);
 
 /// The labels stay when the plugin stops, so that a restart moves no pool.
@@ -44,8 +44,9 @@ pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) 
     }
 }
 
-/// `None` while the node's state is unknown. A node leaves its pool with its clique label, but a domain label is
-/// someone else's, and stays.
+/// Returns the labels that the Node should have, or `None` while the node's state is unknown. A node that is not ready
+/// leaves its pool by losing its clique label. A domain label belongs to someone else and stays, so such a node gets
+/// the not-ready label instead.
 fn wanted(state: &NodeState, is_declared: bool) -> Option<BTreeMap<String, String>> {
     let not_ready = Some(BTreeMap::from_iter(is_declared.then(|| (NOT_READY_LABEL.into(), "true".into()))));
     let NodeSnapshot { inventory, unregistered, .. } = match state {
@@ -56,7 +57,7 @@ fn wanted(state: &NodeState, is_declared: bool) -> Option<BTreeMap<String, Strin
     let clique = match &inventory.fabric {
         Fabric::Ready(clique) => clique,
         Fabric::Absent => return Some(BTreeMap::new()),
-        // As with FABRIC_MODE=1.
+        // No GPU is waiting for the fabric, as with FABRIC_MODE=1.
         Fabric::Starting if unregistered.is_empty() => return Some(BTreeMap::new()),
         Fabric::Starting | Fabric::Broken(_) => return not_ready,
     };
@@ -64,7 +65,8 @@ fn wanted(state: &NodeState, is_declared: bool) -> Option<BTreeMap<String, Strin
     Some([(CLIQUE_LABEL.into(), clique.clone()), (CHANNELS_LABEL.into(), channels.to_string())].into())
 }
 
-/// A clique label without the other one is someone else's, and is left alone.
+/// Whether the Node has the wanted labels. A clique label without the channels label was set by someone else, and is
+/// left alone.
 fn is_met(wanted: &BTreeMap<String, String>, present: &BTreeMap<String, String>) -> bool {
     wanted.iter().all(|(key, value)| present.get(key) == Some(value))
         && [CHANNELS_LABEL, NOT_READY_LABEL].iter().all(|key| wanted.get(*key) == present.get(*key))

@@ -1,7 +1,7 @@
 //! `gpu-dra plugin`: the node's long-running tasks.
 //!
-//! `serve` assembles them from [`Settings`]. Every instance scans the node and answers the kubelet. While two pods
-//! overlap in a rollout, only the `owner` watches health, publishes, changes GPUs and cleans up.
+//! `serve` assembles the tasks from [`Settings`]. Every instance scans the node and answers the kubelet. While two pods
+//! overlap in a rollout, only one of them, the `owner`, watches health, publishes, changes GPUs and cleans up.
 
 #![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use process::Fatal;
 use tokio::net::TcpListener;
 
-/// Without an address, on both families, or on IPv4 where the kernel has no IPv6.
+/// Without an address, listens on both IPv6 and IPv4, or only on IPv4 if the kernel has no IPv6.
 pub async fn listen(what: &str, address: Option<IpAddr>, port: u16) -> Result<TcpListener, Fatal> {
     let any = vec![IpAddr::V6(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
     let addresses: Vec<_> =

@@ -1,4 +1,4 @@
-//! During maintenance, says what still keeps the kernel module from being unloaded.
+//! During maintenance, reports the claims and processes that keep the kernel module from being unloaded.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -14,9 +14,9 @@ use prepare::Context;
 use process::Fatal;
 use tokio::sync::watch;
 
-/// The plugin's own watch on the GPUs ends within this time.
+/// The time between reports. The plugin's own health watch ends before the first, so it is not listed as a holder.
 const INTERVAL: Duration = Duration::from_secs(5);
-/// Of each kind of holder, since each is an Event.
+/// The most claims, and the most processes, to report by name, since each one is an Event.
 const MAX_NAMED: usize = 20;
 
 pub async fn run(
@@ -72,9 +72,9 @@ fn holders(context: &Context, proc: &Path) -> Vec<String> {
 }
 
 fn first_few(mut messages: impl Iterator<Item = String>, about_the_rest: &str) -> Vec<String> {
-    let mut told = Vec::from_iter(messages.by_ref().take(MAX_NAMED));
-    told.extend(
+    let mut listed = Vec::from_iter(messages.by_ref().take(MAX_NAMED));
+    listed.extend(
         Some(messages.count()).filter(|rest| *rest > 0).map(|rest| format!("{rest} more {about_the_rest}")),
     );
-    told
+    listed
 }

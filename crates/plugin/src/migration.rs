@@ -16,12 +16,13 @@ use tokio::time::{sleep, timeout};
 
 const RETRY: Duration = Duration::from_secs(10);
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
-/// What follows is the claim's UID, and a hash of the daemon's devices.
+/// The prefix of the Go driver's MPS Deployments. The claim's UID and a hash of the daemon's devices follow it.
 const MPS_DEPLOYMENT: &str = "mps-control-daemon-";
 const UID_LENGTH: usize = 36;
 
-/// The kubelet leaves a device plugin's resources at 0. The scheduler of 1.34 still takes them for that plugin's,
-/// so pods that ask for `nvidia.com/gpu` would stay Pending.
+/// Removes a departed device plugin's resources from the Node's status, where the kubelet leaves them at 0. The
+/// scheduler of Kubernetes 1.34 still treats them as a device plugin's, so pods that ask for `nvidia.com/gpu` would
+/// stay Pending.
 pub async fn remove_device_plugin_resources(context: &Context) -> Result<Infallible, Fatal> {
     let Some(finder) = &context.device_plugins else { return std::future::pending().await };
     let (own_node, events) = (&context.own_node, &context.events);
@@ -52,7 +53,8 @@ pub async fn remove_device_plugin_resources(context: &Context) -> Result<Infalli
     }
 }
 
-/// Only the Go driver would delete them, and it has stopped. So this ends when this node has none left.
+/// Deletes each of the Go driver's MPS Deployments on this node once its claim has ended. The Go driver has stopped, so
+/// nothing else would delete them. The task goes idle when none is left.
 pub async fn delete_mps_deployments(context: &Context, client: &Client, namespaces: &[String]) -> Infallible {
     futures::future::join_all(namespaces.iter().map(|namespace| delete_in(context, client, namespace))).await;
     std::future::pending().await
@@ -84,7 +86,7 @@ async fn delete_in(context: &Context, client: &Client, namespace: &str) {
     }
 }
 
-/// Returns the UIDs of the claims that still have one.
+/// Deletes the Deployments of ended claims. Returns the UIDs of the claims that still need theirs.
 async fn delete_unused(context: &Context, deployments: &Api<Deployment>) -> Result<Vec<String>, String> {
     let mut waiting = Vec::new();
     for deployment in deployments.list(&ListParams::default()).await.map_err(|error| describe(&error))? {

@@ -1,7 +1,7 @@
 //! Replaces this node's MPS pod after an upgrade, at a moment when no claim uses it.
 //!
-//! Its daemons end with it, so its DaemonSet replaces no pod by itself. But Helm waits until every pod counts as
-//! updated, so a pod that has to stay is labelled with the DaemonSet's present generation meanwhile.
+//! The MPS daemons end with their pod, so the DaemonSet never replaces a pod by itself. But Helm waits until every pod
+//! counts as updated, so a pod that has to stay is labelled with the DaemonSet's current generation meanwhile.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::settings::MpsDaemonSet;
 
-/// The DaemonSet controller takes a pod for updated if this label equals that annotation of its DaemonSet.
+/// The DaemonSet controller treats a pod as updated if this label equals the DaemonSet's `TEMPLATE_GENERATION`.
 const POD_GENERATION: &str = "pod-template-generation";
 const TEMPLATE_GENERATION: &str = "deprecated.daemonset.template.generation";
 /// The chart's annotation, a checksum of the rest of the pod.
@@ -69,7 +69,7 @@ impl MpsPod<'_> {
         }
     }
 
-    /// Returns whether an outdated pod has to stay for its clients.
+    /// Deletes an outdated MPS pod if it is idle. Returns whether an outdated pod has to stay for its clients.
     async fn check(&self) -> Result<bool, Fatal> {
         let MpsDaemonSet { namespace, name, checksum } = self.daemon_set;
         let (sets, pods) = (Api::<DaemonSet>::namespaced(self.client.clone(), namespace), self.pods());
@@ -80,7 +80,8 @@ impl MpsPod<'_> {
             .spec
             .as_ref()
             .and_then(|spec| spec.template.metadata.as_ref()?.annotations.as_ref()?.get(CHECKSUM));
-        // Another revision's pod may not even start, as with a mistyped image. Its own plugin will see to it.
+        // The DaemonSet is from another chart revision, whose pod may not even start, as with a mistyped image. Leave
+        // the replacement to that revision's plugin.
         if wanted != Some(checksum) {
             return Ok(false);
         }
@@ -116,7 +117,8 @@ impl MpsPod<'_> {
             "MpsPodReplaced",
             &format!("the MPS pod {} has no client, and is replaced", pod.name_any()),
         );
-        // Until then it would start a new claim's daemon, and take that with it.
+        // Wait for the old pod to stop. Otherwise it could start a new claim's daemon, which would then end with the
+        // pod.
         while self.context.daemons.is_supervised()? {
             sleep(Duration::from_millis(20)).await;
         }

@@ -1,4 +1,4 @@
-//! Follows the Node's overrides. A copy on disk stands in while the API server is away.
+//! Follows the overrides on the Node object. A copy on disk is used while the API server is unreachable.
 
 use std::time::Duration;
 
@@ -10,12 +10,12 @@ use tokio::sync::watch;
 
 const FIRST_READ_LIMIT: Duration = Duration::from_secs(3);
 
-/// The copy on disk. A damaged copy counts as none.
+/// Reads the copy on disk. A missing or damaged copy gives no overrides.
 pub fn stored(store: &Store) -> NodeOverrides {
     store.overrides.read().ok().flatten().unwrap_or_default()
 }
 
-/// The receiver has `None` for the moment that it takes to read the Node.
+/// The receiver holds `None` until the Node has been read, or `FIRST_READ_LIMIT` has passed.
 pub fn follow(mut own_node: OwnNode, store: Store) -> watch::Receiver<Option<NodeOverrides>> {
     let (latest, overrides) = watch::channel(None);
     supervisor::spawn("the watch on the Node", async move {

@@ -31,13 +31,13 @@ pub struct Owner<'a> {
     pub overrides: watch::Receiver<Option<NodeOverrides>>,
     pub retention: Arc<Retention>,
     pub takeover: Takeover,
-    /// `None` with health checks off.
+    /// `None` if health checks are off.
     pub watcher: Option<Watcher>,
     pub enforcement: Enforcement,
 }
 
 impl Owner<'_> {
-    /// Waits for the ownership lock, and then runs until it is dropped.
+    /// Waits for the ownership lock, and then runs the owner's tasks until one fails or the future is dropped.
     pub async fn run(self, server: Status) -> Result<Infallible, Fatal> {
         let ownership = tokio::select! {
             lock = self.become_owner(&server) => Arc::new(lock?),
@@ -93,7 +93,7 @@ impl Owner<'_> {
     }
 
     async fn become_owner(&self, server: &Status) -> Result<Lock, store::Error> {
-        // Devices that the kubelet can't prepare would only attract pods that never start.
+        // Register first: publishing devices that the kubelet can't prepare would attract pods that never start.
         server.registered().await;
         let locks = &self.context.store.locks;
         if let Some(lock) = locks.try_ownership()? {

@@ -1,4 +1,4 @@
-//! The pool to publish, as a function of the node's state, its faults, its holders and the operator's wishes.
+//! Computes the pool to publish from the node's state, its faults, the claims that hold GPUs and the Node's overrides.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -22,9 +22,9 @@ use tokio::time::{Instant, sleep};
 use crate::operations::{Operation, layout_of};
 use crate::settings::Settings;
 
-/// For what no channel announces: device plugins, and which NVLink groups are in use.
+/// How often to poll what no channel announces: device plugins, and which NVLink groups are in use.
 const POLL: Duration = Duration::from_secs(3);
-/// For a device plugin that began to listen long after it made its socket.
+/// How often to poll even if no file has changed. A device plugin may start listening long after creating its socket.
 const QUIET_POLL: Duration = Duration::from_secs(60);
 
 pub struct PoolBuilder<'s> {
@@ -33,13 +33,13 @@ pub struct PoolBuilder<'s> {
     pub overrides: watch::Receiver<Option<NodeOverrides>>,
 }
 
-/// What is polled.
+/// The pool's inputs that have to be polled.
 #[derive(Default, PartialEq)]
-struct Others {
+struct PolledInputs {
     device_plugins: DevicePlugins,
-    /// The GPUs that have a holder. It is left empty where that can't change their order.
+    /// The GPUs that a claim holds. Left empty if holders can't affect the order in which the GPUs are published.
     held: BTreeSet<String>,
-    /// Where there is nothing else to follow, this tells when to look again.
+    /// Set if there is no device plugin or holder to follow. Polls are then skipped until this stamp is out of date.
     quiet: Option<Stamp>,
 }
 
@@ -53,25 +53,26 @@ impl PoolBuilder<'_> {
         let (mut checks, mut overrides) = (context.checked.clone(), self.overrides.clone());
         let (mut metadata, mut conflicts) = (context.own_node.metadata.clone(), LogOnce::default());
         loop {
-            // One state for both, or a node that has just become ready would be offered with no look for rivals.
+            // Use one state for the poll and the pool. Otherwise a node that has just become ready could be published
+            // without a check for device plugins.
             let state = states.borrow_and_update().clone();
             overrides.mark_unchanged();
-            let others = self.others(&state, context).await?;
+            let polled = self.polled(&state, context).await?;
             let latest = metadata.borrow_and_update().clone();
-            // In this order, since a GPU counts as checked only after its faults are known.
+            // Read `checks` before `faults`, since a GPU counts as checked only after its faults are known.
             let (checked, known) = (checks.borrow_and_update().clone(), faults.borrow_and_update().clone());
             let wanted = match (&state, latest) {
                 (NodeState::Unknown, _) | (_, None) => None,
                 (NodeState::Unavailable(_) | NodeState::Maintenance(_), _) => Some(Pool::default()),
                 (NodeState::Ready(node), Some(latest)) => {
-                    Some(self.pool(node, &known, &checked, &latest, &others))
+                    Some(self.pool(node, &known, &checked, &latest, &polled))
                 }
             };
             pool.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
 
             let gpus = state.ready().into_iter().flat_map(|node| &node.inventory.gpus);
             let contested = gpus.filter_map(|gpu| {
-                let conflict = others.device_plugins.conflict(gpu)?;
+                let conflict = polled.device_plugins.conflict(gpu)?;
                 Some(format!("{} is not offered: {conflict}. Take the device plugin off this node, label the node {DEVICE_PLUGIN}=false, and let its pods end", gpu_name(gpu)))
             });
             conflicts
@@ -85,12 +86,12 @@ impl PoolBuilder<'_> {
                 Ok(()) = faults.changed() => {}
                 Ok(()) = checks.changed() => {}
                 Ok(()) = overrides.changed() => {}
-                changed = self.change_from(&others, context) => changed?,
+                changed = self.change_from(&polled, context) => changed?,
             }
         }
     }
 
-    async fn change_from(&self, known: &Others, context: &Context) -> Result<(), Fatal> {
+    async fn change_from(&self, known: &PolledInputs, context: &Context) -> Result<(), Fatal> {
         let mut since = Instant::now();
         loop {
             sleep(POLL).await;
@@ -99,22 +100,22 @@ impl PoolBuilder<'_> {
             }
             since = Instant::now();
             let state = context.states.borrow().clone();
-            if self.others(&state, context).await? != *known {
+            if self.polled(&state, context).await? != *known {
                 return Ok(());
             }
         }
     }
 
-    async fn others(&self, state: &NodeState, context: &Context) -> Result<Others, Fatal> {
+    async fn polled(&self, state: &NodeState, context: &Context) -> Result<PolledInputs, Fatal> {
         let (finder, store) = (context.device_plugins.clone(), context.store.clone());
         let NodeState::Ready(node) = state.clone() else {
             finder.inspect(|finder| finder.note_no_driver());
-            return Ok(Others::default());
+            return Ok(PolledInputs::default());
         };
         let grace = self.settings.device_plugin_grace;
-        // Moving a GPU that is cut on demand would rewrite every slice.
+        // Don't reorder GPUs that are partitioned on demand, since that would rewrite every slice.
         let has_order = !self.settings.policy.on_demand;
-        let look = move || {
+        let poll = move || {
             let gpus = node.inventory.gpus.iter();
             let groups: BTreeSet<_> = gpus.clone().filter_map(|gpu| gpu.nvlink_group.as_ref()).collect();
             let follows_holders = has_order && groups.len() > 1;
@@ -123,35 +124,35 @@ impl PoolBuilder<'_> {
             };
             let stamp = finder.as_ref().map(|finder| finder.stamp()).unwrap_or_default();
             let found = finder.map(|finder| finder.follow(grace)).unwrap_or_default();
-            Others {
+            PolledInputs {
                 quiet: (!follows_holders && found == DevicePlugins::default()).then_some(stamp),
                 device_plugins: found,
                 held: gpus.map(|gpu| gpu.uuid.clone()).filter(is_held).collect(),
             }
         };
-        Ok(tokio::task::spawn_blocking(look).await?)
+        Ok(tokio::task::spawn_blocking(poll).await?)
     }
 
-    /// A GPU that does not answer stays in the pool only with a taint that says so.
+    /// Builds the pool. An unresponsive GPU stays in it only if a fault taints the whole GPU.
     fn pool<'a>(
         &self,
         node: &'a NodeSnapshot,
         faults: &Faults,
         checked: &Checked,
         metadata: &NodeMetadata,
-        others: &Others,
+        polled: &PolledInputs,
     ) -> Pool {
         let is_tainted_whole =
             |uuid: &str| faults.iter().any(|fault| fault.location == DeviceLocation::whole(uuid));
         let tainted = node.unresponsive.iter().filter(|gpu| is_tainted_whole(&gpu.uuid));
         let mut gpus: Vec<_> = node.inventory.gpus.iter().chain(tainted).collect();
-        sort_for_packing(&mut gpus, &others.held);
+        sort_for_packing(&mut gpus, &polled.held);
         let layout = layout_of(&self.settings.mig_layout, metadata).unwrap_or_default();
-        let usage = |gpu: &'a nvidia::Gpu| match others.device_plugins.conflict(gpu) {
+        let usage = |gpu: &'a nvidia::Gpu| match polled.device_plugins.conflict(gpu) {
             Some(_) => (gpu, Use::Withdrawn),
             None if !checked.covers(&gpu.uuid) && !is_tainted_whole(&gpu.uuid) => (gpu, Use::Withdrawn),
             None if node.unregistered.contains_key(&gpu.uuid) => (gpu, Use::Withdrawn),
-            // From the first slice on, so that nothing lands on it.
+            // Withdraw the GPU from the very first slice on, so that no claim is allocated to it before the operation.
             None if self.operations.iter().any(|operation| operation.is_due(gpu, metadata)) => {
                 (gpu, Use::Withdrawn)
             }

@@ -1,6 +1,6 @@
-//! When the monitor looks at the node again, if nothing is seen to change.
+//! Decides when to rescan the node if no change has been noticed.
 //!
-//! A look starts NVML, which wakes every GPU, so a node at rest goes without.
+//! A scan starts NVML, which wakes every GPU, so an idle node is scanned as rarely as possible.
 
 use std::time::{Duration, Instant};
 
@@ -10,19 +10,20 @@ use node::NodeSnapshot;
 use nvidia::{Fabric, Inventory};
 use tokio::sync::watch;
 
-/// Between two checks of the node's files. Changes come in runs, so the pause grows with the last look's age.
+/// The pause between checks of the node's files. Changes come in bursts, so the pause grows with the last scan's age.
 pub const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// Not every fault ends with a change to a file. So a look that lacks devices, or has an unhealthy GPU, is
-/// repeated by the clock.
+/// A recovery does not always change a file, so a scan that lacks devices or has an unhealthy GPU is repeated at least
+/// this often.
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
-/// The same for a look that lacks only a detail, and for partitions, which can be cut anew under the same IDs.
+/// The rescan interval if a scan lacks only a detail, or has MIG partitions, which can be recreated with the same IDs.
 const ROUTINE_SCAN: Duration = Duration::from_secs(60);
-/// No file shows the fabric, or a switch of MIG mode. The health watch confirms both, if it runs.
+/// How long the scanned fabric state and MIG mode are trusted, since no file shows a change to either. The health
+/// watch, if it runs, extends that time by confirming both.
 const FABRIC_TRUST: Duration = Duration::from_secs(15);
 const MIG_MODE_TRUST: Duration = Duration::from_secs(60);
-/// For whatever else a GPU may come to say, such as that a link is down.
+/// The longest time between scans. It catches any other change that a GPU reports, such as a link going down.
 const LONGEST_LIFE: Duration = Duration::from_secs(3600);
 
 const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
@@ -33,9 +34,9 @@ const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
 pub struct RescanSchedule {
     confirmed_at: watch::Receiver<Instant>,
     scanned_at: Instant,
-    /// How long the look stands at most.
+    /// How long the last scan is valid at most.
     life: Duration,
-    /// How long it stands without a confirmation.
+    /// How long the last scan is valid without a confirmation from the health watch.
     trust: Duration,
     retries: ExponentialBackoff,
 }
@@ -71,7 +72,7 @@ impl RescanSchedule {
         self.trust = trust_in(inventory);
     }
 
-    /// Until the next check of the files. `None` if a look is due.
+    /// Returns the pause until the next check of the node's files, or `None` if a scan is due.
     pub fn pause(&self) -> Option<Duration> {
         let trusted_from = self.scanned_at.max(*self.confirmed_at.borrow());
         let due = (trusted_from + self.trust).min(self.scanned_at + self.life);
@@ -90,7 +91,7 @@ fn trust_in(inventory: &Inventory) -> Duration {
     }
 }
 
-/// How often the health watch should confirm a look. It gets to that only after a pulse.
+/// How often the health watch should confirm a scan. This leaves a margin, since the watch confirms only after a probe.
 pub fn confirmation_interval(inventory: &Inventory) -> Duration {
     trust_in(inventory) * 2 / 3
 }

@@ -1,4 +1,4 @@
-//! When an old library volume may go.
+//! Decides when an old library volume can be removed.
 //!
 //! CUDA loads libraries late, and a restarted container gets whichever volume is current. So a volume
 //! that is replaced stays until every claim that existed at that moment is gone. `retired/<volume>`
@@ -14,25 +14,25 @@ use store::Store;
 pub struct Retention {
     directory: PathBuf,
     store: Store,
-    /// Old volumes of the round before. A runtime takes a moment to read a new base spec, so a
-    /// volume's claims are listed one round late.
+    /// The volumes that were already old in the previous round. A container runtime takes a moment to read a new base
+    /// spec, so a volume's claims are listed one round late.
     noticed: Mutex<HashSet<String>>,
 }
 
 impl Retention {
-    /// `directory` has the volumes.
+    /// `directory` is the directory that contains the volumes.
     pub fn new(directory: PathBuf, store: Store) -> Self {
         Self { directory, store, noticed: Mutex::default() }
     }
 
-    /// A volume is about to be current, perhaps again, so any claim may come to use it.
+    /// Cancels a volume's retirement. It is about to become current, so any claim may come to use it.
     pub fn revive(&self, volume: &str) {
         let mut noticed = self.noticed.lock().unwrap_or_else(PoisonError::into_inner);
         noticed.remove(volume);
         let _ = self.store.retired_volumes.forget(volume);
     }
 
-    /// Removes the old volumes that no claim can be using. Returns whether any is left.
+    /// Removes the old volumes that no claim can be using. Returns whether any old volume is left.
     pub fn collect(&self, current: &str) -> Result<bool, Fatal> {
         let mut noticed = self.noticed.lock().unwrap_or_else(PoisonError::into_inner);
         let volumes = driver_volume::Store::open(&self.directory)?;
@@ -56,7 +56,8 @@ impl Retention {
         Ok(any_is_left)
     }
 
-    /// A list that is missing or damaged is made anew, which can only keep the volume longer.
+    /// Returns the claims that may use a retired volume. A missing or damaged list is rebuilt from the current claims,
+    /// which can only keep the volume longer.
     fn users(&self, volume: &str) -> Result<Vec<String>, Fatal> {
         if let Some(users) = self.store.retired_volumes.claims_of(volume) {
             return Ok(users);

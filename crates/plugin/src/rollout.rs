@@ -17,10 +17,11 @@ use crate::overrides;
 use crate::settings::Settings;
 
 const RETRY: Duration = Duration::from_secs(3);
-/// A restart of the kubelet wipes the old pod's slices for a moment, and one of its container takes its socket.
+/// How long a halt outlasts the old pod's last sign of serving. A kubelet restart briefly wipes that pod's slices, and
+/// a restart of its container briefly removes its socket.
 const PEER_GRACE: Duration = Duration::from_secs(20);
 
-/// Gives the scanner back when this pod may go on. Until then it has changed no CDI spec.
+/// Returns the scanner once this pod may continue. No CDI spec is changed before then.
 pub async fn wait_for_a_driver(
     settings: &Settings,
     mut scanner: Scanner,
@@ -64,7 +65,7 @@ fn has_a_peer(directory: &Path) -> bool {
 }
 
 fn obstacle(host: &Host, scanner: &mut Scanner, has_faults: bool) -> Option<String> {
-    // A saved volume would hide a wrong root until the next driver upgrade.
+    // Check the driver root itself, since a saved library volume would hide a wrong root until the next driver upgrade.
     if host.search().find().is_err_and(|not_found| not_found.other_version.is_none()) {
         return Some("That directory has none of the driver's files".into());
     }

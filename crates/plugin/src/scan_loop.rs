@@ -1,4 +1,4 @@
-//! Follows the node on a thread of its own, so that a slow driver delays nothing else.
+//! Scans the node on a dedicated thread, so that a slow driver delays nothing else.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -17,9 +17,10 @@ use super::rescan_schedule::{RescanSchedule, SHORTEST_PAUSE};
 use super::retention::Retention;
 use super::takeover::Takeover;
 
-/// A look during which a partition came or went is taken again, but steady churn must not hide the node.
+/// A scan during which a partition was created or destroyed is repeated, but only this many times in a row, so that
+/// steady churn can't block all updates.
 const MAX_DISCARDED_SCANS: u32 = 2;
-/// So many scans in a row may fail, within about 7 s, while the last good one stands.
+/// The last good scan stays in effect through this many failed scans in a row, which take about 7 s.
 const MAX_FAILED_SCANS: u32 = 3;
 
 pub struct ScanLoop {
@@ -31,13 +32,13 @@ pub struct ScanLoop {
     pub schedule: RescanSchedule,
 }
 
-/// What has been said already.
+/// The messages that have been reported already, so that they are not repeated.
 #[derive(Default)]
 struct Reported {
     warnings: LogOnce,
     events: LogOnce,
     unregistered: LogOnce,
-    /// The warnings of the scan before.
+    /// The warnings of the previous scan.
     last_warnings: Vec<String>,
     had_gpus: bool,
 }
@@ -45,15 +46,15 @@ struct Reported {
 impl ScanLoop {
     /// The thread ends with the process.
     pub fn start(self, states: watch::Sender<NodeState>) -> std::io::Result<()> {
-        let calls = self.calls();
-        supervisor::spawn_thread("the scan loop", move || self.run(&states, &calls)).map(drop)
+        let triggers = self.triggers();
+        supervisor::spawn_thread("the scan loop", move || self.run(&states, &triggers)).map(drop)
     }
 
-    /// What this process knows at once to be worth another look.
-    fn calls(&self) -> mpsc::Receiver<()> {
+    /// Returns a channel that asks for a rescan whenever the overrides, the faults or the claims change.
+    fn triggers(&self) -> mpsc::Receiver<()> {
         let (mut overrides, mut faults, mut claims) =
             (self.overrides.clone(), self.context.faults.clone(), self.context.store.changes.subscribe());
-        let (call, calls) = mpsc::sync_channel(1);
+        let (trigger, triggers) = mpsc::sync_channel(1);
         supervisor::spawn("the scan loop's triggers", async move {
             loop {
                 tokio::select! {
@@ -62,22 +63,22 @@ impl ScanLoop {
                     Ok(()) = claims.changed() => {}
                     else => return,
                 }
-                let _already_called = call.try_send(());
+                let _already_triggered = trigger.try_send(());
             }
         });
-        calls
+        triggers
     }
 
-    fn run(mut self, states: &watch::Sender<NodeState>, calls: &mpsc::Receiver<()>) {
+    fn run(mut self, states: &watch::Sender<NodeState>, triggers: &mpsc::Receiver<()>) {
         let (mut reported, mut discarded, mut failed) = (Reported::default(), 0, 0);
         loop {
-            let _answered = calls.try_recv();
+            let _consumed = triggers.try_recv();
             let overrides = self.overrides.borrow().clone();
             let Some(NodeOverrides { maintenance: None, excluded, .. }) = overrides else {
                 if let Some(cause) = overrides.and_then(|overrides| overrides.maintenance) {
                     states.send_replace(NodeState::Maintenance(format!("it is in maintenance, by {cause}")));
                 }
-                match calls.recv() {
+                match triggers.recv() {
                     Ok(()) => continue,
                     Err(_stopping) => return,
                 }
@@ -93,7 +94,7 @@ impl ScanLoop {
                     discarded += 1;
                     continue;
                 };
-                doubt_new_instances(node, earlier);
+                assume_new_instances_are_ours(node, earlier);
             }
             discarded = 0;
             let state = node.and_then(|node| self.adopt(node)).map_err(|cause| cause.to_string());
@@ -118,7 +119,7 @@ impl ScanLoop {
                 && self.context.store.changes.latest() == changes
                 && self.scanner.is_fresh(&freshness)
             {
-                match calls.recv_timeout(pause) {
+                match triggers.recv_timeout(pause) {
                     Ok(()) => break,
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
@@ -127,7 +128,8 @@ impl ScanLoop {
         }
     }
 
-    /// Adds what the plugin knows besides.
+    /// Adds what a scan alone does not show: known GPUs that have stopped answering, and what claims hold. It first
+    /// adopts the Go driver's claims.
     fn complete(
         &self,
         mut node: NodeSnapshot,
@@ -161,12 +163,13 @@ impl ScanLoop {
     ) {
         let mut events = Vec::new();
         match state {
-            // On most nodes of a cluster that is no news.
+            // Most nodes of a cluster have no GPU, so only log this if the node never had one.
             Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is offered: {reason}")),
             Err(reason) => events.push(format!("no GPU is offered: {reason}")),
             Ok(NodeSnapshot { inventory, holdings, unregistered, .. }) => {
                 reported.had_gpus = true;
-                // A partition that is destroyed during a scan has lost its files, and the next scan lacks it too.
+                // A partition that is destroyed during a scan causes a false warning about its files. So report a
+                // warning about a partition only if two scans in a row have it.
                 let last = std::mem::replace(&mut reported.last_warnings, warnings.clone());
                 warnings.retain(|warning| !Inventory::costs_a_partition(warning) || last.contains(warning));
                 (events, warnings) =
@@ -196,8 +199,9 @@ impl ScanLoop {
     }
 }
 
-/// Until a quiet look, only an instance that was someone else's before counts as that.
-fn doubt_new_instances(node: &mut NodeSnapshot, earlier: &NodeSnapshot) {
+/// For a scan that raced with a claim's change: treats every MIG instance as created by this plugin, unless the
+/// previous scan already showed it as someone else's. The next undisturbed scan corrects this.
+fn assume_new_instances_are_ours(node: &mut NodeSnapshot, earlier: &NodeSnapshot) {
     let instances = |node: &NodeSnapshot| -> Vec<_> {
         let of = |gpu: &nvidia::Gpu| {
             Vec::from_iter(gpu.mig.instances.iter().map(|i| (gpu.uuid.clone(), i.placement)))

@@ -50,7 +50,7 @@ async fn serve(settings: &Settings, stop: Stop) -> Result<(), Fatal> {
         events: events.clone(),
     };
 
-    // Both outlast the work, so that calls under way can finish.
+    // The server and the lock outlive `work`, so that kubelet calls in progress can finish.
     let (mut server, mut _go_driver_lock) = (None, None);
     let work = async {
         _go_driver_lock = Some(takeover.wait_until_it_has_stopped().await?);
@@ -99,7 +99,7 @@ async fn assemble<'a>(
     let scanner =
         rollout::wait_for_a_driver(settings, scanner, &publisher, fault_list.as_ref(), &events).await?;
     if store.claims.uids().is_ok_and(|claims| !claims.is_empty()) {
-        // Claims' specs name the hook. The first scan tries again, and reports a failure.
+        // The prepared claims' CDI specs need the hook. If this fails, the first scan retries and reports the failure.
         let _ = scanner.install_hook();
     }
 
@@ -183,7 +183,7 @@ async fn assemble<'a>(
     Ok((Service { preparer, metrics, health }, owner))
 }
 
-/// Warns before any pod runs into it, and only on a node that has GPUs.
+/// Warns that the container runtime has CDI off before any pod fails for that reason, but only on a node with GPUs.
 async fn warn_if_cdi_is_off(check: Option<Arc<CdiCheck>>, context: Arc<Context>) -> Option<()> {
     context.states.clone().wait_for(|state| state.ready().is_some()).await.map(drop).ok()?;
     check?.refusal().await.map(|refusal| context.events.warn("CdiIsOff", &refusal))

@@ -1,4 +1,4 @@
-//! What the kubelet calls.
+//! The plugin's implementation of the kubelet's DRA calls.
 
 use std::sync::Arc;
 

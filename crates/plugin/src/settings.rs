@@ -31,10 +31,10 @@ pub struct Settings {
     pub device_wait_time: Duration,
     pub policy: Policy,
     pub mig_layout: MigLayout,
-    /// `None` with health checks off.
+    /// `None` if health checks are off.
     pub health: Option<HealthSettings>,
     pub metrics: MetricsSettings,
-    /// `None` with enforcement off.
+    /// `None` if enforcement is off.
     pub enforcement: Option<device_cgroup::Mode>,
     pub exempt_namespaces: Vec<String>,
     pub checks_cdi: bool,
@@ -56,11 +56,11 @@ impl Settings {
 
 #[derive(Clone)]
 pub struct MigLayout {
-    /// For a Node without the layout annotation.
+    /// The layout for a Node without the layout annotation.
     pub default: Layout,
-    /// Whether a GPU that differs is repartitioned, and not only reported.
+    /// Whether a GPU that differs from the layout is repartitioned, and not only reported.
     pub applies: bool,
-    /// From withdrawing a GPU to changing it. The scheduler's last allocations arrive meanwhile.
+    /// The time between withdrawing a GPU and changing it, during which the scheduler's last allocations arrive.
     pub settle_time: Duration,
 }
 
@@ -73,7 +73,7 @@ pub struct HealthSettings {
 }
 
 pub struct MetricsSettings {
-    /// An address, unless any will do, and a port.
+    /// The address and port to listen on. Without an address, all interfaces are used.
     pub http: Option<(Option<IpAddr>, u16)>,
     pub https: Option<(Option<IpAddr>, u16)>,
     pub path: String,
@@ -86,6 +86,6 @@ pub struct MetricsSettings {
 pub struct MpsDaemonSet {
     pub namespace: String,
     pub name: String,
-    /// Of the MPS pod that belongs to this plugin's revision of the chart.
+    /// The checksum of the MPS pod in this plugin's revision of the chart.
     pub checksum: String,
 }

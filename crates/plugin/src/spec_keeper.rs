@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep};
 use super::retention::Retention;
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// While the node and the base spec stay as they are.
-const SETTLED_INTERVAL: Duration = Duration::from_secs(60);
+/// The interval while nothing is left to do, and the node and the base spec stay unchanged.
+const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// What a claim's spec depends on besides its record.
 #[derive(Default, PartialEq)]
@@ -33,8 +33,8 @@ struct SpecInputs {
 pub struct SpecKeeper {
     context: Arc<Context>,
     retention: Arc<Retention>,
-    /// How the base spec looked when the claims' specs were last checked. Whatever empties the CDI
-    /// directory takes that file too, so one `stat` stands in for one for each claim.
+    /// The base spec's stamp when the claims' specs were last checked. Anything that empties the CDI directory removes
+    /// the base spec too, so one `stat` of that file replaces a `stat` for each claim.
     restored_at: Option<Stamp>,
     restored_for: SpecInputs,
     /// The claims that are yet to be checked, or to be tried again.
@@ -57,9 +57,9 @@ impl SpecKeeper {
     pub async fn run(mut self, mut node: watch::Receiver<NodeState>) -> Result<Infallible, Fatal> {
         loop {
             let state = node.borrow_and_update().clone();
-            let is_settled;
-            (is_settled, self) = tokio::task::spawn_blocking(move || (self.round(&state), self)).await?;
-            let due = Instant::now() + if is_settled { SETTLED_INTERVAL } else { Duration::ZERO };
+            let is_idle;
+            (is_idle, self) = tokio::task::spawn_blocking(move || (self.round(&state), self)).await?;
+            let due = Instant::now() + if is_idle { IDLE_INTERVAL } else { Duration::ZERO };
             sleep(INTERVAL).await;
             while Instant::now() < due
                 && !node.has_changed()?
@@ -80,24 +80,24 @@ impl SpecKeeper {
         self.restored_at.as_ref().is_some_and(Stamp::is_current)
     }
 
-    /// Returns whether nothing is left to do.
+    /// Restores the specs and removes old volumes. Returns true if nothing is left to do.
     fn round(&mut self, state: &NodeState) -> bool {
         let (mut failures, mut has_old_volumes) = (Vec::new(), false);
         if let NodeState::Ready(node) = state {
-            // An old volume may go only when no new container can get it.
+            // Sync the base spec first: an old volume may be removed only when no new container can get it.
             let synced = self.context.base.sync(node).map_err(Fatal::from);
             match synced.and_then(|()| self.retention.collect(node.volume.name())) {
                 Ok(any_is_left) => has_old_volumes = any_is_left,
                 Err(failure) => failures.push(failure),
             }
         }
-        // A new stamp may be of a file that has gone since the sync.
+        // If the base spec has changed, check again soon: the new stamp may be taken after the file has vanished again.
         let is_undisturbed = self.has_same_base_spec();
         failures.extend(self.restore_claims(state).into_iter().map(Fatal::from));
-        let is_settled = is_undisturbed && failures.is_empty() && self.due.is_empty() && !has_old_volumes;
+        let is_idle = is_undisturbed && failures.is_empty() && self.due.is_empty() && !has_old_volumes;
         let failures = failures.iter().map(ToString::to_string).collect();
         self.reported.new_among(failures).for_each(|failure| tracing::warn!("{failure}"));
-        is_settled
+        is_idle
     }
 
     fn restore_claims(&mut self, state: &NodeState) -> Vec<prepare::Error> {
@@ -113,7 +113,7 @@ impl SpecKeeper {
                 Ok(uids) => uids,
                 Err(error) => return vec![error.into()],
             };
-            // An adopted claim's spec can't be written before the first look.
+            // An adopted claim's spec can't be written before the first scan, so keep no stamp until then.
             let has_scanned = !matches!(state, NodeState::Unknown);
             (self.restored_at, self.restored_for) = (has_scanned.then_some(stamp), inputs);
         }
@@ -123,10 +123,11 @@ impl SpecKeeper {
                 Ok(is_done) => return !is_done,
                 Err(error) => error,
             };
-            // What a GPU refuses is left to the janitor's slower pace: each try may interrupt the watch on all.
-            let is_the_gpus = matches!(error, prepare::Error::Gpu(_));
+            // Leave GPU errors to the janitor, which retries less often: each try may interrupt the health watch on all
+            // GPUs.
+            let is_gpu_error = matches!(error, prepare::Error::Gpu(_));
             errors.push(error);
-            !is_the_gpus
+            !is_gpu_error
         });
         errors
     }

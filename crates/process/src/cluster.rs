@@ -1,4 +1,4 @@
-//! The connection to the API server, and live copies of the little that is needed of one kind of object.
+//! Connects to the API server, and keeps live, reduced copies of watched objects.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -22,10 +22,12 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<kube::Client, Fatal> {
         .map_err(|cause| format!("no access to a cluster: {cause}"))?)
 }
 
-/// `None` while it may be stale: before the first full list, and from a failure to the next.
+/// A live copy of watched objects. It is `None` while it may be stale: before the first full list, and from a failure
+/// until the next full list.
 pub type Mirror<T> = watch::Receiver<Option<BTreeMap<String, T>>>;
 
-/// Keeps what `extract` gives, by UID, until its readers are gone. It wakes them only when that changes.
+/// Watches objects and keeps what `extract` returns for each, by UID. Receivers are woken only when that changes, and
+/// the watch ends when the last receiver is dropped.
 pub fn mirror<K, T>(
     api: Api<K>,
     fields: &str,
@@ -38,7 +40,7 @@ where
     mirror_by(api, fields, |object| object.uid().unwrap_or_default(), extract)
 }
 
-/// The same by another key.
+/// Like [`mirror`], but with a custom key.
 pub fn mirror_by<K, T>(
     api: Api<K>,
     fields: &str,
@@ -54,7 +56,8 @@ where
     supervisor::spawn("a watch", async move {
         let keep_up = async {
             loop {
-                // A new watch each time: the old one might resume with no list, and never show that it has caught up.
+                // Start a new watch each time: the old one might resume without a list, and so never show that it has
+                // caught up.
                 if let Err(error) = follow(api.clone(), &fields, key, &extract, &copy).await {
                     tracing::warn!("the watch on {} starts again: {error}", K::plural(&()));
                 }
@@ -67,7 +70,7 @@ where
     mirror
 }
 
-/// Fills `copy` from one watch, until that fails.
+/// Fills `copy` from one watch, until the watch fails.
 async fn follow<K, T>(
     api: Api<K>,
     fields: &str,
@@ -92,7 +95,7 @@ where
     let (mut events, mut listed) = (kubelet_plugin::watch(api, fields).boxed(), BTreeMap::new());
     while let Some(event) = events.next().await {
         match event? {
-            // `kubelet_plugin::watch` sends none.
+            // `kubelet_plugin::watch` never sends this event.
             Event::Init => {}
             Event::InitApply(object) => listed.extend(Some(key(&object)).zip(extract(object))),
             Event::InitDone => drop(copy.send_replace(Some(std::mem::take(&mut listed)))),

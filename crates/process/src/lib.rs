@@ -1,4 +1,4 @@
-//! What each of gpu-dra's commands runs in: the supervisor of its tasks, the signal to stop, its cluster and its output.
+//! The runtime that gpu-dra's commands share: task supervision, stop signals, the cluster connection and output.
 
 pub mod cluster;
 pub mod output;
@@ -8,5 +8,5 @@ pub mod supervisor;
 pub use signals::{Stop, run};
 pub use supervisor::Fatal;
 
-/// The running binary, even after its file was replaced.
+/// A path to the running binary that works even after its file was replaced.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";

@@ -14,7 +14,7 @@ pub enum Output {
     Json,
 }
 
-/// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
+/// Writes to standard output. A closed pipe, as with `| head`, is not an error.
 pub fn print(text: &str) -> Result<(), Fatal> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),

@@ -10,7 +10,7 @@ use crate::supervisor::Fatal;
 pub struct Stop([Signal; 2]);
 
 impl Stop {
-    /// Runs `work` until it fails or a signal comes. The signal is no failure.
+    /// Runs `work` until it fails or a signal arrives. A signal gives `Ok`.
     pub async fn or_failure_of(
         self,
         work: impl Future<Output = Result<Infallible, Fatal>>,

@@ -1,7 +1,7 @@
-//! Starts every task and thread, so that none dies in silence.
+//! Starts every task and thread, so that none can die unnoticed.
 //!
-//! A panic in one ends the process. The probes would pass without that part, and the kubelet's restart repairs it.
-//! The `clippy.toml` of each crate with background work bans the other ways to start some.
+//! A panic in any of them ends the process, so that the kubelet restarts it. Otherwise the probes would keep passing
+//! with that part dead. The `clippy.toml` of each crate with background work bans the other ways to spawn.
 
 use std::convert::Infallible;
 use std::io;
@@ -9,7 +9,7 @@ use std::io;
 use futures::future::{FutureExt, LocalBoxFuture, select_all};
 use tokio::sync::oneshot;
 
-/// Ends a command. Every error's text already has its cause.
+/// An error that ends a command. Its message already includes its cause.
 pub type Fatal = Box<dyn std::error::Error + Send + Sync>;
 
 /// Runs a task in the background.
@@ -20,8 +20,8 @@ pub fn spawn<T>(name: &'static str, task: impl Future<Output = T> + Send + 'stat
     });
 }
 
-/// Runs `work` on a thread of its own, for which a stopping process does not wait. That suits calls that may hang in
-/// the driver. The caller may await the result, or drop the receiver.
+/// Runs `work` on a dedicated thread. The process does not wait for that thread when it stops, which suits calls that
+/// may hang in the driver. The caller may await the result, or drop the receiver.
 pub fn spawn_thread<T: Send + 'static>(
     name: &'static str,
     work: impl FnOnce() -> T + Send + 'static,

@@ -1,4 +1,5 @@
-//! `gpu-dra cdi generate`: the plugin's edits, under the names that Podman and Docker users know.
+//! `gpu-dra cdi generate`: writes the plugin's container edits under the device names that Podman and Docker users
+//! know.
 
 use std::path::Path;
 
@@ -34,19 +35,19 @@ fn destination(path: &Path) -> Result<(SpecDir, &str), String> {
         .ok_or_else(|| format!("{} must end in .json or .yaml: runtimes read no other files", path.display()))
 }
 
-/// Each GPU as `0` and each partition as `0:1`, each also by its UUID, and `all`.
+/// Builds a spec with each GPU as `0` and each partition as `0:1`, each of them also by its UUID, and the device `all`.
 fn spec(node: &NodeSnapshot) -> Result<Spec, &'static str> {
     let (mut devices, mut all) = (Vec::new(), ContainerEdits::default());
     for gpu in &node.inventory.gpus {
-        for (position, offer) in node.catalogue().allocatable(gpu, Use::AsItIs).iter().enumerate() {
-            let edits = edits::device(node, offer)?;
+        for (position, device) in node.catalogue().allocatable(gpu, Use::AsItIs).iter().enumerate() {
+            let edits = edits::device(node, device)?;
             let new_nodes: Vec<_> =
                 edits.device_nodes.iter().filter(|new| !all.device_nodes.contains(new)).cloned().collect();
             all.device_nodes.extend(new_nodes);
             let number =
                 if gpu.mig.enabled { format!("{}:{position}", gpu.index) } else { gpu.index.to_string() };
             devices.extend(
-                [&number, offer.uuid().unwrap_or_default()].map(|name| Device::new(name, edits.clone())),
+                [&number, device.uuid().unwrap_or_default()].map(|name| Device::new(name, edits.clone())),
             );
         }
     }

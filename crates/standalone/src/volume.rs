@@ -10,7 +10,7 @@ use process::Fatal;
 use process::output::{Output, print, warn};
 use serde_json::json;
 
-/// With `explains`, it also lists the files that stay out.
+/// Builds the library volume and prints its path. With `explains`, also lists the driver files that are left out.
 pub fn build(search: &Search, output: &Path, explains: bool) -> Result<(), Fatal> {
     let driver = search.find().map_err(|not_found| match not_found.unsupported {
         Some(host) => host.to_string(),

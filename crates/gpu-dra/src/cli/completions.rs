@@ -11,10 +11,10 @@ pub struct CompletionsOptions {
 }
 
 pub fn run(options: &CompletionsOptions, all: &clap::Command) -> Result<(), Fatal> {
-    // The generators would offer hidden commands too.
+    // Filter out the hidden commands, which the generators would complete too.
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     let mut command = clap::Command::new("gpu-dra").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
-    // They also panic on a closed pipe, so they write to memory.
+    // Generate into memory, since the generators panic on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(options.shell, &mut command, "gpu-dra", &mut script);
     // For bash, clap_complete 4.6 spells the dash in the name in two ways, and then completes no flags.

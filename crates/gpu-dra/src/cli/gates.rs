@@ -5,12 +5,12 @@ use std::str::FromStr;
 
 const DYNAMIC_MIG: &str = "DynamicMIG";
 const MPS: &str = "MPSSupport";
-/// Unlike in the Go driver, these three are on unless they are turned off.
+/// Unlike in the Go driver, these three gates are on by default.
 const HEALTH_CHECK: &str = "NVMLDeviceHealthCheck";
 const TIME_SLICING: &str = "TimeSlicingSettings";
 const CONSUMABLE_SHARES: &str = "ConsumableShares";
 
-/// Gates of features that this driver lacks. Turning one on is worth a warning.
+/// Gates of features that this driver lacks. Turning one on logs a warning.
 const UNSUPPORTED: [&str; 5] = [
     "DRAListTypeAttributes",
     "DeviceMetadata",

@@ -26,7 +26,8 @@ impl Logging {
         let level = |debug_from| if self.verbosity >= debug_from { Level::DEBUG } else { Level::INFO };
         let mut filter = Targets::new()
             .with_targets(["gpu_dra", "kubelet_plugin", "mps"].map(|target| (target, level(5))));
-        // The libraries would repeat each failure that the driver reports with its context.
+        // Libraries log only from verbosity 7, since they would repeat each failure that the driver reports with
+        // context.
         if self.verbosity >= 7 {
             filter = filter.with_default(Level::DEBUG);
         }

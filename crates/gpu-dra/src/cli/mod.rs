@@ -1,4 +1,4 @@
-//! The command line. A flag that the Go driver has too keeps its name, variable and default.
+//! The command line. A flag that the Go driver also has keeps its name, environment variable and default.
 
 mod completions;
 mod controller;
@@ -69,7 +69,7 @@ pub enum Command {
 }
 
 impl Command {
-    /// Parses this process's arguments, or exits. As a kubectl plugin, its help shows what people type.
+    /// Parses this process's arguments, or exits. When run as a kubectl plugin, the help says `kubectl gpu-dra`.
     pub fn from_arguments() -> Self {
         let program = std::env::args_os().next().unwrap_or_default();
         let mut definition = Self::command();

@@ -1,4 +1,4 @@
-//! Flags of every command that looks at a node.
+//! Flags of every command that scans a node.
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Flags by which a command finds the plugin's files. In the plugin's pod, its variables set them.
+//! Flags by which a command finds the plugin's files. In the plugin's pod, the pod's environment variables set them.
 
 use std::path::{Path, PathBuf};
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValue, PossibleValuesParser, Resettable, StyledStr, TypedValueParser};
 use process::output::Output;
 
-/// Each choice is a name, its help and its value.
+/// A parser for one of several choices. Each choice is a name, its help text and its value.
 pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     choices: [(&'static str, &'static str, T); N],
 ) -> impl TypedValueParser<Value = T> {
@@ -22,7 +22,7 @@ pub fn output() -> impl TypedValueParser<Value = Output> {
     one_of([("text", "", Output::Text), ("json", "", Output::Json)])
 }
 
-/// These paths end up in CDI specs, which other processes read.
+/// Makes a path absolute, since these paths end up in CDI specs, which other processes read.
 pub fn absolute(text: &str) -> Result<PathBuf, String> {
     std::path::absolute(text).map(|path| path.components().collect()).map_err(|error| error.to_string())
 }

@@ -1,4 +1,4 @@
-//! The commands that look and print, as the real program.
+//! The read-only commands, run as the real program.
 
 #![allow(clippy::unwrap_used)]
 
@@ -16,7 +16,7 @@ use testkit::Host;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_gpu-dra");
 
-/// With no environment and no home, so that it finds no cluster but the test's own.
+/// Runs with no environment and no home, so that the command finds no cluster but the test's own.
 fn gpu_dra(command: &str) -> Command {
     let mut program = Command::new(PROGRAM);
     program.env_clear().env("HOME", "/nonexistent").arg(command);

@@ -27,7 +27,7 @@ const TOUCHED: [&str; 15] = [
 
 #[test]
 fn whatever_stands_at_a_path_the_hook_succeeds_and_writes_nothing_outside() {
-    // Each gets the image's path, and a directory outside the image that holds `file`.
+    // Each trap gets a path in the image, and a directory outside the image that holds `file`.
     let traps: [fn(&Path, &Path); 9] = [
         |path, outside| link(path, outside),
         |path, outside| link(path, outside.join("file")),

@@ -1,5 +1,5 @@
-//! The hook binary, on directories that stand for images. What takes mounts or a real loader is in
-//! the end-to-end suite.
+//! Tests the hook binary on directories that stand in for images. Tests that need mounts or a real loader are in the
+//! end-to-end suite.
 
 #![allow(clippy::unwrap_used)]
 
@@ -68,7 +68,7 @@ impl Bundle {
         testkit::stdout_of(&mut self.command());
     }
 
-    /// Where the image's cache sends the loader for a name.
+    /// The path that the image's loader cache gives for a library name.
     fn cached(&self, name: &str) -> String {
         let entries = testkit::listed_by_ldconfig(&self.at("/etc/ld.so.cache"));
         let first = entries.iter().find(|entry| entry.starts_with(&format!("{name} (")));

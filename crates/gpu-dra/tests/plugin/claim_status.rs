@@ -64,7 +64,7 @@ fn no_prepare_waits_for_a_write_and_a_failed_one_is_made_up_for() {
     wait_until("the write", || attempts(&host) > 0);
     kubelet.prepare(&host.claim("b", &["gpu-1"])).unwrap();
 
-    // The next instance finds what is due in the records.
+    // The next plugin instance finds the pending status writes in the records.
     drop(plugin);
     host.api.set_for_status(Availability::Starting);
     let (before, _running) = (attempts(&host), host.start(&[]));

@@ -7,7 +7,7 @@ use testkit::{Host, assert_has, write};
 
 use crate::{NOTHING, host_with};
 
-/// One that offers the first GPU, until it is dropped. `pod` has that GPU.
+/// Starts a device plugin that advertises the first GPU until it is dropped. `pod` has that GPU.
 pub fn device_plugin(host: &Host, pod: &str) -> UnixListener {
     let directory = host.path("host/var/lib/kubelet/device-plugins");
     let entry = json!({"PodUID": pod, "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"0": [host.uuid(0)]}});
@@ -16,7 +16,7 @@ pub fn device_plugin(host: &Host, pod: &str) -> UnixListener {
     UnixListener::bind(directory.join("nvidia-gpu.sock")).unwrap()
 }
 
-/// As the kubelet does it five minutes after a plugin has gone.
+/// Forgets the device plugin, as the kubelet does five minutes after a plugin has gone.
 fn forget_device_plugin(host: &Host) {
     let checkpoint = host.path("host/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
     write(checkpoint, json!({"Data": {"RegisteredDevices": {}}}).to_string());
@@ -29,10 +29,10 @@ fn bar_device_plugin(host: &Host) {
 #[test]
 fn one_that_restarts_keeps_its_gpus_also_through_a_reboot_until_its_pod_and_its_resource_are_gone() {
     let (host, flags) = (host_with("l4", 2), ["--device-plugin-grace-time=1"]);
-    let rival = device_plugin(&host, "ended");
+    let other_plugin = device_plugin(&host, "ended");
     let (plugin, kubelet) = host.start(&flags);
     host.wait_for_devices(&["gpu-1"]);
-    drop(rival);
+    drop(other_plugin);
     host.wait_for_event("gpu-0 is not offered: a device plugin had it, and may only be restarting");
     let claim = host.claim("a", &["gpu-0"]);
     assert_has(kubelet.prepare(&claim).unwrap_err(), "gpu-0 can't be used now: a device plugin had it");
@@ -97,11 +97,11 @@ fn one_that_was_seen_is_not_gone_while_the_kubelets_files_cannot_be_read() {
         ),
     ] {
         let host = host_with("l4", 2);
-        let (rival, _running) = (device_plugin(&host, "ended"), host.start(&[]));
+        let (other_plugin, _running) = (device_plugin(&host, "ended"), host.start(&[]));
         host.wait_for_devices(&["gpu-1"]);
         write(host.path(file), "damaged");
         bar_device_plugin(&host);
-        drop(rival);
+        drop(other_plugin);
         host.wait_for_event(&format!("gpu-0 is not offered: a device plugin may have it, since {cause}"));
     }
 }
@@ -126,10 +126,10 @@ fn its_gpus_are_withheld_until_it_and_its_pods_are_gone() {
     host.wait_for_devices(&all);
 
     let pod = host.start_process();
-    let rival = device_plugin(&host, &pod.uid);
+    let other_plugin = device_plugin(&host, &pod.uid);
     host.wait_for_devices(&["gpu-1"]);
     host.wait_for_event("gpu-0 is not offered: the device plugin at nvidia-gpu.sock hands it out");
-    drop(rival);
+    drop(other_plugin);
     bar_device_plugin(&host);
     host.wait_for_event(&format!("gpu-0 is not offered: the pod with UID {}", pod.uid));
     host.wait_for_devices(&["gpu-1"]);
@@ -139,13 +139,13 @@ fn its_gpus_are_withheld_until_it_and_its_pods_are_gone() {
 
 #[test]
 fn one_that_runs_from_the_start_is_heeded_in_the_first_slice_unless_it_is_ignored() {
-    for (flags, offered) in [(&[][..], 1), (&["--ignore-device-plugins"], 2)] {
+    for (flags, published_count) in [(&[][..], 1), (&["--ignore-device-plugins"], 2)] {
         let host = host_with("l4", 2);
-        let (_rival, _running) = (device_plugin(&host, "ended"), host.start(flags));
+        let (_other_plugin, _running) = (device_plugin(&host, "ended"), host.start(flags));
         let devices = testkit::wait_for("a slice", || host.devices(), Option::is_some).unwrap();
         assert_eq!(
             (devices.len(), &host.api.slices()[0]["spec"]["pool"]["generation"]),
-            (offered, &json!(1))
+            (published_count, &json!(1))
         );
     }
 }
@@ -153,11 +153,11 @@ fn one_that_runs_from_the_start_is_heeded_in_the_first_slice_unless_it_is_ignore
 #[test]
 fn its_gpus_are_not_repartitioned_under_it() {
     let host = host_with("h100", 1);
-    let rival = device_plugin(&host, "ended");
+    let other_plugin = device_plugin(&host, "ended");
     let _running = host.start(&["--mig-layout-mode=apply", "--mig-settle-time=1", "--mig-layout=7g.80gb"]);
     host.wait_for_event("not yet repartitioned: the device plugin at nvidia-gpu.sock hands it out");
     assert_eq!(host.sim().partitions(0).unwrap(), NOTHING);
-    drop(rival);
+    drop(other_plugin);
     bar_device_plugin(&host);
     host.wait_for_devices(&["gpu-0-mig-7g80gb-0-0"]);
 }

@@ -52,7 +52,7 @@ fn an_unsupported_query_costs_only_its_attribute() {
         ("nvmlDeviceGetCudaComputeCapability", "cudaComputeCapability"),
         ("nvmlDeviceGetAddressingMode", "addressingMode"),
         ("nvmlDeviceGetMemoryInfo", "capacity"),
-        // For these, /proc has the answer.
+        // When these calls fail, /proc still has the answer.
         ("nvmlDeviceGetUUID", ""),
         ("nvmlDeviceGetMinorNumber", ""),
         ("nvmlDeviceGetPciInfo_v3", ""),
@@ -173,7 +173,7 @@ fn the_node_needs_no_device_nodes_of_its_own() {
     let edits = host.edits(&kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap()).unwrap();
     let nodes = &edits["deviceNodes"];
     assert!(each(nodes, "path").contains(&"/dev/nvidia0"));
-    // With a type and a major, a runtime makes the node without looking at the host.
+    // Given a type and a major number, a runtime creates the device node without reading the host's.
     assert!(
         nodes.as_array().unwrap().iter().all(|node| node["type"] == "c" && node["major"].as_i64() > Some(0))
     );

@@ -103,7 +103,7 @@ fn a_deleted_volume_and_hook_are_made_again() {
 }
 
 #[test]
-fn without_nvidia_uvm_no_gpu_is_offered_and_the_reason_is_given() {
+fn without_nvidia_uvm_no_gpu_is_published_and_the_reason_is_given() {
     let host = host_with("h100", 1);
     fs::remove_file(host.path("root/usr/bin/nvidia-modprobe")).unwrap();
     host.sim().update(|state| state.uvm_loaded = false).unwrap();

@@ -1,4 +1,4 @@
-//! On an NVSwitch system, CUDA can't start on a GPU until that has registered with the fabric.
+//! On an NVSwitch system, CUDA can't start on a GPU until the GPU has registered with the fabric.
 
 use gpu_sim::{Effect, Phase};
 use serde_json::json;

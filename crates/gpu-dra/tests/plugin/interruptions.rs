@@ -140,7 +140,7 @@ fn after_a_reboot_prepare_gives_the_same_ids_and_the_same_card() {
     assert!(crate::each(&host.edits(&devices).unwrap()["deviceNodes"], "path").contains(&"/dev/nvidia1"));
     assert_has(kubelet.prepare(&host.claim("rival", &["gpu-1"])).unwrap_err(), "held by claim default/a");
 
-    // The scheduler takes the card's new name for free, so it is unschedulable until the claim ends.
+    // The scheduler would take the GPU's new name for a free device, so the GPU is withdrawn until the claim ends.
     host.wait_for_devices(&["gpu-0"]);
     kubelet.unprepare(&claim).unwrap();
     host.wait_for_devices(&["gpu-0", "gpu-1"]);

@@ -5,7 +5,7 @@ use testkit::{assert_has, complaint_of, names_in, probe};
 use crate::{NOTHING, PROGRAM, host_with};
 
 #[test]
-fn until_the_kubelet_calls_it_is_alive_but_not_ready_and_offers_nothing() {
+fn until_the_kubelet_calls_it_is_alive_but_not_ready_and_publishes_nothing() {
     let host = host_with("h100", 1);
     let plugin = host.spawn(&["--healthcheck-port=0"]);
     plugin.wait_for_log("point the plugin's kubelet directories there");

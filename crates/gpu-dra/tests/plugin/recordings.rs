@@ -80,7 +80,7 @@ fn each_recorded_node_publishes_its_gpus_and_prepares_each_device() {
 
 #[test]
 fn only_data_centre_and_professional_rtx_cards_may_run_a_compat_libcuda() {
-    // By NVML's number: Tesla, the vGPU brands, Quadro RTX, NVIDIA RTX and NVIDIA. 17 is one of the future.
+    // NVML's brand numbers for Tesla, the vGPU brands, Quadro RTX, NVIDIA RTX and NVIDIA. 17 stands for a future brand.
     let allowed = [2, 7, 8, 9, 10, 11, 12, 13, 14];
     let host = host_with("l4", 1);
     for brand in 0..=17 {
@@ -127,7 +127,7 @@ fn a_bundle_has_the_plugins_state_and_no_name_of_a_tenant() {
     host.edit_claim(&claim, |object| object["metadata"]["uid"] = "1234".into());
     let _pod = host.run_pod(&claim);
     kubelet.prepare(&claim).unwrap();
-    // Its containers still run, so doctor has a finding that names the claim.
+    // The claim's containers still run, so doctor has a finding that names the claim.
     kubelet.unprepare(&claim).unwrap();
 
     let (bundle, _) = bundle_of(&host);

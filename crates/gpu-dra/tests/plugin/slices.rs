@@ -5,7 +5,7 @@ use testkit::{Availability, Host, NODE, wait_for};
 
 use crate::host_with;
 
-/// The writes of a few seconds. A slow machine can hide a write from this, but never invent one.
+/// Counts the writes over a few seconds. A slow machine can hide a write from this, but never invent one.
 fn writes_at_rest(host: &Host) -> usize {
     let before = host.api.writes();
     std::thread::sleep(Duration::from_secs(3));
@@ -32,7 +32,7 @@ fn the_slice_belongs_to_the_node_and_is_written_once() {
 }
 
 #[test]
-fn wiped_edited_and_stray_slices_are_put_right() {
+fn wiped_edited_and_orphaned_slices_are_put_right() {
     let host = host_with("h100", 2);
     let _running = host.start(&[]);
     let devices = host.wait_for_devices(&["gpu-0", "gpu-1"]);

@@ -1,4 +1,4 @@
-//! NVML as slow as on real cards, under the default deadlines. What is asserted is an order, never a speed.
+//! NVML as slow as on real GPUs, under the default deadlines. The tests assert an order, never a speed.
 
 use std::fs::File;
 

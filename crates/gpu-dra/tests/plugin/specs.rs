@@ -28,7 +28,7 @@ fn host_paths_are_the_hosts_for_each_driver_root_and_dev_root() {
     ] {
         let edits = edits_with(&host, flags);
         assert_eq!(host_path_of_gpu(&edits), expected, "{flags:?}");
-        // These are not the driver's, so its root must not move them.
+        // The plugin's own paths are not the driver's, so the driver root must not change them.
         assert_eq!(each(&edits["hooks"], "path"), [host.state("gpu-dra-setup-hook").to_str().unwrap()]);
         assert!(std::path::Path::new(each(&edits["mounts"], "hostPath")[0]).join("bin/nvidia-smi").is_file());
     }

@@ -1,4 +1,4 @@
-//! `gpu-dra devices`. It changes nothing on the node.
+//! `gpu-dra devices`: lists the node's devices, and changes nothing on the node.
 
 mod tree;
 mod view;
@@ -23,7 +23,7 @@ pub fn run(installation: &Installation, output: Output) -> Result<(), Fatal> {
     }
 }
 
-/// Empty during maintenance, when the driver may well be gone.
+/// Returns an empty inventory during maintenance, when the driver may be absent.
 fn inventory(local: &Local<'_>) -> Result<Inventory, Fatal> {
     let driver = local.node.search().find();
     let volume = local.volume(driver.as_ref().ok());

@@ -1,4 +1,4 @@
-//! The view, for people.
+//! Renders the node's devices as a text tree.
 
 use super::view::{GpuView, Holder, NodeView, Part};
 use crate::text::{counted, printable};

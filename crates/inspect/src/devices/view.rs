@@ -20,7 +20,7 @@ pub struct NodeView {
     pub maintenance: Option<String>,
     pub excluded: Vec<String>,
     pub gpus: Vec<GpuView>,
-    /// Of IMEX channels.
+    /// The claims that hold IMEX channels.
     pub channel_holders: Vec<Holder>,
 }
 
@@ -29,7 +29,7 @@ pub struct NodeView {
 pub struct GpuView {
     #[serde(flatten)]
     pub whole: Part,
-    /// Otherwise it is known only from a fault or a record.
+    /// Whether NVML listed the GPU. Otherwise the GPU is known only from a fault or a claim record.
     pub seen: bool,
     pub pci_address: Option<String>,
     pub links: BTreeMap<&'static str, String>,
@@ -41,7 +41,7 @@ pub struct GpuView {
 #[serde(rename_all = "camelCase")]
 pub struct Part {
     pub name: String,
-    /// For a partition, its profile.
+    /// The GPU's product name, or the partition's profile.
     pub product: Option<String>,
     pub memory_bytes: Option<u64>,
     pub uuid: String,
@@ -57,13 +57,14 @@ pub struct Holder {
     pub claim: String,
     pub uid: String,
     pub device: String,
-    /// As of the claim's last prepare.
+    /// The pods that used the claim at its last prepare.
     pub pods: Vec<String>,
     pub admin_access: bool,
     pub release_pending: bool,
 }
 
-/// What a GPU has in common with those that it reaches fastest. Both formats show each entry.
+/// Returns the GPU's place in the topology: PCIe root, NUMA node, NVLink group and clique. The text and the JSON output
+/// both show every entry.
 fn links(gpu: &Gpu, fabric: &Fabric) -> BTreeMap<&'static str, String> {
     let links = [
         ("pcieRoot", gpu.pcie_root.clone()),
@@ -78,7 +79,7 @@ impl NodeView {
     pub fn new(local: &Local<'_>, inventory: &Inventory) -> Self {
         let catalogue = Catalogue { inventory, holdings: &Holdings::default() };
         let mut view = Self {
-            devices: catalogue.present().map(|offer| devices::device(inventory, &offer)).collect(),
+            devices: catalogue.present().map(|device| devices::device(inventory, &device)).collect(),
             problems: inventory.problems.clone(),
             driver_version: inventory.driver_version.clone(),
             maintenance: local.overrides.maintenance.clone(),
@@ -109,7 +110,7 @@ impl NodeView {
     }
 
     fn add_faults(&mut self, faults: &Faults, inventory: &Inventory) {
-        // In maintenance the inventory is empty.
+        // During maintenance the inventory is empty, so show every fault.
         for fault in faults.iter().filter(|fault| inventory.gpus.is_empty() || fault.concerns(inventory)) {
             let gpu = self.gpu(&fault.location.gpu, &fault.name);
             let cause = fault.cause.to_string();
@@ -142,7 +143,7 @@ impl NodeView {
         }
     }
 
-    /// A GPU that NVML did not show is added, so that its faults and holders have a place.
+    /// Finds a GPU's entry. A GPU that NVML did not list gets a new entry, so that its faults and holders are shown.
     fn gpu(&mut self, uuid: &str, name: &str) -> &mut GpuView {
         let at = self.gpus.iter().position(|gpu| gpu.whole.uuid == uuid).unwrap_or_else(|| {
             let whole = Part { name: name.into(), uuid: uuid.into(), ..Default::default() };
@@ -163,10 +164,10 @@ fn partition_uuid(device: &HeldDevice) -> Option<&String> {
 impl GpuView {
     fn new(gpu: &Gpu, fabric: &Fabric) -> Self {
         let partition = |partition| {
-            let offer = Allocatable { gpu, kind: Kind::Existing(partition) };
+            let device = Allocatable { gpu, kind: Kind::Existing(partition) };
             Part {
-                name: offer.name(),
-                product: offer.profile_name(),
+                name: device.name(),
+                product: device.profile_name(),
                 memory_bytes: Some(partition.profile.resources.memory_mib << 20),
                 uuid: partition.compute.uuid.clone(),
                 placement: Some(partition.placement),

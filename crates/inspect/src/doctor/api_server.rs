@@ -1,4 +1,4 @@
-//! All that the API server is asked. Only the device classes need more rights than the plugin has.
+//! All of `doctor`'s requests to the API server. Only reading the DeviceClasses needs more rights than the plugin has.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ pub enum Refusal {
 
 pub type Answer<T> = Result<T, Refusal>;
 
-/// A server that does not even tell its version is asked nothing more.
+/// The API server's answers. If the request for its version fails, no other request is made.
 pub type Access = Answer<Answers>;
 
 pub struct Answers {
@@ -38,9 +38,9 @@ pub struct Answers {
     pub node: Answer<Node>,
     pub slices: Answer<Vec<ResourceSlice>>,
     pub classes: [Answer<DeviceClass>; 2],
-    /// What a dry run keeps of a slice with a tainted and shareable device.
+    /// What the API server keeps, in a dry run, of a slice with a tainted and shareable device.
     pub trial_device: Answer<ResourceSliceSpec>,
-    /// And of one with counters. From 1.35 a slice can't have both.
+    /// The same for a slice with shared counters. From Kubernetes 1.35, one slice can't have both devices and counters.
     pub trial_counters: Answer<ResourceSliceSpec>,
 }
 

@@ -1,6 +1,6 @@
 //! The file that a user attaches to a bug report, and that `gpu-sim create --from` replays.
 //!
-//! Everything in it is picked by name, so that a new field elsewhere can't carry a tenant's name into it.
+//! Every field is copied explicitly, so that a new field elsewhere can't leak a tenant's name into the bundle.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,8 @@ use super::finding::Report;
 use crate::local::Local;
 
 const FORMAT: u32 = 1;
-/// The others may name claims, pods, the node or the API server.
+/// The checks whose details go into the bundle. The details of other checks may name claims, pods, the node or the API
+/// server.
 const IMPERSONAL_CHECKS: [&str; 9] =
     ["driver", "nvml", "health", "device-nodes", "volume", "hook", "disk", "runtime", "kubelet"];
 

@@ -76,7 +76,7 @@ pub fn classes(access: &Access, is_installed: bool) -> Vec<Finding> {
     or_ok(finding, format!("{} exist", CLASSES.join(" and ")))
 }
 
-/// With a gate off, a write succeeds and its fields are dropped.
+/// Detects feature gates by dry run: with a gate off, the API server accepts a write but drops the gated fields.
 pub fn features(access: &Access) -> Vec<Finding> {
     let Ok(Answers { trial_device, trial_counters, .. }) = access else { return vec![unchecked(NO_ANSWERS)] };
     let feature = |gate, trial: &Answer<ResourceSliceSpec>, is_kept: fn(&ResourceSliceSpec) -> bool, loss| {

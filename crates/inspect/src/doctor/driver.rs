@@ -86,13 +86,13 @@ pub fn device_nodes(
     };
     let gpus = inventory.iter().flat_map(|inventory| &inventory.gpus).map(|gpu| nodes.parent(gpu));
     let all: Vec<_> = nodes.control.iter().cloned().chain(gpus).collect();
-    let amiss = all.iter().filter(|node| number_of(&dev.join(&node.name)) != Some(node.number));
-    let amiss: Vec<_> = amiss.map(|node| node.name.as_str()).collect();
-    let finding = (!amiss.is_empty()).then(|| {
+    let wrong = all.iter().filter(|node| number_of(&dev.join(&node.name)) != Some(node.number));
+    let wrong: Vec<_> = wrong.map(|node| node.name.as_str()).collect();
+    let finding = (!wrong.is_empty()).then(|| {
         note(format!(
             "absent or stale in {}: {}. Only pods in a user namespace need the host's nodes",
             dev.display(),
-            amiss.join(", ")
+            wrong.join(", ")
         ))
     });
     or_ok(finding, format!("nvidia-uvm is loaded, and {} nodes have the kernel's numbers", all.len()))

@@ -1,4 +1,4 @@
-//! What the checks found, and its text.
+//! The findings of the checks, and how they are printed.
 
 use serde::Serialize;
 
@@ -10,7 +10,7 @@ pub enum Finding {
     Ok {
         detail: String,
     },
-    /// Worth knowing, but GPUs are handed out all the same, or are withheld on purpose.
+    /// Worth knowing, but not a failure: the GPUs are still available, or are withheld on purpose.
     Note {
         detail: String,
     },
@@ -40,18 +40,18 @@ pub fn failed(detail: impl ToString, fix: impl ToString) -> Finding {
     Finding::Failed { detail: detail.to_string(), fix: fix.to_string() }
 }
 
-/// The findings, or that all is well if there are none.
+/// Returns the findings, or one `Ok` finding with `detail` if there are none.
 pub fn or_ok(findings: impl IntoIterator<Item = Finding>, detail: impl ToString) -> Vec<Finding> {
     let findings: Vec<_> = findings.into_iter().collect();
     if findings.is_empty() { vec![ok(detail)] } else { findings }
 }
 
-/// For a check of what only the plugin makes.
+/// The finding for a check of the plugin's own files, on a node where the plugin has never run.
 pub fn not_installed() -> Vec<Finding> {
     vec![unchecked("no plugin has run on this node yet")]
 }
 
-/// The fix for what the plugin writes, and writes again when it starts.
+/// The fix for a problem with a file that the plugin rewrites when it starts.
 pub const RESTART: &str =
     "delete the plugin's pod on this node; if its successor does not mend this, its log says why";
 
@@ -85,7 +85,7 @@ impl Report {
         }
     }
 
-    /// Each finding's check and status, with its detail only for these checks.
+    /// Returns each finding's check and status. The detail is included only for the given checks.
     pub fn with_details_of(&self, checks: &[&str]) -> Vec<serde_json::Value> {
         let summary = |Entry { check, finding }: &Entry| {
             let finding = serde_json::json!(finding);

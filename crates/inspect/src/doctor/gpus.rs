@@ -1,4 +1,4 @@
-//! What NVML says now, and what the plugin has recorded.
+//! Checks the GPUs through NVML, and the faults that the plugin has recorded.
 
 use model::devices::gpu_name;
 use model::faults::{Cause, Fault};
@@ -28,18 +28,18 @@ pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<
     vec![finding]
 }
 
-fn answers(Gpus { inventory, strays }: &Gpus, local: &Local<'_>) -> Vec<Finding> {
+fn answers(Gpus { inventory, unmatched_exclusions }: &Gpus, local: &Local<'_>) -> Vec<Finding> {
     let (mut findings, excluded) = (Vec::new(), &local.overrides.excluded);
     if !inventory.gpus.is_empty() {
         findings.push(ok(format!("{} answered", counted(inventory.gpus.len(), "GPU"))));
-    } else if inventory.problems.is_empty() && strays.len() == excluded.len() {
+    } else if inventory.problems.is_empty() && unmatched_exclusions.len() == excluded.len() {
         let fix = "see in `lspci -k -d 10de:` that the GPUs are bound to nvidia, and in `dmesg` why not";
         findings.push(failed("NVML shows no GPU", fix));
     }
     let problem =
         |text: &String| if Inventory::costs_a_device(text) { failed(text, RESET) } else { note(text) };
     findings.extend(inventory.problems.iter().map(problem));
-    findings.extend(excluded.iter().map(|entry| match strays.contains(entry) {
+    findings.extend(excluded.iter().map(|entry| match unmatched_exclusions.contains(entry) {
         true => note(format!("{entry} in the annotation {EXCLUDE} matches no GPU")),
         false => note(format!("{entry} is excluded, and was not checked")),
     }));

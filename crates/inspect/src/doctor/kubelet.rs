@@ -1,4 +1,4 @@
-//! Whether the plugin is where the kubelet looks, and whether the kubelet has found it.
+//! Checks that the plugin's socket is in the kubelet's registry directory, and that the kubelet has registered it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -44,7 +44,8 @@ fn kubelet_root(host_proc: &Path) -> Option<PathBuf> {
     Some(flag_value(&command_line, &["--root-dir"]).unwrap_or(DEFAULT_ROOT).into())
 }
 
-/// The plugin publishes only once it is registered, and the kubelet removes the slices of one that is not.
+/// Uses the slices as evidence of registration: the plugin publishes only once it is registered, and the kubelet
+/// removes an unregistered plugin's slices.
 pub fn registration(settings: &Settings, local: &Local<'_>, answers: &Access) -> Vec<Finding> {
     if local.store.is_none() {
         return not_installed();

@@ -1,4 +1,4 @@
-//! `gpu-dra doctor`: why this node does not hand out GPUs. It changes nothing on the node.
+//! `gpu-dra doctor`: finds out why a node does not hand out GPUs. It changes nothing on the node.
 
 mod api_server;
 mod bundle;
@@ -35,7 +35,7 @@ pub fn run(settings: &Settings, output: Output) -> Result<(), Fatal> {
     let node_name = settings.node_name.clone().unwrap_or_else(host_name);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let answers = runtime.block_on(Answers::gather(settings, &node_name));
-    // The plugin's copy is stale while no plugin runs.
+    // Prefer the Node's own overrides, since the copy on disk is stale while no plugin runs.
     if let Ok(Answers { node: Ok(node), .. }) = &answers {
         let (labels, annotations) = (node.labels().clone(), node.annotations().clone());
         local.overrides = NodeOverrides::of(&NodeMetadata { labels, annotations, ..Default::default() });
@@ -65,7 +65,7 @@ pub fn run(settings: &Settings, output: Output) -> Result<(), Fatal> {
     }
 }
 
-/// From the hardware up, so that the first failure is likely the cause of the others.
+/// Runs the checks from the hardware up, so that the first failure is likely the cause of the others.
 fn examine(
     settings: &Settings,
     local: &Local<'_>,

@@ -1,4 +1,4 @@
-//! Other software that gives containers the same GPUs.
+//! Checks for other software that gives containers the same GPUs.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -77,7 +77,7 @@ pub fn legacy_runtime(local: &Local<'_>, runtimes: &Runtimes) -> Vec<Finding> {
         let (key, default) = ["default_runtime_name", "default_runtime"]
             .into_iter()
             .find_map(|key| Some((key, runtime.setting(key)?.pop()?)))?;
-        // `nvidia-cdi` is the same program, and obeys the same variable.
+        // The `nvidia-cdi` runtime is the same program, and also obeys NVIDIA_VISIBLE_DEVICES.
         default.starts_with("nvidia").then(|| {
             failed(
                 format!("the default runtime of {name} is {default}, {LEAK}"),

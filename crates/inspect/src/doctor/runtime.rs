@@ -14,7 +14,7 @@ pub struct Runtimes {
     pub running: io::Result<Vec<Runtime>>,
     /// As the kubelet reports it, such as `containerd://1.7.24`.
     version: Option<String>,
-    /// What the kubelet's containerd says itself. Its files count only without that.
+    /// The CDI status that the kubelet's containerd reports. Without it, `enable_cdi` is read from the config files.
     answer: Option<Cdi>,
 }
 
@@ -25,7 +25,7 @@ impl Runtimes {
         Self { running: Runtime::running(host_proc), version, answer }
     }
 
-    /// Why nothing can be said of them.
+    /// Returns an `Unchecked` finding if no runtime can be examined.
     pub fn obstacle(&self) -> Option<Finding> {
         match &self.running {
             Ok(running) => running
@@ -35,7 +35,8 @@ impl Runtimes {
         }
     }
 
-    /// Docker brings a containerd of its own, so one that reads the specs is enough.
+    /// Checks that a runtime has CDI on and reads the plugin's specs. One is enough, since Docker runs a containerd of
+    /// its own.
     pub fn cdi(&self, base_file: Option<&str>) -> Vec<Finding> {
         if let Some(Cdi::Off { cause, fix }) = &self.answer {
             return vec![failed(cause, fix)];

@@ -1,4 +1,4 @@
-//! What `doctor` is told about the node and its cluster.
+//! The settings of `gpu-dra doctor`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,11 +7,11 @@ use crate::local::Installation;
 
 pub struct Settings {
     pub installation: Installation,
-    /// Without a name, the host's name stands in.
+    /// Defaults to the host name.
     pub node_name: Option<String>,
     pub kubeconfig: Option<PathBuf>,
     pub registry_directory: PathBuf,
-    /// Without a directory, the usual ones are searched.
+    /// If `None`, the usual CDI directories are searched.
     pub cdi_root: Option<PathBuf>,
     pub api_timeout: Duration,
     /// Where to save a bundle for a bug report. `-` prints it in place of the findings.

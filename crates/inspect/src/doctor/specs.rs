@@ -12,7 +12,7 @@ use store::Store;
 use super::finding::{Finding, RESTART, failed, not_installed, ok, unchecked};
 use crate::local::Local;
 
-/// Where runtimes look by default. The chart uses the first, and the plugin by itself the second.
+/// The directories that runtimes read by default. The chart's default is the first, and the binary's is the second.
 pub const USUAL_DIRECTORIES: [&str; 2] = ["/var/run/cdi", "/etc/cdi"];
 
 pub struct Specs {
@@ -78,7 +78,8 @@ fn flaw(spec: &Spec, inventory: &Inventory, local: &Local<'_>) -> Option<String>
     }
 }
 
-/// A container can't restart without its claim's spec. After a reboot, the next prepare writes it.
+/// Checks that each prepared claim has its spec, without which a container can't restart. Claims from before a reboot
+/// are skipped, since their next prepare writes the spec.
 fn of_claims(specs: &SpecDir, store: &Store, local: &Local<'_>) -> Vec<Finding> {
     let boot_id = local.node.kernel().boot_id().unwrap_or_default();
     let check = |uid: String| {

@@ -1,4 +1,4 @@
-//! Walks an expression: variables, and the forms that don't evaluate all of their arguments.
+//! Evaluates a CEL expression, including variables and the forms that don't evaluate all of their arguments.
 
 use cel::common::ast::{CallExpr, ComprehensionExpr, Expr, LiteralValue, operators as op};
 
@@ -7,13 +7,14 @@ use super::subject::Subject;
 use super::syntax::literal;
 use super::value::{Outcome, Value, call, unsupported};
 
-/// Nested loops take exponential time, and nested calls take stack.
+/// Limits on an evaluation: nested loops take exponential time, and nested calls use up the stack.
 const MAX_STEPS: usize = 10_000;
 const MAX_DEPTH: usize = 64;
 
 struct Evaluation<'a> {
     patterns: &'a Patterns,
-    /// The innermost comes last. A loop's result so far may be an error, which a later round can overrule.
+    /// The variables in scope, innermost last. A loop's accumulator may hold an error, which a later iteration can
+    /// overrule.
     variables: Vec<(&'a str, Outcome<'a>)>,
     steps: usize,
     depth: usize,
@@ -64,7 +65,8 @@ impl<'a> Evaluation<'a> {
         }
     }
 
-    /// Keys must be literals, or `Selector::words` would not cover them.
+    /// Evaluates a call. Map keys must be literals, since devices keep only the properties that `Selector::words`
+    /// finds.
     fn call(&mut self, node: &'a CallExpr) -> Outcome<'a> {
         let arguments: Vec<_> =
             node.target.as_deref().into_iter().chain(&node.args).map(|it| &it.expr).collect();
@@ -102,7 +104,7 @@ impl<'a> Evaluation<'a> {
         }
     }
 
-    /// In CEL, a `decisive` operand on either side overrules an error on the other.
+    /// Evaluates `&&` or `||`. In CEL, a `decisive` operand on either side overrules an error on the other.
     fn either(&mut self, decisive: bool, a: &'a Expr, b: &'a Expr) -> Outcome<'a> {
         let mut outcome = Ok(Value::Bool(!decisive));
         for operand in [a, b] {
@@ -115,7 +117,7 @@ impl<'a> Evaluation<'a> {
         outcome
     }
 
-    /// What the parser makes of `exists` and `all`.
+    /// Evaluates a comprehension, which is what the parser expands `exists` and `all` into.
     fn fold(&mut self, fold: &'a ComprehensionExpr) -> Outcome<'a> {
         let Value::List(items) = self.value(&fold.iter_range.expr)? else {
             return Err(unsupported("a loop over anything but a list"));

@@ -1,7 +1,8 @@
 //! The CEL expressions with which claims and classes select devices.
 //!
-//! The `cel` crate parses them. They are evaluated here, because the variable and most functions are
-//! Kubernetes' own, and because whatever is not known to behave as in the scheduler has to give no answer.
+//! The `cel` crate only parses them. This module evaluates them, because the `device` variable and most functions are
+//! specific to Kubernetes, and because anything not known to behave as in the scheduler must give an error, not a
+//! guess.
 
 mod evaluate;
 mod patterns;
@@ -28,7 +29,7 @@ pub struct Selector {
     patterns: Patterns,
 }
 
-/// `device.<section>['<domain>'].<name>`, or only the start of that.
+/// A use of `device.<section>['<domain>'].<name>`, with or without the name.
 pub struct Reference<'a> {
     pub section: Section,
     pub domain: &'a str,
@@ -50,17 +51,17 @@ impl Selector {
         Ok(Self { root, patterns: Patterns::default() })
     }
 
-    /// Whether it selects a device, or why that can't be told.
+    /// Returns whether the selector matches a device, or the reason why that can't be determined.
     pub fn selects(&self, device: &Subject) -> Result<bool, String> {
         evaluate::evaluate(&self.root, &self.patterns, device)
     }
 
-    /// Its field names and strings. Only an attribute or a capacity with such a name can affect its result.
+    /// The selector's field names and strings. Only an attribute or a capacity with such a name can affect its result.
     pub fn words(&self) -> impl Iterator<Item = &str> {
         nodes(&self.root).filter_map(|node| member(node).map(|(_, name)| name).or(literal(node)))
     }
 
-    /// The domains, attributes and capacities that it spells out.
+    /// The domains, attributes and capacities that the selector names literally.
     pub fn references(&self) -> impl Iterator<Item = Reference<'_>> {
         fn domain(node: &Expr) -> Option<Reference<'_>> {
             let (section, domain) = member(node)?;
@@ -74,7 +75,7 @@ impl Selector {
         })
     }
 
-    /// The names that it compares `device.driver` with.
+    /// The names that the selector compares `device.driver` with.
     pub fn drivers(&self) -> impl Iterator<Item = &str> {
         nodes(&self.root).filter_map(|node| {
             let sides = arguments(node, EQUALS)?;

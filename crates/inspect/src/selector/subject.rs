@@ -3,7 +3,8 @@
 use api::Quantity;
 use k8s_openapi::api::resource::v1::{Device, DeviceAttribute};
 
-/// The part of a device that someone asks about. Most devices of a cluster are equal in it.
+/// A device, reduced to the properties that selectors or constraints use. Most of a cluster's devices are equal in
+/// these.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Subject {
     pub driver: String,
@@ -74,7 +75,7 @@ impl Subject {
     }
 }
 
-/// The domain and the name in a key. Without a domain, the driver's applies.
+/// Splits a key into its domain and its name. A key without a domain is in the driver's domain.
 pub fn qualified<'a>(driver: &'a str, key: &'a str) -> (&'a str, &'a str) {
     key.split_once('/').unwrap_or((driver, key))
 }

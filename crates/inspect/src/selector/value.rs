@@ -1,4 +1,4 @@
-//! CEL's values, and the functions on them. An error says why there is no answer.
+//! CEL values, and the functions on them. An error explains why an expression can't be evaluated.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
@@ -110,7 +110,8 @@ pub fn call<'a>(function: &str, arguments: &[Value<'a>]) -> Outcome<'a> {
     })
 }
 
-/// Values of different types are unequal in some pairs and an error in others, so they get no answer.
+/// Returns `None` for values of different types, since the scheduler treats some such pairs as unequal and others as an
+/// error.
 fn compare(a: &Value, b: &Value) -> Option<Ordering> {
     match (a, b) {
         (Value::Bool(a), Value::Bool(b)) => Some(a.cmp(b)),

@@ -1,4 +1,4 @@
-//! What the claims hold and what they wait for, with the classes that they name.
+//! The devices that claims hold, the requests of pending claims, and the DeviceClasses that they name.
 
 use std::collections::{HashMap, HashSet};
 
@@ -35,13 +35,13 @@ pub struct Holder {
     #[serde(rename = "shareID")]
     pub share_id: Option<String>,
     pub consumed_capacity: Amounts,
-    /// As the plugin reported it. For a partition on demand, nothing else has it.
+    /// The UUID from the claim's status. For an on-demand partition, that is the only source.
     #[serde(skip)]
     pub uuid: Option<String>,
 }
 
 impl Claims {
-    /// Classes come before claims.
+    /// All classes must be added before any claim.
     pub fn add_class(&mut self, class: DeviceClass) {
         self.classes
             .insert(class.metadata.name.unwrap_or_default(), class.spec.selectors.unwrap_or_default());
@@ -83,7 +83,7 @@ impl Claims {
         sources(&self.classes, request).filter_map(|source| self.selectors.get_key_value(source))
     }
 
-    /// The names, without domains, of whatever decides if a device matches a pending request.
+    /// The attribute and capacity names, without domains, that decide whether a device matches a pending request.
     pub fn selected_names(&self) -> HashSet<&str> {
         let alternatives = self.pending.values().flat_map(|(request, _)| request.requests.iter().flatten());
         let capacities = alternatives.flat_map(Alternative::capacity).map(|(key, _)| bare(key));
@@ -109,7 +109,7 @@ fn sources<'a>(
     request: &'a DeviceSubRequest,
 ) -> impl Iterator<Item = &'a str> {
     let selectors = classes.get(&request.device_class_name).into_iter().chain(&request.selectors).flatten();
-    // A selector of a newer kind then gets no answer, where leaving it out would give a wrong one.
+    // A selector that is not CEL becomes an empty expression, which fails. Skipping it would give a wrong answer.
     selectors.map(|selector| selector.cel.as_ref().map_or("", |cel| &cel.expression))
 }
 

@@ -6,7 +6,7 @@ use k8s_openapi::api::resource::v1::ResourceSlice;
 
 use super::claims::{Claims, Holder};
 use super::counters::{Counters, subtract};
-use super::device::{Device, Shrinker, Usage};
+use super::device::{Compactor, Device, Usage};
 
 /// Other drivers' pools are here too, because a claim may wait for one of their devices.
 pub struct Cluster {
@@ -16,11 +16,11 @@ pub struct Cluster {
 
 #[derive(Default)]
 pub struct Pool {
-    /// `None` if its devices serve several nodes.
+    /// `None` if the pool's devices serve several nodes.
     pub node: Option<String>,
     pub devices: Vec<Device>,
     pub counter_sets: BTreeMap<String, CounterSet>,
-    /// Not zero while its driver is writing it.
+    /// Nonzero while the driver is still writing the pool's slices.
     pub missing_slices: i64,
     generation: i64,
 }
@@ -32,14 +32,14 @@ pub struct CounterSet {
 
 pub struct Collector<'a> {
     claims: &'a Claims,
-    shrinker: Shrinker<'a>,
+    compactor: Compactor<'a>,
     pools: BTreeMap<[String; 2], Pool>,
 }
 
 impl<'a> Collector<'a> {
     pub fn new(claims: &'a Claims) -> Self {
-        let shrinker = Shrinker::keeping(claims.selected_names(), claims.constrained_names());
-        Self { claims, shrinker, pools: BTreeMap::new() }
+        let compactor = Compactor::keeping(claims.selected_names(), claims.constrained_names());
+        Self { claims, compactor, pools: BTreeMap::new() }
     }
 
     /// Only a pool's newest generation counts, in whatever order its slices come.
@@ -59,7 +59,7 @@ impl<'a> Collector<'a> {
         }
         pool.missing_slices = pool.missing_slices.saturating_sub(1);
         let real = spec.devices.into_iter().flatten().filter(|it| !kubelet_plugin::is_placeholder(it));
-        pool.devices.extend(real.map(|it| self.shrinker.shrink(&spec.driver, it)));
+        pool.devices.extend(real.map(|it| self.compactor.compact(&spec.driver, it)));
         pool.devices.shrink_to_fit();
         for set in spec.shared_counters.into_iter().flatten() {
             let total = Counters::of(set.counters);
@@ -85,7 +85,7 @@ impl Pool {
         self.devices.iter().find(|device| *device.name == *name)
     }
 
-    /// Whether the counters allow one more use of a device. A shared one takes them only once.
+    /// Whether the counters allow one more use of a device. A shared device consumes its counters only once.
     pub fn has_counters_for(&self, device: &Device) -> bool {
         let is_left =
             |set: &str, needed| self.counter_sets.get(set).is_some_and(|set| set.left.covers(needed));

@@ -1,4 +1,4 @@
-//! Shared counters: what a set has, what a device takes from it, or what is left.
+//! Shared counters: a set's total, what a device consumes from it, or what is left.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ pub type Amounts = BTreeMap<String, Quantity>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Counters {
-    /// A bit for each `memory-slice-<N>`. These say where a partition lies, and the others how large it is.
+    /// One bit for each `memory-slice-<N>` counter. These give a partition's position, and `amounts` gives its size.
     pub slots: u64,
     amounts: Amounts,
 }
@@ -37,7 +37,7 @@ impl Counters {
         needed.slots.count_ones() <= self.slots.count_ones() && needed.amounts.iter().all(is_left)
     }
 
-    /// If some of the slots are gone already, others go in their place.
+    /// Subtracts `taken`. For each of its slots that is gone already, another slot is taken instead.
     pub fn take(&mut self, taken: &Self) {
         let displaced = (taken.slots & !self.slots).count_ones();
         self.slots = (0..displaced).fold(self.slots & !taken.slots, |slots, _| slots & slots.wrapping_sub(1));
@@ -50,7 +50,7 @@ pub fn slot(name: &str, prefix: &str) -> Option<u64> {
     1_u64.checked_shl(name.strip_prefix(prefix)?.parse().ok()?)
 }
 
-/// The API server has checked the syntax, so what does not parse is too large.
+/// Parses a quantity. The API server has checked the syntax, so a failure means that the value is too large.
 pub fn amount(text: &str) -> Quantity {
     text.parse().unwrap_or(i64::MAX.into())
 }

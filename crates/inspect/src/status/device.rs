@@ -1,4 +1,4 @@
-//! One published device, in little memory: a large cluster has 200,000.
+//! A compact form of one published device, since a large cluster has 200,000 of them.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
@@ -18,16 +18,17 @@ pub struct Device {
     pub profile: Option<Rc<str>>,
     pub uuid: Option<Rc<str>>,
     pub parent_uuid: Option<Rc<str>>,
-    /// A bit for each memory slice of its GPU that it occupies.
+    /// One bit for each of the GPU's memory slices that the device occupies.
     pub slots: u64,
-    /// What it takes from each counter set.
+    /// What the device consumes from each counter set.
     pub consumes: Box<[(Rc<str>, Rc<Counters>)]>,
     pub taints: Box<[DeviceTaint]>,
-    /// Present if several claims may have it.
+    /// `Some` if several claims may share the device.
     pub shares: Option<Box<Shares>>,
-    /// What pending claims' selectors can see of it.
+    /// The properties that pending claims' selectors use.
     pub selectable: Rc<Subject>,
-    /// What their constraints can see. That often has a UUID, so it is apart from the above.
+    /// The properties that pending claims' constraints use. These often include a UUID, so keeping them apart lets
+    /// devices share one `selectable`.
     pub constrainable: Rc<Subject>,
     pub usage: Usage,
 }
@@ -44,24 +45,24 @@ pub struct Shares {
     pub left: Amounts,
 }
 
-/// Makes devices that share what they have in common.
+/// Converts published devices to the compact form, in which equal values share one allocation.
 #[derive(Default)]
-pub struct Shrinker<'a> {
+pub struct Compactor<'a> {
     selected_names: HashSet<&'a str>,
     constrained_names: HashSet<&'a str>,
     texts: HashSet<Rc<str>>,
     counters: HashSet<Rc<Counters>>,
     subjects: HashSet<Rc<Subject>>,
-    /// Neighbours nearly always have the same, and the type can't be hashed.
+    /// The previous device's capacity. The type can't be hashed, but consecutive devices nearly always have the same.
     last_capacity: Rc<BTreeMap<String, DeviceCapacity>>,
 }
 
-impl<'a> Shrinker<'a> {
+impl<'a> Compactor<'a> {
     pub fn keeping(selected_names: HashSet<&'a str>, constrained_names: HashSet<&'a str>) -> Self {
         Self { selected_names, constrained_names, ..Self::default() }
     }
 
-    pub fn shrink(&mut self, driver: &str, device: v1::Device) -> Device {
+    pub fn compact(&mut self, driver: &str, device: v1::Device) -> Device {
         let [selectable, constrainable] = [&self.selected_names, &self.constrained_names].map(|names| {
             intern(&mut self.subjects, Subject::of(driver, &device, |name| names.contains(name)))
         });
@@ -104,7 +105,7 @@ impl<'a> Shrinker<'a> {
     }
 }
 
-/// The one copy of a value.
+/// Returns the shared copy of a value, and adds it if it is new.
 fn intern<T: Eq + Hash + ?Sized>(known: &mut HashSet<Rc<T>>, value: impl Into<Rc<T>>) -> Rc<T> {
     let value = value.into();
     known.get(&value).cloned().unwrap_or_else(|| {
@@ -114,7 +115,7 @@ fn intern<T: Eq + Hash + ?Sized>(known: &mut HashSet<Rc<T>>, value: impl Into<Rc
 }
 
 impl Shares {
-    /// Whether the smallest share that the policies allow is left.
+    /// Whether enough capacity is left for the smallest share that the request policies allow.
     pub fn has_room(&self) -> bool {
         self.capacity.values().zip(self.left.values()).all(|(capacity, left)| {
             let range = capacity.request_policy.as_ref().and_then(|policy| policy.valid_range.as_ref());
@@ -126,17 +127,17 @@ impl Shares {
 }
 
 impl Device {
-    /// The taints that keep claims off it, unless they tolerate them.
-    pub fn barriers(&self) -> impl Iterator<Item = &DeviceTaint> {
+    /// The taints that keep claims off the device, unless the claims tolerate them.
+    pub fn blocking_taints(&self) -> impl Iterator<Item = &DeviceTaint> {
         self.taints.iter().filter(|taint| ["NoSchedule", "NoExecute"].contains(&taint.effect.as_str()))
     }
 
     pub fn is_unhealthy(&self) -> bool {
-        self.barriers().any(|taint| is_about_health(DRIVER, taint))
+        self.blocking_taints().any(|taint| is_about_health(DRIVER, taint))
     }
 }
 
-/// As kubectl writes one: `gpu.nvidia.com/xid=79:NoSchedule`.
+/// Formats a taint as kubectl does: `gpu.nvidia.com/xid=79:NoSchedule`.
 pub fn describe(taint: &DeviceTaint) -> String {
     let value = taint.value.as_ref().filter(|value| !value.is_empty()).map(|value| format!("={value}"));
     format!("{}{}:{}", taint.key, value.unwrap_or_default(), taint.effect)

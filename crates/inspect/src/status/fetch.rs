@@ -15,7 +15,7 @@ use super::query::Query;
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 const PAGE_SIZE: u32 = 500;
-/// A slice has up to 128 devices, and takes up to a megabyte while it is whole.
+/// Slices come in smaller pages: each has up to 128 devices, and takes up to a megabyte until it is compacted.
 const SLICE_PAGE_SIZE: u32 = 50;
 
 pub async fn snapshot(query: &Query) -> Result<(Claims, Cluster), String> {

@@ -1,4 +1,4 @@
-//! Each GPU as a whole: its state, its MIG slots and what can still be had of it.
+//! Summarises each GPU: its state, its MIG slots and what can still be allocated from it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,9 +19,9 @@ pub struct Gpu<'a> {
     pub taints: BTreeSet<String>,
     /// Empty without MIG.
     pub slots: Vec<Slot<'a>>,
-    /// How many more of each profile, or of `gpu`, it has room for. They compete for the same slots.
+    /// How many more devices of each profile, or of `gpu`, would fit. The profiles compete for the same slots.
     pub free: BTreeMap<&'a str, usize>,
-    /// What is left of each of its devices that several claims may have, and that some claim does.
+    /// The remaining capacity of each shareable device of which some claim has a share.
     pub capacity_left: BTreeMap<&'a str, &'a Amounts>,
 }
 
@@ -32,14 +32,14 @@ pub enum State {
     PartlyHeld,
     Held,
     Unhealthy,
-    /// Neither held nor broken, and yet not to be had.
+    /// Neither held nor unhealthy, but still not allocatable.
     Unavailable,
 }
 
 #[derive(Serialize)]
 pub struct Slot<'a> {
     pub state: State,
-    /// The device that lies here, if it is held or exists anyway.
+    /// The device that occupies this slot, if a claim holds it or it is an existing partition.
     pub device: Option<&'a str>,
 }
 
@@ -80,16 +80,16 @@ impl<'a> Gpu<'a> {
     }
 }
 
-/// Whether one more claim with no tolerations could get it, or a share of it.
+/// Whether one more claim with no tolerations could get the device, or a share of it.
 pub fn is_open(pool: &Pool, device: &Device) -> bool {
     let has_share_left =
         device.usage == Usage::Shared && device.shares.as_deref().is_some_and(Shares::has_room);
     (device.usage == Usage::Unused || has_share_left)
-        && device.barriers().next().is_none()
+        && device.blocking_taints().next().is_none()
         && pool.has_counters_for(device)
 }
 
-/// Counts unused devices as if they were taken one after the other: a `+me` profile has many places, but fits once.
+/// Counts unused devices as if they were allocated one by one: a `+me` profile has many placements, but fits only once.
 fn room<'a>(pool: &Pool, open: &[&'a Device]) -> BTreeMap<&'a str, usize> {
     let mut counts = BTreeMap::new();
     let mut left = BTreeMap::<_, Counters>::new();

@@ -1,6 +1,6 @@
 //! `gpu-dra status`: the cluster's GPUs, from its slices, claims and classes alone.
 //!
-//! The claims are read first. They say which attributes matter, so each slice can shrink as it arrives.
+//! The claims are read first. They determine which attributes matter, so each slice can be compacted as it arrives.
 
 mod claims;
 mod cluster;

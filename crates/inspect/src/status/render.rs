@@ -8,7 +8,7 @@ use crate::text::{counted, table};
 const STATES: [State; 5] =
     [State::Free, State::PartlyHeld, State::Held, State::Unhealthy, State::Unavailable];
 const LEGEND: &str = "Slots: # held, . free, ! unhealthy, - not to be had; [ ] is one device.\n";
-/// A claim may have 256, and one long cell widens every row.
+/// A claim may have 256 pods, and one long cell widens every row.
 const MAX_PODS_SHOWN: usize = 3;
 
 pub fn tables(report: &Report) -> String {
@@ -54,16 +54,16 @@ fn gpu(gpu: &Gpu) -> [String; 7] {
     ]
 }
 
-/// Such as `[##][#]....-`.
+/// Draws a GPU's MIG slots, as in `[##][#]....-`.
 pub fn picture(slots: &[Slot]) -> String {
-    let event = |slot: &Slot| match slot.state {
+    let symbol = |slot: &Slot| match slot.state {
         State::Free => '.',
         State::Held | State::PartlyHeld => '#',
         State::Unhealthy => '!',
         State::Unavailable => '-',
     };
     let draw = |run: &[Slot]| {
-        let events: String = run.iter().map(event).collect();
+        let events: String = run.iter().map(symbol).collect();
         if run[0].device.is_some() { format!("[{events}]") } else { events }
     };
     slots.chunk_by(|a, b| a.device == b.device).map(draw).collect()

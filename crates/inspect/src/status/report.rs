@@ -38,7 +38,7 @@ pub struct Holding<'a> {
 }
 
 impl<'a> Report<'a> {
-    /// With a `node`, the cluster has only that node's pools and those that belong to no node.
+    /// If `node` is given, `cluster` has only that node's pools and the pools that belong to no node.
     pub fn new(
         claims: &'a Claims,
         cluster: &'a Cluster,

@@ -20,7 +20,7 @@ pub struct Alternative {
 pub struct Constraint {
     pub requests: Vec<String>,
     pub attribute: String,
-    /// Whether the values must all differ, in place of all being equal.
+    /// Whether the values must all differ, rather than all be equal.
     pub is_distinct: bool,
 }
 
@@ -57,7 +57,7 @@ impl Request {
 }
 
 impl Alternative {
-    /// How much it asks for of each capacity.
+    /// The requested amount of each capacity.
     pub fn capacity(&self) -> impl Iterator<Item = (&str, Quantity)> {
         let requests = self.spec.capacity.iter().flat_map(|capacity| capacity.requests.iter().flatten());
         requests.map(|(key, value)| (key.as_str(), amount(&value.0)))

@@ -1,4 +1,4 @@
-//! A place in a document, and the findings about one object.
+//! A field of a document, and the collector of findings about one object.
 
 use std::collections::BTreeSet;
 
@@ -43,7 +43,7 @@ pub enum Severity {
 }
 
 pub struct Check<'a> {
-    /// The device classes that the files define, whose names are no misspellings.
+    /// The DeviceClasses that the files define. Their names are not reported as misspellings.
     pub classes: &'a BTreeSet<&'a str>,
     pub found: Vec<(Severity, Mistake)>,
 }
@@ -58,15 +58,15 @@ impl<'a> Check<'a> {
     }
 
     pub fn warning(&mut self, mistake: Mistake) {
-        // A selector often has the same name several times.
+        // Skip a repeated warning, since a selector often uses the same name several times.
         let found = (Severity::Warning, mistake);
         if self.found.last() != Some(&found) {
             self.found.push(found);
         }
     }
 
-    /// The `known` fields of an object, which may be missing. Kubernetes keeps adding fields, so an
-    /// unknown one is a mistake only if it resembles a known one.
+    /// Returns the `known` fields of an object, which may itself be missing. Kubernetes keeps adding fields, so an
+    /// unknown field is an error only if it resembles a known one.
     pub fn fields<'v, const N: usize>(&mut self, node: &Field<'v>, known: [&str; N]) -> [Field<'v>; N] {
         if !node.value.is_null() && !node.value.is_object() {
             self.error(node.expected("an object"));
@@ -88,7 +88,7 @@ impl<'a> Check<'a> {
         node.items().take(MAX_LIST_LENGTH).collect()
     }
 
-    /// A name that must be there. The longest that Kubernetes allows is a DNS subdomain.
+    /// Returns a required name. The length limit is that of a DNS subdomain, the longest name that Kubernetes allows.
     pub fn name<'v>(&mut self, node: &Field<'v>) -> Option<&'v str> {
         let name = node.value.as_str().filter(|name| (1..=253).contains(&name.len()));
         if name.is_none() {

@@ -6,7 +6,7 @@ use super::check::{Check, Field};
 use super::request::{Request, request_names};
 use super::{configs, names, selectors};
 
-/// In v1beta1 a request `is_flat`: it has no `exactly` around its fields.
+/// `is_flat` is for v1beta1, where a request has no `exactly` around its fields.
 pub fn check_spec(check: &mut Check, spec: &Field, is_flat: bool) {
     let [devices] = check.fields(spec, ["devices"]);
     let [requests, constraints, config] = check.fields(&devices, ["requests", "constraints", "config"]);

@@ -10,7 +10,7 @@ use crate::gpu_driver::DRIVER_NAME;
 /// The API server's limit.
 const MAX_PARAMETERS_BYTES: usize = 10 * 1024;
 
-/// The configs of a claim with these `requests`, or of a class.
+/// Checks the configs of a claim with these `requests`, or of a class if `requests` is `None`.
 pub fn check_list(check: &mut Check, list: &Field, requests: Option<&[Request]>) {
     let nodes = check.list(list);
     let mut entries = Vec::new();
@@ -49,7 +49,7 @@ pub fn check_list(check: &mut Check, list: &Field, requests: Option<&[Request]>)
     }
 }
 
-/// `None` if it is invalid, or another driver's.
+/// Returns `None` if the config is invalid or belongs to another driver.
 fn config(check: &mut Check, opaque: &Field) -> Option<Config> {
     let [driver, node] = check.fields(opaque, ["driver", "parameters"]);
     let name = check.name(&driver)?;

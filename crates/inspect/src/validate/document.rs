@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::lines::Lines;
 
 pub struct Document {
-    /// From 1, among the file's documents that are not empty.
+    /// The position among the file's non-empty documents, counted from 1.
     pub number: usize,
     pub value: Value,
     pub lines: Option<Lines>,

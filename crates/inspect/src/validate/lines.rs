@@ -1,4 +1,4 @@
-//! On which line each field of a document is.
+//! Maps each field of a document to its line number.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,7 +8,7 @@ use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
-/// Where a value starts, or its key if it has one.
+/// The line on which a value starts, or the line of its key if it has one.
 pub struct Lines {
     line: u64,
     children: Children,
@@ -21,7 +21,7 @@ struct Children {
 }
 
 impl Lines {
-    /// For a field that is missing, the line of the nearest thing around it.
+    /// Returns a field's line. For a missing field, returns the line of its nearest existing parent.
     pub fn find(&self, path: &Path) -> u64 {
         let mut nearest = self;
         for step in path.steps() {

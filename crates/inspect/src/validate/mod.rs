@@ -1,4 +1,4 @@
-//! `gpu-dra validate`: finds in manifests what would leave a pod waiting.
+//! `gpu-dra validate`: finds mistakes in manifests that would leave a pod pending.
 
 mod check;
 mod claim;
@@ -28,9 +28,9 @@ use super::text::{self, counted, printable};
 
 #[derive(Default, Serialize)]
 struct Report {
-    /// How many claims, templates, classes and configs there are.
+    /// The number of claims, templates, classes and configs.
     checked: usize,
-    /// How many objects of other kinds.
+    /// The number of objects of other kinds.
     skipped: usize,
     findings: Vec<Finding>,
 }
@@ -76,7 +76,7 @@ impl Report {
         let mut report = Self::default();
         for (file, documents) in files {
             match documents {
-                // As when the command before a pipe has failed.
+                // Empty input often means that the command before a pipe has failed.
                 Ok(documents) if documents.is_empty() => {
                     report.findings.push(Finding::about_file(
                         Severity::Warning,
@@ -138,7 +138,7 @@ impl Finding {
     }
 }
 
-/// As compilers write it, so that editors can jump to the line.
+/// Formats a finding as compilers do, so that editors can jump to the line.
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();

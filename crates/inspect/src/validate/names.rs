@@ -40,12 +40,12 @@ const CAPACITIES: [&str; 8] = [
     "ofaEngines",
 ];
 
-/// One letter away from `gpu`, but other products.
+/// These labels are one letter away from `gpu`, but name other NVIDIA products.
 const OTHER_PRODUCTS: [&str; 2] = ["vgpu", "dpu"];
 
 /// The `known` driver or class of which `name` is a misspelling.
 pub fn misspelt<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
-    // Within the vendor's domain all names are much alike, so there only the first label counts.
+    // All names under nvidia.com look alike, so compare only their first labels.
     let label = name.strip_suffix(".nvidia.com").or(name.strip_prefix("nvidia.com/"));
     let meant = match label {
         Some(label) if OTHER_PRODUCTS.contains(&label) => None,
@@ -68,7 +68,7 @@ pub fn is_published(section: Section, name: &str) -> bool {
     }
 }
 
-/// What was meant by a name that is not in the driver's domain.
+/// Suggests a published name for a name that the driver's domain lacks.
 pub fn closest_published(section: Section, name: &str) -> Option<String> {
     match section {
         Section::Attributes => closest(name, ATTRIBUTES)
@@ -78,7 +78,7 @@ pub fn closest_published(section: Section, name: &str) -> Option<String> {
     }
 }
 
-/// Other drivers use the standard domain too, so only a near miss counts there.
+/// Suggests a standard attribute. Other drivers publish in the standard domain too, so only a near miss is a mistake.
 pub fn misspelt_standard(domain: &str, name: &str) -> Option<&'static str> {
     closest(name, STANDARD_ATTRIBUTES).filter(|meant| domain == STANDARD_DOMAIN && *meant != name)
 }

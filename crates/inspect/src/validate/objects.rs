@@ -14,7 +14,7 @@ const CLASS: &str = "DeviceClass";
 
 pub struct Object<'a> {
     node: Field<'a>,
-    /// These two are empty if they are missing.
+    /// `version` and `kind` are empty if the object lacks them.
     version: &'a str,
     kind: &'a str,
 }
@@ -24,7 +24,8 @@ pub fn within(document: &Document) -> impl Iterator<Item = Object<'_>> {
     unpack(Field { value: &document.value, path: Path::default() }, "", "")
 }
 
-/// The API server leaves the `version` and the `kind` out of the items of a list such as `ResourceClaimList`.
+/// The API server omits `apiVersion` and `kind` from the items of a list such as `ResourceClaimList`, so the items
+/// inherit them from the list.
 fn unpack<'a>(node: Field<'a>, version: &'a str, kind: &'a str) -> Box<dyn Iterator<Item = Object<'a>> + 'a> {
     let version = node.value["apiVersion"].as_str().unwrap_or(version);
     let kind = node.value["kind"].as_str().unwrap_or(kind);
@@ -58,7 +59,7 @@ impl<'a> Object<'a> {
         self.node.value["metadata"]["name"].as_str().filter(|_| self.kind == CLASS)
     }
 
-    /// Returns false for an object of another kind.
+    /// Checks the object. Returns false if it is of a kind that this command skips.
     pub fn check(&self, check: &mut Check) -> bool {
         if !self.node.value.is_object() {
             check.error(self.node.expected("a Kubernetes object"));

@@ -1,4 +1,4 @@
-//! From a file, as people save one, to its documents.
+//! Reads a YAML or JSON file into its documents.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -15,7 +15,7 @@ use super::objects;
 
 const MAX_FILE_BYTES: usize = 8 << 20;
 const MAX_OBJECTS: usize = 20_000;
-/// With aliases expanded. These two stop a small file from filling the memory.
+/// Limits after aliases are expanded. They stop a small file from filling the memory.
 const MAX_YAML_NODES: usize = 1_000_000;
 const MAX_YAML_TEXT_BYTES: usize = 4 * MAX_FILE_BYTES;
 
@@ -39,7 +39,7 @@ pub fn documents(path: &Path) -> Result<Vec<Document>, Unreadable> {
     Ok(documents)
 }
 
-/// UTF-8, or what a byte-order mark says.
+/// Reads a file as UTF-8, or in the encoding that its byte-order mark gives.
 fn text(path: &Path) -> io::Result<String> {
     let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut bytes = Vec::new();
@@ -54,7 +54,7 @@ fn text(path: &Path) -> io::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
-/// YAML can start like JSON too, so that gets a second chance.
+/// Text that starts like JSON may still be YAML, so it is parsed as YAML if it is not valid JSON.
 fn parse(text: &str) -> Result<Vec<Document>, Unreadable> {
     if !text.trim_start().starts_with(['{', '[']) {
         return yaml_documents(text);
@@ -71,7 +71,7 @@ fn json_documents(text: &str) -> serde_json::Result<Vec<Document>> {
     while documents.len() <= MAX_OBJECTS
         && let Some(value) = values.next().transpose()?
     {
-        // serde_json keeps no positions, but nearly all JSON is YAML too.
+        // serde_json keeps no positions, so get the lines from the YAML parser: nearly all JSON is YAML too.
         let source = &text[start..values.byte_offset()];
         let lines = yaml(source).ok().and_then(|mut lines| lines.pop());
         documents.push(Document { number: 0, value, lines, lines_before });

@@ -6,13 +6,13 @@ use super::check::{Check, Field};
 
 /// A request, or one alternative of a request.
 pub struct Request {
-    /// As in an allocation: `gpu` or `gpu/large`.
+    /// The name as in an allocation: `gpu` or `gpu/large`.
     pub name: String,
-    /// What its class selects, if that is a well-known one.
+    /// The type of device that the request's class selects, if the class is one of the chart's.
     pub device: Option<DeviceType>,
 }
 
-/// The names in a config's or a constraint's `requests`, each of which the claim must have.
+/// Returns the names in a config's or a constraint's `requests`, and reports those that the claim lacks.
 pub fn request_names(check: &mut Check, list: &Field, requests: &[Request]) -> Vec<String> {
     let mut names = Vec::new();
     for node in check.list(list) {

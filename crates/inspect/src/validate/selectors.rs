@@ -1,4 +1,5 @@
-//! Checks the names in selectors and constraints. These are warnings: another release may publish more.
+//! Checks the names in selectors and constraints. An unknown name is only a warning, since another release may publish
+//! it.
 
 use super::check::{Check, Field};
 use super::names;
@@ -28,7 +29,7 @@ fn check_names(check: &mut Check, expression: &Field, selector: &Selector) {
     selector.references().for_each(|reference| check_reference(check, expression, &reference));
 }
 
-/// A `matchAttribute` or a `distinctAttribute`, which may be missing.
+/// Checks a `matchAttribute` or a `distinctAttribute`, which may be missing.
 pub fn check_attribute(check: &mut Check, attribute: &Field) {
     if attribute.value.is_null() {
         return;

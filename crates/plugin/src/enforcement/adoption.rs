@@ -1,4 +1,4 @@
-//! Grants for running containers, which may have been created before their specs had the hook.
+//! Finds the devices to grant to running containers, which may have been created before their CDI specs had the hook.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -15,14 +15,15 @@ use super::pods::{Container, Pod, Pods};
 const READ_LIMIT: Duration = Duration::from_secs(3);
 const READS_AT_ONCE: usize = 16;
 
-/// A pod names its claims, but records go by UID: a name can be used again, and an adopted record may lack it.
+/// The UIDs of the pods' claims. A pod refers to its claims by name, but records are found by UID: a name can be
+/// reused, and a record adopted from the Go driver may have no name.
 ///
-/// By the pod's UID and the claim's name. `Ok(None)` is a claim that is gone.
+/// The key is the pod's UID and the claim's name. `Ok(None)` means that the claim no longer exists.
 #[derive(Default)]
 pub struct ClaimUids(BTreeMap<(String, String), Result<Option<String>, String>>);
 
 impl ClaimUids {
-    /// Reads each pod's claims once.
+    /// Reads each pod's claims from the API server once. A failed read is retried on the next call.
     pub async fn update(&mut self, client: &Client, pods: &Pods) {
         self.0.retain(|(pod, _), answer| answer.is_ok() && pods.contains_key(pod));
         let mut unknown = BTreeMap::new();
@@ -41,7 +42,7 @@ impl ClaimUids {
         );
     }
 
-    /// What the container's hooks would grant it.
+    /// Returns the devices that the container's hooks would grant it.
     pub fn devices_of(
         &self,
         (pod_uid, pod): (&str, &Pod),

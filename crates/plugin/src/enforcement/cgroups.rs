@@ -1,4 +1,4 @@
-//! The kubelet's cgroups, under the cgroupfs and the systemd naming.
+//! Finds the kubelet's cgroups, with either the cgroupfs or the systemd cgroup driver.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,16 +7,16 @@ use device_cgroup::{Cgroup, CgroupId, Hierarchy};
 
 use super::error::Error;
 
-/// Where this process is among them.
-pub struct Place {
-    /// Every pod is below it, and no process of the host.
+/// This process's position in the kubelet's cgroup tree.
+pub struct OwnCgroups {
+    /// The `kubepods` cgroup, which contains every pod and no process of the host.
     pub root: Cgroup,
     pub own_pod: Cgroup,
     pub own_uid: String,
 }
 
-impl Place {
-    /// Only a cgroup that holds this very pod will do, so the rules can't land on another kubelet's.
+impl OwnCgroups {
+    /// Searches upwards from this process's own cgroup, so the rules can't land on another kubelet's cgroup.
     pub fn find(host_root: &Path) -> Result<Self, Error> {
         let hierarchy = Hierarchy::find(host_root).map_err(device_cgroup::Error::from)?;
         let own = hierarchy.cgroup_of(std::process::id())?.ok_or(Error::NotInAPod)?;
@@ -27,10 +27,10 @@ impl Place {
         Ok(Self { root, own_pod, own_uid })
     }
 
-    /// The pods' cgroups now, by UID.
+    /// Lists the pods' cgroups, by pod UID.
     pub fn pods(&self) -> Result<BTreeMap<String, PodCgroup>, Error> {
         let mut pods = BTreeMap::<_, PodCgroup>::new();
-        // IDs rise, so a pod comes before its containers.
+        // Cgroup IDs increase with creation, so a pod comes before its containers.
         for (id, cgroup) in self.root.descendants()? {
             let mut uids = cgroup
                 .path()
@@ -45,7 +45,7 @@ impl Place {
                 (None, Some(uid), None) => {
                     drop(pods.entry(uid).and_modify(|pod| pod.children.push((id, cgroup))))
                 }
-                // Above the pods, or made by a container for itself.
+                // This cgroup is above the pods, or a container created it for itself.
                 _ => {}
             }
         }
@@ -65,7 +65,7 @@ impl PodCgroup {
     }
 }
 
-/// What a cgroup with grants stands for.
+/// Classifies a cgroup as a pod's, a container's or neither, for the log.
 pub fn level_of(cgroup: &Path) -> &'static str {
     match cgroup.ancestors().position(|above| pod_uid(above).is_some()) {
         Some(0) => "pod",
@@ -87,7 +87,8 @@ fn pod_uid(cgroup: &Path) -> Option<String> {
     node::host::pod_of_cgroup(name(cgroup))
 }
 
-/// `<ID>`, or `<runtime>-<ID>` with or without `.scope`. CRI-O's monitor has the ID in its name too.
+/// A container's cgroup is named `<ID>` or `<runtime>-<ID>`, with or without `.scope`. The cgroup of CRI-O's `conmon`
+/// also has the ID in its name, and must not match.
 fn is_container(cgroup: &Path, id: &str) -> bool {
     let name = name(cgroup).trim_end_matches(".scope");
     name.rsplit('-').next() == Some(id) && !name.contains("conmon")

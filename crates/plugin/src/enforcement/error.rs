@@ -1,4 +1,4 @@
-//! Why the rules are not as they should be.
+//! Errors in keeping the device rules up to date.
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -21,7 +21,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether trying again is of no use.
+    /// Whether the error is permanent, so that a retry can't help.
     pub fn is_final(&self) -> bool {
         matches!(self, Self::NotInAPod | Self::Rules(device_cgroup::Error::Unavailable(_)))
     }

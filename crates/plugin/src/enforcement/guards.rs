@@ -3,7 +3,7 @@
 use device_cgroup::{Device, Guard, Kind};
 use nvidia::{Kernel, Majors};
 
-/// Linux reserves it for NVIDIA, so it is guarded even before the driver loads.
+/// Linux reserves this major number for NVIDIA, so it can be guarded even before the driver loads.
 const GPU_MAJOR: u32 = 195;
 /// `nvidia-modeset` and `nvidiactl`, which every GPU shares.
 const CONTROL_MINORS: [u32; 2] = [254, 255];
@@ -11,12 +11,13 @@ const CONTROL_MINORS: [u32; 2] = [254, 255];
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Guarded {
     majors: Majors,
-    /// Other vendors share their major, so each is guarded by itself. With its name in `/dev/dri`.
+    /// The GPUs' DRM nodes, with their names in `/dev/dri`. Other vendors use the same major number, so each node is
+    /// guarded individually.
     drm_nodes: Vec<(Device, String)>,
 }
 
 impl Guarded {
-    /// It asks only the kernel, so it needs neither the driver's files nor a GPU that answers.
+    /// Reads only from the kernel, so it needs neither the driver's files nor a responsive GPU.
     pub fn of(kernel: &Kernel) -> Self {
         let nodes = kernel.bound_addresses().into_iter().flat_map(|gpu| kernel.drm_nodes(gpu));
         let drm_nodes = nodes.map(|(name, at)| (Device::character(at.major, at.minor), name)).collect();

@@ -1,5 +1,5 @@
-//! One round of bringing the rules up to date. Each starts from what the kernel has, so it mends
-//! whatever a kill, a reboot or another pod left.
+//! Reconciles the device rules with the node's pods. Each round starts from the rules that the kernel has, so it
+//! repairs whatever a kill, a reboot or another plugin pod left behind.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,40 +11,40 @@ use node::NodeState;
 use prepare::Context;
 
 use super::adoption::ClaimUids;
-use super::cgroups::{Place, PodCgroup};
+use super::cgroups::{OwnCgroups, PodCgroup};
 use super::error::Error;
 use super::guards::Guarded;
 use super::pods::{Pod, Pods};
 use super::report::Report;
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// While an exempt pod is about to get its cgroup, which no watch shows.
-const HURRY: Duration = Duration::from_millis(100);
-/// For a container that was created just before its spec got the hook to show in its pod's status.
-const SETTLE_TIME: Duration = Duration::from_secs(3);
+/// The interval while an exempt pod is waiting for its cgroup. No watch reports that the cgroup has appeared.
+const FAST_INTERVAL: Duration = Duration::from_millis(100);
+/// How long it may take for a container, created just before its CDI spec got the hook, to show in its pod's status.
+const POD_STATUS_DELAY: Duration = Duration::from_secs(3);
 
-/// The way to enforcing. Rules deny nothing until its end, so running pods keep their devices.
+/// The steps towards enforcing. The switch to denying comes only with the last, so running pods keep their devices.
 #[derive(Clone, Copy)]
 enum Stage {
-    /// A spec may lack its hooks.
+    /// Some CDI specs may still lack the grant hook.
     Unhooked,
-    /// Every container that is created since then gets its own grants.
+    /// Every CDI spec has had the hook since this time, so newer containers get their grants from it.
     Hooked(Instant),
-    /// So have all the earlier ones.
-    Settled,
+    /// The older containers have their grants too.
+    Active,
 }
 
 pub struct Keeper {
     mode: Mode,
     exempt_namespaces: Vec<String>,
-    place: Place,
+    own_cgroups: OwnCgroups,
     context: Arc<Context>,
     _ownership: Arc<dyn Send + Sync>,
     stage: Stage,
     guarded: Guarded,
-    /// What this process last put in force.
+    /// The policy that this process installed last.
     installed: Option<Policy>,
-    /// The containers that it has granted their claims.
+    /// The running containers to which this process has granted their claimed devices.
     adopted: BTreeSet<CgroupId>,
     report: Report,
     failures: LogOnce,
@@ -57,7 +57,7 @@ impl Keeper {
     pub fn new(
         mode: Mode,
         exempt_namespaces: Vec<String>,
-        place: Place,
+        own_cgroups: OwnCgroups,
         context: Arc<Context>,
         report: Report,
         ownership: Arc<dyn Send + Sync>,
@@ -65,7 +65,7 @@ impl Keeper {
         Self {
             mode,
             exempt_namespaces,
-            place,
+            own_cgroups,
             context,
             _ownership: ownership,
             stage: Stage::Unhooked,
@@ -77,7 +77,7 @@ impl Keeper {
         }
     }
 
-    /// Returns the pause before the next round, or why there can be no rules.
+    /// Returns the pause before the next round, or the reason why this node can't have device rules.
     pub fn round(&mut self, pods: Option<&Pods>, claims: &ClaimUids) -> Result<Duration, Error> {
         let mut failures = Vec::new();
         let pause = match self.try_round(pods, claims, &mut failures) {
@@ -95,7 +95,7 @@ impl Keeper {
         Ok(pause)
     }
 
-    /// What concerns one pod goes into `failures`, and does not stop the others.
+    /// An error that concerns one pod goes into `failures`, and does not stop the work on other pods.
     fn try_round(
         &mut self,
         pods: Option<&Pods>,
@@ -115,31 +115,34 @@ impl Keeper {
         }
 
         let Some(pods) = pods else { return Ok(INTERVAL) };
-        let cgroups = self.place.pods()?;
+        let cgroups = self.own_cgroups.pods()?;
         let placed: Vec<Placed<'_>> =
             pods.iter().filter_map(|(uid, pod)| Some((uid.as_str(), pod, cgroups.get(uid)?))).collect();
         self.report.note_pods(placed.iter().map(|(_, pod, cgroup)| (cgroup.id, *pod)));
         for (uid, _, PodCgroup { cgroup, .. }) in &placed {
             failures.extend(unless_gone(rules.set_exempt(cgroup, self.is_exempt(uid, pods))).err());
         }
-        // Until then, the Go driver's claims have no records.
+        // The Go driver's claims have no records until the first scan has taken them over.
         if has_scanned && !context.store.takeover.is_due() {
             self.adopt(&rules, &placed, claims, failures);
-            // A pod whose grants are missing must not lose its devices to the switch.
+            // Switch modes only if every grant succeeded, or a pod with a missing grant would lose its devices.
             let is_safe = failures.is_empty() || rules.mode() == self.mode;
-            if is_safe && matches!(self.stage, Stage::Hooked(since) if since.elapsed() >= SETTLE_TIME) {
-                self.settle()?;
+            if is_safe && matches!(self.stage, Stage::Hooked(since) if since.elapsed() >= POD_STATUS_DELAY) {
+                self.activate()?;
             }
         }
-        self.tell(&rules)?;
+        self.report_changes(&rules)?;
         Ok(self.pause(pods, &cgroups))
     }
 
-    /// The rules, in as strict a mode as is wanted and safe.
+    /// Finds or installs the rules, in the strictest mode that is both configured and safe at this stage.
     fn rules(&mut self) -> Result<Rules, Error> {
-        let found = match Rules::find(&self.place.root) {
-            // After a rollback. Starting over costs a few seconds without rules, and no pod its devices.
-            Err(device_cgroup::Error::UnknownFormat(_)) => Rules::remove(&self.place.root).map(|_| None)?,
+        let found = match Rules::find(&self.own_cgroups.root) {
+            // A rollback left a newer release's rules. Reinstalling leaves a few seconds without rules, but takes no
+            // device from any pod.
+            Err(device_cgroup::Error::UnknownFormat(_)) => {
+                Rules::remove(&self.own_cgroups.root).map(|_| None)?
+            }
             found => found?,
         };
         let hook = &self.context.grant_hook.program;
@@ -164,15 +167,15 @@ impl Keeper {
 
     fn install(&mut self, mode: Mode) -> Result<Rules, Error> {
         let policy = self.policy(mode);
-        let rules = Rules::install(&self.place.root, &policy)?;
-        rules.set_exempt(&self.place.own_pod, true)?;
+        let rules = Rules::install(&self.own_cgroups.root, &policy)?;
+        rules.set_exempt(&self.own_cgroups.own_pod, true)?;
         self.installed = Some(policy);
         Ok(rules)
     }
 
-    fn settle(&mut self) -> Result<(), Error> {
+    fn activate(&mut self) -> Result<(), Error> {
         self.install(self.mode)?;
-        self.stage = Stage::Settled;
+        self.stage = Stage::Active;
         let message = match self.mode {
             Mode::Audit => "enforcement is active: opens of unclaimed devices are reported, but not denied",
             Mode::Enforce => "enforcement is active: opens of unclaimed devices are denied",
@@ -183,12 +186,13 @@ impl Keeper {
 
     fn is_exempt(&self, uid: &str, pods: &Pods) -> bool {
         let Some(pod) = pods.get(uid) else { return false };
-        uid == self.place.own_uid
+        uid == self.own_cgroups.own_uid
             || self.exempt_namespaces.contains(&pod.namespace)
-            || pods.get(&self.place.own_uid).is_some_and(|own| own.is_of_same_release(pod))
+            || pods.get(&self.own_cgroups.own_uid).is_some_and(|own| own.is_of_same_release(pod))
     }
 
-    /// Grants go to containers. One on the pod would reach those that list no claim.
+    /// Grants each running container its claimed devices. A grant on the pod's cgroup would also reach the containers
+    /// that list no claim.
     fn adopt(&mut self, rules: &Rules, placed: &[Placed<'_>], claims: &ClaimUids, failures: &mut Vec<Error>) {
         let earlier = std::mem::take(&mut self.adopted);
         for (uid, pod, pod_cgroup) in placed {
@@ -196,7 +200,7 @@ impl Keeper {
                 let Some((id, cgroup)) = pod_cgroup.container(&container.id) else { continue };
                 let grant = || {
                     let devices = claims.devices_of((uid, pod), container, &self.context)?;
-                    // An empty level would take away what a hook granted in a cgroup below.
+                    // An empty grant would take away what a hook granted in a child cgroup.
                     if devices.is_empty() {
                         return Ok(());
                     }
@@ -210,12 +214,12 @@ impl Keeper {
         }
     }
 
-    fn tell(&mut self, rules: &Rules) -> Result<(), Error> {
+    fn report_changes(&mut self, rules: &Rules) -> Result<(), Error> {
         let levels = rules.levels()?;
         let has_leftovers = levels.values().any(|level| level.cgroup.is_none());
         self.report.note_levels(levels, &self.guarded);
-        // Earlier, a container that is not yet adopted would be blamed.
-        if matches!(self.stage, Stage::Settled) {
+        // Before this stage, a container that is still waiting for its grants would be reported as a violator.
+        if matches!(self.stage, Stage::Active) {
             for violation in rules.drain_violations()? {
                 self.report.violation(&violation, &self.guarded);
             }
@@ -231,16 +235,16 @@ impl Keeper {
             pod.is_pending && !cgroups.contains_key(uid) && self.is_exempt(uid, pods)
         };
         match self.stage {
-            _ if pods.iter().any(is_awaited) => HURRY,
+            _ if pods.iter().any(is_awaited) => FAST_INTERVAL,
             Stage::Hooked(since) => {
-                SETTLE_TIME.checked_sub(since.elapsed()).map_or(INTERVAL, |left| left.min(INTERVAL))
+                POD_STATUS_DELAY.checked_sub(since.elapsed()).map_or(INTERVAL, |left| left.min(INTERVAL))
             }
             _ => INTERVAL,
         }
     }
 }
 
-/// A pod may end at any moment.
+/// Ignores a missing cgroup, since a pod may end at any moment.
 fn unless_gone(outcome: Result<(), device_cgroup::Error>) -> Result<(), Error> {
     match outcome {
         Err(device_cgroup::Error::NoCgroup(_)) => Ok(()),

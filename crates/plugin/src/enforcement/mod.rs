@@ -1,7 +1,7 @@
-//! Only a claim grants a device: keeps the rules on the kubelet's cgroup in step with the node.
+//! Denies pods the devices that they have not claimed, with device rules on the kubelet's cgroup.
 //!
-//! A new container gets its grants from a hook, with no help from here. This installs the rules,
-//! exempts pods, grants what the containers without that hook have claimed, and reports.
+//! A new container gets its grants from a CDI hook, without this module. This module installs the rules, exempts pods,
+//! grants claimed devices to containers that started without the hook, and reports violations.
 
 mod adoption;
 mod cgroups;
@@ -23,31 +23,31 @@ use process::Fatal;
 use tokio::task::spawn_blocking;
 
 use self::adoption::ClaimUids;
-use self::cgroups::Place;
+use self::cgroups::OwnCgroups;
 use self::error::Error;
 use self::keeper::Keeper;
 use self::report::Report;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
 
-/// Not the other hook's file, which an overlapping pod of an older release would replace.
+/// The grant hook has its own file, because an older release's pod would overwrite the shared one during a rollout.
 pub const HOOK_FILE: &str = "gpu-dra-grant-hook";
 
 pub struct Enforcement {
-    /// `None` for off.
+    /// `None` if enforcement is off.
     mode: Option<Mode>,
     exempt_namespaces: Vec<String>,
-    place: Result<Place, Error>,
+    own_cgroups: Result<OwnCgroups, Error>,
     hook_program: PathBuf,
     client: kube::Client,
     metrics: Arc<Metrics>,
 }
 
 impl Enforcement {
-    /// Exempts this pod from any rules that are there, so it must come before the first use of NVML.
+    /// Also exempts this pod from any existing rules, so it must be called before the first use of NVML.
     pub fn new(settings: &Settings, client: &kube::Client, metrics: Arc<Metrics>) -> Self {
-        let place = Place::find(&settings.host.through_host_root("/".as_ref()));
-        if let Ok(Place { root, own_pod, .. }) = &place
+        let own_cgroups = OwnCgroups::find(&settings.host.through_host_root("/".as_ref()));
+        if let Ok(OwnCgroups { root, own_pod, .. }) = &own_cgroups
             && let Ok(Some(rules)) = Rules::find(root)
             && let Err(error) = rules.set_exempt(own_pod, true)
         {
@@ -56,7 +56,7 @@ impl Enforcement {
         Self {
             mode: settings.enforcement,
             exempt_namespaces: settings.exempt_namespaces.clone(),
-            place,
+            own_cgroups,
             hook_program: settings.volume_root.join(HOOK_FILE),
             client: client.clone(),
             metrics,
@@ -64,11 +64,12 @@ impl Enforcement {
     }
 
     pub fn hook(&self) -> GrantHook {
-        let root = self.place.as_ref().ok().map(|place| place.root.clone());
+        let root = self.own_cgroups.as_ref().ok().map(|own_cgroups| own_cgroups.root.clone());
         GrantHook { program: self.hook_program.clone(), root }
     }
 
-    /// For the owner. Each change to the rules keeps `ownership` until it is done, even if this is dropped.
+    /// Only the owner runs this. A change to the rules holds `ownership` until it is done, even if the future is
+    /// dropped.
     pub async fn run(
         self,
         context: Arc<Context>,
@@ -77,14 +78,22 @@ impl Enforcement {
         let events = context.events.clone();
         let inactive =
             |cause| events.warn("EnforcementInactive", &format!("enforcement is inactive: {cause}"));
-        match (self.mode, self.place) {
+        match (self.mode, self.own_cgroups) {
             (None, Err(_)) => {}
-            (None, Ok(place)) => spawn_blocking(move || switch_off(&place, &context, ownership)).await?,
+            (None, Ok(own_cgroups)) => {
+                spawn_blocking(move || switch_off(&own_cgroups, &context, ownership)).await?
+            }
             (Some(_), Err(cause)) => inactive(cause),
-            (Some(mode), Ok(place)) => {
+            (Some(mode), Ok(own_cgroups)) => {
                 let report = Report::new(self.metrics, events.clone());
-                let keeper =
-                    Keeper::new(mode, self.exempt_namespaces, place, context.clone(), report, ownership);
+                let keeper = Keeper::new(
+                    mode,
+                    self.exempt_namespaces,
+                    own_cgroups,
+                    context.clone(),
+                    report,
+                    ownership,
+                );
                 inactive(keep(keeper, &self.client, &context.node_name).await?);
             }
         }
@@ -92,7 +101,7 @@ impl Enforcement {
     }
 }
 
-/// Returns only with the reason why this node can have no rules.
+/// Reconciles in a loop. Returns only if this node can't have device rules, with the reason.
 async fn keep(mut keeper: Keeper, client: &kube::Client, node_name: &str) -> Result<Error, Fatal> {
     let (mut watched, mut claims) = (pods::watch(client, node_name), ClaimUids::default());
     loop {
@@ -110,10 +119,10 @@ async fn keep(mut keeper: Keeper, client: &kube::Client, node_name: &str) -> Res
     }
 }
 
-/// For an uninstall.
+/// Removes the device rules during an uninstall.
 pub fn remove_rules(node: &Host) -> Result<(), Fatal> {
-    let removed =
-        Place::find(&node.through_host_root("/".as_ref())).and_then(|place| Ok(Rules::remove(&place.root)?));
+    let removed = OwnCgroups::find(&node.through_host_root("/".as_ref()))
+        .and_then(|own_cgroups| Ok(Rules::remove(&own_cgroups.root)?));
     match removed {
         Err(error) if !error.is_final() => Err(format!("cannot remove enforcement's rules: {error}").into()),
         Err(Error::NotInAPod) => {
@@ -124,8 +133,8 @@ pub fn remove_rules(node: &Host) -> Result<(), Fatal> {
     }
 }
 
-fn switch_off(place: &Place, context: &Context, _ownership: Arc<dyn Send + Sync>) {
-    match Rules::remove(&place.root) {
+fn switch_off(own_cgroups: &OwnCgroups, context: &Context, _ownership: Arc<dyn Send + Sync>) {
+    match Rules::remove(&own_cgroups.root) {
         Ok(false) | Err(device_cgroup::Error::Unavailable(_)) => {}
         Ok(true) => {
             if let Err(error) = prepare::refresh_hooks(context) {

@@ -7,10 +7,10 @@ use kube::{Api, Client, ResourceExt};
 use process::cluster::{Mirror, mirror_by};
 
 const RELEASE_LABELS: [&str; 2] = ["app.kubernetes.io/name", "app.kubernetes.io/instance"];
-/// On the API server's copy of a static pod: the UID that the kubelet uses.
+/// The annotation on a mirror pod that holds the UID which the kubelet uses for the static pod.
 const STATIC_UID: &str = "kubernetes.io/config.mirror";
 
-/// By the UID that names their cgroups.
+/// Pods by the UID that appears in their cgroups' names.
 pub type Pods = BTreeMap<String, Pod>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,14 +18,14 @@ pub struct Pod {
     pub namespace: String,
     pub name: String,
     pub is_pending: bool,
-    /// Those that run and list a claim.
+    /// The containers that are running and use a claim.
     pub containers: Vec<Container>,
     release: [Option<String>; 2],
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Container {
-    /// The runtime's.
+    /// The container runtime's ID, without its `<runtime>://` prefix.
     pub id: String,
     pub uses: Vec<Use>,
 }
@@ -35,20 +35,20 @@ pub struct Container {
 pub struct Use {
     /// The ResourceClaim's name.
     pub claim: String,
-    /// `None` for all of its requests.
+    /// `None` if the container uses all of the claim's requests.
     pub request: Option<String>,
 }
 
 impl Use {
-    /// Whether it covers a device that was allocated for `request`, or for `request/subrequest`.
-    /// A salvaged record has lost its requests.
+    /// Whether the container gets a device that was allocated for `request`, which may be `request/subrequest`. An
+    /// empty `request` always matches, because a salvaged record has lost its request names.
     pub fn covers(&self, request: &str) -> bool {
         request.is_empty() || self.request.as_deref().is_none_or(|own| request.split('/').next() == Some(own))
     }
 }
 
 impl Pod {
-    /// Whether one installation of the chart made both.
+    /// Whether both pods belong to the same Helm release.
     pub fn is_of_same_release(&self, other: &Self) -> bool {
         self.namespace == other.namespace && self.release == other.release && !self.release.contains(&None)
     }
@@ -78,7 +78,7 @@ impl Pod {
     }
 }
 
-/// As the kubelet picks a container's devices.
+/// Lists the claims and requests that a container uses, as the kubelet does when it picks the container's devices.
 fn uses(container: &core::Container, spec: &core::PodSpec, status: &core::PodStatus) -> Vec<Use> {
     let claim_named = |name: &str| {
         let direct = spec.resource_claims.iter().flatten().find(|claim| claim.name == name)?;
@@ -104,7 +104,8 @@ pub fn watch(client: &Client, node_name: &str) -> Mirror<Pod> {
     mirror_by(Api::all(client.clone()), &format!("spec.nodeName={node_name}"), uid, |pod| Pod::of(&pod))
 }
 
-/// Any pod could bear the annotation, and so pass for another. Only a static pod's UID has no dashes.
+/// Returns the UID that the kubelet uses. Any pod could set the mirror annotation to impersonate another pod, so the
+/// annotation counts only if it has no dashes, which is true only of a static pod's UID.
 fn uid(pod: &core::Pod) -> String {
     let of_static_pod = pod.annotations().get(STATIC_UID).filter(|uid| !uid.contains('-'));
     of_static_pod.cloned().or(pod.uid()).unwrap_or_default()

@@ -1,4 +1,4 @@
-//! Tells the operator who was granted what, and who opened something else.
+//! Reports grants, and opens of unclaimed devices, to the operator.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::guards::Guarded;
 use super::pods::Pod;
 use crate::metrics::Metrics;
 
-/// A pod that is denied tends to end before its violation is read.
+/// How long a pod's name is remembered. A pod that is denied a device often ends before its violation is read.
 const NAME_LIFE: Duration = Duration::from_secs(60);
 
 pub struct Report {
@@ -34,7 +34,7 @@ impl Report {
         self.names.retain(|_, (.., seen)| seen.elapsed() < NAME_LIFE);
     }
 
-    /// Logs what is new. Most grants are the hook's, which has no log of its own.
+    /// Logs new grants and changed exemptions. Most grants are made by the hook, which has no log of its own.
     pub fn note_levels(&mut self, levels: BTreeMap<CgroupId, Level>, guarded: &Guarded) {
         for (id, now) in &levels {
             let before = self.levels.remove(id).unwrap_or_default();
@@ -51,10 +51,10 @@ impl Report {
         self.levels = levels;
     }
 
-    /// Counts it, and raises an Event for the first of its kind.
+    /// Counts a violation, and raises an Event for the first one of each pod, device and verdict.
     pub fn violation(&self, violation: &Violation, guarded: &Guarded) {
         let Violation { lineage, device, denied, .. } = violation;
-        // It came only moments before its exemption or adoption, and the pod has done nothing wrong.
+        // Ignore an open that came just before the pod's exemption or grant: the pod has done nothing wrong.
         let allows = |level: &Level| level.exempt || level.devices.contains(device);
         if !denied && lineage.iter().filter_map(|id| self.levels.get(id)).any(allows) {
             return;

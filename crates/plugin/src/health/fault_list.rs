@@ -1,4 +1,4 @@
-//! The faults, on disk and for this process's tasks.
+//! Stores the GPU faults on disk, and shares them with this process's tasks.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -26,13 +26,13 @@ impl FaultList {
         self.faults.subscribe()
     }
 
-    /// Whether the instance that watches has found any.
+    /// Whether the file lists any fault. The plugin instance that watches the GPUs writes it.
     pub fn has_stored_faults(&self) -> bool {
         let _ = self.load();
         self.faults.borrow().iter().next().is_some()
     }
 
-    /// Keeps up with the instance that watches.
+    /// Reloads the file regularly, for use while another plugin instance watches the GPUs.
     pub async fn follow(&self) -> Infallible {
         loop {
             tokio::time::sleep(FOLLOW_INTERVAL).await;
@@ -46,7 +46,7 @@ impl FaultList {
         Ok(())
     }
 
-    /// The change takes effect even on a full disk, and each later call tries again to save it.
+    /// Shares and saves the faults. They take effect even if the write fails, and each later call retries the write.
     pub(super) fn store(&mut self, faults: &Faults) {
         let was_saved = self.is_saved;
         if *self.faults.borrow() == *faults && was_saved {

@@ -1,4 +1,4 @@
-//! What the kubelet is told of each device.
+//! Computes the health of each device for the kubelet.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use store::Store;
 use tokio::sync::watch;
 use tokio::task::JoinError;
 
-/// Follows the node and its faults, on the current runtime.
+/// Spawns a task on the current runtime that updates the report whenever the node's state or its faults change.
 pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
     let (mut states, mut faults) = (context.states.clone(), context.faults.clone());
     let (latest, report) = watch::channel(Vec::new());
@@ -44,7 +44,7 @@ pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
     report
 }
 
-/// Every device that a claim could have, and those that claims hold on GPUs which the node does not show.
+/// Returns the health of every allocatable device, and of devices that claims hold on GPUs which the scan lacks.
 fn devices(state: &NodeState, faults: &Faults, store: &Store, on_demand: bool) -> BTreeMap<String, Health> {
     let otherwise = |location: &DeviceLocation| match state {
         NodeState::Ready(node) if node.inventory.gpu(&location.gpu).is_some() => {
@@ -68,11 +68,14 @@ fn devices(state: &NodeState, faults: &Faults, store: &Store, on_demand: bool) -
 
     let mut locations = BTreeMap::new();
     if let Some(node) = state.ready() {
-        // A partition outlives a change of the gate.
+        // An on-demand partition can still exist after its feature gate is turned off.
         let usage = if on_demand || !node.holdings.made.is_empty() { Use::OnDemand } else { Use::AsItIs };
         for gpu in &node.inventory.gpus {
             locations.extend(
-                node.catalogue().allocatable(gpu, usage).iter().map(|offer| (offer.name(), offer.location())),
+                node.catalogue()
+                    .allocatable(gpu, usage)
+                    .iter()
+                    .map(|device| (device.name(), device.location())),
             );
         }
     }

@@ -1,4 +1,4 @@
-//! Turns what the GPUs and the kernel log show into faults, and lifts those that are over.
+//! Raises faults from NVML events, probes and the kernel log, and clears them when the GPU has recovered.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -19,12 +19,12 @@ use super::xid_log::{LoggedXid, XidLog};
 use crate::metrics::Metrics;
 use crate::settings::HealthSettings;
 
-/// A workload that keeps crashing must not flood the API server.
+/// The least time between equal Events, so that a workload that keeps crashing can't flood the API server.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
-/// How long after its line in the log an XID may still come as an event.
-const ECHO_LIMIT: Duration = Duration::from_secs(10);
+/// How long after an XID's line in the kernel log NVML may still deliver the same XID as an event.
+const DUPLICATE_WINDOW: Duration = Duration::from_secs(10);
 
-/// The recovery action of each GPU that has just answered, if its driver has one. By UUID.
+/// The GPUs that answered this round's probe, by UUID, each with its recovery action if the driver reports one.
 type Answers = BTreeMap<String, Option<RecoveryAction>>;
 
 pub struct FaultTracker {
@@ -39,20 +39,21 @@ pub struct FaultTracker {
     faults: Faults,
     /// The faults that have no Event yet.
     unreported: Vec<Fault>,
-    /// By GPU. Only a later scan can show that a fault is over.
+    /// When each GPU's latest fault was raised. Only a scan after that time can show that the fault is over.
     raised_at: HashMap<String, Instant>,
     /// Each GPU's last XID that is fatal only if a recovery action follows, and when that came.
     suspects: HashMap<String, (u64, Instant)>,
-    /// The XIDs just taken from the log. NVML may tell them again.
+    /// The XIDs recently read from the kernel log. NVML may deliver the same ones as events.
     logged: Vec<(DeviceLocation, u64, Instant)>,
-    said_at: HashMap<String, Instant>,
+    warned_at: HashMap<String, Instant>,
 }
 
-/// What one round goes by.
+/// The inputs of one round of health checks.
 pub struct Round<'a> {
     /// The scan that the watch began with.
     pub watched: &'a NodeSnapshot,
-    /// The latest scan of the same load of the driver. Without one every GPU fails, and none is at fault.
+    /// The latest scan, if the driver has not been reloaded since `watched`. If this is `None`, every probe fails, and
+    /// no GPU is blamed for that.
     pub latest: Option<&'a NodeSnapshot>,
     pub overrides: NodeOverrides,
 }
@@ -90,16 +91,16 @@ impl FaultTracker {
             raised_at: HashMap::new(),
             suspects: HashMap::new(),
             logged: Vec::new(),
-            said_at: HashMap::new(),
+            warned_at: HashMap::new(),
         }
     }
 
-    /// No GPU is watched for now, so any may be reset unseen.
+    /// Notes that no GPU is being watched, so any GPU may be reset without the plugin noticing.
     pub fn note_gap(&mut self) {
         self.log.note_gap();
     }
 
-    /// Nothing is stored unless `is_owner` still holds afterwards.
+    /// Raises and clears the faults for one round. They are stored only if `is_owner` still returns true afterwards.
     pub fn update(
         &mut self,
         events: Vec<HealthEvent>,
@@ -112,7 +113,7 @@ impl FaultTracker {
             _ => None,
         };
         let answers: Answers = events.iter().filter_map(answer).collect();
-        self.logged.retain(|(.., at)| at.elapsed() < ECHO_LIMIT);
+        self.logged.retain(|(.., at)| at.elapsed() < DUPLICATE_WINDOW);
         let has_log = self.read_log(round, &answers, monitor);
         events.into_iter().for_each(|event| self.handle(event, round, has_log));
         self.handle_recovery_actions(round, &answers);
@@ -134,7 +135,7 @@ impl FaultTracker {
         }
     }
 
-    /// Returns whether the log can be read.
+    /// Handles the new XIDs in the kernel log. Returns whether the log could be read.
     fn read_log(
         &mut self,
         round: &Round<'_>,
@@ -153,7 +154,8 @@ impl FaultTracker {
             gpus.find(|gpu| gpu.pci_address.is_some_and(|address| address.to_string() == xid.address))
         };
         self.log.note_unwatched(|xid| gpu_of(xid).is_none());
-        // Only a GPU that answers can tell its recovery action, or where a new instance is.
+        // Some XIDs must wait until the GPU answers: a replayed one needs the GPU's recovery action, and one on a MIG
+        // instance needs the instance's placement.
         let is_due = |xid: &LoggedXid| {
             let needs_an_answer = xid.is_replayed || xid.instance_id.is_some();
             gpu_of(xid).is_some_and(|gpu| !needs_an_answer || answers.contains_key(&gpu.uuid))
@@ -161,7 +163,7 @@ impl FaultTracker {
         for xid in self.log.take(is_due) {
             let Some(gpu) = gpu_of(&xid) else { continue };
             self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, xid.code, xid.count);
-            if xid.is_replayed && !self.still_stands(&xid, gpu, answers, &round.overrides) {
+            if xid.is_replayed && !self.is_still_a_fault(&xid, gpu, answers, &round.overrides) {
                 if self.xids.contains(&xid.code) {
                     let (name, code) = (gpu_name(gpu), xid.code);
                     let message = format!(
@@ -183,13 +185,19 @@ impl FaultTracker {
         read.is_ok()
     }
 
-    /// Whether no reset or repair has followed a replayed XID.
-    fn still_stands(&self, xid: &LoggedXid, gpu: &Gpu, answers: &Answers, overrides: &NodeOverrides) -> bool {
+    /// Whether a replayed XID is still a fault, because no reset or repair has followed it.
+    fn is_still_a_fault(
+        &self,
+        xid: &LoggedXid,
+        gpu: &Gpu,
+        answers: &Answers,
+        overrides: &NodeOverrides,
+    ) -> bool {
         let repairs = overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
         let is_unrepaired = repairs.iter().all(|entry| xid.earlier_repairs.contains(entry));
         let action =
             answers.get(&gpu.uuid).copied().flatten().filter(|action| *action != RecoveryAction::UNTOLD);
-        // A reset would have finished the remap.
+        // A pending row remap shows that the GPU has not been reset, since a reset completes the remap.
         let is_unreset =
             gpu.remap == Some(Remap::Pending) || action.map_or(is_unrepaired, RecoveryAction::is_a_fault);
         (self.xids.contains(&xid.code) || may_be_fatal(xid.code)) && is_unreset
@@ -205,7 +213,8 @@ impl FaultTracker {
             }
             HealthEvent::Xid { gpu, code, placement } => {
                 let Some(gpu) = round.watched.inventory.gpu(&gpu) else { return };
-                // The log has each XID once, and NVML may have none or one for each channel.
+                // Count from the kernel log if possible: it has each XID once, while NVML may send no event or one for
+                // each channel.
                 if !has_log {
                     self.metrics.count_xids(&gpu_name(gpu), &gpu.uuid, code, 1);
                 }
@@ -222,7 +231,8 @@ impl FaultTracker {
 
     fn handle_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
         match code {
-            // Also logged when the action goes back to none. The probe reads the action itself.
+            // This XID is also logged when the recovery action returns to none, so rely on the probe, which reads the
+            // action.
             RECOVERY_ACTION_CHANGED => {}
             _ if self.xids.contains(&code) => self.raise_xid(gpu, placement, code, round),
             _ => {
@@ -259,7 +269,7 @@ impl FaultTracker {
                 self.raise(gpu, None, cause_of(error));
             }
         }
-        // Its XID may be from an earlier boot.
+        // A failed row remap is a fault even without its XID, which may have been logged in an earlier boot.
         for gpu in latest.inventory.gpus.iter().filter(|gpu| gpu.remap == Some(Remap::Failed)) {
             if self.xids.contains(&REMAP_FAILED) && !self.has_xid_fault(gpu, |code| code == REMAP_FAILED) {
                 self.raise_xid(gpu, None, REMAP_FAILED, round);
@@ -274,7 +284,7 @@ impl FaultTracker {
 
     fn raise_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
         if placement.is_none() && code != RECOVERY_ACTION_CHANGED {
-            // A probe may see the recovery action before the XID that explains it.
+            // A probe may see the recovery action before the XID that explains it. Replace that fault with this one.
             self.faults.lift(|fault| {
                 fault.location.gpu == gpu.uuid && fault.cause.xid() == Some(RECOVERY_ACTION_CHANGED)
             });
@@ -305,14 +315,15 @@ impl FaultTracker {
         let mut obstacles = Vec::new();
         let is_over = |fault: &mut Fault| {
             let Some(gpu) = node.inventory.gpu(&fault.location.gpu) else { return false };
-            // Only the release that raised it knows when it is over.
+            // A newer release raised this fault, and only that release knows when it is over.
             if matches!(fault.cause, Cause::Unknown(_)) {
                 return false;
             }
             let (name, xid) = (gpu_name(gpu), fault.cause.xid());
             let is_listed =
                 xid.is_some_and(|code| code != RECOVERY_ACTION_CHANGED && self.xids.contains(&code));
-            // A faulty GPU answers too, so an XID needs more than that.
+            // A faulty GPU still answers, so a listed XID is cleared only by a driver reload or a new repair
+            // annotation.
             if let Cause::Xid { driver_load, earlier_repairs, .. } = &mut fault.cause {
                 let repairs = overrides.repairs_of(&name, &gpu.uuid);
                 earlier_repairs.retain(|entry| repairs.contains(entry));
@@ -327,7 +338,7 @@ impl FaultTracker {
                 |action: &RecoveryAction| action.is_a_fault() || *action == RecoveryAction::UNTOLD;
             let action = action.filter(|action| self.follows_recovery_action && may_be_needed(action));
             let obstacle = match (action, gpu.remap) {
-                // The fault's own Event has said that.
+                // The fault's own Event has already named the recovery action.
                 (Some(_), _) if xid.is_some() && !is_listed => return false,
                 (Some(action), _) => action.to_string(),
                 _ if xid.is_some_and(|code| !is_listed && !comes_from_action(code)) => return true,
@@ -372,10 +383,10 @@ impl FaultTracker {
     }
 
     pub fn warn_rarely(&mut self, reason: &str, message: String) {
-        self.said_at.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
-        if !self.said_at.contains_key(&message) {
+        self.warned_at.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
+        if !self.warned_at.contains_key(&message) {
             self.events.warn(reason, &message);
-            self.said_at.insert(message, Instant::now());
+            self.warned_at.insert(message, Instant::now());
         }
     }
 }

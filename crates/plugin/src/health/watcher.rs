@@ -1,4 +1,4 @@
-//! Keeps a watch on the GPUs of the latest scan, on a thread of its own.
+//! Watches the health of the latest scan's GPUs, on a dedicated thread.
 
 use std::collections::BTreeSet;
 use std::iter::Peekable;
@@ -21,10 +21,10 @@ use crate::metrics::Metrics;
 use crate::rescan_schedule;
 use crate::settings::HealthSettings;
 
-/// The least that a round takes, so that a storm of XIDs or a worker that keeps crashing can't take a core.
-const BREATH: Duration = Duration::from_millis(100);
+/// The shortest round, so that a storm of XIDs or a worker that keeps crashing can't use up a core.
+const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 const START_RETRY: Duration = Duration::from_secs(2);
-/// A watch that may miss XIDs is replaced, less and less often: some cards never report any.
+/// A monitor that could not subscribe to XID events is replaced, with backoff, since some GPUs never support them.
 const SUBSCRIBE_RETRIES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_secs(5))
     .with_max_delay(Duration::from_secs(3600))
@@ -36,7 +36,7 @@ pub struct Watcher {
     pub context: Arc<Context>,
     pub fault_list: FaultList,
     pub settings: HealthSettings,
-    /// When the GPUs were last found to be as the monitor saw them.
+    /// When the health monitor last confirmed that the GPUs still match the latest scan.
     pub confirmed_at: watch::Sender<Instant>,
     pub checked: watch::Sender<Checked>,
     pub overrides: watch::Receiver<Option<NodeOverrides>>,
@@ -49,7 +49,7 @@ pub struct Watching {
 }
 
 impl Watcher {
-    /// Returns once each GPU has been checked, so that a restart withdraws none meanwhile.
+    /// Starts the watch. Returns once each GPU has been checked, so that a plugin restart does not withdraw any GPU.
     pub async fn start(self) -> std::io::Result<Watching> {
         let Self { context, fault_list, settings, confirmed_at, checked, overrides, metrics } = self;
         let mut states = context.states.clone();
@@ -135,8 +135,8 @@ impl Run {
         let (library, gpus) = (node.library(), &node.inventory.gpus);
         let monitor = match outdated {
             Some((earlier, watched)) => {
-                let (last_signs, mut monitor) = earlier.hand_over(&node.nvml, &library, gpus);
-                self.round(last_signs, &watched, monitor.as_mut().ok());
+                let (last_events, mut monitor) = earlier.hand_over(&node.nvml, &library, gpus);
+                self.round(last_events, &watched, monitor.as_mut().ok());
                 monitor
             }
             None => HealthMonitor::start(&node.nvml, &library, gpus),
@@ -144,7 +144,7 @@ impl Run {
         let events = match monitor {
             Ok(monitor) => return Some(monitor),
             Err(NvmlError::MadeWay | NvmlError::Busy(_)) => return None,
-            // No room for a process or a lock says nothing about any GPU.
+            // Failing to start a worker process or to take its lock says nothing about the health of any GPU.
             Err(error @ NvmlError::Worker(_)) => vec![HealthEvent::EventsUnavailable(error.to_string())],
             Err(error) => {
                 gpus.iter().map(|gpu| HealthEvent::Probe(gpu.uuid.clone(), Err(error.clone()))).collect()
@@ -155,7 +155,7 @@ impl Run {
         None
     }
 
-    /// One watch, for as long as it is the right one for the node. It is returned if it still works.
+    /// Runs one monitor until it fails or has to be replaced. Returns the monitor if it still works, for the hand-over.
     fn watch(&mut self, mut monitor: HealthMonitor, node: &NodeSnapshot) -> Option<HealthMonitor> {
         tracing::debug!(gpus = node.inventory.gpus.len(), "watching the GPUs");
         let (begun, mut compared_at, mut is_unsubscribed) = (Instant::now(), Instant::now(), false);
@@ -168,17 +168,17 @@ impl Run {
                 Err(error) => {
                     self.tracker
                         .warn_rarely("GpuUnwatched", format!("the watch on the GPUs starts again: {error}"));
-                    std::thread::sleep(BREATH);
+                    std::thread::sleep(SHORTEST_ROUND);
                     return None;
                 }
             };
             let has_failure = events.iter().any(|event| matches!(event, HealthEvent::Probe(_, Err(_))));
             is_unsubscribed |= events.iter().any(|event| matches!(event, HealthEvent::EventsUnavailable(_)));
             self.round(events, node, Some(&mut monitor));
-            std::thread::sleep(BREATH.saturating_sub(asked_at.elapsed()));
+            std::thread::sleep(SHORTEST_ROUND.saturating_sub(asked_at.elapsed()));
 
             let state = self.states.borrow().clone();
-            // Scans may fail while this worker still hears XIDs.
+            // Keep this monitor while scans fail, since its worker may still receive XIDs.
             if matches!(state, NodeState::Unavailable(_))
                 && self.is_owner()
                 && self.kernel.driver_load() == node.driver_load
@@ -188,8 +188,8 @@ impl Run {
             }
             let latest = state.ready().filter(|_| self.is_owner())?;
             excluded = self.overrides().excluded;
-            // A handle that has failed may never work again, so a new scan is worth a new worker.
-            if !is_watched_alike(latest, node) || has_failure && latest.seen_at > node.seen_at {
+            // An NVML handle that has failed may never work again, so start a new worker after the next scan.
+            if !can_share_monitor(latest, node) || has_failure && latest.seen_at > node.seen_at {
                 return Some(monitor);
             }
             if !has_failure
@@ -229,20 +229,20 @@ impl Run {
         let (round, owner) = (Round { watched, latest, overrides: self.overrides() }, &self.owner);
         self.tracker.update(events, &round, monitor, || owner.has_changed().is_ok());
 
-        // Only now that their faults are known. An excluded GPU is checked again when it is back.
+        // A GPU counts as checked only now that its faults are known. An excluded GPU is checked again when it returns.
         let is_here = |uuid: &String| {
             watched.inventory.gpus.iter().chain(&watched.unresponsive).any(|gpu| gpu.uuid == *uuid)
         };
         match &*self.checked.borrow() {
             Checked::Gpus(earlier) => checked.extend(earlier.iter().filter(|uuid| is_here(uuid)).cloned()),
-            // The other pod has checked them until a moment ago.
+            // The previous owner was checking these GPUs until a moment ago.
             Checked::Elsewhere => checked.extend(watched.inventory.gpus.iter().map(|gpu| gpu.uuid.clone())),
         }
         self.checked.send_if_modified(|known| std::mem::replace(known, Checked::Gpus(checked)) != *known);
     }
 }
 
-fn is_watched_alike(a: &NodeSnapshot, b: &NodeSnapshot) -> bool {
+fn can_share_monitor(a: &NodeSnapshot, b: &NodeSnapshot) -> bool {
     let gpus = |node: &NodeSnapshot| {
         node.inventory.gpus.iter().map(|gpu| (gpu.index, gpu.minor, gpu.uuid.clone())).collect::<Vec<_>>()
     };

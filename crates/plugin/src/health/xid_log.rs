@@ -1,4 +1,4 @@
-//! The XIDs in the kernel log that have not been counted. How far it is read is on disk, so a restart counts none twice.
+//! Reads XIDs from the kernel log. The read position is stored on disk, so a restart counts no XID twice.
 
 use std::io;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use nvidia::{KernelLog, Logged};
 use serde::{Deserialize, Serialize};
 use store::{Store, StoredFile};
 
-/// Equal ones are kept once, so this is far more than 32 GPUs have.
+/// Equal XIDs share one entry, so this is far more than even 32 GPUs need.
 const MAX_WAITING: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,9 +17,9 @@ pub struct LoggedXid {
     pub instance_id: Option<u32>,
     pub code: u64,
     pub count: u64,
-    /// The entries of the annotation `repaired` that are known to be older.
+    /// The entries of the `repaired` annotation that are known to be older than this XID.
     pub earlier_repairs: Vec<String>,
-    /// Whether its GPU may have been reset since, which leaves no mark in the log.
+    /// Whether the GPU may have been reset since this XID. A reset leaves no trace in the kernel log.
     pub is_replayed: bool,
 }
 
@@ -27,11 +27,11 @@ pub struct LoggedXid {
 #[serde(default, rename_all = "camelCase")]
 struct Progress {
     boot_id: String,
-    /// Of the first record that has not been read.
+    /// The sequence number of the first unread record.
     next_sequence: u64,
-    /// The annotation's entries at the last read.
+    /// The entries of the `repaired` annotation at the last read.
     repairs: Vec<String>,
-    /// Those whose GPUs have not answered since.
+    /// The XIDs that can't be handled until their GPUs answer.
     waiting: Vec<LoggedXid>,
 }
 
@@ -41,16 +41,16 @@ pub struct XidLog {
     log: Option<KernelLog>,
     progress: Progress,
     saved: Progress,
-    /// Whether the next records may be from while no GPU was watched.
+    /// Whether the next records may have been logged while no GPU was watched.
     has_gap: bool,
 }
 
 impl XidLog {
-    /// Without `resumes`, or without a readable file, all of this boot's log is replayed.
+    /// Replays all of this boot's log if `resumes` is false or the progress file can't be read.
     pub fn new(source: PathBuf, store: &Store, resumes: bool) -> Self {
         let progress_file = store.kernel_log();
         let stored: Progress = progress_file.read().ok().flatten().unwrap_or_default();
-        // Its repairs stay known, or an old one would pass for the repair of any XID.
+        // Keep the known repairs even for a replay, or an old annotation entry would count as the repair of any XID.
         let progress =
             if resumes { stored } else { Progress { repairs: stored.repairs, ..Default::default() } };
         Self { source, progress_file, log: None, saved: progress.clone(), progress, has_gap: true }
@@ -60,7 +60,7 @@ impl XidLog {
         self.has_gap = true;
     }
 
-    /// Adds the new records to those that wait.
+    /// Reads the new records, and queues their XIDs.
     pub fn read(&mut self, boot_id: &str, repairs: &[String]) -> io::Result<()> {
         let progress = &mut self.progress;
         if progress.boot_id != boot_id {
@@ -99,17 +99,17 @@ impl XidLog {
         Ok(())
     }
 
-    /// A GPU that is excluded or absent may be reset unseen, too.
+    /// Treats the XIDs of excluded or absent GPUs as replayed, since such a GPU may also be reset unnoticed.
     pub fn note_unwatched(&mut self, is_unwatched: impl Fn(&LoggedXid) -> bool) {
         self.progress.waiting.iter_mut().for_each(|xid| xid.is_replayed |= is_unwatched(xid));
     }
 
-    /// Takes those that can be judged now, oldest first.
+    /// Removes and returns the queued XIDs that can be handled now, oldest first.
     pub fn take(&mut self, is_due: impl Fn(&LoggedXid) -> bool) -> Vec<LoggedXid> {
         self.progress.waiting.extract_if(.., |xid| is_due(xid)).collect()
     }
 
-    /// A failure only has the next plugin replay more.
+    /// Saving is best-effort: after a failed write, the next plugin only replays more of the log.
     pub fn save(&mut self) {
         if self.progress != self.saved && self.progress_file.write(&self.progress).is_ok() {
             self.saved = self.progress.clone();

@@ -1,5 +1,5 @@
-//! Who may read the tenants' names. As with the kubelet, the API server says who a token is, and whether that
-//! user may `get` this node's `nodes/metrics`.
+//! Decides who may see tenants' names in the metrics. As with the kubelet's metrics, the API server authenticates the
+//! token, and checks that its user may `get` this node's `nodes/metrics`.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,8 +12,8 @@ use kube::{Api, Client};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-/// How long a consent stands, and so how long a revoked token still works.
-const CONSENT_LIFE: Duration = Duration::from_secs(60);
+/// How long a successful review is cached, and so how long a revoked token still works.
+const REVIEW_CACHE_TTL: Duration = Duration::from_secs(60);
 /// Any pod can send tokens, and must not be able to flood the API server with reviews.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(250);
 const REVIEW_LIMIT: Duration = Duration::from_secs(5);
@@ -24,7 +24,7 @@ pub struct Reviewer {
     node_name: String,
     /// When each token was allowed.
     allowed: Mutex<HashMap<String, Instant>>,
-    turn: Mutex<()>,
+    review_lock: Mutex<()>,
 }
 
 impl Reviewer {
@@ -33,21 +33,21 @@ impl Reviewer {
             client: client.clone(),
             node_name: node_name.into(),
             allowed: Mutex::default(),
-            turn: Mutex::default(),
+            review_lock: Mutex::default(),
         }
     }
 
-    /// Takes the `Authorization` header. A refusal has its reason.
+    /// Checks the value of the `Authorization` header. The error is the HTTP status and the reason for the refusal.
     pub(super) async fn check(&self, header: &str) -> Result<(), (StatusCode, String)> {
         let token = header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let token =
             token.map(|(_, token)| token.trim()).filter(|token| (1..=MAX_TOKEN_BYTES).contains(&token.len()));
         let token =
             token.ok_or((StatusCode::UNAUTHORIZED, "expected a bearer token of up to 16 KiB".into()))?;
-        if self.allowed.lock().await.get(token).is_some_and(|at| at.elapsed() < CONSENT_LIFE) {
+        if self.allowed.lock().await.get(token).is_some_and(|at| at.elapsed() < REVIEW_CACHE_TTL) {
             return Ok(());
         }
-        let _turn = self.turn.lock().await;
+        let _review_lock = self.review_lock.lock().await;
         let reviewed = timeout(REVIEW_LIMIT, self.review(token)).await;
         let unanswered =
             |cause| Err((StatusCode::SERVICE_UNAVAILABLE, format!("cannot review the token: {cause}")));
@@ -58,7 +58,7 @@ impl Reviewer {
         };
         if verdict.is_ok() {
             let mut allowed = self.allowed.lock().await;
-            allowed.retain(|_, at| at.elapsed() < CONSENT_LIFE);
+            allowed.retain(|_, at| at.elapsed() < REVIEW_CACHE_TTL);
             allowed.insert(token.into(), Instant::now());
         } else {
             sleep(PAUSE_AFTER_REFUSAL).await;

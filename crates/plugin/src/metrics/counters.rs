@@ -1,4 +1,4 @@
-//! What is counted as it happens.
+//! The metrics that are updated as things happen, rather than at scrape time.
 
 use std::time::Instant;
 
@@ -23,7 +23,7 @@ pub struct Metrics {
     xids: Family<Labels, Counter>,
 }
 
-/// One of the kubelet's two calls.
+/// The metrics of one kubelet call: prepare or unprepare.
 pub struct Operation {
     name: &'static str,
     successes: Counter,
@@ -86,7 +86,7 @@ impl Metrics {
 
 impl Operation {
     pub async fn measure<T, E>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        /// Also counts a call that the kubelet gives up.
+        /// Records the outcome on drop, so that a call which the kubelet cancels counts as an error.
         struct Flight<'a>(&'a Operation, bool);
         impl Drop for Flight<'_> {
             fn drop(&mut self) {

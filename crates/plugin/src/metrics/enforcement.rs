@@ -1,4 +1,4 @@
-//! Whether enforcement is active, and who opens what they have not claimed.
+//! Metrics on whether enforcement is active, and on opens of unclaimed devices.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -11,7 +11,7 @@ use prometheus_client::registry::Registry;
 
 use super::labels::{Audience, Labels, gauge, labels};
 
-/// Pods' names are without number, so further series are counted together, with empty labels.
+/// Pod names are unbounded, so opens beyond this many series are counted together, with empty labels.
 const MAX_SERIES: usize = 1000;
 /// How long a series outlasts its last open.
 const SERIES_LIFE: Duration = Duration::from_secs(3600);
@@ -21,7 +21,7 @@ const SERIES_LIFE: Duration = Duration::from_secs(3600);
 pub struct UnclaimedOpens(Mutex<HashMap<Labels, (u64, Instant)>>);
 
 impl UnclaimedOpens {
-    /// Returns whether this is the first of its series.
+    /// Counts one open. Returns whether it is the first of its series.
     pub fn count(&self, namespace: &str, pod: &str, device: &str, denied: bool, now: Instant) -> bool {
         let verdict = if denied { "denied" } else { "allowed" };
         let series_of = |namespace, pod, device| {
@@ -51,7 +51,7 @@ impl UnclaimedOpens {
     }
 }
 
-/// Asks the kernel, so the answer is what holds and not what was asked for.
+/// Reads the mode from the kernel, so the gauge shows the mode in force rather than the configured one.
 pub(super) fn register_mode(registry: &mut Registry, root: Option<&Cgroup>) {
     let active = root.and_then(|root| Rules::find(root).ok()?).map(|rules| rules.mode());
     let modes = [(Mode::Audit, "audit"), (Mode::Enforce, "enforce")]

@@ -57,7 +57,7 @@ struct Endpoint {
     sources: Sources,
     /// Whether a caller without a token sees the tenants' names too.
     is_open: bool,
-    /// A token counts only over TLS.
+    /// Tokens are accepted only over TLS.
     tls: Option<(Certificate, Reviewer)>,
 }
 
@@ -78,12 +78,12 @@ impl Endpoint {
     }
 
     async fn accept(&self, stream: TcpStream) -> Option<()> {
-        let Some((certificate, _)) = &self.tls else { return self.converse(stream).await };
+        let Some((certificate, _)) = &self.tls else { return self.serve_http(stream).await };
         let acceptor = certificate.acceptor().inspect_err(|cause| tracing::warn!("{cause}")).ok()?;
-        self.converse(acceptor.accept(stream).await.ok()?).await
+        self.serve_http(acceptor.accept(stream).await.ok()?).await
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<()> {
+    async fn serve_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<()> {
         let service = hyper::service::service_fn(|request| self.answer(request));
         let mut http = hyper::server::conn::http1::Builder::new();
         http.keep_alive(false).serve_connection(TokioIo::new(stream), service).await.ok()

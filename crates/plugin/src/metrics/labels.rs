@@ -1,4 +1,4 @@
-//! The labels of a series, and who may see which.
+//! The labels of a series, and which callers may see them.
 
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -25,7 +25,7 @@ impl Audience {
     }
 }
 
-/// Values with the same labels add up.
+/// Registers a gauge. Values with the same labels are summed.
 pub(super) fn gauge(
     registry: &mut Registry,
     name: &str,

@@ -32,7 +32,7 @@ impl Sources {
         Self { meter: Arc::new(Meter::new(context.containers.proc.clone())), context, metrics, health }
     }
 
-    /// It reads every record, so it may block.
+    /// Reads every claim record from disk, so it may block.
     pub(super) fn scrape(&self, audience: Audience) -> String {
         let mut registry = Registry::with_prefix("nvidia_dra");
         self.metrics.register(&mut registry, audience);
@@ -96,14 +96,14 @@ impl Sources {
             .flatten()
             .filter_map(|uid| store.claims.read(&uid).ok()?)
             .collect();
-        let ended = store.pending_releases.uids().unwrap_or_default();
-        records.retain(|record| !ended.contains(&record.uid));
+        let pending = store.pending_releases.uids().unwrap_or_default();
+        records.retain(|record| !pending.contains(&record.uid));
         self.context.containers.update_pods(&mut records);
         gauge(
             registry,
             "pending_releases",
             "Ended claims whose devices are not yet restored",
-            [(Vec::new(), count(ended.len()))],
+            [(Vec::new(), count(pending.len()))],
         );
 
         let node = if let NodeState::Ready(node) = &*self.context.states.borrow() {

@@ -10,7 +10,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 pub enum Certificate {
-    /// Made at the start, and kept only in memory.
+    /// Generated at startup, and kept only in memory.
     SelfSigned(TlsAcceptor),
     /// A directory with `tls.crt` and `tls.key`. They are read for each connection, so a renewal needs no restart.
     Files(PathBuf),
@@ -19,8 +19,8 @@ pub enum Certificate {
 impl Certificate {
     pub fn new(directory: Option<&Path>, node_name: &str) -> Result<Self, Fatal> {
         if let Some(directory) = directory {
-            let context = Self::Files(directory.into());
-            return context.acceptor().map(|_| context);
+            let certificate = Self::Files(directory.into());
+            return certificate.acceptor().map(|_| certificate);
         }
         let made = rcgen::generate_simple_self_signed([node_name.into()])?;
         let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());

@@ -1,4 +1,4 @@
-//! Memory and utilisation, by device and by the claim and pod that cause them.
+//! GPU memory and utilisation metrics, by device and by the claim and pod that use it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,13 +17,13 @@ use prometheus_client::registry::Registry;
 
 use super::labels::{Audience, Labels, labels};
 
-/// So that no scraper can keep NVML busy.
+/// How long a reading is reused, so that no scraper can keep NVML busy.
 const FRESH_FOR: Duration = Duration::from_secs(5);
-/// A hung GPU must not cost the scrape, which carries the news of it.
+/// How long a scrape waits for NVML. A hung GPU must not fail the scrape, whose health metrics report the hang.
 const TIMEOUT: Duration = Duration::from_secs(3);
 const STALE_AFTER: Duration = Duration::from_secs(120);
 
-/// Asks NVML when a scrape does, and never at rest.
+/// Queries NVML only when a scrape needs a reading, never in the background.
 pub struct Meter {
     host_proc: PathBuf,
     reading: Mutex<Reading>,
@@ -147,7 +147,7 @@ fn devices_of<'a>(usage: &'a GpuUsage, node: &NodeSnapshot) -> Vec<Measured<'a>>
     std::iter::once(whole).chain(partitions).collect()
 }
 
-/// The memory of each pod's processes, by namespace, claim and pod.
+/// Returns the GPU memory that each pod's processes use, by namespace, claim and pod.
 fn users_of<'a>(
     device: &Measured<'_>,
     holders: &[&'a Record],

@@ -10,7 +10,8 @@ use process::Fatal;
 use super::operation::{Holder, LockedGpu, Operation};
 use crate::settings::MigLayout;
 
-/// A mistake in the annotation does not bring the Helm value back, which might destroy what the annotation was to keep.
+/// Returns the Node's layout annotation, or else the Helm value. An invalid annotation is an error: falling back to the
+/// Helm value might destroy partitions that the annotation was meant to keep.
 pub fn layout_of(settings: &MigLayout, metadata: &NodeMetadata) -> Result<Layout, String> {
     match metadata.annotations.get(layout::ANNOTATION) {
         Some(text) => {
@@ -30,7 +31,8 @@ impl Repartition {
         }
     }
 
-    /// The GPU's partitions now, and its target, moved if need be so that it has the holders' devices.
+    /// Returns the GPU's current partitions and its target layout. The target's placements are moved if necessary to
+    /// include the devices that claims hold.
     fn plan(&self, locked: &mut LockedGpu<'_>) -> Result<(Mig, Target), Fatal> {
         let target = self.target(locked.gpu, locked.metadata).ok_or("it has its layout")?;
         let held = Vec::from_iter(locked.holders.iter().map(|holder| holder.device.as_str()));
@@ -69,8 +71,8 @@ impl Operation for Repartition {
         reports
     }
 
-    /// A reboot takes the partitions and leaves their claims, which wait for exactly this operation. So a claim is no
-    /// obstacle if its device is among those to be made, and nothing is to be destroyed.
+    /// A reboot destroys the partitions but not their claims, which then wait for this operation. So a claim is no
+    /// obstacle if its device is among those to be created, and nothing has to be destroyed.
     fn obstacle(&self, locked: &mut LockedGpu<'_>) -> Result<Option<Holder>, Fatal> {
         let (mig, target) = self.plan(locked)?;
         let only_adds =

@@ -1,4 +1,4 @@
-//! Operations that need an idle GPU. One routine runs them all, in `runner`.
+//! Operations that need an idle GPU, such as repartitioning. `runner` runs each of them in the same steps.
 
 mod mig_layout;
 mod operation;

@@ -1,4 +1,4 @@
-//! What one operation on an idle GPU has to say for itself.
+//! The trait that each operation on an idle GPU implements.
 
 use kubelet_plugin::NodeMetadata;
 use node::NodeSnapshot;
@@ -10,7 +10,7 @@ use store::Store;
 #[derive(Clone)]
 pub struct Holder {
     pub device: String,
-    /// Its namespace and name.
+    /// The claim, as `namespace/name`.
     pub claim: String,
 }
 
@@ -25,22 +25,23 @@ pub struct LockedGpu<'a> {
 }
 
 pub trait Operation: Send + Sync {
-    /// The reason of its Events.
+    /// The reason of the operation's Events.
     fn reason(&self) -> &'static str;
 
-    /// What a GPU is afterwards, such as "repartitioned".
+    /// The past participle that messages use for the result, such as "repartitioned".
     fn outcome(&self) -> &'static str;
 
-    /// Whether a scan shows that the GPU needs it. The GPU is withdrawn for as long as this holds, so the scan after
-    /// [`Self::act`] verifies the result and has the GPU published again.
+    /// Whether a scan shows that the GPU needs the operation. The GPU is withdrawn for as long as this is true, so the
+    /// scan after [`Self::act`] verifies the result and gets the GPU published again.
     fn is_due(&self, gpu: &Gpu, metadata: &NodeMetadata) -> bool;
 
-    /// What to tell the operator. Each message is sent once for as long as it holds.
+    /// Returns warnings for the operator. A message is not repeated while it stays in the list.
     fn reports(&self, gpus: &[Gpu], metadata: &NodeMetadata) -> Vec<String>;
 
-    /// The holder that keeps the operation waiting.
+    /// Returns a holder that blocks the operation, if there is one.
     fn obstacle(&self, locked: &mut LockedGpu<'_>) -> Result<Option<Holder>, Fatal>;
 
-    /// Changes the GPU, on which no process runs. After a kill, it is called again if the GPU is still due.
+    /// Changes the GPU, on which no process is running. If the plugin is killed meanwhile, this is called again as long
+    /// as [`Self::is_due`] is true.
     fn act(&self, locked: &mut LockedGpu<'_>) -> Result<(), Fatal>;
 }

@@ -1,7 +1,7 @@
-//! The routine for an operation on an idle GPU: withdraw it, await the publication, lock it, check for holders, act,
-//! verify, and publish it again.
+//! Runs an operation on an idle GPU: withdraw the GPU, wait until the slices are updated, lock it, check for holders,
+//! act, verify, and publish it again.
 //!
-//! The pool leaves out each GPU for which an operation is due. That is the first step and the last two.
+//! The `pool` module does the withdrawing, verifying and publishing: it omits each GPU for which an operation is due.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -20,17 +20,17 @@ use tokio::sync::watch;
 use super::operation::{Holder, LockedGpu, Operation};
 
 const POLL: Duration = Duration::from_millis(500);
-/// Each try reads all of the cluster's claims, so the tries grow rarer, up to this many settle times apart.
+/// Each try lists all of the cluster's claims, so the pause between tries grows, up to this multiple of `settle_time`.
 const LONGEST_PAUSE: u32 = 6;
 
-/// A GPU that the API server no longer has.
+/// The retry state of a GPU that is no longer in the published ResourceSlices.
 struct Withdrawn {
     next_try: Instant,
     tries: u32,
     obstacle: Option<String>,
 }
 
-/// The scheduler's last allocations arrive within `settle_time` of a withdrawal.
+/// Waits `settle_time` after a GPU's withdrawal before the first try, so that the scheduler's last allocations arrive.
 pub async fn run(
     operation: Arc<dyn Operation>,
     context: Arc<Context>,
@@ -109,7 +109,7 @@ struct Attempt {
 }
 
 impl Attempt {
-    /// `holders` has the node's allocated devices.
+    /// Tries the operation on one GPU. `holders` lists all of the node's allocated devices.
     fn on(&self, gpu: &Gpu, mut holders: Vec<Holder>) -> Result<(), Fatal> {
         let Self { operation, context, node, metadata } = self;
         if let Some(conflict) = context.device_plugins.as_ref().and_then(|finder| finder.find().conflict(gpu))
@@ -139,7 +139,7 @@ impl Attempt {
             return Err("a process is running on it".into());
         }
         let acted = operation.act(&mut locked);
-        // This has the node scanned again, also after a change that failed halfway.
+        // Trigger a rescan, even after a change that failed halfway.
         store.changes.note();
         acted.inspect(|()| tracing::info!("{} has been {}", gpu_name(gpu), operation.outcome()))
     }

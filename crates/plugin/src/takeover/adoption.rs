@@ -1,4 +1,4 @@
-//! One of the Go driver's claims, as a record. Nothing here touches the node.
+//! Converts one of the Go driver's claims into a record. Nothing here changes the node.
 
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use model::DriverName;
@@ -10,7 +10,7 @@ use nvidia::Gpu;
 
 use super::checkpoint::{Claim, Prepared};
 
-/// `None` for a claim with nothing to keep or to undo.
+/// Returns `None` for a claim with nothing to keep or to undo.
 pub fn record(
     driver: DriverName,
     uid: &str,
@@ -37,7 +37,7 @@ pub fn record(
     (record.namespace, record.name) = (claim.namespace.clone(), claim.name.clone());
     let pods = claim.status.reserved_for.iter().flatten().filter(|user| user.resource == "pods");
     record.pods = pods.map(|pod| Pod { name: pod.name.clone(), uid: pod.uid.clone() }).collect();
-    // The kubelet will repeat an unfinished prepare, and only a partition that it left has to be known as ours.
+    // The kubelet will repeat an unfinished prepare, so a record is needed only to own a partition that it left behind.
     if record.devices.iter().all(|device| claim.prepared(&device.name).is_none()) {
         return Some(record).filter(|record| is_understood && record.has_something_to_undo());
     }
@@ -54,7 +54,8 @@ struct Adoption<'a> {
 }
 
 impl Adoption<'_> {
-    /// A device that is not understood is an error, which holds its whole GPU.
+    /// Converts one allocated device. If the device is not understood, the error is a fallback that holds its whole
+    /// GPU.
     fn device(
         &self,
         result: &DeviceRequestAllocationResult,
@@ -67,7 +68,7 @@ impl Adoption<'_> {
         let mut held = HeldDevice {
             request: result.request.clone(),
             name: name.clone(),
-            // It names a directory.
+            // The UUID becomes a directory name, so restrict its length and characters.
             uuid: uuid.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect(),
             admin_access: result.admin_access.unwrap_or(false),
             share_id: result.share_id.clone(),
@@ -99,18 +100,18 @@ impl Adoption<'_> {
 
     fn partition(&self, gpu: &Gpu, held: &HeldDevice, prepared: Option<&Prepared>) -> Option<HeldPartition> {
         let own_uuid = prepared.and_then(|prepared| prepared.info.uuid.as_deref());
-        let is_it = |offer: &Allocatable<'_>| {
-            offer.suffix() == held.suffix() || own_uuid.is_some() && offer.uuid() == own_uuid
+        let is_match = |candidate: &Allocatable<'_>| {
+            candidate.suffix() == held.suffix() || own_uuid.is_some() && candidate.uuid() == own_uuid
         };
         let existing = gpu.partitions.iter().map(Kind::Existing);
         let possible =
             gpu.mig.profiles.iter().flat_map(|p| p.placements.iter().map(move |at| Kind::OnDemand(p, *at)));
-        let offer = existing.chain(possible).map(|kind| Allocatable { gpu, kind }).find(is_it)?;
-        let (profile, placement) = offer.shape()?;
+        let candidate = existing.chain(possible).map(|kind| Allocatable { gpu, kind }).find(is_match)?;
+        let (profile, placement) = candidate.shape()?;
 
-        // Releases that name a partition by its own UUID could not make one.
+        // Go driver releases that record a partition by its own UUID could not create partitions.
         let is_made_for_it = self.on_demand && own_uuid.is_none() && !held.admin_access;
-        let stage = match offer.kind {
+        let stage = match candidate.kind {
             _ if !self.is_this_boot => Stage::Absent,
             Kind::Existing(made) => Stage::Made {
                 instance_id: made.instance_id,
@@ -122,7 +123,7 @@ impl Adoption<'_> {
         };
         Some(HeldPartition {
             placement,
-            uuid: offer.uuid().filter(|_| !is_made_for_it).map(String::from),
+            uuid: candidate.uuid().filter(|_| !is_made_for_it).map(String::from),
             shared_compute: None,
             on_demand: is_made_for_it.then_some(OnDemand { profile_id: profile.id, stage }),
             unknown: Default::default(),

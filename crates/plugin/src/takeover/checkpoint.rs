@@ -9,11 +9,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use store::GpuSettings;
 
-/// Its checksums are over Go's own serialisation, which differs between releases, and are not checked.
+/// The file's checksums are not verified: they cover Go's own serialisation, which differs between releases.
 #[derive(Default)]
 pub struct Checkpoint {
     pub boot_id: Option<String>,
-    /// By UID. One that can't be read costs no other.
+    /// The claims by UID. A claim that can't be parsed does not affect the others.
     pub claims: BTreeMap<String, Result<Claim, String>>,
 }
 
@@ -23,7 +23,7 @@ pub struct Claim {
     pub namespace: String,
     pub name: String,
     pub status: ResourceClaimStatus,
-    /// None, for a prepare that did not finish.
+    /// `None` if the prepare did not finish.
     prepared_devices: Option<Vec<Group>>,
 }
 
@@ -39,7 +39,7 @@ struct Group {
 struct ConfigState {
     #[serde(rename = "mpsControlDaemonID")]
     mps_daemon: String,
-    /// Older releases do not say.
+    /// `None` in checkpoints of older Go driver releases.
     #[serde(rename = "timeSliceApplied")]
     has_time_slice: Option<bool>,
 }
@@ -61,7 +61,7 @@ pub struct Prepared {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Identity {
-    /// A GPU's own, or up to v25.8 a partition's.
+    /// The GPU's UUID. For a MIG device, Go driver releases up to v25.8 store the partition's UUID here.
     pub uuid: Option<String>,
     #[serde(rename = "parentUUID")]
     pub parent_uuid: Option<String>,
@@ -94,7 +94,7 @@ impl Checkpoint {
         let Versions { v1, v2 } = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
         let Version { claims, boot_id } = v2.or(v1).ok_or("it has neither v1 nor v2")?;
         let claim = |(uid, claim): (String, Value)| {
-            // The UID becomes a file's name.
+            // Validate the UID, since it becomes a file name.
             let checked = ClaimRef::new("any", "any", &uid).map_err(|error| error.to_string());
             (uid, checked.and_then(|_| serde_json::from_value(claim).map_err(|error| error.to_string())))
         };
@@ -120,7 +120,7 @@ impl Claim {
             || self.entries().any(|entry| entry.vfio.is_some())
     }
 
-    /// What the Go driver would have set on a whole GPU at the end.
+    /// Returns the settings that the Go driver would have restored on a whole GPU when the claim ended.
     pub fn settings_to_restore(&self, device: &str) -> GpuSettings {
         let has_it = |entry: &Entry| entry.gpu.as_ref().is_some_and(|gpu| gpu.device.name == device);
         let group =

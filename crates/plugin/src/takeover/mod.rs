@@ -1,4 +1,4 @@
-//! Taking a node over from the Go driver, whose directory this driver shares.
+//! Takes a node over from the Go driver, which uses the same plugin directory.
 
 mod adoption;
 mod checkpoint;
@@ -25,28 +25,29 @@ const MAX_CHECKPOINT_BYTES: u64 = 64 << 20;
 #[derive(Clone)]
 pub struct Takeover {
     pub registry_directory: PathBuf,
-    /// The Go driver's checkpoint does not say who made a partition. Like it, this driver goes by the gate.
+    /// Whether partitions are created on demand. The Go driver's checkpoint does not say who created a partition, so
+    /// this driver decides by the feature gate, as the Go driver does.
     pub on_demand: bool,
     pub store: Store,
     pub events: Events,
 }
 
 impl Takeover {
-    /// Waits until the Go driver has stopped. While the returned lock is held, it can prepare nothing.
+    /// Waits until the Go driver has stopped. The Go driver can prepare nothing while the returned lock is held.
     pub async fn wait_until_it_has_stopped(&self) -> Result<File, Fatal> {
         let path = self.store.directory.join("pu.lock");
         let lock = File::options().create(true).append(true).open(&path);
         let lock = lock.map_err(|cause| format!("cannot open {}: {cause}", path.display()))?;
-        let mut is_said = false;
+        let mut has_warned = false;
         while self.is_running() || lock.try_lock_shared().is_err() {
-            if !std::mem::replace(&mut is_said, true) {
+            if !std::mem::replace(&mut has_warned, true) {
                 let message = "the Go driver is still running on this node, so this plugin waits. Uninstall it, \
                                and its claims will be taken over";
                 self.events.warn("WaitingForGoDriver", message);
             }
             tokio::time::sleep(POLL).await;
         }
-        // The kubelet would try this one for good.
+        // Remove the Go driver's stale registration socket, which the kubelet would otherwise retry forever.
         let _ = fs::remove_file(self.registry_directory.join(format!("{}-reg.sock", self.store.driver)));
         if let Some(bytes) = self.read_checkpoint()? {
             self.store.takeover.forget_unless_of(&checksum(&bytes))?;
@@ -54,7 +55,7 @@ impl Takeover {
         Ok(lock)
     }
 
-    /// If it starts again, the kubelet sends it the calls, and all of them fail.
+    /// Warns if the Go driver starts again. The kubelet then sends its calls to the Go driver, where they all fail.
     pub async fn warn_if_it_returns(&self) -> Infallible {
         let mut was_running = false;
         loop {
@@ -71,12 +72,13 @@ impl Takeover {
         node::device_plugins::go_driver(&self.store.directory).is_ok_and(|socket| socket.is_some())
     }
 
-    /// Turns the checkpoint's claims into records, once. A kill leaves the rest for the next look.
+    /// Turns the checkpoint's claims into records, once. If the plugin is killed meanwhile, the next scan does the
+    /// rest.
     pub fn adopt_claims(&self, node: &NodeSnapshot) -> Result<(), Fatal> {
         if !self.store.takeover.is_due() {
             return self.reconsider_withheld(node);
         }
-        let _turn = self.store.locks.takeover()?;
+        let _takeover_lock = self.store.locks.takeover()?;
         let Some(bytes) = self.read_checkpoint()?.filter(|_| self.store.takeover.is_due()) else {
             return Ok(());
         };
@@ -89,7 +91,7 @@ impl Takeover {
             Checkpoint::default()
         });
         let mut adopted = Vec::new();
-        // An unfinished prepare may name a device that a running pod has.
+        // Adopt finished prepares first, since an unfinished one may name a device that a running pod has.
         let mut claims = Vec::from_iter(&checkpoint.claims);
         claims.sort_by_key(|(_, claim)| !claim.as_ref().is_ok_and(Claim::is_finished));
         for (uid, claim) in claims {
@@ -122,7 +124,8 @@ impl Takeover {
         Ok(self.store.takeover.note(checksum(&bytes), adopted)?)
     }
 
-    /// A GPU that was silent or excluded at the takeover may answer now.
+    /// Retries the claims whose GPUs are withheld: a GPU that was unresponsive or excluded at the takeover may answer
+    /// now.
     fn reconsider_withheld(&self, node: &NodeSnapshot) -> Result<(), Fatal> {
         let withheld = |uid: &str| self.store.claims.read(uid).ok()?.filter(|record| record.withheld);
         let mut uids = self.store.takeover.adopted();
@@ -143,7 +146,7 @@ impl Takeover {
         Ok(())
     }
 
-    /// Returns what stands in the way of this one claim.
+    /// Stores an adopted claim. Returns the conflict if another claim already holds one of its devices.
     fn keep(
         &self,
         claim: &Claim,
@@ -151,12 +154,12 @@ impl Takeover {
         node: &NodeSnapshot,
     ) -> Result<Option<String>, store::Error> {
         let made = record.owned().filter(|device| device.on_demand().is_some());
-        // The Go driver would have switched it back after the last partition.
+        // The Go driver would have switched MIG mode off after the last partition, so this driver takes that over.
         for gpu in made.filter_map(|device| node.inventory.gpu(&device.uuid)).filter(|gpu| gpu.mig.switchable)
         {
             self.store.mig_modes.set_ours(&gpu.uuid, true)?;
         }
-        // Before the record, since a claim that has one is not looked at again.
+        // Save the settings before the record, since a claim that has a record is not adopted again.
         for device in record.owned().filter(|_| record.boot_id == node.boot_id) {
             let (settings, _gpu) =
                 (claim.settings_to_restore(&device.name), self.store.claims.lock_gpu(&device.uuid)?);

@@ -29,7 +29,7 @@ enum Setting {
 }
 
 impl EnforcementOptions {
-    /// `None` for off.
+    /// Returns `None` if enforcement is off.
     pub fn mode(&self) -> Option<Mode> {
         match self.enforcement {
             Setting::Off => None,
@@ -39,7 +39,7 @@ impl EnforcementOptions {
     }
 }
 
-/// A pattern would match nothing, and the pods that it was meant for would be denied.
+/// Rejects patterns such as `gpu-*`. A pattern would match nothing, and the pods that it was meant for would be denied.
 fn namespace(text: &str) -> Result<String, &'static str> {
     let name = text.trim();
     let is_name = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');

@@ -30,7 +30,7 @@ impl From<HealthOptions> for HealthSettings {
     }
 }
 
-/// `None` for an empty text.
+/// A list of XIDs. `None` if the flag's value is empty.
 #[derive(Clone, Debug)]
 struct Xids(Option<BTreeSet<u64>>);
 

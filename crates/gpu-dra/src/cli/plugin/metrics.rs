@@ -38,7 +38,7 @@ impl From<MetricsOptions> for MetricsSettings {
     }
 }
 
-/// An address, unless any will do, and a port.
+/// The address and port to listen on, or `None` for no endpoint. Without an address, all interfaces are used.
 #[derive(Clone, Copy, Debug)]
 struct Endpoint(Option<(Option<IpAddr>, u16)>);
 

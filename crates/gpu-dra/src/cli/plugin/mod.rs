@@ -117,7 +117,7 @@ pub struct PluginOptions {
 }
 
 impl PluginOptions {
-    /// Starts the logger too, so that a gate without a feature can be reported.
+    /// Also starts the logger, so that it can warn about an unsupported feature gate.
     pub fn into_settings(self) -> Result<Settings, Fatal> {
         self.logging.start();
         let (gates, sharing) = (self.feature_gates, self.sharing);
@@ -172,7 +172,7 @@ fn namespaced_name(text: &str) -> Result<(String, String), &'static str> {
     Ok((namespace.into(), name.into()))
 }
 
-/// The name goes into field selectors and object names.
+/// Validates the node's name, since it goes into field selectors and object names.
 fn node_name(text: &str) -> Result<String, &'static str> {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let is_name = text.len() <= 253

@@ -1,4 +1,4 @@
-//! Clusters that are old, away or short of something.
+//! Clusters that are too old, unreachable or missing something.
 
 use serde_json::Value;
 use testkit::Availability;

@@ -1,4 +1,4 @@
-//! Damage to the plugin's files, and a kubelet or runtime that looks elsewhere.
+//! Damage to the plugin's files, and a kubelet or runtime that reads another directory.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;

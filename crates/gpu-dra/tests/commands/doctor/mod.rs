@@ -3,7 +3,7 @@
 mod cluster;
 mod hardware;
 mod installation;
-mod rivals;
+mod other_drivers;
 
 use std::fs;
 use std::process::Command;
@@ -22,7 +22,7 @@ fn node() -> Host {
     run_on(&host, 2, &["containerd", "--config", "/containerd.toml"]);
     configure_containerd(&host, "enable_cdi = true");
     set_kubelet(&host, "v1.34.3");
-    // As on MicroK8s, the usual place is a link that means something only on the host.
+    // As on MicroK8s, the usual directory is a symlink that resolves only on the host.
     fs::create_dir_all(host.path("host").join(host.path("registry").strip_prefix("/").unwrap())).unwrap();
     link(host.path("host/var/lib/kubelet/plugins_registry"), host.path("registry"));
     for name in ["gpu.nvidia.com", "mig.nvidia.com"] {
@@ -40,7 +40,7 @@ fn serving_node() -> (Host, Plugin, Kubelet) {
     (host, plugin, kubelet)
 }
 
-/// The same after the plugin has stopped, so that nothing mends what a test breaks.
+/// Like `serving_node`, after the plugin has stopped, so that nothing repairs what a test breaks.
 fn served_node() -> Host {
     let (host, plugin, _) = serving_node();
     plugin.terminate();

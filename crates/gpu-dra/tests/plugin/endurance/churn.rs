@@ -5,7 +5,7 @@ use testkit::{Plugin, names_in};
 use super::setting;
 use crate::{NOTHING, host_with};
 
-/// The allocator's own ups and downs. A leak of 25 bytes a cycle would exceed it in the long run.
+/// The allowance for the allocator's own variation. A leak of 25 bytes a cycle would exceed it in the long run.
 const LEEWAY_KIB: u64 = 2048;
 
 /// Anonymous memory in KiB, and open descriptors. Each is the least of some readings, as other threads come and go.

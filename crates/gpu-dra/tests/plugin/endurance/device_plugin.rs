@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use testkit::Host;
 
-/// The kubelet forgets it when this is dropped.
+/// The kubelet forgets the device plugin when this is dropped.
 pub struct DevicePlugin {
     /// The index of the GPU that it hands out.
     pub gpu: usize,

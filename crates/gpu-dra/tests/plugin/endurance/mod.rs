@@ -1,4 +1,4 @@
-//! Long runs. CI takes short ones, and variables make them longer.
+//! Endurance tests. CI runs them briefly, and environment variables make them longer.
 
 mod churn;
 mod device_plugin;

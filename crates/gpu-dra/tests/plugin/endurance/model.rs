@@ -14,7 +14,7 @@ pub struct Hardware {
     pub name: String,
     pub gpu: usize,
     slices: Range<u32>,
-    /// As the simulator lists it. `None` for a whole GPU.
+    /// The partition as the simulator lists it. `None` for a whole GPU.
     partition: Option<String>,
 }
 
@@ -50,13 +50,13 @@ impl Hardware {
 }
 
 pub enum Phase {
-    /// The kubelet has no answer yet, and will prepare or unprepare it.
+    /// The kubelet has no answer yet, and will prepare or unprepare the claim.
     Starting,
-    /// Its pod runs, with these edits once they have been seen.
+    /// The claim's pod is running. The container edits are kept here once they have been seen.
     Running(#[expect(dead_code, reason = "it runs while it is kept")] Pod, Option<Value>),
-    /// The kubelet has tried to unprepare it, and will again.
+    /// The kubelet has tried to unprepare the claim, and will try again.
     Stopping,
-    /// The kubelet is done with it, or has forgotten it.
+    /// The kubelet is done with the claim, or has forgotten it.
     Gone,
 }
 
@@ -72,7 +72,7 @@ pub struct Workload {
     pub hardware: Vec<Hardware>,
     pub sharing: Sharing,
     pub phase: Phase,
-    /// The first answer, which the kubelet keeps.
+    /// The result of the first prepare, which the kubelet keeps.
     pub devices: Option<Vec<Device>>,
 }
 
@@ -93,9 +93,9 @@ impl Workload {
 pub fn check_no_device_has_two_owners(workloads: &[Workload]) {
     let running: Vec<_> = workloads.iter().filter(|workload| workload.is_running()).collect();
     for (at, workload) in running.iter().enumerate() {
-        let rival = running[..at].iter().find(|other| other.overlaps(&workload.hardware));
+        let conflicting = running[..at].iter().find(|other| other.overlaps(&workload.hardware));
         assert_eq!(
-            rival.map(|rival| &rival.claim.name),
+            conflicting.map(|conflicting| &conflicting.claim.name),
             None,
             "{} has its hardware too",
             workload.claim.name
@@ -103,12 +103,12 @@ pub fn check_no_device_has_two_owners(workloads: &[Workload]) {
     }
 }
 
-/// The first of its partitions, settings and MPS daemons that the node does not have.
+/// Returns the first of a workload's partitions, settings and MPS daemons that the node does not have.
 pub fn what_it_lacks(host: &Host, workload: &Workload) -> Option<String> {
     let state = host.sim().state().unwrap();
-    let wishes = names_in(host.state("mps-daemons/wishes"));
+    let daemon_specs = names_in(host.state("mps-daemons/wishes"));
     let read = |id| std::fs::read_to_string(host.state("mps-daemons/wishes").join(id)).unwrap_or_default();
-    let served: String = wishes.iter().map(read).collect();
+    let served: String = daemon_specs.iter().map(read).collect();
     workload.hardware.iter().find_map(|Hardware { name, gpu, slices, partition }| {
         let gpu = &state.gpus[*gpu];
         let instance =
@@ -129,7 +129,7 @@ pub fn what_it_lacks(host: &Host, workload: &Workload) -> Option<String> {
     })
 }
 
-/// Their hardware is as they got it, and a container that restarted would get the same again.
+/// Checks that running pods' hardware is unchanged, and that a restarted container would get the same devices.
 pub fn check_running_pods_keep_their_devices(
     host: &Host,
     workloads: &mut [Workload],
@@ -140,7 +140,7 @@ pub fn check_running_pods_keep_their_devices(
         let Phase::Running(_, first) = &mut workload.phase else { continue };
         match host.edits(workload.devices.as_ref().unwrap()) {
             Some(mut edits) => {
-                // That hook comes and goes with a fault.
+                // Ignore the `refuse` hook, which comes and goes with a fault.
                 edits["hooks"].as_array_mut().unwrap().retain(|hook| hook["args"][1] != "refuse");
                 assert_eq!(first.get_or_insert(edits.clone()), &edits, "for {}", workload.claim.name)
             }
@@ -151,7 +151,7 @@ pub fn check_running_pods_keep_their_devices(
 
 /// Each partition and each file is accounted for, and the operator's partitions are all there.
 pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
-    // In this order, since a release in the background removes the partition first.
+    // Read the files first, since a release in the background removes the partition before the files.
     let (files, sim) = (host.claim_files(), host.sim());
     for (gpu, partition) in
         (0..OPERATORS_GPU).flat_map(|gpu| sim.partitions(gpu).unwrap().into_iter().map(move |p| (gpu, p)))
@@ -164,9 +164,9 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
         assert!(is_recorded, "no record has {partition} on GPU {gpu}");
     }
     assert_eq!(sim.partitions(OPERATORS_GPU).unwrap().join(" "), OPERATORS_LAYOUT);
-    let strays: Vec<_> =
+    let orphaned: Vec<_> =
         files.iter().filter(|file| !workloads.iter().any(|w| file.contains(&w.claim.uid))).collect();
-    assert_eq!(strays, [&""; 0]);
+    assert_eq!(orphaned, [&""; 0]);
 }
 
 pub fn wait_until_the_node_is_as_new(host: &Host) {

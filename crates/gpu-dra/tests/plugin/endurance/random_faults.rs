@@ -220,17 +220,17 @@ impl Simulation {
                 (Call::Prepare(_), Some(Ok(devices))) => self.started(at, pod, devices),
                 (Call::Unprepare(_), Some(Ok(_))) => self.ended(at),
                 (Call::Prepare(_), Some(Err(error))) => {
-                    let is_rival = |(other, workload): (usize, &Workload)| {
+                    let conflicts = |(other, workload): (usize, &Workload)| {
                         let may_hold = !matches!(workload.phase, Phase::Gone)
                             || workload.has_files(&files)
                             || calls.iter().any(|c| matches!(c, Call::Unprepare(u) if *u == other));
                         other != at && may_hold && workload.overlaps(&self.workloads[at].hardware)
                     };
-                    let has_rival =
-                        !self.workloads[at].is_running() && self.workloads.iter().enumerate().any(is_rival);
+                    let has_conflict =
+                        !self.workloads[at].is_running() && self.workloads.iter().enumerate().any(conflicts);
                     assert!(
                         self.is_troubled
-                            || has_rival && error.contains("is held by")
+                            || has_conflict && error.contains("is held by")
                             || had_device_plugin && error.contains("device plugin"),
                         "nothing explains this: {error}"
                     );
@@ -286,7 +286,7 @@ impl Simulation {
     /// The old plugin still publishes and cleans up, while the new one gets the calls.
     fn roll_out(&mut self) {
         self.tally.rollouts += 1;
-        // With NVML failing, the new one would rightly wait.
+        // With NVML failing, the new plugin would rightly halt the rollout.
         let flags = Vec::from_iter(FLAGS.into_iter().chain(self.is_troubled.then_some("--force-rollout")));
         let _old = self.plugin.replace(self.host.start(&flags));
         (0..3).for_each(|_| self.run_calls(false));
@@ -318,7 +318,7 @@ impl Simulation {
         });
     }
 
-    /// Lifts every fault, after which all must heal unaided.
+    /// Removes every injected fault, after which the node must recover unaided.
     fn recover(&mut self) {
         if std::mem::take(&mut self.is_troubled) {
             self.host.api.set(Availability::Up);
@@ -327,7 +327,7 @@ impl Simulation {
                 self.host.sim().repair().unwrap();
                 self.wait_for_health();
             }
-            // A restart saves the wait for the next look, and ends the reports that are still on their way.
+            // A restart avoids the wait for the next scan, and drops the reports that are still in flight.
             self.restart(|host| host.sim().repair().unwrap());
             self.wait_for_health();
         }
@@ -340,8 +340,8 @@ impl Simulation {
     fn wait_for_health(&mut self) {
         let kubelet = &self.plugin.as_ref().unwrap().1;
         let (mut annotated_at, repairs) = (None::<Instant>, &mut self.repairs);
-        let look = || {
-            // An entry counts only for the faults that were noticed before it.
+        let read_health = || {
+            // A repair annotation counts only for the faults that were noticed before it.
             if annotated_at.is_none_or(|at| at.elapsed() > Duration::from_secs(3)) {
                 (annotated_at, *repairs) = (Some(Instant::now()), *repairs + 1);
                 let all: String = (0..3).map(|gpu| format!("gpu-{gpu}@{repairs} ")).collect();
@@ -349,7 +349,9 @@ impl Simulation {
             }
             kubelet.health("v1")
         };
-        wait_for("health", look, |health| health.len() > 50 && health.values().all(|h| h == "Healthy"));
+        wait_for("health", read_health, |health| {
+            health.len() > 50 && health.values().all(|h| h == "Healthy")
+        });
         wait_until("the releases", || testkit::names_in(self.host.state("ended")).is_empty());
     }
 
@@ -367,7 +369,8 @@ impl Simulation {
             .for_each(|workload| workload.phase = Phase::Starting);
     }
 
-    /// Under pods that don't have the driver open. The kubelet does not call, so the plugin must set them up again.
+    /// Reloads the driver under pods that don't have it open. The kubelet does not call, so the plugin must set their
+    /// devices up again by itself.
     fn reload_driver(&mut self) {
         self.recover();
         self.tally.driver_reloads += 1;
@@ -379,7 +382,7 @@ impl Simulation {
         self.wait_for_health();
         for workload in self.workloads.iter_mut().filter(|workload| workload.is_running()) {
             wait_for("its devices", || model::what_it_lacks(&self.host, workload), Option::is_none);
-            // A partition that is made again may have other nodes, which reach its spec a moment later.
+            // A recreated partition may have other device nodes, which reach its spec a moment later.
             let record = self.host.state(&format!("claims/{}.json", workload.claim.uid));
             let load =
                 nvidia::Kernel::new(self.host.path("root/proc"), self.host.path("root/sys")).driver_load();
@@ -435,7 +438,7 @@ impl Simulation {
         self.tally.damaged_records += 1;
     }
 
-    /// The pod and the claim go, and the kubelet never calls.
+    /// Deletes a pod and its claim without any call from the kubelet.
     fn abandon(&mut self) {
         let at = self.dice.below(self.workloads.len().max(1));
         if let Some(workload) = self.workloads.get_mut(at).filter(|workload| workload.is_running()) {
@@ -452,7 +455,7 @@ impl Simulation {
                 self.make(&[Call::Unprepare(at)], None);
             }
         }
-        // A new plugin sweeps at once, and the old one would within a minute.
+        // A new plugin sweeps abandoned claims at once, while the old one could take a minute.
         self.restart(|_| {});
         model::wait_until_the_node_is_as_new(&self.host);
         self.workloads.clear();
@@ -482,7 +485,7 @@ fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
         step += 1;
         assert!(step <= steps + 1000, "the run is too tame to show anything: {:?}", simulation.tally);
         print!("step {step}: ");
-        // So rare that a short run would often have none.
+        // Force one driver reload, since it is so rare that a short run would often miss it.
         simulation.step((step == 100).then_some(0));
     }
     simulation.drain();

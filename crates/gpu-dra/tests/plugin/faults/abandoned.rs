@@ -1,4 +1,4 @@
-//! Claims that are in another's way, and claims for which the kubelet never calls.
+//! Claims that block another claim, and claims that the kubelet never unprepares.
 
 use std::time::Duration;
 

@@ -51,7 +51,7 @@ fn the_usual_xids_count_and_any_other_only_raises_an_event() {
     wait_for_count(&host, 9);
     [13, 31, 63, 94, 94].into_iter().for_each(|code| host.sim().xid(8, code).unwrap());
     counted.iter().enumerate().for_each(|(gpu, code)| host.sim().xid(gpu, *code).unwrap());
-    // A harmless XID must not lift a fatal one.
+    // A harmless XID must not clear a fatal one.
     host.sim().xid(0, 43).unwrap();
 
     host.wait_for_event("gpu-0 reported XID 43, and stays schedulable");
@@ -337,7 +337,7 @@ fn a_gpu_that_is_lost_while_a_prepare_waits_for_its_lock_fails_that_prepare() {
     let host = host_with("h100", 2);
     let (_plugin, kubelet) = host.start(&[]);
     let (claim, lost) = (host.claim("a", &["gpu-0", "gpu-1"]), host.uuid(1));
-    // The second of its two locks is taken, so holding the first shows that the prepare has its plan.
+    // The test holds the second of the two GPU locks, so once the prepare holds the first, it has made its plan.
     let mut locks = [host.uuid(0), lost.clone()].map(|uuid| host.state("holders").join(uuid));
     locks.sort();
     let [first, second] =

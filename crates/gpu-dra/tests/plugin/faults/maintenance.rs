@@ -26,7 +26,7 @@ fn with_nvml_hung_a_new_plugin_registers_and_unprepares_and_undoes_when_it_answe
     kubelet.unprepare(&part).unwrap();
     assert_eq!(partitions(&host, 0).len(), 2);
 
-    // The step waits on disk, so it is not this process that has to see the driver return.
+    // The pending release is stored on disk, so another plugin process can finish it when the driver returns.
     drop(plugin);
     wait_until("the worker's end", || fs::File::open(host.state("locks/nvml")).unwrap().try_lock().is_ok());
     host.sim().repair().unwrap();
@@ -71,7 +71,7 @@ fn after_a_reboot_with_no_driver_a_claim_is_unprepared_without_reading_it() {
 
 #[test]
 fn for_a_swap_the_plugin_withdraws_lets_go_lists_the_holders_and_still_unprepares() {
-    let marks = [
+    let triggers = [
         (json!({"gpu.nvidia.com/maintenance": "true"}), json!({})),
         (json!({}), json!({"nvidia.com/gpu-driver-upgrade-state": "drain-required"})),
     ];
@@ -107,7 +107,9 @@ fn for_a_swap_the_plugin_withdraws_lets_go_lists_the_holders_and_still_unprepare
         assert_eq!(wait_for_count(&host, 26)[0]["attributes"]["driverVersion"]["version"], "590.48.1");
         assert_eq!(host.claim_files(), NOTHING);
     };
-    std::thread::scope(|scope| marks.into_iter().for_each(|mark| drop(scope.spawn(move || swap(mark)))));
+    std::thread::scope(|scope| {
+        triggers.into_iter().for_each(|trigger| drop(scope.spawn(move || swap(trigger))))
+    });
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::{METRICS, taints, wait_for_taints};
 use crate::mig::{ON_DEMAND, small, wait_for_count};
 use crate::{NOTHING, PROGRAM, host_with};
 
-/// Its driver has neither a recovery action nor the two later events.
+/// Driver 550 has neither a recovery action nor the two newer NVML events.
 fn host_with_driver_550(gpus: u32) -> Host {
     let host = Host::bare(PROGRAM);
     let driver_version = "550.163.01".parse().unwrap();

@@ -107,7 +107,7 @@ fn gpus_under_mps_or_vfio_claims_are_withheld_and_their_specs_untouched() {
 }
 
 #[test]
-fn an_older_releases_names_and_base_ids_still_resolve_and_its_partition_is_not_offered_twice() {
+fn an_older_releases_names_and_base_ids_still_resolve_and_its_partition_is_not_published_twice() {
     let host = host_with("a100", 1);
     host.sim().partition(0, "1g.5gb@0 1g.5gb@6").unwrap();
     let uuid = gpu_sim::model::mig::uuid(&host.uuid(0), 13, 0);

@@ -1,4 +1,4 @@
-//! The checks of a new claim hold whenever a container could start.
+//! The health checks of a new claim also apply whenever a container could start.
 
 use serde_json::{Value, json};
 use testkit::{Availability, Device, Host, assert_has, result, wait_for, wait_until};
@@ -7,7 +7,7 @@ use super::wait_for_taints;
 use crate::host_with;
 use crate::sharing::{MPS, MpsPod, claim, mps};
 
-/// What the hook would refuse a container's start with.
+/// The message with which the hook would refuse to start a container, if any.
 fn refusal(host: &Host, devices: &[Device]) -> Option<String> {
     let edits = host.edits(devices).unwrap();
     let is_refusal = |hook: &&Value| hook["args"][1] == "refuse";
@@ -70,7 +70,7 @@ fn no_container_starts_on_a_gpu_that_a_device_plugin_has_taken_since_the_prepare
     let (plugin, kubelet) = host.start(&[]);
     let claim = host.claim("a", &["gpu-0"]);
     let (_pod, devices) = (host.run_pod(&claim), kubelet.prepare(&claim).unwrap());
-    let _rival = crate::device_plugins::device_plugin(&host, "ended");
+    let _device_plugin = crate::device_plugins::device_plugin(&host, "ended");
     let reason = wait_for("the refusal", || refusal(&host, &devices), Option::is_some);
     assert_has(reason.unwrap(), "the device plugin at nvidia-gpu.sock hands it out");
 

@@ -30,7 +30,7 @@ fn each_committed_sample_still_holds_its_devices_gives_its_spec_and_is_undone() 
     assert_eq!(names_in(samples), ["format-1-sealed.json", "format-1.json", "format-2.json"]);
     for sample in names_in(samples) {
         let host = host_of_the_samples();
-        // This one has a time slice and a daemon too.
+        // This sample's claim also has a time slice and an MPS daemon.
         let shares = sample == "format-2.json";
         let instance = &host.sim().state().unwrap().gpus[1].mig.instances;
         assert_eq!(instance.keys().collect::<Vec<_>>(), [&13]);

@@ -22,7 +22,7 @@ fn amounts(counters: &Value) -> BTreeMap<String, u64> {
         .collect()
 }
 
-/// As the scheduler does it: takes a device if every counter that it consumes has enough left.
+/// Like the scheduler, takes a device if every counter that it consumes has enough left.
 fn take(left: &mut BTreeMap<String, u64>, device: &Value) -> bool {
     let needs = amounts(&device["consumesCounters"][0]["counters"]);
     let fits = needs.iter().all(|(name, amount)| left[name] >= *amount);

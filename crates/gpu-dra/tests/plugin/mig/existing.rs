@@ -88,7 +88,7 @@ fn every_compute_instance_is_a_device_with_its_own_holder() {
 }
 
 #[test]
-fn outside_changes_appear_and_a_partitioned_gpu_is_never_also_offered_whole() {
+fn outside_changes_appear_and_a_partitioned_gpu_is_never_also_published_whole() {
     let host = host_with("a30", 2);
     let (_plugin, kubelet) = host.start(&[]);
     host.wait_for_devices(&["gpu-0", "gpu-1"]);
@@ -101,7 +101,7 @@ fn outside_changes_appear_and_a_partitioned_gpu_is_never_also_offered_whole() {
     host.wait_for_devices(&["gpu-0", "gpu-1-mig-2g12gb-5-0", "gpu-1-mig-2g12gb-me-6-2"]);
     assert_eq!(host.edits(&held), edits);
 
-    // Its nodes may soon be another partition's, so a restarting container must not get them.
+    // The partition's device nodes may soon be another partition's, so a restarting container must not get them.
     host.sim().partition(1, "").unwrap();
     host.wait_for_devices(&["gpu-0"]);
     assert_eq!(host.edits(&held), None);

@@ -179,7 +179,7 @@ fn a_partition_that_an_operator_makes_after_a_kill_is_not_taken_for_ours() {
 }
 
 #[test]
-fn a_change_that_outlives_its_plugin_ends_before_the_gpu_is_judged() {
+fn a_change_that_outlives_its_plugin_ends_before_the_gpu_is_checked() {
     let host = host_with("h100", 1);
     let (plugin, kubelet) = host.start(&[ON_DEMAND]);
     let claim = host.claim("a", &[&small(0)]);
@@ -210,7 +210,7 @@ fn a_change_that_outlives_its_plugin_ends_before_the_gpu_is_judged() {
 }
 
 #[test]
-fn a_gpu_that_turns_out_to_need_a_reset_is_no_longer_offered_in_parts() {
+fn a_gpu_that_turns_out_to_need_a_reset_is_no_longer_published_in_parts() {
     let host = host_with("h100", 1);
     let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
     host.sim().fail("nvmlDeviceSetMigMode", Effect::NotSupported, None).unwrap();

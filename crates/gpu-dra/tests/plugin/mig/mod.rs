@@ -49,7 +49,7 @@ pub fn first_uuid(host: &Host, gpu: usize) -> String {
     gpu_sim::model::mig::uuid(&gpu.uuid, instance, compute)
 }
 
-/// The nodes that these edits give besides the control nodes, each with its numbers.
+/// The device nodes in these edits other than the control nodes, each with its numbers.
 pub fn own_nodes(edits: &Value) -> Vec<String> {
     let nodes = edits["deviceNodes"].as_array().unwrap().iter();
     let mut all: Vec<_> = nodes

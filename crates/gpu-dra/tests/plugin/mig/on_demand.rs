@@ -53,8 +53,8 @@ fn overlapping_claims_are_refused_whatever_the_scheduler_did() {
     let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
     let (part, whole) = (host.claim("part", &["gpu-0-mig-3g40gb-9-4"]), host.claim("whole", &["gpu-0"]));
     kubelet.prepare(&part).unwrap();
-    for rival in [&host.claim("inside", &[&small(5)]), &whole] {
-        assert_has(kubelet.prepare(rival).unwrap_err(), "is held by claim default/part");
+    for conflicting_claim in [&host.claim("inside", &[&small(5)]), &whole] {
+        assert_has(kubelet.prepare(conflicting_claim).unwrap_err(), "is held by claim default/part");
     }
     kubelet.unprepare(&part).unwrap();
     kubelet.prepare(&whole).unwrap();
@@ -63,19 +63,19 @@ fn overlapping_claims_are_refused_whatever_the_scheduler_did() {
 }
 
 #[test]
-fn others_partitions_are_offered_as_they_are_and_never_destroyed() {
+fn others_partitions_are_published_as_they_are_and_never_destroyed() {
     let host = host_with("h100", 1);
     host.sim().partition(0, "4g.40gb@0 1g.10gb@4:").unwrap();
     let (_plugin, kubelet) = host.start(&[ON_DEMAND]);
     let [me5, me6] = [5, 6].map(|start| format!("gpu-0-mig-1g10gb-me-20-{start}"));
-    let offered = ["gpu-0-mig-4g40gb-5-0", &small(5), &small(6), &me5, &me6, "gpu-0-mig-1g20gb-15-6"];
-    assert_eq!(names(&wait_for_count(&host, 6)), offered);
+    let expected = ["gpu-0-mig-4g40gb-5-0", &small(5), &small(6), &me5, &me6, "gpu-0-mig-1g20gb-15-6"];
+    assert_eq!(names(&wait_for_count(&host, 6)), expected);
 
-    let claim = host.claim("a", &[offered[0], &small(5)]);
+    let claim = host.claim("a", &[expected[0], &small(5)]);
     kubelet.prepare(&claim).and_then(|_| kubelet.unprepare(&claim)).unwrap();
     assert_eq!(partitions(&host, 0), ["4g.40gb@0", "1g.10gb@4"]);
 
-    // Nor is one that stands where ours stood before a reboot.
+    // Nor is a partition ours just because it has the placement that ours had before a reboot.
     let ours = host.claim("b", &[&small(6)]);
     kubelet.prepare(&ours).unwrap();
     host.sim().reboot().unwrap();
@@ -154,7 +154,7 @@ fn a_slow_mig_call_delays_no_claim_on_another_gpu() {
             std::fs::read_to_string(host.state("claims/uid-slow.json")).is_ok_and(|r| r.contains("creating"))
         });
 
-        // The call lasts until all of these have finished, so none can have waited for it.
+        // The slow call lasts until all of these prepares have finished, so none can have waited for it.
         for device in ["gpu-2", "gpu-1-mig-1g10gb-19-0", "gpu-1-mig-1g10gb-19-1"] {
             let claim = host.claim(device, &[device]);
             kubelet.prepare(&claim).and_then(|_| kubelet.unprepare(&claim)).unwrap();
@@ -186,7 +186,7 @@ fn two_pods_switch_the_modes_of_many_gpus_without_blocking_each_other() {
 }
 
 #[test]
-fn a_vgpu_guest_offers_what_its_host_gave_it_and_nothing_on_demand() {
+fn a_vgpu_guest_publishes_what_its_host_gave_it_and_nothing_on_demand() {
     let host = host_with("h100", 2);
     host.sim().partition(1, "3g.40gb").unwrap();
     let card = *host.sim().state().unwrap().gpus[0].profile;

@@ -1,4 +1,4 @@
-//! Which config applies, and what a bad one is told.
+//! Which config applies, and the errors for a bad config.
 
 use gpu_sim::Effect;
 

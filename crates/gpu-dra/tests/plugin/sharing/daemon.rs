@@ -38,13 +38,13 @@ impl Client {
         Self { edits: host.edits(devices).unwrap() }
     }
 
-    /// Its variables that are about MPS, without their prefix.
+    /// The container's MPS environment variables, without their prefix.
     pub fn variables(&self) -> Vec<&str> {
         let all = self.edits["env"].as_array().unwrap().iter();
         all.filter_map(|variable| variable.as_str()?.strip_prefix("CUDA_MPS_")).collect()
     }
 
-    /// The host's directory that it gets as its daemon's `pipe` or `shm`, and may write to.
+    /// The host directory that the container gets as its daemon's `pipe` or `shm`, and may write to.
     pub fn staged(&self, name: &str) -> PathBuf {
         let mut mounts = self.edits["mounts"].as_array().unwrap().iter();
         let mount = mounts.find(|mount| mount["containerPath"].as_str().unwrap().ends_with(name)).unwrap();
@@ -52,7 +52,7 @@ impl Client {
         mount["hostPath"].as_str().unwrap().into()
     }
 
-    /// `None` if no daemon listens.
+    /// Sends a command to the MPS daemon. Returns `None` if no daemon listens.
     pub fn ask(&self, command: &str) -> Option<String> {
         let mut socket = UnixStream::connect(self.staged("pipe").join("control")).ok()?;
         let mut answer = String::new();

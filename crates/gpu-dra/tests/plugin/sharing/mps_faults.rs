@@ -40,7 +40,7 @@ fn the_daemons_own_error_is_the_prepares_and_one_that_passes_is_ridden_out() {
     let claim = claim(&host, "a", "gpu-0", mps("GpuConfig", limits()));
     assert_has(kubelet.prepare(&claim).unwrap_err(), "out of sockets");
 
-    let (_patient, kubelet) = host.start(&[MPS, "--device-wait-time=40"]);
+    let (_plugin, kubelet) = host.start(&[MPS, "--device-wait-time=40"]);
     let spec = host.path("cdi/k8s.gpu.nvidia.com-claim_uid-a.json");
     fs::remove_file(&spec).unwrap();
     std::thread::scope(|scope| {
@@ -80,7 +80,7 @@ fn a_lost_records_daemon_and_mode_are_cleared_and_a_stuck_gpu_does_not_hold_that
         fs::remove_file(file).unwrap();
     }
 
-    // As a call that hangs on the other GPU has it.
+    // Hold the other GPU's lock, as a call that hangs on that GPU would.
     let stuck = File::open(host.state("holders").join(host.uuid(1))).unwrap();
     stuck.lock().unwrap();
     let _running = host.start(&[MPS]);

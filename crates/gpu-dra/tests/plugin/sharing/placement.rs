@@ -10,7 +10,7 @@ fn strings<'a>(devices: &'a [Value], attribute: &str) -> Vec<Option<&'a str>> {
 }
 
 #[test]
-fn each_pair_is_a_group_and_a_broken_pair_is_offered_first() {
+fn each_pair_is_a_group_and_a_broken_pair_is_published_first() {
     let host = Host::bare(PROGRAM);
     host.install(&Hardware { nvlink: Nvlink::Pairs, ..Hardware::new("h100", 5).unwrap() });
     let (_plugin, kubelet) = host.start(&[]);

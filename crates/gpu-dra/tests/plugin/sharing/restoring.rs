@@ -1,4 +1,4 @@
-//! A GPU's settings come back, whatever happens in between.
+//! A GPU's settings are restored, whatever happens in between.
 
 use std::fs::{self, File};
 use std::time::Duration;
@@ -20,14 +20,14 @@ fn only_what_is_asked_for_changes_and_what_was_there_comes_back() {
     kubelet.prepare(&claim).unwrap();
     assert_eq!([settings(&host, 0), settings(&host, 1)], [("Long", "Exclusive_Process"), UNTOUCHED]);
 
-    // A second prepare must not take its own change for what was there.
+    // A second prepare must not mistake the first one's change for the original settings.
     drop(plugin);
     let (_plugin, kubelet) = host.start(&[]);
     kubelet.prepare(&claim).unwrap();
     finish(&host, &kubelet, &[&claim], &[("Medium", "Exclusive_Process"), UNTOUCHED]);
 }
 
-/// Kills the plugin in `call`, of a prepare or else of an unprepare.
+/// Kills the plugin during the NVML function `call`, in a prepare or else in an unprepare.
 fn kill_in(call: &str, is_preparing: bool, config: Value, wanted: (&str, &str), prepares_again: bool) {
     let (host, before) = (host_with("l4", 1), ("Short", "Prohibited"));
     host.sim().set_time_slice(0, before.0).and_then(|()| host.sim().set_compute_mode(0, before.1)).unwrap();

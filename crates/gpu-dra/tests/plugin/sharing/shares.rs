@@ -90,7 +90,7 @@ fn a_shared_partition_is_made_for_the_first_claim_and_destroyed_after_the_last()
     let (_plugin, kubelet) = host.start(&[BY_MEMORY, ON_DEMAND]);
     for device in wait_for_count(&host, 26) {
         assert_eq!(device["allowMultipleAllocations"], true);
-        // Or one share would take all of the partition's engines.
+        // Otherwise one share would take all of the partition's engines.
         assert_eq!(device["capacity"]["multiprocessors"]["requestPolicy"]["default"], "0");
     }
     let [first, second] =

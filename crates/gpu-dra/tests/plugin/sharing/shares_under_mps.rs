@@ -10,7 +10,7 @@ use crate::mig::{partitions, small};
 const ACROSS: &str = "--mps-share-across-namespaces";
 const BY_MEMORY: [&str; 4] = [MPS, ACROSS, "--consumable-shares=memory", "--mps-for-shares=multi-user"];
 
-/// Its thread percentage and its memory limit.
+/// The client's thread percentage and memory limit.
 fn limits_of(client: &Client) -> String {
     let values = client.variables().into_iter().skip(1).map(|variable| variable.split_once('=').unwrap().1);
     Vec::from_iter(values).join(" ")

@@ -18,7 +18,7 @@ use crate::status::request::Alternative;
 pub struct Matches<'a> {
     pub alternative: &'a Alternative,
     pub by_node: BTreeMap<&'a str, Vec<Candidate<'a>>>,
-    /// From pools that belong to no node. Nodes' labels are not read, so these are taken to serve all.
+    /// The matches in pools that belong to no node. Node labels are not read, so these are assumed to serve every node.
     pub anywhere: Vec<Candidate<'a>>,
 }
 
@@ -31,7 +31,7 @@ pub struct Candidate<'a> {
 }
 
 impl<'a> Matches<'a> {
-    /// Fails if a selector gives no answer for some device.
+    /// Fails if a selector can't be evaluated for some device.
     pub fn of(alternative: &'a Alternative, claims: &Claims, cluster: &'a Cluster) -> Result<Self, String> {
         let mut matches = Self { alternative, by_node: BTreeMap::new(), anywhere: Vec::new() };
         let mut answers = HashMap::new();
@@ -64,9 +64,11 @@ impl<'a> Matches<'a> {
     }
 
     /// The taints that keep the request off a device.
-    pub fn barriers(&self, device: &'a Device) -> impl Iterator<Item = &'a DeviceTaint> {
+    pub fn blocking_taints(&self, device: &'a Device) -> impl Iterator<Item = &'a DeviceTaint> {
         let tolerations = self.alternative.spec.tolerations.as_deref().unwrap_or_default();
-        device.barriers().filter(|taint| !tolerations.iter().any(|toleration| tolerates(toleration, taint)))
+        device
+            .blocking_taints()
+            .filter(|taint| !tolerations.iter().any(|toleration| tolerates(toleration, taint)))
     }
 }
 
@@ -82,7 +84,7 @@ fn selects(alternative: &Alternative, claims: &Claims, device: &Subject) -> Resu
     }))
 }
 
-/// `None` if the device's policy refuses the amounts that were asked for.
+/// Returns what the request would consume of a device, or `None` if the device's policy refuses the requested amounts.
 fn share(alternative: &Alternative, device: &Device) -> Option<Amounts> {
     let driver = &device.selectable.driver;
     let capacities = device.shares.iter().flat_map(|shares| shares.capacity.iter());
@@ -94,7 +96,8 @@ fn share(alternative: &Alternative, device: &Device) -> Option<Amounts> {
     consumed.collect()
 }
 
-/// A request is rounded up to what the policy allows. Without one, it takes the default, or else everything.
+/// Rounds a requested amount up to what the policy allows. With no amount, it is the default or else the whole
+/// capacity.
 fn consumption(capacity: &DeviceCapacity, wanted: Option<Quantity>) -> Option<Quantity> {
     let policy = capacity.request_policy.as_ref();
     let Some(wanted) = wanted else {

@@ -1,4 +1,5 @@
-//! Why a claim waits. It is allocated again and again, each time with one rule less, until it fits.
+//! Explains why a claim is pending, by simulating its allocation with fewer and fewer of the scheduler's rules until it
+//! fits.
 
 mod matching;
 mod rules;
@@ -46,7 +47,7 @@ pub enum Reason {
     CannotTell,
 }
 
-/// The pending claims that may be meant for this driver, in the namespaces that are shown.
+/// Explains the pending claims that may be meant for this driver, in the namespaces that are shown.
 pub fn explain<'a>(
     claims: &'a Claims,
     cluster: &Cluster,
@@ -58,7 +59,7 @@ pub fn explain<'a>(
         if names.peek().is_some()
             && request.requests.iter().flatten().any(|it| may_be_ours(it, claims, cluster))
         {
-            let verdict = judge(request, claims, cluster);
+            let verdict = verdict_for(request, claims, cluster);
             pending.extend(names.map(|[namespace, claim]| Pending {
                 namespace,
                 claim,
@@ -77,7 +78,7 @@ fn may_be_ours(alternative: &Alternative, claims: &Claims, cluster: &Cluster) ->
         || Matches::of(alternative, claims, cluster).map_or(true, has_ours)
 }
 
-fn judge(request: &Request, claims: &Claims, cluster: &Cluster) -> Verdict {
+fn verdict_for(request: &Request, claims: &Claims, cluster: &Cluster) -> Verdict {
     let mut classes =
         request.requests.iter().flatten().map(|alternative| &alternative.spec.device_class_name);
     if let Some(class) = classes.find(|class| !claims.has_class(class)) {
@@ -126,7 +127,8 @@ fn diagnose(requests: &[Vec<Matches>], constraints: &[Constraint]) -> Result<Ver
         (unconstrained, "a node has enough free devices, but they don't meet the claim's constraints"),
         (Rules { one_node: false, ..unconstrained }, "enough devices are free, but not on one node"),
     ];
-    // `All` means other devices once nodes are left out. And where a search is too hard, "all taken" is still true.
+    // Don't drop the one-node rule for `allocationMode: All`, which would then mean other devices. A search that is too
+    // hard falls through to "all taken", which is still true.
     let takes_all =
         requests.iter().flatten().any(|it| it.alternative.spec.allocation_mode.as_deref() == Some("All"));
     let mut scattered = scattered.into_iter().filter(|(rules, _)| rules.one_node || !takes_all);
@@ -141,14 +143,15 @@ fn diagnose(requests: &[Vec<Matches>], constraints: &[Constraint]) -> Result<Ver
 }
 
 fn blame_taint(picks: &[Pick]) -> Option<Verdict> {
-    let (pick, taint) =
-        picks.iter().find_map(|pick| Some((pick, pick.request.barriers(pick.candidate.device).next()?)))?;
+    let (pick, taint) = picks
+        .iter()
+        .find_map(|pick| Some((pick, pick.request.blocking_taints(pick.candidate.device).next()?)))?;
     let reason = if is_about_health(DRIVER, taint) { Reason::Unhealthy } else { Reason::Tainted };
     let (pool, device) = (pick.candidate.pool_name, &pick.candidate.device.name);
     Some(reason.because(format!("{pool}/{device} would do, but has the taint {}", describe(taint))))
 }
 
-/// Why the claim would not fit even into an `empty` cluster.
+/// Explains why the claim would not fit even if no other claim held a device.
 fn mismatch(requests: &[Vec<Matches>], constraints: &[Constraint], empty: Rules) -> String {
     let unconstrained = Rules { constraints: false, ..empty };
     let fails = |requests| matches!(allocate(requests, constraints, unconstrained), Ok(None));

@@ -1,4 +1,4 @@
-//! Whether a device may join an allocation. Each of the scheduler's rules can be left out.
+//! Decides whether a device may join an allocation. Each of the scheduler's rules can be switched off.
 
 use std::borrow::Cow;
 use std::ptr;
@@ -14,7 +14,7 @@ use crate::status::request::Constraint;
 pub struct Rules {
     pub other_claims: bool,
     pub taints: bool,
-    /// A partition needs its own slots, and not only enough of them.
+    /// A partition needs its particular slots to be free, and not just enough slots.
     pub placements: bool,
     pub constraints: bool,
     pub one_node: bool,
@@ -31,7 +31,7 @@ pub struct Pick<'a> {
     pub candidate: &'a Candidate<'a>,
 }
 
-/// An allocation in the making.
+/// A partial allocation.
 pub struct Draft<'a> {
     pub rules: Rules,
     pub constraints: &'a [Constraint],
@@ -40,7 +40,8 @@ pub struct Draft<'a> {
 
 impl<'a> Draft<'a> {
     pub fn allows(&self, pick: Pick<'a>) -> bool {
-        let is_barred = self.rules.taints && pick.request.barriers(pick.candidate.device).next().is_some();
+        let is_barred =
+            self.rules.taints && pick.request.blocking_taints(pick.candidate.device).next().is_some();
         !is_barred && self.is_free(pick) && self.meets_constraints(pick) && self.has_counters(pick)
     }
 

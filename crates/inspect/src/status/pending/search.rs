@@ -1,4 +1,4 @@
-//! Looks for an allocation as the scheduler does, by backtracking.
+//! Searches for an allocation as the scheduler does, by backtracking.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use super::matching::Matches;
 use super::rules::{Draft, Pick, Rules};
 use crate::status::request::Constraint;
 
-/// The search is exponential at worst, so it may try only this many devices, and this many more for each match.
+/// The search is exponential at worst, so it may try only `BASE_STEPS` devices, plus `STEPS_PER_MATCH` for each match.
 const BASE_STEPS: usize = 200_000;
 const STEPS_PER_MATCH: usize = 50;
 /// Kubernetes' limit.
@@ -17,12 +17,12 @@ pub struct TooHard;
 
 struct Search<'a> {
     draft: Draft<'a>,
-    /// `None` stands for all of them.
+    /// The node being tried. `None` allows devices from every node.
     node: Option<&'a str>,
     steps_left: usize,
 }
 
-/// The first allocation for these requests, each with its alternatives.
+/// Returns the first allocation that satisfies these requests, each of which is a list of alternatives.
 pub fn allocate<'a>(
     requests: &'a [Vec<Matches<'a>>],
     constraints: &'a [Constraint],
@@ -47,7 +47,8 @@ pub fn allocate<'a>(
 }
 
 impl<'a> Search<'a> {
-    /// A request that fails alone would otherwise fail again for every choice of the requests before it.
+    /// Tries each request alone first. One that can't fit would otherwise fail again for every choice of the earlier
+    /// ones.
     fn satisfy_each(&mut self, requests: &'a [Vec<Matches<'a>>]) -> Result<bool, TooHard> {
         for request in requests.chunks(1) {
             if !self.satisfy(request)? {

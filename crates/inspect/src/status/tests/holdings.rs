@@ -10,7 +10,8 @@ fn rows(scene: &Scene, table: usize) -> Vec<String> {
 
 #[test]
 fn counters_decide_what_is_free_and_the_picture_shows_it() {
-    let scene = Scene::default().cut_node("a", 4).held(&["a/gpu-1-mig-1g-1", "a/gpu-1-mig-1g-2", "a/gpu-2"]);
+    let scene =
+        Scene::default().dynamic_mig_node("a", 4).held(&["a/gpu-1-mig-1g-1", "a/gpu-1-mig-1g-2", "a/gpu-2"]);
     let scene = scene.held(&["a/gpu-3-mig-3g-0", "a/gpu-3-mig-1g-4"]);
     let expected = [
         "a gpu-0 free ........ 1g*7 3g*2 gpu*1",
@@ -62,7 +63,7 @@ fn shares_add_up_and_admin_access_takes_nothing() {
 
 #[test]
 fn a_holding_has_the_reported_uuid_and_outlives_its_device() {
-    let mut scene = Scene::default().cut_node("a", 1).held(&["a/gpu-0-mig-1g-0", "a/gpu-7"]);
+    let mut scene = Scene::default().dynamic_mig_node("a", 1).held(&["a/gpu-0-mig-1g-0", "a/gpu-7"]);
     let status =
         |device, uuid| json!({"driver": DRIVER_NAME, "pool": "a", "device": device, "data": {"uuid": uuid}});
     scene.claims[0]["status"]["devices"] =

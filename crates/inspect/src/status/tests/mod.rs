@@ -11,7 +11,7 @@ use super::render;
 use super::report::Report;
 use crate::gpu_driver::DRIVER_NAME;
 
-/// Profile, size and first slots. As on an A100, the small one never gets the last slot.
+/// Each profile's name, size and possible start slots. As on an A100, the small profile never gets the last slot.
 const PROFILES: [(&str, u32, &[u32]); 2] = [("1g", 1, &[0, 1, 2, 3, 4, 5, 6]), ("3g", 4, &[0, 4])];
 
 #[derive(Default)]
@@ -28,8 +28,8 @@ impl Scene {
         self
     }
 
-    /// A node whose GPUs are cut on demand. Partitions are named as in `gpu-0-mig-1g-3`.
-    fn cut_node(self, name: &str, gpus: u32) -> Self {
+    /// A node whose GPUs are partitioned on demand. Partitions are named as in `gpu-0-mig-1g-3`.
+    fn dynamic_mig_node(self, name: &str, gpus: u32) -> Self {
         let counters = |slots: std::ops::Range<u32>, engines: u32| {
             let slots = slots.map(|slot| (format!("memory-slice-{slot}"), json!({"value": "1"})));
             Value::from_iter(slots.chain([("multiprocessors".into(), json!({"value": engines.to_string()}))]))

@@ -106,7 +106,7 @@ fn a_taint_is_the_reason_unless_it_is_tolerated() {
 
 #[test]
 fn enough_in_the_wrong_places_is_fragmented() {
-    let cut = || Scene::default().cut_node("a", 1);
+    let cut = || Scene::default().dynamic_mig_node("a", 1);
     cut().held(&["a/gpu-0-mig-1g-0", "a/gpu-0-mig-1g-1"]).assert_reason(
         claim([profile("3g", 1)]),
         "fits",
@@ -132,7 +132,7 @@ fn enough_in_the_wrong_places_is_fragmented() {
 
 #[test]
 fn a_claims_own_partitions_must_not_overlap() {
-    let scene = Scene::default().cut_node("a", 8);
+    let scene = Scene::default().dynamic_mig_node("a", 8);
     let on_one_gpu =
         |requests: &[Value]| constrained(claim(requests.to_vec()), "matchAttribute", "parentUUID");
     scene.assert_reason(on_one_gpu(&[profile("1g", 4), profile("3g", 1)]), "fits", "");
@@ -173,7 +173,7 @@ fn other_drivers_matter_only_beside_this_one() {
 
 #[test]
 fn what_cannot_be_worked_out_is_not_guessed() {
-    let scene = Scene::default().cut_node("a", 8);
+    let scene = Scene::default().dynamic_mig_node("a", 8);
     let testing = |test| claim([selecting(request("gpu", 1), test)]);
     scene.assert_reason(
         testing("uuid.reverse() == ''"),
