@@ -103,7 +103,7 @@ impl Reconciler {
         self.drop_unused(&mut plan, &claimed);
         self.ranges = plan.pools.iter().map(|(name, pool)| (name.clone(), pool.range)).collect();
         self.reported
-            .new_among(std::mem::take(&mut plan.problems))
+            .new_messages(std::mem::take(&mut plan.problems))
             .for_each(|problem| tracing::warn!("{problem}"));
 
         // The writer sees neither the pool nor the slice of a clique without nodes, and so leaves that slice as it is.

@@ -108,7 +108,7 @@ impl<'a> Local<'a> {
                 .map_err(|error| Unavailable::Nvml(library.into(), error))?;
             Ok(Gpus {
                 inventory,
-                unmatched_exclusions: exclusions.strays().into_iter().map(String::from).collect(),
+                unmatched_exclusions: exclusions.unmatched().into_iter().map(String::from).collect(),
             })
         })
     }

@@ -154,7 +154,7 @@ impl Status {
             {
                 Ok(_) => return,
                 Err(_) => tracing::warn!(
-                    "the kubelet has not registered {}, so no device is offered. If the kubelet has another root \
+                    "the kubelet has not registered {}, so no device is published. If the kubelet has another root \
                      directory (k0s, MicroK8s, --root-dir), point the plugin's kubelet directories there",
                     self.sockets[0].path.display()
                 ),

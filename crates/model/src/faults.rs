@@ -7,6 +7,7 @@ use k8s_openapi::api::resource::v1::{DeviceTaint, DeviceToleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use nvidia::{Inventory, NvmlError};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::DriverName;
 use crate::devices::DeviceLocation;
@@ -16,7 +17,7 @@ const FELL_OFF_THE_BUS: u64 = 79;
 /// The XID that is recorded for a fault which shows only in the NVIDIA driver's recovery action.
 pub const RECOVERY_ACTION_CHANGED: u64 = 154;
 pub const DEFAULT_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
-/// The default XIDs of release 0.1.0, which clears any stored XID that is not on its list. To survive a rollback, other
+/// The default XIDs of the first release, which clears any stored XID that is not on its list. To survive a rollback, other
 /// XIDs are stored under one of these as a stand-in. The best stand-in comes first.
 const FIRST_DEFAULT_XIDS: [u64; 8] = [120, 119, 140, 95, 74, 48, 79, 64];
 const KINDS: [&str; 4] = ["xid", "gpu-lost", "hung", "unknown-fault"];
@@ -32,6 +33,9 @@ pub struct Fault {
     /// When the fault was raised, in whole seconds, which is how the API server stores a taint's time.
     pub since: Time,
     pub cause: Cause,
+    /// A later release's fields, which survive a rollback.
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,7 +57,25 @@ pub enum Cause {
     Hung,
     /// A cause that a later release wrote. After a rollback it still counts as a fault, and is stored unchanged.
     #[serde(untagged)]
-    Unknown(serde_json::Value),
+    Unknown(LaterCause),
+}
+
+/// A well-formed cause with a name that this release does not know. A malformed cause is damage instead, because
+/// nothing would ever clear it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct LaterCause(Value);
+
+impl TryFrom<Value> for LaterCause {
+    type Error = &'static str;
+
+    fn try_from(cause: Value) -> Result<Self, Self::Error> {
+        let only_key =
+            cause.as_object().filter(|fields| fields.len() == 1).and_then(|fields| fields.keys().next());
+        let name = cause.as_str().or(only_key.map(String::as_str));
+        let is_later = name.is_some_and(|name| !["xid", "lost", "hung"].contains(&name));
+        if is_later { Ok(Self(cause)) } else { Err("the fault's cause is malformed") }
+    }
 }
 
 impl Cause {
@@ -97,7 +119,7 @@ impl fmt::Display for Cause {
             }
             Self::Lost(error) => write!(f, "the GPU is lost ({error})"),
             Self::Hung => f.write_str("calls to the GPU hang"),
-            Self::Unknown(cause) => {
+            Self::Unknown(LaterCause(cause)) => {
                 write!(f, "a fault that only a later release knows ({:.80})", cause.to_string())
             }
         }
@@ -238,7 +260,7 @@ impl Faults {
     }
 
     /// Removes and returns the faults for which `is_over` returns true. `is_over` may modify the faults that stay.
-    pub fn lift(&mut self, is_over: impl FnMut(&mut Fault) -> bool) -> Vec<Fault> {
+    pub fn clear(&mut self, is_over: impl FnMut(&mut Fault) -> bool) -> Vec<Fault> {
         self.faults.extract_if(.., is_over).collect()
     }
 }

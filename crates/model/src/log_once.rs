@@ -7,7 +7,7 @@ pub struct LogOnce(Vec<String>);
 
 impl LogOnce {
     /// Returns the messages in `present` that the previous call did not have.
-    pub fn new_among(&mut self, present: Vec<String>) -> impl Iterator<Item = &String> {
+    pub fn new_messages(&mut self, present: Vec<String>) -> impl Iterator<Item = &String> {
         let last = HashSet::<String>::from_iter(std::mem::replace(&mut self.0, present));
         self.0.iter().filter(move |message| !last.contains(*message))
     }

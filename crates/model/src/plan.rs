@@ -141,7 +141,7 @@ impl Planner<'_> {
     }
 
     fn usage(&self) -> Use {
-        if self.on_demand { Use::OnDemand } else { Use::AsItIs }
+        if self.on_demand { Use::OnDemand } else { Use::CurrentLayout }
     }
 
     fn device(&self, result: &DeviceRequestAllocationResult) -> Result<HeldDevice, Refusal> {

@@ -60,7 +60,7 @@ impl Exclusions {
         Ok(inventory)
     }
 
-    pub fn strays(&self) -> Vec<&str> {
+    pub fn unmatched(&self) -> Vec<&str> {
         let is_unmatched =
             |entry: &&str| self.address(entry).is_none_or(|address| !self.seen.contains(&address));
         self.entries.iter().map(String::as_str).filter(is_unmatched).collect()

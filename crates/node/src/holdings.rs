@@ -17,7 +17,7 @@ pub fn add_holdings(store: &Store, mut node: NodeSnapshot) -> Result<NodeSnapsho
                 Ok(record) => record,
                 Err(cause) => {
                     node.holdings.withheld.push(DeviceLocation::whole(&gpu.uuid));
-                    node.holdings.unreadable.push(format!("{} is not offered: {cause}", gpu_name(gpu)));
+                    node.holdings.unreadable.push(format!("{} is not published: {cause}", gpu_name(gpu)));
                     continue;
                 }
             };

@@ -90,7 +90,7 @@ impl Scanner {
 
     /// The exclusions that match no GPU that this node is known to have.
     pub fn unmatched_exclusions(&self) -> Vec<&str> {
-        self.exclusions.strays()
+        self.exclusions.unmatched()
     }
 
     /// Scans the node, and creates the library volume, hook and device nodes that containers need. This can take a
@@ -109,7 +109,7 @@ impl Scanner {
         files: &mut Stamp,
         warnings: &mut Vec<String>,
     ) -> Result<NodeSnapshot, Unavailable> {
-        let (seen_at, kernel) = (Instant::now(), self.host.kernel());
+        let (scanned_at, kernel) = (Instant::now(), self.host.kernel());
         let driver_load = kernel.driver_load();
         let mut found = self.host.search().find();
         if let Err(not_found) = &mut found {
@@ -149,7 +149,7 @@ impl Scanner {
         }
         let host_files = self.host_files(files);
         let node = NodeSnapshot {
-            seen_at,
+            scanned_at,
             driver_load,
             unresponsive: Vec::new(),
             boot_id: kernel.boot_id().unwrap_or_default(),

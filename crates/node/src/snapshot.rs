@@ -30,7 +30,7 @@ pub struct HostFile {
 #[derive(Debug)]
 pub struct NodeSnapshot {
     /// When the scan began.
-    pub seen_at: Instant,
+    pub scanned_at: Instant,
     pub boot_id: String,
     pub driver_load: String,
     pub inventory: Inventory,

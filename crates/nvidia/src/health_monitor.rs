@@ -92,7 +92,7 @@ impl HealthMonitor {
         gpus: &[Gpu],
     ) -> (Vec<HealthEvent>, Result<Self, NvmlError>) {
         let next = match Self::start_with(nvml, library, gpus.into(), Access::ReplacingMonitor, None) {
-            Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {
+            Err(NvmlError::Preempted | NvmlError::Busy(_)) => {
                 self.restart_without_switching_gpus(nvml, library, gpus.into())
             }
             other => other,
@@ -142,14 +142,14 @@ impl HealthMonitor {
             let (released, mut gpus): (Vec<_>, Vec<_>) =
                 all.iter().cloned().partition(|gpu| self.is_switching(gpu));
             let addresses: Option<_> = gpus.iter().map(|gpu| gpu.pci_address).collect();
-            let narrowed = nvml.only_for(addresses.ok_or(NvmlError::MadeWay)?);
+            let narrowed = nvml.only_for(addresses.ok_or(NvmlError::Preempted)?);
             (0..).zip(&mut gpus).for_each(|(index, gpu)| gpu.index = index);
             match Self::start_with(&narrowed, library, gpus, Access::ReplacingMonitor, Some(ROUND_LIMIT)) {
-                Err(NvmlError::MadeWay | NvmlError::Busy(_)) => {}
+                Err(NvmlError::Preempted | NvmlError::Busy(_)) => {}
                 next => return next.map(|next| Self { released, ..next }),
             }
         }
-        Err(NvmlError::MadeWay)
+        Err(NvmlError::Preempted)
     }
 
     fn is_switching(&self, gpu: &Gpu) -> bool {
@@ -166,11 +166,11 @@ impl HealthMonitor {
     /// The next events. Returns within a few seconds. After an error, start a new monitor.
     pub fn events(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {
         if self.has_ended {
-            return Err(NvmlError::MadeWay);
+            return Err(NvmlError::Preempted);
         }
         let has_finished_switch = self.released.iter().any(|gpu| !self.is_switching(gpu));
-        match if has_finished_switch { Err(NvmlError::MadeWay) } else { self.round() } {
-            Err(NvmlError::MadeWay) => {
+        match if has_finished_switch { Err(NvmlError::Preempted) } else { self.round() } {
+            Err(NvmlError::Preempted) => {
                 let next = self.restart_without_switching_gpus(
                     &self.nvml,
                     &self.library,

@@ -58,7 +58,7 @@ impl Inventory {
         loop {
             let mut inventory = Self { bus: kernel.pci_bus().gpus(), ..Self::default() };
             match inventory.add_from_nvml(nvml, library, kernel, attempts.next().unwrap_or(Access::Reading)) {
-                Err(NvmlError::MadeWay) => continue,
+                Err(NvmlError::Preempted) => continue,
                 outcome => outcome?,
             }
             inventory.report_unlisted(excluded);
@@ -93,7 +93,7 @@ impl Inventory {
         // NVLink comes last, because a GPU that hangs on these queries gets no further ones.
         self.problems.extend(nvlink::assign_groups(&mut session, &mut self.gpus));
         self.gpus.sort_by_key(|gpu| gpu.minor);
-        if session.was_preempted() { Err(NvmlError::MadeWay) } else { Ok(()) }
+        if session.was_preempted() { Err(NvmlError::Preempted) } else { Ok(()) }
     }
 
     /// Reports the GPUs on the bus that NVML should count but does not. The counts decide, because a GPU

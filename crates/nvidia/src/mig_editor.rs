@@ -34,7 +34,7 @@ pub struct Effort {
     pub timeout: Duration,
     /// Whether to try again with every other worker on the node stopped, including the health monitor, if the
     /// GPU is still in use. NVIDIA does not promise that a client of other GPUs never blocks the change.
-    pub may_stop_the_watch: bool,
+    pub may_stop_health_monitor: bool,
 }
 
 /// Changes one GPU's MIG state, and locks the GPU against other editors. After an error, the next call starts
@@ -75,7 +75,7 @@ impl<'a> MigEditor<'a> {
         if outcome == ModeChange::InUse && self.nvml.wait_for_killed_workers() {
             outcome = self.switch(Access::SwitchingMode(self.gpu, effort.timeout), enabled)?;
         }
-        if outcome == ModeChange::InUse && effort.may_stop_the_watch {
+        if outcome == ModeChange::InUse && effort.may_stop_health_monitor {
             outcome = self.switch(Access::SwitchingModeAlone(self.gpu, effort.timeout), enabled)?;
         }
         let refusal = "nvmlDeviceSetMigMode: the GPU is in use by another client. \

@@ -263,7 +263,7 @@ fn a_change_to_one_gpu_opens_no_other() {
     host.inventory(&host.nvml);
     std::fs::remove_dir_all(host.node.root().join(OPENED)).unwrap();
     MigEditor::new(&host.nvml, &host.library(), &host.uuids[1])
-        .set_mode(true, nvidia::Effort { timeout: LIMIT, may_stop_the_watch: false })
+        .set_mode(true, nvidia::Effort { timeout: LIMIT, may_stop_health_monitor: false })
         .unwrap();
     host.settings(1).set_compute_mode(ComputeMode::Prohibited).unwrap();
     assert_eq!(
@@ -289,7 +289,7 @@ fn an_xid_during_another_gpus_mig_mode_change_is_not_lost() {
         HealthMonitor::start(&host.nvml, &host.library(), &host.inventory(&host.nvml).gpus).unwrap();
     monitor.events().unwrap();
     let (library, effort) =
-        (host.library(), nvidia::Effort { timeout: 10 * LIMIT, may_stop_the_watch: false });
+        (host.library(), nvidia::Effort { timeout: 10 * LIMIT, may_stop_health_monitor: false });
     let mut editor = MigEditor::new(&host.nvml, &library, &host.uuids[0]);
     editor.read().unwrap();
     // The replacement monitor hangs at its start, after the first monitor has been preempted.

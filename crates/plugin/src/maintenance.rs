@@ -37,7 +37,7 @@ pub async fn run(
             let (shared, proc) = (context.clone(), host_proc.clone());
             let holders = tokio::task::spawn_blocking(move || holders(&shared, &proc)).await?;
             let none = holders.is_empty().then(|| "nothing holds the driver any more".into());
-            for holder in unreported.new_among(holders.into_iter().chain(none).collect()) {
+            for holder in unreported.new_messages(holders.into_iter().chain(none).collect()) {
                 context.events.note("DriverHolder", holder);
             }
         }

@@ -43,7 +43,7 @@ pub async fn remove_device_plugin_resources(context: &Context) -> Result<Infalli
                     &format!("removed the device plugin's {list} from the Node's status"),
                 ),
                 Err(cause) => reported
-                    .new_among(vec![format!(
+                    .new_messages(vec![format!(
                         "cannot remove the device plugin's {list} from the Node's status: {cause}"
                     )])
                     .for_each(|failure| events.warn("MigrationStep", failure)),
@@ -78,7 +78,7 @@ async fn delete_in(context: &Context, client: &Client, namespace: &str) {
                 let failure =
                     format!("cannot delete the Go driver's MPS Deployments in {namespace}: {cause}");
                 reported
-                    .new_among(vec![failure])
+                    .new_messages(vec![failure])
                     .for_each(|failure| context.events.warn("MigrationStep", failure));
                 sleep(6 * RETRY).await;
             }

@@ -53,7 +53,7 @@ impl MpsPod<'_> {
             let failure =
                 checked.as_ref().err().map(|cause| format!("cannot keep the MPS pod up to date: {cause}"));
             reported
-                .new_among(failure.into_iter().collect())
+                .new_messages(failure.into_iter().collect())
                 .for_each(|failure| self.context.events.warn("MpsPodOutdated", failure));
             let (due, is_waiting) = (
                 Instant::now() + pauses.next().unwrap_or(LONGEST_PAUSE),

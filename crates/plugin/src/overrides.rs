@@ -7,6 +7,7 @@ use model::overrides::NodeOverrides;
 use process::supervisor;
 use store::Store;
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 
 const FIRST_READ_LIMIT: Duration = Duration::from_secs(3);
 
@@ -27,8 +28,13 @@ pub fn follow(mut own_node: OwnNode, store: Store) -> watch::Receiver<Option<Nod
                 .borrow_and_update()
                 .as_ref()
                 .map_or_else(|| saved.clone(), NodeOverrides::of);
-            if now != saved && store.overrides.write(&now).is_ok() {
-                saved = now.clone();
+            if now != saved {
+                let (file, copy) = (store.overrides.clone(), now.clone());
+                saved = spawn_blocking(move || file.write(&copy).map(|()| copy))
+                    .await
+                    .ok()
+                    .and_then(Result::ok)
+                    .unwrap_or(saved);
             }
             latest.send_if_modified(|known| known.replace(now) != *known);
             if own_node.metadata.changed().await.is_err() {

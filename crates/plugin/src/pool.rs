@@ -73,10 +73,10 @@ impl PoolBuilder<'_> {
             let gpus = state.ready().into_iter().flat_map(|node| &node.inventory.gpus);
             let contested = gpus.filter_map(|gpu| {
                 let conflict = polled.device_plugins.conflict(gpu)?;
-                Some(format!("{} is not offered: {conflict}. Take the device plugin off this node, label the node {DEVICE_PLUGIN}=false, and let its pods end", gpu_name(gpu)))
+                Some(format!("{} is not published: {conflict}. Take the device plugin off this node, label the node {DEVICE_PLUGIN}=false, and let its pods end", gpu_name(gpu)))
             });
             conflicts
-                .new_among(contested.collect())
+                .new_messages(contested.collect())
                 .for_each(|message| context.events.warn("DevicePluginRunning", message));
             drop(state);
 
@@ -159,7 +159,7 @@ impl PoolBuilder<'_> {
             None if self.settings.policy.on_demand && layout.verdict(gpu) == Verdict::Undeclared => {
                 (gpu, Use::OnDemand)
             }
-            None => (gpu, Use::AsItIs),
+            None => (gpu, Use::CurrentLayout),
         };
         let taints = |location: &DeviceLocation| faults.taints(self.settings.store.driver, location);
         let mut pool = devices::pool(node.catalogue(), &Vec::from_iter(gpus.into_iter().map(usage)), taints);

@@ -53,7 +53,7 @@ pub async fn wait_for_a_driver(
              host's {} (Helm value nvidiaDriverRoot). Correct the values, or set kubeletPlugin.forceRollout. {cause}",
             settings.host.host_driver_root.display()
         );
-        reported.new_among(vec![message]).for_each(|message| events.warn("RolloutHalted", message));
+        reported.new_messages(vec![message]).for_each(|message| events.warn("RolloutHalted", message));
         tokio::time::sleep(RETRY).await;
     }
     Ok(scanner)

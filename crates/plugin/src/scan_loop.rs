@@ -164,8 +164,8 @@ impl ScanLoop {
         let mut events = Vec::new();
         match state {
             // Most nodes of a cluster have no GPU, so only log this if the node never had one.
-            Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is offered: {reason}")),
-            Err(reason) => events.push(format!("no GPU is offered: {reason}")),
+            Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is published: {reason}")),
+            Err(reason) => events.push(format!("no GPU is published: {reason}")),
             Ok(NodeSnapshot { inventory, holdings, unregistered, .. }) => {
                 reported.had_gpus = true;
                 // A partition that is destroyed during a scan causes a false warning about its files. So report a
@@ -181,10 +181,10 @@ impl ScanLoop {
                 let unschedulable = inventory.gpus.iter().filter_map(|gpu| {
                     Some(format!("{} is unschedulable: {}", gpu_name(gpu), unregistered.get(&gpu.uuid)?))
                 });
-                let unreported = reported.unregistered.new_among(unschedulable.collect());
+                let unreported = reported.unregistered.new_messages(unschedulable.collect());
                 unreported.for_each(|event| self.context.events.warn("FabricNotReady", event));
                 let renamed =
-                    |gpu| format!("{gpu} is not offered while a claim holds it under its earlier name");
+                    |gpu| format!("{gpu} is not published while a claim holds it under its earlier name");
                 warnings.extend(holdings.renamed.iter().map(renamed));
                 events.extend(self.scanner.unmatched_exclusions().iter().map(|entry| {
                     format!(
@@ -194,8 +194,11 @@ impl ScanLoop {
                 }));
             }
         }
-        reported.warnings.new_among(warnings).for_each(|warning| tracing::warn!("{warning}"));
-        reported.events.new_among(events).for_each(|event| self.context.events.warn("GpuNotOffered", event));
+        reported.warnings.new_messages(warnings).for_each(|warning| tracing::warn!("{warning}"));
+        reported
+            .events
+            .new_messages(events)
+            .for_each(|event| self.context.events.warn("GpuNotOffered", event));
     }
 }
 

@@ -96,7 +96,7 @@ impl SpecKeeper {
         failures.extend(self.restore_claims(state).into_iter().map(Fatal::from));
         let is_idle = is_undisturbed && failures.is_empty() && self.due.is_empty() && !has_old_volumes;
         let failures = failures.iter().map(ToString::to_string).collect();
-        self.reported.new_among(failures).for_each(|failure| tracing::warn!("{failure}"));
+        self.reported.new_messages(failures).for_each(|failure| tracing::warn!("{failure}"));
         is_idle
     }
 

@@ -12,6 +12,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::context::Context;
+use crate::effects::EFFECTS;
 use crate::error::{Error, Unusable};
 
 /// How long to wait for the first health check. The health monitor first wakes the GPUs, which takes up to 3 s each.
@@ -44,7 +45,7 @@ pub fn check_device(
 pub async fn check_devices(
     context: &Arc<Context>,
     record: &Record,
-    node: &NodeSnapshot,
+    node: &Arc<NodeSnapshot>,
 ) -> Result<(), Error> {
     let mut checked = context.checked.clone();
     for device in record.owned().filter(|device| node.inventory.gpu(&device.uuid).is_some()) {
@@ -56,11 +57,14 @@ pub async fn check_devices(
             );
         }
     }
-    let searcher = context.clone();
-    let device_plugins =
-        spawn_blocking(move || searcher.find_device_plugins()).await.map_err(|_| Error::Bug)?;
-    Ok(record
-        .devices
-        .iter()
-        .try_for_each(|device| check_device(context, device, &device_plugins, Some(node)))?)
+    let (context, record, node) = (context.clone(), record.clone(), node.clone());
+    let check = move || {
+        let device_plugins = context.find_device_plugins();
+        record
+            .devices
+            .iter()
+            .try_for_each(|device| check_device(&context, device, &device_plugins, Some(&node)))?;
+        EFFECTS.iter().try_for_each(|effect| effect.check(&context, &record, &node))
+    };
+    spawn_blocking(check).await.map_err(|_| Error::Bug)?
 }

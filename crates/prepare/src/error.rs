@@ -27,7 +27,7 @@ pub enum Error {
     #[error("{0}")]
     CdiIsOff(String),
     #[error("the claim was unprepared meanwhile")]
-    Ended,
+    Unprepared,
     #[error("its containers are still running")]
     StillRunning,
     #[error("what the claim had before is not yet released: {0}")]

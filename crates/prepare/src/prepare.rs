@@ -55,7 +55,7 @@ impl Preparer {
         tokio::select! {
             biased;
             outcome = self.retry_until(claim, &lock, deadline) => outcome,
-            () = self.unprepared(&claim.uid) => Err(Error::Ended),
+            () = self.unprepared(&claim.uid) => Err(Error::Unprepared),
         }
     }
 

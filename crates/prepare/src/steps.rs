@@ -28,7 +28,7 @@ pub fn prepare(context: &Context, record: &mut Record, node: &Arc<NodeSnapshot>)
     context.base.sync_for(record, node)?;
     // An unprepare may have timed out during the steps above, and left a pending release.
     if context.store.pending_releases.contains(&record.uid) {
-        return Err(Error::Ended);
+        return Err(Error::Unprepared);
     }
     claim_spec::write(context, record, Some(node))
 }
@@ -59,7 +59,9 @@ pub fn release(
     claim_spec::remove(context, uid)?;
     if let Some((record, node)) = record.as_mut().zip(node) {
         let _gpus = store.claims.lock_gpus(record)?;
-        EFFECTS.iter().rev().map(|effect| effect.undo(context, record, node)).fold(Ok(()), Result::and)?;
+        let undone = Vec::from_iter(EFFECTS.iter().rev().map(|effect| effect.undo(context, record, node)));
+        // The first effect's error is reported, because a busy partition must make the release pending.
+        undone.into_iter().rev().collect::<Result<(), _>>()?;
     }
     store.claims.release(uid, record.as_ref())?;
     if store.pending_releases.remove(uid)? || record.is_some_and(|record| record.is_adopted()) {

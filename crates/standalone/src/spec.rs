@@ -39,7 +39,7 @@ fn destination(path: &Path) -> Result<(SpecDir, &str), String> {
 fn spec(node: &NodeSnapshot) -> Result<Spec, &'static str> {
     let (mut devices, mut all) = (Vec::new(), ContainerEdits::default());
     for gpu in &node.inventory.gpus {
-        for (position, device) in node.catalogue().allocatable(gpu, Use::AsItIs).iter().enumerate() {
+        for (position, device) in node.catalogue().allocatable(gpu, Use::CurrentLayout).iter().enumerate() {
             let edits = edits::device(node, device)?;
             let new_nodes: Vec<_> =
                 edits.device_nodes.iter().filter(|new| !all.device_nodes.contains(new)).cloned().collect();

@@ -1,7 +1,7 @@
 //! The format of stored JSON objects: a checksum, a version, the content, and any fields that a later release added.
 //!
-//! The checksum is the first field and covers the bytes after it, so it also catches damage that still parses. Release
-//! 0.1.0 wrote the checksum and version only in claim records, so a file without them counts as version 1.
+//! The checksum is the first field and covers the bytes after it, so it also catches damage that still parses. The
+//! first release wrote the checksum and version only in claim records, so a file without them counts as version 1.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -145,7 +145,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let file = StoredFile::<Faults>::new(directory.path().join("faults.json"), false);
         assert_eq!(file.read().unwrap(), None);
-        let fault = json!({"gpu": "GPU-1", "name": "gpu-0", "since": "2026-01-01T00:00:00Z", "cause": {"melted": {"at": 9}}});
+        let fault = json!({"gpu": "GPU-1", "name": "gpu-0", "since": "2026-01-01T00:00:00Z", "cause": {"melted": {"at": 9}}, "heat": 1});
         std::fs::write(file.path(), json!({"faults": [fault], "later": [1]}).to_string()).unwrap();
         let faults = file.read().unwrap().unwrap();
         assert!(matches!(faults.iter().next().unwrap().cause, Cause::Unknown(_)));
@@ -157,9 +157,11 @@ mod tests {
             [&stored["faults"][0], &stored["later"], &stored["version"]],
             [&fault, &json!([1]), &json!(1)]
         );
-        for (text, cause) in
-            [(text.replace("GPU-1", "GPU-2"), "checksum"), (r#"{"version": 2}"#.into(), "format 2")]
-        {
+        for (text, cause) in [
+            (text.replace("GPU-1", "GPU-2"), "checksum"),
+            (r#"{"version": 2}"#.into(), "format 2"),
+            (json!({"faults": [fault]}).to_string().replace("melted", "xid"), "damaged"),
+        ] {
             std::fs::write(file.path(), text).unwrap();
             assert!(file.read().unwrap_err().to_string().contains(cause));
         }

@@ -38,7 +38,7 @@ impl Takeover {
 
     /// Forgets a takeover that was made from a different checkpoint. If the checksum differs, the Go driver has run
     /// again, and another takeover is due.
-    pub fn forget_unless_of(&self, checksum: &str) -> Result<(), Error> {
+    pub fn reset_if_checkpoint_changed(&self, checksum: &str) -> Result<(), Error> {
         let is_other = self.read().is_some_and(|adopted| adopted.checksum != checksum);
         if is_other { remove(&self.path()) } else { Ok(()) }
     }

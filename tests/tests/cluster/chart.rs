@@ -204,8 +204,9 @@ fn shares_need_their_feature_gate_at_the_install() {
         assert_has(cluster.run(&format!("! {install} 2>&1")), refusal);
         cluster.uninstall();
         cluster.run(&format!("{install} --no-hooks"));
-        cluster
-            .wait_for("kubectl describe node node-1", |node| node.contains("no device is offered in shares"));
+        cluster.wait_for("kubectl describe node node-1", |node| {
+            node.contains("no device is published as shares")
+        });
         cluster.devices(8);
     }
     cluster.uninstall();

@@ -84,7 +84,7 @@ fn a_device_plugin_counts_while_it_lives_and_its_pod_while_that_runs() {
     let plugin = DevicePlugin::start(&cluster, &[&format!("{uuid}::0"), &format!("{uuid}::1")]);
     assert_eq!(failures(&cluster), "device-plugin: gpu-2: the device plugin at nvidia-gpu.sock hands it out");
     assert!(cluster.devices(7).iter().all(|device| device["name"] != "gpu-2"));
-    cluster.wait_for("kubectl describe node node-1", |node| node.contains("gpu-2 is not offered"));
+    cluster.wait_for("kubectl describe node node-1", |node| node.contains("gpu-2 is not published"));
 
     // The scheduler would wait for the kubelet's next report of its resources.
     let container = json!({"name": "main", "image": "debian:stable-slim", "resources": {"limits": {"nvidia.com/gpu": 1}}});

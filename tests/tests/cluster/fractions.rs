@@ -129,7 +129,7 @@ fn on_demand_partitions_never_overlap_and_one_runs_mps() {
     let is_shared = cluster.published().iter().any(|device| device["allowMultipleAllocations"] == true);
     assert_eq!(is_shared, cluster.version() >= (36, 2));
     if !is_shared {
-        cluster.wait_for_log("partitionable devices are not offered in shares");
+        cluster.wait_for_log("partitionable devices are not published as shares");
     }
 
     cluster.delete_workloads();

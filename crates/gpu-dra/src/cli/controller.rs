@@ -14,7 +14,7 @@ pub struct ControllerOptions {
     /// A kubeconfig file [default: $KUBECONFIG, else the pod's service account]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// Take turns with other replicas, through a Lease
+    /// Elect one leader among the replicas, through a Lease
     #[arg(long, env = "LEADER_ELECTION_ENABLED", action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     #[arg(default_value_t = false, default_missing_value = "true")]
     leader_election_enabled: bool,

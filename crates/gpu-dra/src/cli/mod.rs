@@ -81,7 +81,7 @@ impl Command {
 
     pub fn run(self) -> Result<(), Fatal> {
         match self {
-            Self::Plugin(flags) => ::plugin::run(&flags.into_settings()?),
+            Self::Plugin(flags) => flags.run(),
             Self::Controller(flags) => flags.run(),
             Self::Mps(flags) => flags.run(),
             Self::Devices(flags) => flags.run(),
@@ -91,7 +91,7 @@ impl Command {
             Self::Completions(flags) => completions::run(&flags, &Self::command()),
             Self::Volume(command) => command.run(),
             Self::Cdi(command) => command.run(),
-            Self::CleanNode(flags) => ::plugin::clean_node(&flags.into_settings()?),
+            Self::CleanNode(flags) => flags.clean_node(),
             Self::HelmHook(hook) => hook.run(),
             Self::NvmlWorker => Ok(nvidia::serve_worker()?),
             Self::InRoot { root, command } => Err(::node::exec_in_root(&root, &command).into()),

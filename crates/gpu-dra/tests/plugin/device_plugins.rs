@@ -33,7 +33,7 @@ fn one_that_restarts_keeps_its_gpus_also_through_a_reboot_until_its_pod_and_its_
     let (plugin, kubelet) = host.start(&flags);
     host.wait_for_devices(&["gpu-1"]);
     drop(other_plugin);
-    host.wait_for_event("gpu-0 is not offered: a device plugin had it, and may only be restarting");
+    host.wait_for_event("gpu-0 is not published: a device plugin had it, and may only be restarting");
     let claim = host.claim("a", &["gpu-0"]);
     assert_has(kubelet.prepare(&claim).unwrap_err(), "gpu-0 can't be used now: a device plugin had it");
 
@@ -81,7 +81,7 @@ fn a_resource_whose_socket_is_away_keeps_its_gpus_beside_one_that_is_live() {
     };
     register(json!({"nvidia.com/gpu": [host.uuid(0)], "nvidia.com/gpu.shared": [host.uuid(1)]}));
     let _running = host.start(&["--device-plugin-grace-time=1"]);
-    host.wait_for_event("gpu-1 is not offered: a device plugin had it");
+    host.wait_for_event("gpu-1 is not published: a device plugin had it");
     host.wait_for_devices(&["gpu-2"]);
     register(json!({"nvidia.com/gpu": [host.uuid(0)]}));
     host.wait_for_devices(&["gpu-1", "gpu-2"]);
@@ -102,7 +102,7 @@ fn one_that_was_seen_is_not_gone_while_the_kubelets_files_cannot_be_read() {
         write(host.path(file), "damaged");
         bar_device_plugin(&host);
         drop(other_plugin);
-        host.wait_for_event(&format!("gpu-0 is not offered: a device plugin may have it, since {cause}"));
+        host.wait_for_event(&format!("gpu-0 is not published: a device plugin may have it, since {cause}"));
     }
 }
 
@@ -112,7 +112,7 @@ fn a_directory_that_cannot_be_listed_may_have_one() {
     let directory = host.path("host/var/lib/kubelet/device-plugins");
     write(&directory, "no directory");
     let (_plugin, kubelet) = host.start(&[]);
-    host.wait_for_event("gpu-0 is not offered: a device plugin may have it");
+    host.wait_for_event("gpu-0 is not published: a device plugin may have it");
     host.wait_for_devices(&[]);
     assert_has(kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap_err(), "can't be listed");
     std::fs::remove_file(directory).unwrap();
@@ -128,10 +128,10 @@ fn its_gpus_are_withheld_until_it_and_its_pods_are_gone() {
     let pod = host.start_process();
     let other_plugin = device_plugin(&host, &pod.uid);
     host.wait_for_devices(&["gpu-1"]);
-    host.wait_for_event("gpu-0 is not offered: the device plugin at nvidia-gpu.sock hands it out");
+    host.wait_for_event("gpu-0 is not published: the device plugin at nvidia-gpu.sock hands it out");
     drop(other_plugin);
     bar_device_plugin(&host);
-    host.wait_for_event(&format!("gpu-0 is not offered: the pod with UID {}", pod.uid));
+    host.wait_for_event(&format!("gpu-0 is not published: the pod with UID {}", pod.uid));
     host.wait_for_devices(&["gpu-1"]);
     drop(pod);
     host.wait_for_devices(&all);

@@ -74,7 +74,7 @@ pub fn device_nodes(
         Ok(nodes) => nodes,
         Err(_) if kernel.module_version().is_none() => return vec![unchecked("no kernel module is loaded")],
         Err(Unavailable::NoUvm(_)) if will_be_loaded || local.overrides.maintenance.is_some() => {
-            return vec![note("nvidia-uvm is not loaded; the plugin loads it before it offers GPUs")];
+            return vec![note("nvidia-uvm is not loaded; the plugin loads it before it publishes GPUs")];
         }
         Err(Unavailable::NoUvm(_)) => {
             let fix = "run `modprobe nvidia-uvm` on the host, now and at each boot";

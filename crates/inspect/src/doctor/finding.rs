@@ -53,7 +53,7 @@ pub fn not_installed() -> Vec<Finding> {
 
 /// The fix for a problem with a file that the plugin rewrites when it starts.
 pub const RESTART: &str =
-    "delete the plugin's pod on this node; if its successor does not mend this, its log says why";
+    "delete the plugin's pod on this node; if the new pod does not fix this, its log says why";
 
 #[derive(Serialize)]
 pub struct Report {

@@ -16,14 +16,16 @@ pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<
     let finding = match (gpus, &local.overrides.maintenance) {
         (Some(Ok(gpus)), _) => return answers(gpus, local),
         (None, Some(cause)) => {
-            unchecked(format!("the node is in maintenance by {cause}, so no GPU is opened or offered"))
+            unchecked(format!("the node is in maintenance by {cause}, so no GPU is opened or published"))
         }
         (None, None) => unchecked("there is no libnvidia-ml.so.1 to ask"),
         (Some(Err(error @ Unavailable::Nvml(_, NvmlError::Busy(_)))), _) => unchecked(error),
         (Some(Err(error @ Unavailable::Nvml(_, NvmlError::Hung(_) | NvmlError::Stuck))), _) => {
             failed(error, RESET)
         }
-        (Some(Err(error)), _) => failed(error, "mend the driver until `nvidia-smi` works on the host"),
+        (Some(Err(error)), _) => {
+            failed(error, "repair the NVIDIA driver until `nvidia-smi` works on the host")
+        }
     };
     vec![finding]
 }
@@ -58,7 +60,7 @@ fn answers(Gpus { inventory, unmatched_exclusions }: &Gpus, local: &Local<'_>) -
 
 pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str) -> Vec<Finding> {
     let remaps = inventory.iter().flat_map(|inventory| &inventory.gpus).filter_map(|gpu| match gpu.remap? {
-        Remap::Settled | Remap::Untold => None,
+        Remap::Clear | Remap::Unknown => None,
         Remap::Pending => {
             Some(note(format!("{} replaces a bad memory row at its next reset", gpu_name(gpu))))
         }
@@ -82,7 +84,7 @@ pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str)
     or_ok(recorded.into_iter().chain(remaps), "the plugin has recorded no fault")
 }
 
-fn recorded(Fault { location, name, since, cause }: &Fault, node_name: &str) -> Finding {
+fn recorded(Fault { location, name, since, cause, .. }: &Fault, node_name: &str) -> Finding {
     let part =
         location.placement.map(|at| format!("the partition at slice {} of ", at.start)).unwrap_or_default();
     let fix = match cause {

@@ -124,5 +124,5 @@ fn compare(a: &Value, b: &Value) -> Option<Ordering> {
 }
 
 pub fn unsupported(what: &str) -> String {
-    format!("{what} is beyond this command; see the pod's events")
+    format!("{what} cannot be evaluated by this command; see the pod's events")
 }

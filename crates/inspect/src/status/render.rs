@@ -7,7 +7,7 @@ use crate::text::{counted, table};
 
 const STATES: [State; 5] =
     [State::Free, State::PartlyHeld, State::Held, State::Unhealthy, State::Unavailable];
-const LEGEND: &str = "Slots: # held, . free, ! unhealthy, - not to be had; [ ] is one device.\n";
+const LEGEND: &str = "Slots: # held, . free, ! unhealthy, - unavailable; [ ] is one device.\n";
 /// A claim may have 256 pods, and one long cell widens every row.
 const MAX_PODS_SHOWN: usize = 3;
 
@@ -63,8 +63,8 @@ pub fn picture(slots: &[Slot]) -> String {
         State::Unavailable => '-',
     };
     let draw = |run: &[Slot]| {
-        let events: String = run.iter().map(symbol).collect();
-        if run[0].device.is_some() { format!("[{events}]") } else { events }
+        let symbols: String = run.iter().map(symbol).collect();
+        if run[0].device.is_some() { format!("[{symbols}]") } else { symbols }
     };
     slots.chunk_by(|a, b| a.device == b.device).map(draw).collect()
 }

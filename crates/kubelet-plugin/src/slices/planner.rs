@@ -132,7 +132,7 @@ impl PoolPlanner {
         let version = read_version(&self.client).await?;
         if self.version.replace(version) != Some(version) && shares::loses_shares(pool, version) {
             self.warn(
-                "partitionable devices are not offered in shares, so a request for part of one takes all of it: \
+                "partitionable devices are not published as shares, so a request for part of one takes all of it: \
                  before Kubernetes 1.36.2 the scheduler would give out overlapping ones"
             );
         }
@@ -189,7 +189,7 @@ impl PoolPlanner {
         let keeps_shares = !has_shares || stored.devices.iter().flatten().any(shares::is_shared);
         if std::mem::replace(&mut self.keeps_shares, keeps_shares) && !keeps_shares {
             self.warn(
-                "no device is offered in shares, so a request for part of one takes all of it: the API server \
+                "no device is published as shares, so a request for part of one takes all of it: the API server \
                  drops that field. Turn on the cluster's feature gate DRAConsumableCapacity",
             );
         }

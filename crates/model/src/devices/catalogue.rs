@@ -26,7 +26,7 @@ pub struct Holdings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
     /// The GPU is published whole, or as the partitions that it already has.
-    AsItIs,
+    CurrentLayout,
     /// The GPU is also published as every partition that could be created on it, if the card allows that.
     OnDemand,
     Withdrawn,
@@ -42,7 +42,7 @@ pub struct Catalogue<'a> {
 impl<'a> Catalogue<'a> {
     /// Every GPU's devices in its current layout, without on-demand partitions. These devices don't overlap.
     pub fn present(self) -> impl Iterator<Item = Allocatable<'a>> {
-        self.inventory.gpus.iter().flat_map(move |gpu| self.allocatable(gpu, Use::AsItIs))
+        self.inventory.gpus.iter().flat_map(move |gpu| self.allocatable(gpu, Use::CurrentLayout))
     }
 
     /// One GPU's devices, in the order in which the scheduler should allocate them.

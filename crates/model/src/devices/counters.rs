@@ -41,7 +41,7 @@ pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocat
     Partitionable {
         devices: allocatable.iter().map(consuming).collect(),
         without_counters: catalogue
-            .allocatable(gpu, Use::AsItIs)
+            .allocatable(gpu, Use::CurrentLayout)
             .iter()
             .map(|candidate| device(catalogue.inventory, candidate))
             .collect(),

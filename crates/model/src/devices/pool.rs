@@ -24,7 +24,7 @@ pub fn pool(
         locations.extend(
             allocatable
                 .iter()
-                .chain(&catalogue.allocatable(gpu, Use::AsItIs))
+                .chain(&catalogue.allocatable(gpu, Use::CurrentLayout))
                 .map(|candidate| (candidate.name(), candidate.location())),
         );
         if allocatable.iter().any(|candidate| matches!(candidate.kind, Kind::OnDemand(..))) {

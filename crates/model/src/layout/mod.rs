@@ -33,7 +33,7 @@ impl Layout {
     }
 
     /// The keys that match no GPU on the node. They may be typos.
-    pub fn strays<'a>(&'a self, gpus: &'a [Gpu]) -> impl Iterator<Item = &'a str> {
+    pub fn unmatched<'a>(&'a self, gpus: &'a [Gpu]) -> impl Iterator<Item = &'a str> {
         let is_unmatched = |key: &&str| {
             *key != "*" && gpus.iter().all(|gpu| gpu.uuid != *key && gpu.minor.to_string() != *key)
         };

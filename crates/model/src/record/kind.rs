@@ -16,6 +16,9 @@ pub enum DeviceKind {
 }
 
 impl DeviceKind {
+    /// Every value of [`Self::label`].
+    pub const LABELS: [&str; 3] = ["gpu", "mig", "channel"];
+
     /// The device type that decides which of a claim's configs apply.
     pub fn device_type(&self) -> api::DeviceType {
         match self {
@@ -27,10 +30,11 @@ impl DeviceKind {
 
     /// The value of the `device_type` label in metrics.
     pub fn label(&self) -> &'static str {
+        let [gpu, mig, channel] = Self::LABELS;
         match self {
-            Self::Gpu => "gpu",
-            Self::Mig(_) => "mig",
-            Self::ImexChannel(_) => "channel",
+            Self::Gpu => gpu,
+            Self::Mig(_) => mig,
+            Self::ImexChannel(_) => channel,
         }
     }
 

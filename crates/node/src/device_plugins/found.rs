@@ -30,7 +30,7 @@ pub struct DevicePlugins {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Conflict {
     #[error("the device plugin at {socket} hands it out")]
-    Offered { socket: String },
+    Advertised { socket: String },
     #[error("the pod with UID {pod} has it from a device plugin")]
     Held { pod: String },
     #[error("the device plugin's pod {pod} is on this node, and may hand it out at any moment")]
@@ -94,7 +94,7 @@ impl DevicePlugins {
         let user = |users: &BTreeMap<String, BTreeSet<DeviceId>>| {
             users.iter().find(|(_, ids)| has_it(ids)).map(|(name, _)| name.clone())
         };
-        let advertised = user(&self.advertised).map(|socket| Conflict::Offered { socket });
+        let advertised = user(&self.advertised).map(|socket| Conflict::Advertised { socket });
         let expected =
             self.expected.as_ref().filter(|(_, ids)| has_it(ids)).map(|(reason, _)| reason.clone());
         advertised.or_else(|| user(&self.held).map(|pod| Conflict::Held { pod })).or(expected)

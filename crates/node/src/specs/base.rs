@@ -66,7 +66,7 @@ impl BaseSpec {
     /// Like [`Self::sync`], but also checks that the file has a claim's devices. The claim was planned from `node`.
     /// Every writer keeps the devices once the record exists, but a later scan may have dropped one before that.
     pub fn sync_for(&self, record: &Record, node: &Arc<NodeSnapshot>) -> Result<(), Error> {
-        if self.update(node)? == node.seen_at {
+        if self.update(node)? == node.scanned_at {
             return Ok(());
         }
         let devices = self
@@ -87,10 +87,10 @@ impl BaseSpec {
         let _lock = self.store.locks.base_spec()?;
         let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
         let node = &match &*written {
-            Some((last, file)) if last.seen_at >= node.seen_at && file.is_current() => {
-                return Ok(last.seen_at);
+            Some((last, file)) if last.scanned_at >= node.scanned_at && file.is_current() => {
+                return Ok(last.scanned_at);
             }
-            Some((last, _)) if last.seen_at >= node.seen_at => last.clone(),
+            Some((last, _)) if last.scanned_at >= node.scanned_at => last.clone(),
             _ => node.clone(),
         };
 
@@ -111,7 +111,7 @@ impl BaseSpec {
             )?;
         }
         *written = Some((node.clone(), self.stamp()));
-        Ok(node.seen_at)
+        Ok(node.scanned_at)
     }
 
     /// Adds or removes the file's grant hooks, and changes nothing else.

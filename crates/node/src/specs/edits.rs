@@ -94,7 +94,10 @@ pub fn held(node: &NodeSnapshot, held: &HeldDevice) -> Option<ContainerEdits> {
         DeviceKind::Mig(_) if held.on_demand().is_some() => Some(parent(node, gpu)),
         DeviceKind::Mig(_) => device(
             node,
-            node.catalogue().allocatable(gpu, Use::AsItIs).iter().find(|allocatable| held.is(allocatable))?,
+            node.catalogue()
+                .allocatable(gpu, Use::CurrentLayout)
+                .iter()
+                .find(|allocatable| held.is(allocatable))?,
         )
         .ok(),
     }

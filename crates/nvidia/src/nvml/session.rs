@@ -218,7 +218,7 @@ impl Session {
                 Err(error) if is_timeout(&error) => break,
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                     self.was_preempted = true;
-                    return Err(NvmlError::MadeWay);
+                    return Err(NvmlError::Preempted);
                 }
                 Err(error) => return Err(worker_failed(error)),
             }

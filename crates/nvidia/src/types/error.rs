@@ -20,7 +20,7 @@ pub enum NvmlError {
     Busy(Duration),
     /// The worker was preempted, because its open handles would block a MIG mode change.
     #[error("the NVML worker was stopped for a MIG mode change")]
-    MadeWay,
+    Preempted,
     /// The worker crashed, or could not be started.
     #[error("the NVML worker failed: {0}")]
     Worker(String),

@@ -58,9 +58,9 @@ pub struct Gpu {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Remap {
     /// No bad row is in use, or the card does not remap rows.
-    Settled,
+    Clear,
     /// Unknown, because NVML does not report row remapping in MIG mode.
-    Untold,
+    Unknown,
     /// The GPU's next reset replaces a bad row.
     Pending,
     /// A bad row could not be replaced.

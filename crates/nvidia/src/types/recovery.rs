@@ -12,12 +12,12 @@ impl RecoveryAction {
     /// Nothing must be done.
     pub const NONE: Self = Self(0);
     /// The driver supports the field, but reading it failed.
-    pub const UNTOLD: Self = Self(u32::MAX);
+    pub const UNKNOWN: Self = Self(u32::MAX);
     const RECOVER_IMEX_DOMAIN: Self = Self(5);
 
     /// Whether the GPU is unfit for new work until the action is taken.
     pub fn is_a_fault(self) -> bool {
-        ![Self::NONE, Self::UNTOLD, Self::RECOVER_IMEX_DOMAIN].contains(&self)
+        ![Self::NONE, Self::UNKNOWN, Self::RECOVER_IMEX_DOMAIN].contains(&self)
     }
 }
 

@@ -91,7 +91,7 @@ impl Keeper {
         let failures =
             failures.iter().map(|cause| format!("enforcement is not up to date: {cause}")).collect();
         let events = &self.context.events;
-        self.failures.new_among(failures).for_each(|failure| events.warn("EnforcementFailing", failure));
+        self.failures.new_messages(failures).for_each(|failure| events.warn("EnforcementFailing", failure));
         Ok(pause)
     }
 

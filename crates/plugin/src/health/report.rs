@@ -69,7 +69,8 @@ fn devices(state: &NodeState, faults: &Faults, store: &Store, on_demand: bool) -
     let mut locations = BTreeMap::new();
     if let Some(node) = state.ready() {
         // An on-demand partition can still exist after its feature gate is turned off.
-        let usage = if on_demand || !node.holdings.made.is_empty() { Use::OnDemand } else { Use::AsItIs };
+        let usage =
+            if on_demand || !node.holdings.made.is_empty() { Use::OnDemand } else { Use::CurrentLayout };
         for gpu in &node.inventory.gpus {
             locations.extend(
                 node.catalogue()

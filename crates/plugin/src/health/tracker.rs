@@ -119,7 +119,7 @@ impl FaultTracker {
         self.handle_recovery_actions(round, &answers);
         if let Some(latest) = round.latest {
             self.handle_scan(latest, round);
-            self.lift(latest, &answers, &round.overrides);
+            self.clear(latest, &answers, &round.overrides);
         }
         if is_owner() {
             self.fault_list.store(&self.faults);
@@ -196,7 +196,7 @@ impl FaultTracker {
         let repairs = overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
         let is_unrepaired = repairs.iter().all(|entry| xid.earlier_repairs.contains(entry));
         let action =
-            answers.get(&gpu.uuid).copied().flatten().filter(|action| *action != RecoveryAction::UNTOLD);
+            answers.get(&gpu.uuid).copied().flatten().filter(|action| *action != RecoveryAction::UNKNOWN);
         // A pending row remap shows that the GPU has not been reset, since a reset completes the remap.
         let is_unreset =
             gpu.remap == Some(Remap::Pending) || action.map_or(is_unrepaired, RecoveryAction::is_a_fault);
@@ -285,7 +285,7 @@ impl FaultTracker {
     fn raise_xid(&mut self, gpu: &Gpu, placement: Option<Placement>, code: u64, round: &Round<'_>) {
         if placement.is_none() && code != RECOVERY_ACTION_CHANGED {
             // A probe may see the recovery action before the XID that explains it. Replace that fault with this one.
-            self.faults.lift(|fault| {
+            self.faults.clear(|fault| {
                 fault.location.gpu == gpu.uuid && fault.cause.xid() == Some(RECOVERY_ACTION_CHANGED)
             });
         }
@@ -304,6 +304,7 @@ impl FaultTracker {
             name: gpu_name(gpu),
             since,
             cause,
+            unknown: Default::default(),
         };
         if self.faults.raise(fault.clone()) {
             self.raised_at.insert(gpu.uuid.clone(), Instant::now());
@@ -311,7 +312,7 @@ impl FaultTracker {
         }
     }
 
-    fn lift(&mut self, node: &NodeSnapshot, answers: &Answers, overrides: &NodeOverrides) {
+    fn clear(&mut self, node: &NodeSnapshot, answers: &Answers, overrides: &NodeOverrides) {
         let mut obstacles = Vec::new();
         let is_over = |fault: &mut Fault| {
             let Some(gpu) = node.inventory.gpu(&fault.location.gpu) else { return false };
@@ -332,20 +333,20 @@ impl FaultTracker {
                     return false;
                 }
             }
-            let is_scan_older = self.raised_at.get(&gpu.uuid).is_some_and(|at| node.seen_at <= *at);
+            let is_scan_older = self.raised_at.get(&gpu.uuid).is_some_and(|at| node.scanned_at <= *at);
             let Some(action) = answers.get(&gpu.uuid).filter(|_| !is_scan_older) else { return false };
             let may_be_needed =
-                |action: &RecoveryAction| action.is_a_fault() || *action == RecoveryAction::UNTOLD;
+                |action: &RecoveryAction| action.is_a_fault() || *action == RecoveryAction::UNKNOWN;
             let action = action.filter(|action| self.follows_recovery_action && may_be_needed(action));
             let obstacle = match (action, gpu.remap) {
                 // The fault's own Event has already named the recovery action.
                 (Some(_), _) if xid.is_some() && !is_listed => return false,
                 (Some(action), _) => action.to_string(),
                 _ if xid.is_some_and(|code| !is_listed && !comes_from_action(code)) => return true,
-                (_, Some(Remap::Untold)) if xid == Some(REMAP_FAILED) => {
+                (_, Some(Remap::Unknown)) if xid == Some(REMAP_FAILED) => {
                     "its row remaps can't be checked while it has partitions; remove them".into()
                 }
-                (_, Some(Remap::Settled | Remap::Untold)) => return true,
+                (_, Some(Remap::Clear | Remap::Unknown)) => return true,
                 (_, Some(Remap::Pending)) => "a row remap is pending; reset the GPU, or reboot".into(),
                 (_, Some(Remap::Failed)) => "a row remap has failed; replace the GPU".into(),
                 (_, None) => "it does not tell the state of its row remaps".into(),
@@ -353,7 +354,7 @@ impl FaultTracker {
             obstacles.push(format!("{name} answers, but stays unschedulable: {obstacle}"));
             false
         };
-        for Fault { name, cause, .. } in self.faults.lift(is_over) {
+        for Fault { name, cause, .. } in self.faults.clear(is_over) {
             self.events.note("GpuRecovered", &format!("{name} has recovered from this: {cause}"));
         }
         obstacles.into_iter().for_each(|obstacle| self.warn_rarely("GpuUnhealthy", obstacle));
@@ -361,7 +362,7 @@ impl FaultTracker {
 
     fn describe(
         &self,
-        Fault { location, name, since, cause }: &Fault,
+        Fault { location, name, since, cause, .. }: &Fault,
         action: Option<RecoveryAction>,
     ) -> String {
         let part = location

@@ -143,7 +143,7 @@ impl Run {
         };
         let events = match monitor {
             Ok(monitor) => return Some(monitor),
-            Err(NvmlError::MadeWay | NvmlError::Busy(_)) => return None,
+            Err(NvmlError::Preempted | NvmlError::Busy(_)) => return None,
             // Failing to start a worker process or to take its lock says nothing about the health of any GPU.
             Err(error @ NvmlError::Worker(_)) => vec![HealthEvent::EventsUnavailable(error.to_string())],
             Err(error) => {
@@ -164,7 +164,7 @@ impl Run {
             let asked_at = Instant::now();
             let events = match monitor.events() {
                 Ok(events) => events,
-                Err(NvmlError::MadeWay) => return None,
+                Err(NvmlError::Preempted) => return None,
                 Err(error) => {
                     self.tracker
                         .warn_rarely("GpuUnwatched", format!("the watch on the GPUs starts again: {error}"));
@@ -189,7 +189,7 @@ impl Run {
             let latest = state.ready().filter(|_| self.is_owner())?;
             excluded = self.overrides().excluded;
             // An NVML handle that has failed may never work again, so start a new worker after the next scan.
-            if !can_share_monitor(latest, node) || has_failure && latest.seen_at > node.seen_at {
+            if !can_share_monitor(latest, node) || has_failure && latest.scanned_at > node.scanned_at {
                 return Some(monitor);
             }
             if !has_failure

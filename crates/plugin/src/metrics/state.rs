@@ -5,6 +5,7 @@ use std::sync::Arc;
 use kubelet_plugin::{DeviceHealth, Health};
 use model::devices::gpu_name;
 use model::faults::Fault;
+use model::record::DeviceKind;
 use node::NodeState;
 use prepare::Context;
 use prometheus_client::registry::Registry;
@@ -118,7 +119,7 @@ impl Sources {
         };
         let held =
             records.iter().flat_map(|record| &record.devices).map(|device| (of_type(device.kind.label()), 1));
-        let all = ["gpu", "mig", "channel"].map(|kind| (of_type(kind), 0)).into_iter().chain(held);
+        let all = DeviceKind::LABELS.map(|kind| (of_type(kind), 0)).into_iter().chain(held);
         gauge(registry, "prepared_devices", "Devices that are prepared for claims", all);
 
         let health = self.health.borrow().clone();

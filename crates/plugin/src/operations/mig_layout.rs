@@ -36,7 +36,8 @@ impl Repartition {
     fn plan(&self, locked: &mut LockedGpu<'_>) -> Result<(Mig, Target), Fatal> {
         let target = self.target(locked.gpu, locked.metadata).ok_or("it has its layout")?;
         let held = Vec::from_iter(locked.holders.iter().map(|holder| holder.device.as_str()));
-        Ok((locked.editor.read()?, target.around(locked.gpu, &held)))
+        let mig = locked.mig.take().map_or_else(|| locked.editor.read(), Ok)?;
+        Ok((locked.mig.insert(mig).clone(), target.around(locked.gpu, &held)))
     }
 }
 
@@ -59,7 +60,7 @@ impl Operation for Repartition {
             layout_of(&self.0, metadata).map_err(|mistake| reports.push(mistake)).unwrap_or_default();
         reports.extend(
             layout
-                .strays(gpus)
+                .unmatched(gpus)
                 .map(|key| format!("the MIG layout names GPU {key}, which this node does not show")),
         );
         reports.extend(gpus.iter().filter_map(|gpu| match layout.verdict(gpu) {

@@ -2,7 +2,7 @@
 
 use kubelet_plugin::NodeMetadata;
 use node::NodeSnapshot;
-use nvidia::{Gpu, MigEditor};
+use nvidia::{Gpu, Mig, MigEditor};
 use process::Fatal;
 use store::Store;
 
@@ -19,6 +19,8 @@ pub struct LockedGpu<'a> {
     pub gpu: &'a Gpu,
     pub holders: Vec<Holder>,
     pub editor: MigEditor<'a>,
+    /// The first read of the GPU's partitions, so that an operation acts on what it has checked.
+    pub mig: Option<Mig>,
     pub node: &'a NodeSnapshot,
     pub metadata: &'a NodeMetadata,
     pub store: &'a Store,

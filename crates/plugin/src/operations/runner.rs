@@ -83,7 +83,7 @@ pub async fn run(
                 }
                 reports.extend(waiting.obstacle.clone());
             }
-            reported.new_among(reports).for_each(|report| context.events.warn(operation.reason(), report));
+            reported.new_messages(reports).for_each(|report| context.events.warn(operation.reason(), report));
         } else {
             withdrawn.clear();
         }
@@ -131,7 +131,7 @@ impl Attempt {
 
         let library = node.library();
         let editor = MigEditor::new(&node.nvml, &library, &gpu.uuid);
-        let mut locked = LockedGpu { gpu, holders, editor, node, metadata, store };
+        let mut locked = LockedGpu { gpu, holders, editor, mig: None, node, metadata, store };
         if let Some(Holder { device, claim }) = operation.obstacle(&mut locked)? {
             return Err(format!("claim {claim} has {device}").into());
         }

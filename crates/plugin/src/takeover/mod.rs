@@ -50,7 +50,7 @@ impl Takeover {
         // Remove the Go driver's stale registration socket, which the kubelet would otherwise retry forever.
         let _ = fs::remove_file(self.registry_directory.join(format!("{}-reg.sock", self.store.driver)));
         if let Some(bytes) = self.read_checkpoint()? {
-            self.store.takeover.forget_unless_of(&checksum(&bytes))?;
+            self.store.takeover.reset_if_checkpoint_changed(&checksum(&bytes))?;
         }
         Ok(lock)
     }

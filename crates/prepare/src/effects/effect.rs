@@ -36,6 +36,11 @@ pub trait Effect: Sync {
         Ok(())
     }
 
+    /// A check that may be slow. It holds no GPU's lock, the kubelet can cancel it, and it must change nothing.
+    fn check(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// The last check before a prepare writes the record. It runs with the GPUs locked, and may add to the record.
     fn admit(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
         Ok(())

@@ -40,12 +40,17 @@ enum ChannelError {
 pub struct Imex;
 
 impl Effect for Imex {
-    /// The check starts NVML, so it belongs in this step, which is not retried while another claim holds the channel.
-    fn admit(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
-        if record.channels().next().is_some() {
-            check_channels(context, record, node).map_err(|cause| Error::Refused(cause.into()))?;
-            locate_channels(record, node);
+    fn check(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
+        if record.channels().next().is_none() {
+            return Ok(());
         }
+        // The check starts NVML, so a prepare that waits for a held channel must not repeat it.
+        drop(context.store.claims.lock_if_free(record)?);
+        check_channels(context, record, node).map_err(|cause| Error::Refused(cause.into()))
+    }
+
+    fn admit(&self, _: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
+        locate_channels(record, node);
         Ok(())
     }
 

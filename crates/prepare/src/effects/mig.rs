@@ -19,9 +19,9 @@ use crate::context::Context;
 use crate::error::Error;
 
 /// The effort for a MIG mode change that a caller is waiting for. The kubelet gives a call 45 s.
-pub const FULL_EFFORT: Effort = Effort { timeout: Duration::from_secs(30), may_stop_the_watch: true };
+pub const FULL_EFFORT: Effort = Effort { timeout: Duration::from_secs(30), may_stop_health_monitor: true };
 /// The effort for an optional mode change, which only saves a later claim some time.
-const LIGHT_EFFORT: Effort = Effort { timeout: Duration::from_secs(3), may_stop_the_watch: false };
+const LIGHT_EFFORT: Effort = Effort { timeout: Duration::from_secs(3), may_stop_health_monitor: false };
 
 pub struct Mig;
 

@@ -85,7 +85,7 @@ pub struct PluginOptions {
     /// The Go driver's gates, as in A=true,B=false
     #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
     feature_gates: FeatureGates,
-    /// Offer also the GPUs that a device plugin hands out. Two pods may then get the same one
+    /// Also publish the GPUs that a device plugin hands out. Two pods may then get the same GPU
     #[arg(long, env = "IGNORE_DEVICE_PLUGINS")]
     ignore_device_plugins: bool,
     /// Seconds for which a device plugin must be away before it counts as gone for good
@@ -117,20 +117,29 @@ pub struct PluginOptions {
 }
 
 impl PluginOptions {
-    /// Also starts the logger, so that it can warn about an unsupported feature gate.
-    pub fn into_settings(self) -> Result<Settings, Fatal> {
+    pub fn run(self) -> Result<(), Fatal> {
         self.logging.start();
-        let (gates, sharing) = (self.feature_gates, self.sharing);
-        for gate in gates.unsupported() {
+        for gate in self.feature_gates.unsupported() {
             tracing::warn!("the feature gate {gate} is on, but this release lacks that feature");
         }
-        if sharing.mps_for_shares != MpsForShares::Off && !gates.mps() {
+        if self.sharing.mps_for_shares != MpsForShares::Off && !self.feature_gates.mps() {
             return Err("--mps-for-shares needs the feature gate MPSSupport=true".into());
         }
+        plugin::run(&self.into_settings())
+    }
+
+    /// Flags that contradict each other must not stop an uninstall, so this checks none.
+    pub fn clean_node(self) -> Result<(), Fatal> {
+        self.logging.start();
+        plugin::clean_node(&self.into_settings())
+    }
+
+    fn into_settings(self) -> Settings {
+        let (gates, sharing) = (self.feature_gates, self.sharing);
         let store = Store::new(&self.kubelet_plugins_directory_path, DriverName::GPU);
         let mps_daemon_set =
             |(namespace, name)| MpsDaemonSet { namespace, name, checksum: self.mps_pod_checksum };
-        Ok(Settings {
+        Settings {
             node_name: self.node_name,
             host: self.node.into(),
             kubeconfig: self.kubeconfig,
@@ -163,7 +172,7 @@ impl PluginOptions {
             device_plugin_grace: Duration::from_secs(self.device_plugin_grace_time.into()),
             removes_device_plugin_resources: self.remove_device_plugin_resources,
             go_driver_namespaces: self.go_driver_namespaces,
-        })
+        }
     }
 }
 

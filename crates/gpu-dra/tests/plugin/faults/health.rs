@@ -266,7 +266,7 @@ fn when_nvml_fails_after_the_start_nothing_stays_published_until_it_recovers() {
         host.sim().fail(call, Effect::Unknown, None).unwrap();
     }
     host.wait_for_devices(&[]);
-    host.wait_for_event("no GPU is offered");
+    host.wait_for_event("no GPU is published");
     assert_has(&kubelet.health("v1")["gpu-0"], "Unhealthy");
 
     host.sim().repair().unwrap();

@@ -49,7 +49,7 @@ fn ask(gpu: &Device<'_>) -> Answer {
             return Err(describe("nvmlDeviceGetFieldValues", &error));
         }
         Err(error) if is_unavailable(&error) || lacks_the_field(gpu) => None,
-        Err(_) => Some(RecoveryAction::UNTOLD),
+        Err(_) => Some(RecoveryAction::UNKNOWN),
     };
     // The GPU is already known to be faulty, so skip the call to its firmware, which may hang.
     if action.is_some_and(RecoveryAction::is_a_fault) {

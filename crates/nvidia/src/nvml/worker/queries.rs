@@ -95,7 +95,7 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         mig.profiles =
             mig::profiles(gpu, memory_bytes).map_err(|cause| queries.failed.push(cause)).unwrap_or_default();
     }
-    let unsupported = if mig.enabled { Remap::Untold } else { Remap::Settled };
+    let unsupported = if mig.enabled { Remap::Unknown } else { Remap::Clear };
     let remap =
         raw::remap(gpu).or_else(|error| if is_unsupported(&error) { Ok(unsupported) } else { Err(error) });
     Ok(GpuFacts {

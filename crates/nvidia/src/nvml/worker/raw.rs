@@ -63,7 +63,7 @@ pub(super) fn remap(gpu: &Device<'_>) -> Result<Remap, NvmlError> {
     Ok(match (failed, pending) {
         (1.., _) => Remap::Failed,
         (0, 1..) => Remap::Pending,
-        (0, 0) => Remap::Settled,
+        (0, 0) => Remap::Clear,
     })
 }
 
