@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use driver_volume::DriverVersion;
-use gpu_sim::{Effect, Error, Fabric, Hardware, Latency, Node, Nvlink, Phase, Process};
+use gpu_sim::{Daemon, Effect, Error, Fabric, Hardware, Latency, Node, Nvlink, Phase, Process};
 
 /// A simulated NVIDIA GPU node. Changes take effect in running processes.
 #[derive(Parser)]
@@ -17,7 +17,7 @@ enum Command {
         /// Copy a real node, from the output of `nvidia-smi -q -x` or of `gpu-dra doctor --bundle`
         #[arg(long, value_name = "FILE", conflicts_with_all = ["profile", "gpus", "minors", "driver_version"])]
         from: Option<PathBuf>,
-        /// a100, h100, gb200, l4 or a30
+        /// a100, h100, gb200, l4, a30 or v100
         #[arg(long, default_value = "h100")]
         profile: String,
         /// How many GPUs
@@ -48,6 +48,12 @@ enum Command {
         /// The ID of the GPU instance that it is traced to
         #[arg(long)]
         instance: Option<u32>,
+        /// The recovery action that the driver asks for instead, such as 2 for a reboot
+        #[arg(long, value_name = "NUMBER")]
+        recovery_action: Option<u32>,
+        /// Keep the recovery action through any reset, until a repair or a reboot
+        #[arg(long)]
+        outlasts_resets: bool,
         code: u64,
     },
     /// Give a GPU a row remap that is pending until a repair
@@ -113,7 +119,25 @@ enum Command {
         /// The part of the time in which its kernels run
         #[arg(long, default_value_t = 0, value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(..=100))]
         utilization: u32,
+        /// Make it a graphics process, such as a display server
+        #[arg(long)]
+        graphics: bool,
     },
+    /// End a process that `busy` has started
+    Exit {
+        dir: PathBuf,
+        /// The GPU's NVML index
+        #[arg(long)]
+        gpu: usize,
+        /// The process's ID
+        #[arg(long, default_value_t = 4242)]
+        pid: u32,
+        /// Memory that stays in use until a reset or a repair
+        #[arg(long, default_value_t = 0, value_name = "MIB")]
+        leak: u32,
+    },
+    /// Keep the GPUs open as one of NVIDIA's daemons does, until this process is killed
+    Daemon { dir: PathBuf, daemon: Daemon },
     /// Change a GPU's settings, as an operator would with nvidia-smi, and print them
     Settings {
         dir: PathBuf,
@@ -160,7 +184,7 @@ enum Command {
         #[arg(long, default_value_t = 0, value_name = "MILLISECONDS")]
         mig: u32,
     },
-    /// Lift every fault, as a GPU reset would
+    /// Clear every fault and end every process
     Repair { dir: PathBuf },
     /// Start a new boot, which loads the installed driver
     Reboot { dir: PathBuf },
@@ -201,15 +225,38 @@ fn run(command: Command) -> Result<(), Error> {
             let (minors, nvlink) = (minors.unwrap_or(usual.minors), nvlink.unwrap_or(usual.nvlink));
             Node::create(&dir, &Hardware { minors, nvlink, driver_version, ..usual }).map(drop)
         }
-        Command::Xid { dir, gpu, instance, code } => Node::open(&dir)?.xid_in(gpu, instance, code),
+        Command::Xid { dir, gpu, instance, recovery_action, outlasts_resets, code } => {
+            let node = Node::open(&dir)?;
+            // First, so that the XID does not ask for a reset meanwhile.
+            node.update_gpu(gpu, |gpu| {
+                gpu.recovery_action = recovery_action.unwrap_or(gpu.recovery_action);
+                gpu.outlasts_resets |= outlasts_resets;
+            })?;
+            node.xid_in(gpu, instance, code)
+        }
         Command::Remap { dir, gpu, failed } => Node::open(&dir)?.remap(gpu, failed),
         Command::Lose { dir, gpu, unlisted: true } => Node::open(&dir)?.unlist(gpu),
         Command::Lose { dir, gpu, .. } => Node::open(&dir)?.lose(gpu),
         Command::Fail { dir, call, with, gpu } => Node::open(&dir)?.fail(&call, with, gpu),
         Command::Mig { dir, gpu, off: true, .. } => Node::open(&dir)?.leave_mig_mode(gpu),
         Command::Mig { dir, gpu, partitions, .. } => Node::open(&dir)?.partition(gpu, &partitions.join(" ")),
-        Command::Busy { dir, gpu, instance, pid, memory, utilization } => {
-            Node::open(&dir)?.run(gpu, Process { pid, memory_mib: memory, utilization, instance })
+        Command::Busy { dir, gpu, instance, pid, memory, utilization, graphics } => {
+            let (node, process) =
+                (Node::open(&dir)?, Process { pid, memory_mib: memory, utilization, instance });
+            if graphics {
+                node.update_gpu(gpu, |gpu| gpu.graphics_processes.push(process))
+            } else {
+                node.run(gpu, process)
+            }
+        }
+        Command::Exit { dir, gpu, pid, leak } => Node::open(&dir)?.exit(gpu, pid, leak),
+        Command::Daemon { dir, daemon } => {
+            let (mut gpus, name) = (Node::open(&dir)?.start_daemon(daemon)?, "/proc/self/comm");
+            std::fs::write(name, daemon.process_name()).map_err(|cause| Error::Io(name.into(), cause))?;
+            loop {
+                gpus.update()?;
+                std::thread::sleep(std::time::Duration::from_millis(100));
+            }
         }
         Command::Settings { dir, gpu, compute_mode, time_slice } => {
             let node = Node::open(&dir)?;

@@ -10,7 +10,7 @@ use driver_volume::DriverVersion;
 use crate::limits::MAX_GPUS;
 use crate::model::events::KERNEL_LOG;
 use crate::model::mig::Mig;
-use crate::model::sharing::{Nvlink, Settings};
+use crate::model::sharing::Nvlink;
 use crate::model::state::{self, Effect, Fault, Gpu, State};
 use crate::{Error, Phase, Profile, install, recording, xids};
 
@@ -125,6 +125,12 @@ impl Node {
         self.io(State::update(&self.root, change))
     }
 
+    /// Changes one GPU in any way.
+    pub fn update_gpu(&self, gpu: usize, change: impl FnOnce(&mut Gpu)) -> Result<(), Error> {
+        self.check_gpu(gpu)?;
+        self.update(|state| change(&mut state.gpus[gpu]))
+    }
+
     /// Raises an XID error on a GPU, which goes on answering.
     pub fn xid(&self, gpu: usize, code: u64) -> Result<(), Error> {
         self.xid_in(gpu, None, code)
@@ -175,7 +181,7 @@ impl Node {
         self.update(|state| state.faults.push(Fault { call: state::unversioned(call).into(), effect, gpu }))
     }
 
-    /// Lifts every fault, as a GPU reset would.
+    /// Clears every fault and ends every process at once. Unlike `nvidia-smi -r`, it never refuses and loses nothing.
     pub fn repair(&self) -> Result<(), Error> {
         self.update(reset)
     }
@@ -233,7 +239,7 @@ impl Node {
         self.io(State::update(&self.root, change).flatten())
     }
 
-    fn io<T>(&self, result: io::Result<T>) -> Result<T, Error> {
+    pub(crate) fn io<T>(&self, result: io::Result<T>) -> Result<T, Error> {
         result.map_err(|cause| Error::Io(self.root.clone(), cause))
     }
 }
@@ -245,7 +251,9 @@ fn reset(state: &mut State) {
     for gpu in &mut state.gpus {
         (gpu.lost, gpu.busy, gpu.remap_pending) = (false, false, false);
         (gpu.unlisted, gpu.recovery_action) = (false, 0);
+        (gpu.outlasts_resets, gpu.leaked_mib) = (false, 0);
         gpu.processes.clear();
+        gpu.graphics_processes.clear();
         gpu.mig.enabled = gpu.mig.pending;
         gpu.mig.instances.values_mut().for_each(|instance| instance.busy = false);
     }
@@ -256,7 +264,8 @@ fn forget_the_driver(state: &mut State) {
     for gpu in &mut state.gpus {
         let enabled = gpu.mig.enabled && gpu.profile.mode_needs_reset();
         gpu.mig = Mig { enabled, pending: enabled, ..Mig::default() };
-        gpu.settings = Settings::default();
+        gpu.forget_settings();
+        gpu.persistence = false;
     }
     state.events.clear();
     state.extra_modules.clear();

@@ -33,6 +33,18 @@ impl Node {
         })
     }
 
+    /// Ends a process on a GPU, and leaves this much memory in use.
+    pub fn exit(&self, gpu: usize, pid: u32, leaked_mib: u32) -> Result<(), Error> {
+        self.update_gpu(gpu, |gpu| {
+            gpu.processes.retain(|process| process.pid != pid);
+            gpu.graphics_processes.retain(|process| process.pid != pid);
+            gpu.leaked_mib = gpu.leaked_mib.saturating_add(leaked_mib);
+            let runs_on = |instance| gpu.processes.iter().any(|process| process.instance == instance);
+            gpu.busy &= runs_on(None);
+            gpu.mig.instances.iter_mut().for_each(|(id, instance)| instance.busy &= runs_on(Some(*id)));
+        })
+    }
+
     /// Makes MPS control daemons fail to start with this message, until a repair.
     pub fn refuse_mps(&self, message: &str) -> Result<(), Error> {
         self.update(|state| state.mps.refusal = Some(message.replace(['\n', '\r'], " ")))

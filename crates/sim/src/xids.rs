@@ -28,7 +28,7 @@ pub fn raise(root: &Path, state: &mut State, gpu: usize, instance: Option<u32>, 
         _ => true,
     };
     let is_fatal = code == ACTION_CHANGED || instance.is_none() && FATAL.contains(&code);
-    let changes_action = has_action && is_fatal && card.recovery_action != RESET;
+    let changes_action = has_action && is_fatal && card.recovery_action == 0;
 
     if code != ACTION_CHANGED {
         let place = instance.map(|id| format!(" GPU-I:{id:02} GPU-CI:00")).unwrap_or_default();

@@ -14,6 +14,7 @@ pub enum Error {
     InsufficientSize = 7,
     DriverNotLoaded = 9,
     Timeout = 10,
+    FunctionNotFound = 13,
     GpuIsLost = 15,
     ResetRequired = 16,
     ModuleMismatch = 18,
@@ -88,6 +89,16 @@ pub fn field<const N: usize>(text: &str) -> [u8; N] {
 pub struct List<T>(*mut T);
 
 impl<T> List<T> {
+    /// For a call whose `count` has the array's capacity before it, and the number of items after it.
+    pub fn set_within(self, count: Option<&mut u32>, items: Vec<T>) -> Result {
+        let needed = items.len().try_into().or(Err(Error::Unknown))?;
+        if std::mem::replace(count.ok_or(Error::InvalidArgument)?, needed) < needed {
+            return Err(Error::InsufficientSize);
+        }
+        self.fill(items.into_iter());
+        Ok(())
+    }
+
     pub fn set(self, count: Out<u32>, items: impl Iterator<Item = T>) -> Result {
         count.set(self.fill(items))
     }
@@ -252,4 +263,12 @@ pub struct Process {
     pub memory: u64,
     pub instance: u32,
     pub compute: u32,
+}
+
+/// The argument of `nvmlDeviceSetMemoryLimits_v1`. The getter's has the bytes in use after these fields.
+#[repr(C)]
+pub struct MemoryLimits {
+    pub cgroup: Text,
+    pub soft: u64,
+    pub hard: u64,
 }

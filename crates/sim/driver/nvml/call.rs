@@ -9,7 +9,7 @@ use crate::abi::{Device, Error, Result};
 use crate::latency;
 use crate::model::identity::View;
 use crate::model::profile::Profile;
-use crate::model::state::{Effect, Gpu, HANGING, unversioned};
+use crate::model::state::{Effect, Gpu, HANGING, State, unversioned};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -74,6 +74,15 @@ impl Call {
 
     pub fn gpu(&self, device: Device) -> Result<Gpu> {
         Ok(self.node_of(device)?.state.gpus.swap_remove(device.index()))
+    }
+
+    /// Changes a whole GPU. A workload's container may not.
+    pub fn set(&self, device: Device, change: impl FnOnce(&mut Gpu)) -> Result {
+        let root = self.node_of(device)?.root.ok_or(Error::NoPermission)?;
+        if device.instance_id().is_ok() {
+            return Err(Error::InvalidArgument);
+        }
+        State::update(&root, |state| change(&mut state.gpus[device.index()])).or(Err(Error::NoPermission))
     }
 
     pub fn profile(&self, device: Device) -> Result<&'static Profile> {

@@ -13,8 +13,11 @@ mod fabric;
 mod instances;
 mod latency;
 mod links;
+mod memory_limits;
 #[path = "../../src/model/mod.rs"]
 pub mod model;
 mod partitions;
+mod power;
+mod reset;
 mod sharing;
 mod system;

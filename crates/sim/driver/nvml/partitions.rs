@@ -1,6 +1,6 @@
 //! MIG devices, which are compute instances seen as GPUs.
 
-use crate::abi::{Attributes, Device, Error, Out, Process, Result};
+use crate::abi::{Attributes, Device, Error, Out, Result};
 use crate::call::Call;
 use crate::instances::{instance, mig_of};
 
@@ -36,11 +36,6 @@ export! {
             compute_slices: slices,
             memory_mib: shape.memory_mib,
         })
-    }
-
-    fn nvmlDeviceGetGraphicsRunningProcesses_v3(call, device: Device, count: Out<u32>, _first: Out<Process>) {
-        call.gpu(device)?;
-        count.set(0)
     }
 }
 

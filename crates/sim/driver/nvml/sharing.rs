@@ -3,9 +3,11 @@
 use crate::abi::{Device, Error, List, Out, Process, Result};
 use crate::call::Call;
 use crate::model::sharing::{self, Settings};
-use crate::model::state::{Gpu, State};
+use crate::model::state::Gpu;
 
 const EXCLUSIVE_THREAD: u32 = 1;
+/// The addressing mode of the Grace systems, whose GPU memory is a NUMA node.
+const ATS: u32 = 2;
 
 export! {
     fn nvmlDeviceGetComputeMode(call, device: Device, mode: Out<u32>) {
@@ -36,19 +38,27 @@ export! {
     }
 
     fn nvmlDeviceGetComputeRunningProcesses_v3(call, device: Device, count: Option<&mut u32>, list: List<Process>) {
-        let (processes, count) = (processes(&call.gpu(device)?, device), count.ok_or(Error::InvalidArgument)?);
-        let needed = processes.len().try_into().or(Err(Error::Unknown))?;
-        if std::mem::replace(count, needed) < needed {
-            return Err(Error::InsufficientSize);
-        }
-        list.fill(processes.into_iter().map(|process| Process {
-            id: process.pid,
-            memory: u64::from(process.memory_mib) << 20,
-            instance: process.instance.unwrap_or(u32::MAX),
-            compute: process.instance.map_or(u32::MAX, |_| 0),
-        }));
-        Ok(())
+        list.set_within(count, listed(processes(&call.gpu(device)?, device)))
     }
+
+    fn nvmlDeviceGetGraphicsRunningProcesses_v3(call, device: Device, count: Option<&mut u32>, list: List<Process>) {
+        list.set_within(count, listed(call.gpu(device)?.graphics_processes))
+    }
+
+    fn nvmlDeviceGetNumaNodeId(call, device: Device, node: Out<u32>) {
+        let is_coherent = call.profile(device)?.addressing_mode == Some(ATS);
+        node.set(is_coherent.then(|| 2 + 8 * device.index()).and_then(|id| id.try_into().ok()).ok_or(Error::NotSupported)?)
+    }
+}
+
+fn listed(processes: Vec<sharing::Process>) -> Vec<Process> {
+    let listed = |process: sharing::Process| Process {
+        id: process.pid,
+        memory: u64::from(process.memory_mib) << 20,
+        instance: process.instance.unwrap_or(u32::MAX),
+        compute: process.instance.map_or(u32::MAX, |_| 0),
+    };
+    processes.into_iter().map(listed).collect()
 }
 
 /// The total and the used bytes of a GPU or a MIG device.
@@ -57,8 +67,12 @@ pub fn memory(call: &Call, device: Device) -> Result<(u64, u64)> {
         Ok(_) => crate::instances::instance(call, device)?.1.memory_mib,
         Err(_) => call.profile(device)?.memory_mib,
     };
-    let used: u64 =
-        processes(&call.gpu(device)?, device).iter().map(|process| u64::from(process.memory_mib)).sum();
+    let gpu = call.gpu(device)?;
+    let only_graphics =
+        gpu.graphics_processes.iter().copied().filter(|process| !gpu.processes.contains(process));
+    let of_processes =
+        processes(&gpu, device).into_iter().chain(only_graphics).map(|process| process.memory_mib);
+    let used: u64 = of_processes.chain([gpu.leaked_mib]).map(u64::from).sum();
     Ok((total << 20, used.min(total) << 20))
 }
 
@@ -75,10 +89,8 @@ fn processes(gpu: &Gpu, device: Device) -> Vec<sharing::Process> {
 }
 
 fn set(call: &Call, device: Device, value: u32, field: fn(&mut Settings) -> &mut u32) -> Result {
-    let root = call.node_of(device)?.root.ok_or(Error::NoPermission)?;
-    if value > 3 || device.instance_id().is_ok() {
+    if value > 3 {
         return Err(Error::InvalidArgument);
     }
-    State::update(&root, |state| *field(&mut state.gpus[device.index()].settings) = value)
-        .or(Err(Error::NoPermission))
+    call.set(device, |gpu| *field(&mut gpu.settings) = value)
 }

@@ -1,27 +1,13 @@
 //! `nvidia-smi compute-policy`, with the real one's texts and exit codes.
 
-use std::process::ExitCode;
-
+use crate::command::{Failure, open};
 use crate::nvml::Nvml;
 use crate::usage::USAGE;
 
 const TIME_SLICES: [&str; 4] = ["Default", "Short", "Medium", "Long"];
 const RULE: &str = "+-------------------------------------+";
 
-/// An exit code and its message.
-struct Failure(u8, String);
-
-pub fn main(options: &[&str]) -> ExitCode {
-    run(options).map_or_else(
-        |Failure(code, message)| {
-            println!("{message}");
-            code.into()
-        },
-        |()| ExitCode::SUCCESS,
-    )
-}
-
-fn run(options: &[&str]) -> Result<(), Failure> {
+pub fn run(options: &[&str]) -> Result<(), Failure> {
     let invalid = || Failure(2, USAGE.into());
     let (mut ids, mut actions) = (None, Vec::new());
     let mut words = options.iter().flat_map(|option| option.splitn(2, '='));
@@ -40,28 +26,11 @@ fn run(options: &[&str]) -> Result<(), Failure> {
         return Err(Failure(2, "One, and only one, compute-policy command allowed at a time".into()));
     };
 
-    let nvml = Nvml::start().map_err(|cause| Failure(9, format!("Failed to initialize NVML: {cause}")))?;
-    let gpus = chosen(&nvml, ids);
-    if gpus.is_empty() {
-        return Err(Failure(6, "Failed to find any matching devices".into()));
-    }
+    let (nvml, gpus) = open(ids)?;
     match action {
         Some(slice) => gpus.into_iter().try_for_each(|(index, gpu)| set(&nvml, index, gpu, slice)),
         None => list(&nvml, &gpus),
     }
-}
-
-/// The index and the handle of each GPU that is named. Others may be lost.
-fn chosen(nvml: &Nvml, ids: Option<&str>) -> Vec<(usize, usize)> {
-    let count = nvml.get(c"nvmlDeviceGetCount_v2", 0u32, |count| [count, 0, 0]).unwrap_or(0) as usize;
-    let open =
-        |index| Some((index, nvml.get(c"nvmlDeviceGetHandleByIndex_v2", 0, |gpu| [index, gpu, 0]).ok()?));
-    let is_named = |gpu, id: &str| {
-        ["index", "uuid", "pci.bus_id"].iter().any(|field| nvml.field(field, gpu).is_ok_and(|own| own == id))
-    };
-    let is_chosen =
-        |(_, gpu): &(usize, usize)| ids.is_none_or(|ids| ids.split(',').any(|id| is_named(*gpu, id)));
-    (0..count).filter_map(open).filter(is_chosen).collect()
 }
 
 fn set(nvml: &Nvml, index: usize, gpu: usize, slice: usize) -> Result<(), Failure> {

@@ -2,8 +2,10 @@
 
 #![allow(unsafe_code)]
 
+mod command;
 mod compute_policy;
 mod nvml;
+mod reset;
 mod usage;
 
 use std::process::ExitCode;
@@ -30,10 +32,14 @@ fn run(arguments: &[&str]) -> Result<()> {
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
-    if let ["compute-policy", options @ ..] = &arguments[..] {
-        return compute_policy::main(options);
+    match arguments[..] {
+        ["compute-policy", ref options @ ..] => command::exit_code(compute_policy::run(options)),
+        ["-r" | "--gpu-reset"] => command::exit_code(reset::run(None)),
+        ["-r" | "--gpu-reset", "-i", ids] | ["-i", ids, "-r" | "--gpu-reset"] => {
+            command::exit_code(reset::run(Some(ids)))
+        }
+        _ => run(&arguments)
+            .inspect_err(|error| eprintln!("nvidia-smi: {error}"))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
     }
-    run(&arguments)
-        .inspect_err(|error| eprintln!("nvidia-smi: {error}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

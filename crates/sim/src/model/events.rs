@@ -15,6 +15,5 @@ pub const RECOVERY_ACTION: u64 = 0x8000;
 
 /// Whether the driver has a recovery action, and the two later types of event.
 pub fn has_recovery_action(state: &State) -> bool {
-    let branch = state.loaded.as_ref().and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-    branch.is_some_and(|branch| branch >= 565)
+    state.driver_branch() >= Some(565)
 }

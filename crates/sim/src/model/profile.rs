@@ -8,6 +8,7 @@ use super::shapes::{self, Shape};
 
 /// The brand of data-centre GPUs since Turing.
 pub const BRAND_NVIDIA: u32 = 14;
+const BRAND_TESLA: u32 = 2;
 /// The virtualization mode of a vGPU, as its guest sees it.
 pub const VGPU_GUEST: u32 = 2;
 /// The name of every model that is not among [`PROFILES`].
@@ -39,7 +40,7 @@ pub struct Profile {
 }
 
 /// Every profile.
-pub const PROFILES: [Profile; 5] = [
+pub const PROFILES: [Profile; 6] = [
     Profile {
         name: "a100",
         product: "NVIDIA A100-SXM4-40GB",
@@ -99,6 +100,18 @@ pub const PROFILES: [Profile; 5] = [
         brand: BRAND_NVIDIA,
         virtualization_mode: 0,
         shapes: &shapes::A30,
+    },
+    Profile {
+        name: "v100",
+        product: "Tesla V100-SXM2-32GB",
+        architecture: 5,
+        compute_capability: (7, 0),
+        memory_mib: 32768,
+        device_id: 0x1db5,
+        addressing_mode: None,
+        brand: BRAND_TESLA,
+        virtualization_mode: 0,
+        shapes: &[],
     },
 ];
 

@@ -24,7 +24,7 @@ impl Nvlink {
     pub fn usual_for(profile: &str) -> Self {
         match profile {
             "l4" => Self::None,
-            "a30" => Self::Pairs,
+            "a30" | "v100" => Self::Pairs,
             _ => Self::All,
         }
     }

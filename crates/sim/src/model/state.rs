@@ -1,11 +1,13 @@
 //! Everything that can change on a simulated node, in one text file that every call reads afresh.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use super::event::Event;
 use super::fabric::{Fabric, Phase};
 use super::mig::Mig;
+use super::power::Power;
 use super::profile::Profile;
 use super::sharing::{MpsFaults, Nvlink, Process, Settings};
 pub use super::uuid::uuid_of;
@@ -98,6 +100,20 @@ pub struct Gpu {
     pub settings: Settings,
     /// Its load.
     pub processes: Vec<Process>,
+    /// The processes that draw on it, such as a display server.
+    pub graphics_processes: Vec<Process>,
+    /// Memory that is in use by no process.
+    pub leaked_mib: u32,
+    /// Its power limit and locked clocks.
+    pub power: Power,
+    /// The hard memory limit in bytes of each cgroup, by the cgroup's directory.
+    pub memory_limits: BTreeMap<String, u64>,
+    /// Whether `nvidia-persistenced` keeps it open.
+    pub persistence: bool,
+    /// Whether a reset leaves its recovery action as it is.
+    pub outlasts_resets: bool,
+    /// How often `nvidia-smi` has reset it.
+    pub resets: u32,
     /// Its partitions.
     pub mig: Mig,
 }
@@ -122,6 +138,13 @@ impl Gpu {
             remap_failed: false,
             settings: Settings::default(),
             processes: Vec::new(),
+            graphics_processes: Vec::new(),
+            leaked_mib: 0,
+            power: Power::default(),
+            memory_limits: BTreeMap::new(),
+            persistence: false,
+            outlasts_resets: false,
+            resets: 0,
             mig: Mig::default(),
         }
     }
@@ -202,6 +225,11 @@ impl State {
             faults: Vec::new(),
             events: Vec::new(),
         }
+    }
+
+    /// The first number of the loaded driver's version.
+    pub fn driver_branch(&self) -> Option<u32> {
+        self.loaded.as_ref()?.split('.').next()?.parse().ok()
     }
 
     /// How far a GPU has come in registering with the fabric.

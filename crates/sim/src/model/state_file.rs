@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::event::Event;
 use super::fabric::Fabric;
 use super::mig::{Instance, Mig};
+use super::power::Power;
 use super::profile::Profile;
 use super::sharing::{Process, Settings};
 use super::state::{Fault, Gpu, Latency, State};
@@ -87,14 +88,34 @@ impl State {
                     state.gpus.last_mut()?.settings =
                         Settings { compute_mode: mode.parse().ok()?, time_slice: slice.parse().ok()? };
                 }
-                ["process", pid, memory, utilization, instance] => {
-                    state.gpus.last_mut()?.processes.push(Process {
-                        pid: pid.parse().ok()?,
-                        memory_mib: memory.parse().ok()?,
-                        utilization: utilization.parse().ok()?,
-                        instance: read_optional(instance)?,
-                    })
+                [list @ ("process" | "graphics"), pid, memory, utilization, instance] => {
+                    let gpu = state.gpus.last_mut()?;
+                    if list == "process" { &mut gpu.processes } else { &mut gpu.graphics_processes }.push(
+                        Process {
+                            pid: pid.parse().ok()?,
+                            memory_mib: memory.parse().ok()?,
+                            utilization: utilization.parse().ok()?,
+                            instance: read_optional(instance)?,
+                        },
+                    )
                 }
+                ["power", watts, graphics, memory] => {
+                    let clocks = |text: &str| {
+                        text.split_once("..").and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()))
+                    };
+                    state.gpus.last_mut()?.power = Power {
+                        watts: watts.parse().ok()?,
+                        graphics_mhz: clocks(graphics),
+                        memory_mhz: clocks(memory),
+                    };
+                }
+                ["memory-limit", bytes, ref cgroup @ ..] => {
+                    state.gpus.last_mut()?.memory_limits.insert(cgroup.join(" "), bytes.parse().ok()?);
+                }
+                ["leaked", mib] => state.gpus.last_mut()?.leaked_mib = mib.parse().ok()?,
+                ["resets", count] => state.gpus.last_mut()?.resets = count.parse().ok()?,
+                ["persistence"] => state.gpus.last_mut()?.persistence = true,
+                ["outlasts-resets"] => state.gpus.last_mut()?.outlasts_resets = true,
                 ["unlisted"] => state.gpus.last_mut()?.unlisted = true,
                 ["recovery-action", action] => {
                     state.gpus.last_mut()?.recovery_action = action.parse().ok()?
@@ -152,16 +173,35 @@ impl Display for State {
                 .iter()
                 .try_for_each(|(root, numa_node)| writeln!(f, "topology {root} {numa_node}"))?;
             gpu.fabric_phase.iter().try_for_each(|phase| writeln!(f, "own-fabric {}", phase.name()))?;
-            if gpu.unlisted {
-                writeln!(f, "unlisted")?;
+            let flags = [
+                ("unlisted", gpu.unlisted),
+                ("persistence", gpu.persistence),
+                ("outlasts-resets", gpu.outlasts_resets),
+            ];
+            flags.iter().filter(|(_, is_set)| *is_set).try_for_each(|(name, _)| writeln!(f, "{name}"))?;
+            let numbers = [
+                ("recovery-action", gpu.recovery_action),
+                ("leaked", gpu.leaked_mib),
+                ("resets", gpu.resets),
+            ];
+            numbers
+                .iter()
+                .filter(|(_, number)| *number != 0)
+                .try_for_each(|(name, number)| writeln!(f, "{name} {number}"))?;
+            if gpu.power != Power::default() {
+                let [graphics, memory] = [gpu.power.graphics_mhz, gpu.power.memory_mhz]
+                    .map(|clocks| show_optional(&clocks.map(|(min, max)| format!("{min}..{max}"))));
+                writeln!(f, "power {} {graphics} {memory}", gpu.power.watts)?;
             }
-            if gpu.recovery_action != 0 {
-                writeln!(f, "recovery-action {}", gpu.recovery_action)?;
-            }
+            gpu.memory_limits
+                .iter()
+                .try_for_each(|(cgroup, bytes)| writeln!(f, "memory-limit {bytes} {cgroup}"))?;
             writeln!(f, "remap {remap_pending} {remap_failed}")?;
             writeln!(f, "settings {} {}", settings.compute_mode, settings.time_slice)?;
-            for Process { pid, memory_mib, utilization, instance } in processes {
-                writeln!(f, "process {pid} {memory_mib} {utilization} {}", show_optional(instance))?;
+            for (list, processes) in [("process", processes), ("graphics", &gpu.graphics_processes)] {
+                for Process { pid, memory_mib, utilization, instance } in processes {
+                    writeln!(f, "{list} {pid} {memory_mib} {utilization} {}", show_optional(instance))?;
+                }
             }
             for (id, Instance { shape, start, computes, busy }) in &mig.instances {
                 let computes: String =
