@@ -33,11 +33,11 @@ rules:
     resources: [resourceclaims/driver]
     resourceNames: [gpu.nvidia.com]
     verbs: ["associated-node:update"]
-  # For its own node's UID, annotations and clique label.
+  # For its own node's UID and annotations, its clique label, the labels that pause DCGM, and its eviction requests.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, list, watch]
-  # To remove a departed device plugin's nvidia.com/gpu.
+    verbs: [get, list, watch, patch]
+  # To say that a GPU needs a reboot or a replacement, and to remove a departed device plugin's nvidia.com/gpu.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
@@ -98,7 +98,7 @@ spec:
       serviceAccountName: "gpu-dra-kubelet-plugin"
       # Longer than the 45 s that the kubelet gives a prepare, so that one under way can finish.
       terminationGracePeriodSeconds: 50
-      # NVML shows only the processes of its caller's PID namespace. Usage by pod and repartitioning need them all.
+      # NVML shows only the processes of its caller's PID namespace. Usage, hand-overs and changes to a GPU need them all.
       hostPID: true
       nodeSelector:
         kubernetes.io/os: linux
@@ -137,6 +137,10 @@ spec:
               value: "/var/lib/kubelet/plugins_registry"
             - name: LOG_VERBOSITY
               value: "4"
+            - name: MAX_FAULTY_GPUS
+              value: "2"
+            - name: MAX_RESETS
+              value: "3"
             - name: METRICS_PATH
               value: "/metrics"
             - name: MIG_LAYOUT_MODE
@@ -145,6 +149,8 @@ spec:
               value: "/"
             - name: NVIDIA_VISIBLE_DEVICES
               value: "void"
+            - name: REBOOT_SENTINEL
+              value: "/run/gpu-dra/reboot-required"
             - name: REMOVE_DEVICE_PLUGIN_RESOURCES
               value: "true"
             - name: UNHEALTHY_XIDS
@@ -182,6 +188,8 @@ spec:
             # Bidirectional, so that the plugin can lift a noexec for the host.
             - {name: volumes, mountPath: "/var/lib/gpu-dra", mountPropagation: Bidirectional}
             - {name: cdi, mountPath: /var/run/cdi}
+            # A reboot empties the host's /run, and so removes the reboot sentinel.
+            - {name: run, mountPath: /run/gpu-dra}
             - name: driver-root
               mountPath: /driver-root
               mountPropagation: HostToContainer
@@ -197,6 +205,8 @@ spec:
           hostPath: {path: "/", type: DirectoryOrCreate}
         - name: registry
           hostPath: {path: "/var/lib/kubelet/plugins_registry", type: DirectoryOrCreate}
+        - name: run
+          hostPath: {path: "/run/gpu-dra", type: DirectoryOrCreate}
         - name: state
           hostPath: {path: "/var/lib/kubelet/plugins/gpu.nvidia.com", type: DirectoryOrCreate}
         - name: volumes
@@ -441,6 +451,10 @@ spec:
       expression: >-
         ['annotations', 'ownerReferences', 'finalizers'].all(field,
         variables.after.metadata[?field] == variables.before.metadata[?field])
+    - name: othersConditions
+      expression: >-
+        [variables.before, variables.after].map(node, node.status.?conditions.orValue([]).filter(condition,
+        !(condition.type in ['GpuRebootRequired', 'GpuReplacementRequired'])))
   validations:
     - expression: variables.node != ''
       message: the plugin needs a token that is bound to a pod on a node
@@ -462,14 +476,28 @@ spec:
       messageExpression: "'the plugin on ' + variables.node + ' may change only that Node'"
       reason: Forbidden
     - expression: >-
+        request.resource.resource != 'nodes' || request.?subResource.orValue('') == 'status' ||
+        variables.after.?spec == variables.before.?spec &&
+        ['ownerReferences', 'finalizers'].all(field, variables.after.metadata[?field] == variables.before.metadata[?field]) &&
+        [variables.before, variables.after].all(node,
+        node.metadata.?annotations.orValue({}).all(key, key == 'gpu.nvidia.com/evict' ||
+          variables.after.metadata.?annotations[?key] == variables.before.metadata.?annotations[?key]) &&
+        node.metadata.?labels.orValue({}).all(key, key == 'nvidia.com/gpu.clique' || key.startsWith('gpu.nvidia.com/') ||
+          variables.after.metadata.?labels[?key] == variables.before.metadata.?labels[?key] ||
+          key in ['nvidia.com/gpu.deploy.dcgm', 'nvidia.com/gpu.deploy.dcgm-exporter'] && [variables.before, variables.after].all(side,
+          side.metadata.?labels[?key].orValue('') in ['true', 'paused-for-gpu-reset'])))
+      message: on its Node the plugin may only set its own labels and its eviction request, and pause DCGM
+      reason: Forbidden
+    - expression: >-
         request.resource.resource != 'nodes' || request.?subResource.orValue('') != 'status' ||
         variables.keepsMetadata && variables.after.metadata.?labels == variables.before.metadata.?labels &&
         [variables.before, variables.after].all(node, node.status.all(field, field in ['capacity', 'allocatable']
         ? node.status[field].all(name, variables.after.status[?field][?name] == variables.before.status[?field][?name] ||
           name.startsWith('nvidia.com/') && variables.before.status[?field][?name].orValue('') == '0' &&
           !variables.after.status[?field][?name].hasValue())
+        : field == 'conditions' ? variables.othersConditions[0] == variables.othersConditions[1]
         : variables.after.status[?field] == variables.before.status[?field]))
-      message: in a Node's status the plugin may only remove nvidia.com resources that are 0
+      message: in a Node's status the plugin may only remove nvidia.com resources that are 0, and set its own conditions
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'pods' ||

@@ -26,6 +26,8 @@ mig:
 # With featureGates.DynamicMIG, a GPU that can be partitioned is shared only on Kubernetes 1.36.2 and later.
 # On Kubernetes 1.34, the ResourceSlices begin with devices of the type `placeholder`, which cannot be allocated.
 consumableShares: ""
+# Has the NVIDIA driver enforce each share's memory. This needs driver 615 and cgroup v2, and has not run on a real GPU.
+hardMemoryLimits: false
 
 # MPS adds a second DaemonSet on the plugin's nodes, which runs the control daemons. Time-slicing needs no value.
 # After an upgrade, the plugin replaces a node's MPS pod once the node has no MPS claim.
@@ -55,6 +57,23 @@ health:
   # for a reset. A blank value selects these defaults. `none` ignores all XIDs and the driver's reset requests.
   xids: [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158]
 
+# What the plugin does about a GPU that needs a reset.
+repair:
+  # `observe` reports the GPU and closes it, so that you can reset it. `reset` resets the GPU once no claim holds it.
+  # `evict` also evicts the pods that hold the GPU, and adds the controller for that.
+  mode: observe
+  # How many automatic resets a GPU gets in 24 hours. After that, its Node asks for a reboot.
+  maxResets: 3
+  # No pod is evicted if more GPUs of one node than this, or GPUs on more nodes than this, fail within ten minutes.
+  maxFaultyGpus: 2
+  maxFaultyNodes: 5
+
+# Lets a claim for a whole GPU set powerLimitWatts and lockedClocks. A claim can't raise the power limit that the GPU has.
+powerSettings:
+  enabled: false
+  # The highest graphics clock that a claim may lock. 0 allows the card's highest.
+  maxGraphicsMHz: 0
+
 # IMEX channels for multi-node NVLink jobs. Adds the controller, the DeviceClass imex.nvidia.com and the nodes' clique labels.
 imex:
   enabled: false
@@ -64,11 +83,12 @@ enforcement:
   # "off", audit (report the open) or enforce (deny and report the open).
   mode: "off"
   # Pods in these namespaces may open every device. Use this for monitoring and driver pods.
+  # The hand-over check also ignores their processes.
   # This chart's own pods are always exempt.
   exemptNamespaces: []
 
 # Lets each plugin pod change only its own node's ResourceSlices, claims and Node, which RBAC cannot express.
-# Without the policy, the plugin gets no permission to replace MPS pods or to finish a migration.
+# Without the policy, the plugin gets no permission to replace MPS pods, to finish a migration, or to set Node conditions.
 admissionPolicy:
   enabled: true
 
@@ -100,10 +120,10 @@ test:
 # Simulated GPUs, for trying the driver. The simulator refuses to run on a node that has a real NVIDIA driver.
 simulation:
   enabled: false
-  # a100, h100, gb200, l4 or a30.
+  # a100, h100, gb200, l4, a30 or v100.
   profile: h100
   gpus: 8
-  # Which GPUs NVLink connects: none, pairs or all. Defaults to pairs for the a30, none for the l4, and all for the rest.
+  # Which GPUs NVLink connects: none, pairs or all. Defaults to pairs for the a30 and the v100, none for the l4, and all for the rest.
   nvlink: ""
   # An image of the Dockerfile's `simulator` target. The tag defaults to the tag of the driver's image.
   image:
@@ -147,7 +167,8 @@ kubeletPlugin:
   ignoreDevicePlugins: false
   # Prepares claims even if containerd reports that CDI is off. If CDI really is off, pods start without their GPUs.
   skipCdiCheck: false
-  # With metrics on, the plugin joins the host's PID namespace, to measure each pod's use of a shared GPU.
+  # Gives a device to its next pod even if processes or used memory are left on it.
+  skipHandOverCheck: false
   metrics:
     enabled: true
     gpuHttpEndpoint: ":8080"
@@ -193,7 +214,7 @@ kubeletPlugin:
       # -1 turns the probes off. Without the probes, a bad rollout does not halt.
       healthcheckPort: 51516
 
-# The IMEX controller, which is installed only with imex.enabled.
+# The controller, which is installed only with imex.enabled or repair.mode=evict.
 controller:
   # Two or more replicas turn leader election on.
   replicas: 1

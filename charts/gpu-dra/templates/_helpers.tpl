@@ -200,3 +200,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {{- toYaml $metadata | nindent 2 }}
 {{- end }}
+
+{{/* Empty for `observe`, which is also what an upgrade with --reuse-values gets. */}}
+{{- define "gpu-dra.repairs" -}}
+{{- if has (.Values.repair).mode (list "reset" "evict") }}{{ .Values.repair.mode }}{{ end }}
+{{- end }}

@@ -33,6 +33,10 @@ spec:
       expression: >-
         ['annotations', 'ownerReferences', 'finalizers'].all(field,
         variables.after.metadata[?field] == variables.before.metadata[?field])
+    - name: othersConditions
+      expression: >-
+        [variables.before, variables.after].map(node, node.status.?conditions.orValue([]).filter(condition,
+        !(condition.type in ['GpuRebootRequired', 'GpuReplacementRequired'])))
   validations:
     - expression: variables.node != ''
       message: the plugin needs a token that is bound to a pod on a node
@@ -54,14 +58,28 @@ spec:
       messageExpression: "'the plugin on ' + variables.node + ' may change only that Node'"
       reason: Forbidden
     - expression: >-
+        request.resource.resource != 'nodes' || request.?subResource.orValue('') == 'status' ||
+        variables.after.?spec == variables.before.?spec &&
+        ['ownerReferences', 'finalizers'].all(field, variables.after.metadata[?field] == variables.before.metadata[?field]) &&
+        [variables.before, variables.after].all(node,
+        node.metadata.?annotations.orValue({}).all(key, key == 'gpu.nvidia.com/evict' ||
+          variables.after.metadata.?annotations[?key] == variables.before.metadata.?annotations[?key]) &&
+        node.metadata.?labels.orValue({}).all(key, key == 'nvidia.com/gpu.clique' || key.startsWith('gpu.nvidia.com/') ||
+          variables.after.metadata.?labels[?key] == variables.before.metadata.?labels[?key] ||
+          key in ['nvidia.com/gpu.deploy.dcgm', 'nvidia.com/gpu.deploy.dcgm-exporter'] && [variables.before, variables.after].all(side,
+          side.metadata.?labels[?key].orValue('') in ['true', 'paused-for-gpu-reset'])))
+      message: on its Node the plugin may only set its own labels and its eviction request, and pause DCGM
+      reason: Forbidden
+    - expression: >-
         request.resource.resource != 'nodes' || request.?subResource.orValue('') != 'status' ||
         variables.keepsMetadata && variables.after.metadata.?labels == variables.before.metadata.?labels &&
         [variables.before, variables.after].all(node, node.status.all(field, field in ['capacity', 'allocatable']
         ? node.status[field].all(name, variables.after.status[?field][?name] == variables.before.status[?field][?name] ||
           name.startsWith('nvidia.com/') && variables.before.status[?field][?name].orValue('') == '0' &&
           !variables.after.status[?field][?name].hasValue())
+        : field == 'conditions' ? variables.othersConditions[0] == variables.othersConditions[1]
         : variables.after.status[?field] == variables.before.status[?field]))
-      message: in a Node's status the plugin may only remove nvidia.com resources that are 0
+      message: in a Node's status the plugin may only remove nvidia.com resources that are 0, and set its own conditions
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'pods' ||

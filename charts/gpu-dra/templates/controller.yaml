@@ -1,4 +1,5 @@
-{{- if .Values.imex.enabled }}
+{{- $evicts := eq (include "gpu-dra.repairs" .) "evict" }}
+{{- if or .Values.imex.enabled $evicts }}
 {{- $name := printf "%s-controller" (include "gpu-dra.fullname" .) }}
 {{- $namespace := include "gpu-dra.namespace" . }}
 {{- $controller := .Values.controller }}
@@ -40,6 +41,9 @@ spec:
               "LEADER_ELECTION_LEASE_LOCK_NAME" $name
               "LEADER_ELECTION_LEASE_LOCK_NAMESPACE" $namespace
               "POOL_LINGER_TIME" $controller.poolLingerSeconds
+              "IMEX_POOLS" (toString .Values.imex.enabled)
+              "EVICT_PODS" $evicts
+              "MAX_FAULTY_NODES" (.Values.repair).maxFaultyNodes
               "LOG_VERBOSITY" .Values.logVerbosity) | trim | nindent 12 }}
           {{- include "gpu-dra.unprivileged" . | nindent 10 }}
           {{- include "gpu-dra.resources" (list $controller.resources "10m" "64Mi") | nindent 10 }}
@@ -51,10 +55,16 @@ metadata:
   name: {{ $name }}
   namespace: {{ quote $namespace }}
   labels: {{- include "gpu-dra.labels" . | nindent 4 }}
-{{- include "gpu-dra.role" (list . (dict "kind" "ClusterRole" "name" $name "account" $name "rules" (list
+{{- $rules := list (list "" "nodes" "list, watch") }}
+{{- if .Values.imex.enabled }}
+{{- $rules = concat $rules (list
   (list "resource.k8s.io" "resourceslices" "list, watch, create, update, delete")
-  (list "resource.k8s.io" "resourceclaims" "list, watch")
-  (list "" "nodes" "list, watch")))) }}
+  (list "resource.k8s.io" "resourceclaims" "list, watch")) }}
+{{- end }}
+{{- if $evicts }}
+{{- $rules = concat $rules (list (list "" "pods" "get") (list "" "pods/eviction" "create") (list "events.k8s.io" "events" "create, patch")) }}
+{{- end }}
+{{- include "gpu-dra.role" (list . (dict "kind" "ClusterRole" "name" $name "account" $name "rules" $rules)) }}
 {{- if $elects }}
 {{- include "gpu-dra.role" (list . (dict "kind" "Role" "name" $name "namespace" $namespace "account" $name "rules" (list
   (list "coordination.k8s.io" "leases" "create")

@@ -37,6 +37,14 @@
   "METRICS_TLS_DIRECTORY" ($tlsSecret | empty | ternary "" "/metrics-tls")
   "ANONYMOUS_TENANT_LABELS" $plugin.metrics.anonymousTenantLabels
   "UNHEALTHY_XIDS" (join "," (.Values.health).xids)
+  "REPAIR" (include "gpu-dra.repairs" .)
+  "MAX_RESETS" (.Values.repair).maxResets
+  "MAX_FAULTY_GPUS" (.Values.repair).maxFaultyGpus
+  "REBOOT_SENTINEL" "/run/gpu-dra/reboot-required"
+  "SKIP_HAND_OVER_CHECK" $plugin.skipHandOverCheck
+  "ALLOW_POWER_SETTINGS" (.Values.powerSettings).enabled
+  "MAX_GRAPHICS_MHZ" (.Values.powerSettings).maxGraphicsMHz
+  "HARD_MEMORY_LIMITS" .Values.hardMemoryLimits
   "FORCE_ROLLOUT" $plugin.forceRollout
   "MPS_DAEMONSET" (include "gpu-dra.replacesMpsPods" . | empty | ternary "" (printf "%s/%s-mps" (include "gpu-dra.namespace" .) (include "gpu-dra.fullname" .)))
   "MPS_POD_CHECKSUM" (include "gpu-dra.mpsChecksum" .)
@@ -89,8 +97,8 @@ spec:
       serviceAccountName: {{ include "gpu-dra.pluginAccount" . | quote }}
       # Longer than the 45 s that the kubelet gives a prepare, so that one under way can finish.
       terminationGracePeriodSeconds: 50
-      {{- if or $plugin.metrics.enabled (eq .Values.mig.mode "apply") }}
-      # NVML shows only the processes of its caller's PID namespace. Usage by pod and repartitioning need them all.
+      {{- if or $plugin.metrics.enabled (eq .Values.mig.mode "apply") (not $plugin.skipHandOverCheck) (include "gpu-dra.repairs" .) (include "gpu-dra.shares" .) }}
+      # NVML shows only the processes of its caller's PID namespace. Usage, hand-overs and changes to a GPU need them all.
       hostPID: true
       {{- end }}
       {{- include "gpu-dra.podSettings" (list . $plugin) | trim | nindent 6 }}
@@ -161,6 +169,8 @@ spec:
             # Bidirectional, so that the plugin can lift a noexec for the host.
             - {name: volumes, mountPath: {{ quote $plugin.volumeDirectoryPath }}, mountPropagation: Bidirectional}
             - {name: cdi, mountPath: /var/run/cdi}
+            # A reboot empties the host's /run, and so removes the reboot sentinel.
+            - {name: run, mountPath: /run/gpu-dra}
             - name: driver-root
               mountPath: {{ $throughParent | ternary "/driver-root-parent" "/driver-root" }}
               mountPropagation: HostToContainer
@@ -179,6 +189,7 @@ spec:
           "registry" $registry
           "state" $state
           "volumes" $plugin.volumeDirectoryPath
+          "run" "/run/gpu-dra"
           "cdi" $plugin.cdiDirectoryPath
           "driver-root" ($throughParent | ternary (dir $driverRoot) $driverRoot)
           "host-root" "/" }}

@@ -32,18 +32,18 @@ rules:
     resources: [resourceclaims/driver]
     resourceNames: [gpu.nvidia.com]
     verbs: ["associated-node:update"]
-  # For its own node's UID, annotations and clique label.
+  # For its own node's UID and annotations, its clique label, the labels that pause DCGM, and its eviction requests.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, list, watch{{ if .Values.imex.enabled }}, patch{{ end }}]
+    verbs: [get, list, watch{{ if or .Values.imex.enabled .Values.admissionPolicy.enabled (include "gpu-dra.repairs" .) }}, patch{{ end }}]
   {{- if include "gpu-dra.enforcement" . }}
   # To tell whose a cgroup is. The plugin asks only for its own node's.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
   {{- end }}
-  {{- if include "gpu-dra.removesResources" . }}
-  # To remove a departed device plugin's nvidia.com/gpu.
+  {{- if .Values.admissionPolicy.enabled }}
+  # To say that a GPU needs a reboot or a replacement, and to remove a departed device plugin's nvidia.com/gpu.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::MpsConfig;
+use crate::{MpsConfig, PowerConfig};
 
 /// The `apiVersion` of every config.
 pub const API_VERSION: &str = "resource.nvidia.com/v1beta1";
@@ -23,6 +23,8 @@ pub enum Config {
 pub struct GpuConfig {
     /// `None` leaves the GPU's settings as they are.
     pub sharing: Option<GpuSharing>,
+    /// `powerLimitWatts` and `lockedClocks`.
+    pub power: PowerConfig,
 }
 
 /// What a claim asks of a MIG partition.
@@ -99,16 +101,22 @@ impl Config {
     /// The MPS settings, if the sharing strategy is MPS.
     pub fn mps(&self) -> Option<&MpsConfig> {
         match self {
-            Self::Gpu(GpuConfig { sharing: Some(GpuSharing::Mps(mps)) })
+            Self::Gpu(GpuConfig { sharing: Some(GpuSharing::Mps(mps)), .. })
             | Self::MigDevice(MigDeviceConfig { sharing: Some(MigSharing::Mps(mps)) }) => Some(mps),
             _ => None,
         }
     }
 
+    /// The power limit and clocks to set on a whole GPU, if the config asks for any.
+    pub fn power(&self) -> Option<PowerConfig> {
+        let Self::Gpu(GpuConfig { power, .. }) = self else { return None };
+        Some(*power).filter(|power| *power != PowerConfig::default())
+    }
+
     /// The interval to set on a whole GPU, if its strategy is time-slicing.
     pub fn interval(&self) -> Option<Interval> {
         match self {
-            Self::Gpu(GpuConfig { sharing: Some(GpuSharing::TimeSlicing(interval)) }) => Some(*interval),
+            Self::Gpu(GpuConfig { sharing: Some(GpuSharing::TimeSlicing(interval)), .. }) => Some(*interval),
             _ => None,
         }
     }

@@ -49,14 +49,16 @@ fn config(root: &Field) -> Option<Config> {
     root.object()?;
     let kind = kind(&root.get("kind"));
     check_version(&root.get("apiVersion"), kind);
-    let sharing = || {
-        let [_, _, sharing] = root.fields(["apiVersion", "kind", "sharing"])?;
-        sharing.present()
-    };
     match kind? {
-        Kind::Gpu => Some(Config::Gpu(GpuConfig { sharing: sharing().and_then(gpu_sharing) })),
+        Kind::Gpu => {
+            let [_, _, sharing, limit, clocks] =
+                root.fields(["apiVersion", "kind", "sharing", "powerLimitWatts", "lockedClocks"])?;
+            let sharing = sharing.present().and_then(gpu_sharing);
+            Some(Config::Gpu(GpuConfig { sharing, power: crate::power::decode(limit, clocks) }))
+        }
         Kind::MigDevice => {
-            Some(Config::MigDevice(MigDeviceConfig { sharing: sharing().and_then(mig_sharing) }))
+            let [_, _, sharing] = root.fields(["apiVersion", "kind", "sharing"])?;
+            Some(Config::MigDevice(MigDeviceConfig { sharing: sharing.present().and_then(mig_sharing) }))
         }
         Kind::ImexChannel => root.fields(["apiVersion", "kind"]).map(|_| Config::ImexChannel),
     }

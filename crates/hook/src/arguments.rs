@@ -16,6 +16,7 @@ pub(crate) enum Action {
     Setup(Setup),
     Mps(Mps),
     Grant(Grant),
+    LimitMemory(LimitMemory),
     Refuse(Refuse),
 }
 
@@ -33,6 +34,14 @@ impl Action {
                 Some(Self::Mps(Mps))
             }
             Some("grant") => Some(Self::Grant(Grant::parse(arguments, warnings)?)),
+            Some("limit-memory") => {
+                let mut next = || {
+                    arguments.next().ok_or(Error::Usage("limit-memory needs a socket, a claim and a device"))
+                };
+                let (socket, claim, device) = (next()?.into(), next()?, next()?);
+                let [claim, device] = [claim, device].map(|text| text.to_string_lossy().into());
+                Some(Self::LimitMemory(LimitMemory { socket, claim, device }))
+            }
             Some("refuse") => {
                 let reason = arguments.next().ok_or(Error::Usage("refuse needs a reason"))?;
                 Some(Self::Refuse(Refuse { reason: reason.to_string_lossy().into() }))
@@ -152,6 +161,26 @@ impl Grant {
             }
         }
         Ok(Self { devices })
+    }
+}
+
+/// Makes a claim's share of a GPU's memory a hard limit on the container's cgroup. Runs as a `createRuntime` hook.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LimitMemory {
+    /// Where the plugin listens for a [`LimitRequest`](crate::LimitRequest).
+    pub socket: PathBuf,
+    /// The claim's UID.
+    pub claim: String,
+    /// The device's name.
+    pub device: String,
+}
+
+impl LimitMemory {
+    /// The arguments for a CDI spec, from `argv[0]` on.
+    pub fn to_arguments(&self) -> Vec<String> {
+        [PROGRAM, "limit-memory", &self.socket.to_string_lossy(), &self.claim, &self.device]
+            .map(String::from)
+            .into()
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 const USAGE: &str = "\
 usage: gpu-dra-hook setup --volume DIR [--staged] [--bind PATH]... [--no-compat] < OCI-STATE
        gpu-dra-hook mps < OCI-STATE
+       gpu-dra-hook limit-memory SOCKET CLAIM-UID DEVICE < OCI-STATE
        gpu-dra-hook refuse REASON < OCI-STATE
        gpu-dra-hook grant [--device c:MAJOR:MINOR]... < OCI-STATE";
 
@@ -26,6 +27,8 @@ pub(crate) enum Error {
     Cuda(String),
     #[error("MPS could not work in this container: {0}")]
     Mps(String),
+    #[error("cannot limit the container's GPU memory to its share: {0}")]
+    MemoryLimit(String),
     #[error("{0}")]
     Refused(String),
     #[error("cannot grant the container its devices: {0}")]

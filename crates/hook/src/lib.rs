@@ -1,6 +1,6 @@
 //! `gpu-dra-hook`: the one OCI hook. [`Setup`] makes an unchanged image load the driver, [`Mps`] connects
-//! a container to its MPS daemon, [`Grant`] lets it open its devices under enforcement, and [`Refuse`] keeps
-//! it off an unhealthy device.
+//! a container to its MPS daemon, [`Grant`] lets it open its devices under enforcement, [`LimitMemory`] enforces
+//! its share, and [`Refuse`] keeps it off an unhealthy device.
 //!
 //! The hook runs as root before `pivot_root`, on files that the image's author controls. So the hook runs no
 //! program, loads no library, reads no environment variable, and accesses the image only through
@@ -15,6 +15,7 @@ mod grant;
 mod image;
 mod links;
 mod loader;
+mod memory_limit;
 mod mps;
 mod names;
 mod namespaces;
@@ -34,7 +35,8 @@ mod warnings;
 use std::io;
 use std::process::ExitCode;
 
-pub use arguments::{Grant, Mps, Refuse, Setup};
+pub use arguments::{Grant, LimitMemory, Mps, Refuse, Setup};
+pub use memory_limit::LimitRequest;
 pub use names::{PROGRAM, STAGING};
 
 use crate::arguments::Action;
@@ -49,6 +51,7 @@ pub fn main() -> ExitCode {
         Some(Action::Setup(options)) => setup::run(&options, &mut reporter, &mut warnings),
         Some(Action::Mps(_)) => mps::run(&mut reporter, &mut warnings),
         Some(Action::Grant(grant)) => grant::run(&grant, &mut reporter, &mut warnings),
+        Some(Action::LimitMemory(limit)) => memory_limit::run(limit, &mut reporter),
         Some(Action::Refuse(Refuse { reason })) => {
             if let Ok(config) = oci::State::read(io::stdin().lock()).and_then(|state| state.config()) {
                 reporter.add_termination_log(&config.mounts);

@@ -1,4 +1,4 @@
-//! Events about the plugin's own Node, for `kubectl describe node`.
+//! Events about the plugin's own Node and its pods, for `kubectl describe`.
 
 use std::time::Duration;
 
@@ -8,6 +8,8 @@ use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
+use crate::claims::PodRef;
+
 const WRITE_LIMIT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(2);
 const MAX_NOTE_BYTES: usize = 1024;
@@ -15,7 +17,8 @@ const MAX_NOTE_BYTES: usize = 1024;
 const MAX_WAITING: usize = 256;
 
 enum Item {
-    Event(Box<Event>),
+    /// Without a reference, the Event is about the Node.
+    Event(Box<(Event, Option<ObjectReference>)>),
     Flush(oneshot::Sender<()>),
 }
 
@@ -39,7 +42,7 @@ impl Events {
         tokio::spawn(async move {
             while let Some(item) = items.recv().await {
                 match item {
-                    Item::Event(event) => write(&recorder, &event, &node).await,
+                    Item::Event(item) => write(&recorder, &item.0, item.1.as_ref().unwrap_or(&node)).await,
                     Item::Flush(done) => drop(done.send(())),
                 }
             }
@@ -50,13 +53,27 @@ impl Events {
     /// Reports a `Warning` Event, for a problem that needs an operator.
     pub fn warn(&self, reason: &str, message: &str) {
         tracing::warn!("{message}");
-        self.send(EventType::Warning, reason, message);
+        self.send(EventType::Warning, reason, message, None);
+    }
+
+    /// Reports a `Warning` Event about a pod, in the pod's namespace. The pod's owner can read it.
+    pub fn warn_pod(&self, namespace: &str, pod: &PodRef, reason: &str, message: &str) {
+        tracing::info!(pod = format!("{namespace}/{}", pod.name), "{message}");
+        let pod = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            namespace: Some(namespace.into()),
+            name: Some(pod.name.clone()),
+            uid: Some(pod.uid.clone()),
+            ..Default::default()
+        };
+        self.send(EventType::Warning, reason, message, Some(pod));
     }
 
     /// Reports a `Normal` Event.
     pub fn note(&self, reason: &str, message: &str) {
         tracing::info!("{message}");
-        self.send(EventType::Normal, reason, message);
+        self.send(EventType::Normal, reason, message, None);
     }
 
     /// Waits up to 5 s until the queued Events are written.
@@ -67,20 +84,19 @@ impl Events {
         }
     }
 
-    fn send(&self, type_: EventType, reason: &str, message: &str) {
+    fn send(&self, type_: EventType, reason: &str, message: &str, about: Option<ObjectReference>) {
         let note = Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into());
         // The recorder merges Events that differ only in their notes, so the message also goes into the action.
         let action = message.chars().take(128).filter(char::is_ascii).collect();
-        let _ = self.0.try_send(Item::Event(
-            Event { type_, reason: reason.into(), note, action, secondary: None }.into(),
-        ));
+        let event = Event { type_, reason: reason.into(), note, action, secondary: None };
+        let _ = self.0.try_send(Item::Event((event, about).into()));
     }
 }
 
 /// Retries until the API server accepts or rejects the Event.
-async fn write(recorder: &Recorder, event: &Event, node: &ObjectReference) {
+async fn write(recorder: &Recorder, event: &Event, about: &ObjectReference) {
     loop {
-        match timeout(WRITE_LIMIT, recorder.publish(event, node)).await {
+        match timeout(WRITE_LIMIT, recorder.publish(event, about)).await {
             Ok(Ok(())) => return,
             Ok(Err(kube::Error::Api(status))) if status.code < 500 && status.code != 429 => {
                 return tracing::debug!("cannot write an Event: {}", status.message);

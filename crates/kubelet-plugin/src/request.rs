@@ -21,7 +21,9 @@ pub enum Step {
     DeleteSlice,
     /// Reading the Node that owns the ResourceSlices.
     ReadNode,
-    /// Setting the Node's labels.
+    /// Setting a condition of the Node.
+    SetNodeCondition,
+    /// Setting the Node's labels or annotations.
     LabelNode,
     /// Removing extended resources from the Node's status.
     RemoveNodeResources,

@@ -5,7 +5,7 @@ use std::fmt;
 
 use k8s_openapi::api::resource::v1::{DeviceTaint, DeviceToleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use nvidia::{Inventory, NvmlError};
+use nvidia::{Inventory, NvmlError, RecoveryAction};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -13,7 +13,7 @@ use crate::DriverName;
 use crate::devices::DeviceLocation;
 
 pub const REMAP_FAILED: u64 = 64;
-const FELL_OFF_THE_BUS: u64 = 79;
+pub const FELL_OFF_THE_BUS: u64 = 79;
 /// The XID that is recorded for a fault which shows only in the NVIDIA driver's recovery action.
 pub const RECOVERY_ACTION_CHANGED: u64 = 154;
 pub const DEFAULT_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
@@ -33,6 +33,10 @@ pub struct Fault {
     /// When the fault was raised, in whole seconds, which is how the API server stores a taint's time.
     pub since: Time,
     pub cause: Cause,
+    /// The recovery that the driver has asked for since an XID. Once the driver stops asking for a reset, the GPU has
+    /// been reset.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_for: Option<RecoveryAction>,
     /// A later release's fields, which survive a rollback.
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
@@ -159,6 +163,11 @@ impl Fault {
         }
     }
 
+    /// Whether NVML says that the GPU has fallen off the bus.
+    pub fn is_off_the_bus(&self) -> bool {
+        matches!(&self.cause, Cause::Lost(error) if NvmlError::means_gpu_is_lost(error))
+    }
+
     pub fn is_tolerated_by(&self, driver: DriverName, tolerations: &[DeviceToleration]) -> bool {
         tolerations.iter().any(|toleration| tolerates(toleration, &self.taint(driver)))
     }
@@ -215,6 +224,15 @@ pub struct Faults {
 }
 
 impl Faults {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Fault> {
+        self.faults.iter_mut()
+    }
+
+    /// The faults of a GPU and of its partitions.
+    pub fn of<'a>(&'a self, gpu: &'a str) -> impl Iterator<Item = &'a Fault> + Clone {
+        self.faults.iter().filter(move |fault| fault.location.gpu == gpu)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Fault> {
         self.faults.iter()
     }
@@ -245,13 +263,14 @@ impl Faults {
                 && old.cause.xid() == new.cause.xid()
         };
         if let Some(old) = self.faults.iter_mut().find(is_same) {
-            // When an XID recurs, a driver reload or a repair since its last occurrence must no longer clear it.
-            return new.cause.xid().is_some() && std::mem::replace(&mut old.cause, new.cause) != old.cause;
+            // When an XID recurs, a reset, a driver reload or a repair since its last occurrence must no longer clear it.
+            let is_updated =
+                new.cause.xid().is_some() && std::mem::replace(&mut old.cause, new.cause) != old.cause;
+            old.asked_for.take_if(|asked| is_updated || asked.is_a_reset());
+            return is_updated;
         }
         self.faults.push(new.clone());
-        let is_off_the_bus =
-            |fault: &Fault| matches!(&fault.cause, Cause::Lost(error) if NvmlError::means_gpu_is_lost(error));
-        if self.at(&new.location).any(is_off_the_bus) {
+        if self.at(&new.location).any(Fault::is_off_the_bus) {
             self.faults.retain(|fault| {
                 fault.location.gpu != new.location.gpu || fault.cause.xid() != Some(FELL_OFF_THE_BUS)
             });

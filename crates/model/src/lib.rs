@@ -6,7 +6,9 @@
 
 pub mod devices;
 mod driver_name;
+pub mod eviction;
 pub mod faults;
+pub mod hand_over;
 pub mod hash;
 pub mod imex;
 pub mod layout;
@@ -14,6 +16,7 @@ mod log_once;
 pub mod overrides;
 pub mod plan;
 pub mod record;
+pub mod repair;
 
 pub use driver_name::DriverName;
 pub use log_once::LogOnce;

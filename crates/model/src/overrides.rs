@@ -1,11 +1,14 @@
 //! The overrides that operators set through the Node's annotations and labels.
 
+use std::collections::BTreeMap;
+
 use kubelet_plugin::NodeMetadata;
 use serde::{Deserialize, Serialize};
 
 const MAINTENANCE: &str = "gpu.nvidia.com/maintenance";
 pub const EXCLUDE: &str = "gpu.nvidia.com/exclude";
 pub const REPAIRED: &str = "gpu.nvidia.com/repaired";
+pub const RESET: &str = "gpu.nvidia.com/reset";
 /// The GPU Operator's label for deploying the device plugin. It can also be set without the GPU Operator.
 pub const DEVICE_PLUGIN: &str = "nvidia.com/gpu.deploy.device-plugin";
 
@@ -43,13 +46,6 @@ pub struct NodeOverrides {
 
 impl NodeOverrides {
     pub fn of(NodeMetadata { labels, annotations, .. }: &NodeMetadata) -> Self {
-        let list = |key| {
-            let entries = annotations
-                .get(key)
-                .into_iter()
-                .flat_map(|text: &String| text.split([',', ';', ' ', '\t', '\r', '\n']));
-            entries.filter(|entry| !entry.is_empty()).take(MAX_ENTRIES).map(String::from).collect()
-        };
         let is_upgrade = |(key, value): &(&String, &String)| {
             *key == UPGRADE_STATE && UPGRADING.contains(&value.as_str())
                 || key.starts_with(PAUSED.0) && PAUSED.1.iter().any(|pause| value.contains(pause))
@@ -58,8 +54,8 @@ impl NodeOverrides {
         let by_label = || labels.iter().find(is_upgrade).map(|(key, _)| format!("the label {key}"));
         Self {
             maintenance: asked.map(|_| format!("the annotation {MAINTENANCE}")).or_else(by_label),
-            excluded: list(EXCLUDE),
-            repaired: list(REPAIRED),
+            excluded: entries(annotations, EXCLUDE),
+            repaired: entries(annotations, REPAIRED),
             bars_device_plugin: labels
                 .get(DEVICE_PLUGIN)
                 .is_some_and(|value| value.eq_ignore_ascii_case("false")),
@@ -68,10 +64,25 @@ impl NodeOverrides {
 
     /// The entries of the `repaired` annotation that name this GPU.
     pub fn repairs_of(&self, name: &str, uuid: &str) -> Vec<String> {
-        let names_it =
-            |entry: &&String| entry.split('@').next().is_some_and(|gpu| gpu == name || gpu == uuid);
-        self.repaired.iter().filter(names_it).cloned().collect()
+        self.repaired.iter().filter(|entry| names_gpu(entry, name, uuid)).cloned().collect()
     }
+}
+
+/// The entries of an annotation that holds a list.
+pub fn entries(annotations: &BTreeMap<String, String>, key: &str) -> Vec<String> {
+    let words = annotations
+        .get(key)
+        .into_iter()
+        .flat_map(|text| text.split(|c: char| ",;".contains(c) || c.is_whitespace()));
+    words.filter(|entry| !entry.is_empty()).take(MAX_ENTRIES).map(String::from).collect()
+}
+
+/// Whether an entry such as `gpu-0@1` has this device name or UUID before its `@`.
+pub fn names_gpu(entry: &str, name: &str, uuid: &str) -> bool {
+    entry
+        .split('@')
+        .next()
+        .is_some_and(|gpu| gpu.eq_ignore_ascii_case(name) || gpu.eq_ignore_ascii_case(uuid))
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Finds out from the node itself whether a claim's containers still run. The API server may have forgotten them.
 
 use std::cell::LazyCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::PathBuf;
@@ -29,8 +29,8 @@ pub struct Containers {
 
 /// The node's running pods and the kubelet's claims at one moment.
 pub struct RunningPods {
-    /// The UIDs of the pods that have a process.
-    running: BTreeSet<String>,
+    /// One process of each pod that has any, by the pod's UID.
+    running: BTreeMap<String, u32>,
     /// The claims in the kubelet's state file, by claim UID.
     kubelet: io::Result<BTreeMap<String, KubeletClaim>>,
 }
@@ -62,7 +62,8 @@ impl Containers {
         // never will.
         let by_uid = |claim: KubeletClaim| (claim.uid.clone(), claim);
         let kubelet = self.kubelet_claims().map(|claims| claims.into_iter().map(by_uid).collect());
-        let running = processes(&self.proc)?.filter_map(|(_, process)| pod_of(&process)).collect();
+        let running =
+            processes(&self.proc)?.filter_map(|(id, process)| Some((pod_of(&process)?, id))).collect();
         Ok(RunningPods { running, kubelet })
     }
 
@@ -117,12 +118,13 @@ impl RunningPods {
     /// PodGroup names no pods, so only the kubelet knows them.
     pub fn may_run(&self, record: &Record) -> bool {
         let is_unreadable = self.kubelet.as_ref().is_err_and(|error| error.kind() != ErrorKind::NotFound);
-        self.runs(record) || is_unreadable && record.pods.is_empty()
+        self.process_of(record).is_some() || is_unreadable && record.pods.is_empty()
     }
 
-    fn runs(&self, record: &Record) -> bool {
+    /// The ID of a process of one of the claim's pods.
+    pub fn process_of(&self, record: &Record) -> Option<u32> {
         let later = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
-        record.pods.iter().map(|pod| &pod.uid).chain(later).any(|pod| self.running.contains(pod))
+        record.pods.iter().map(|pod| &pod.uid).chain(later).find_map(|pod| self.running.get(pod).copied())
     }
 
     /// The claim's pods that only the kubelet knows. Their UIDs stand in for their names.

@@ -12,6 +12,11 @@ use crate::snapshot::NodeSnapshot;
 pub fn add_holdings(store: &Store, mut node: NodeSnapshot) -> Result<NodeSnapshot, store::Error> {
     for gpu in node.inventory.gpus.iter_mut().chain(&mut node.unresponsive) {
         gpu.mig.switchable &= !store.mig_modes.is_fixed(&gpu.uuid, &node.boot_id);
+        if let Some(unclean) =
+            store.hand_overs.get(&gpu.uuid, &node.driver_load).filter(|state| state.is_withdrawn)
+        {
+            node.holdings.withheld.extend(unclean.leftovers.into_iter().map(|leftover| leftover.location));
+        }
         for record in store.claims.read_holders(&gpu.uuid)? {
             let mut record = match record {
                 Ok(record) => record,

@@ -10,6 +10,7 @@ mod device_nodes;
 pub mod device_plugins;
 mod exclusions;
 pub mod fabric;
+pub mod gpu_processes;
 mod holdings;
 pub mod host;
 mod host_dev;

@@ -57,6 +57,15 @@ impl NodeSnapshot {
         self.volume.path().join(NVML_LIBRARY)
     }
 
+    /// The GPUs that answer, and those that have stopped answering.
+    pub fn known_gpus(&self) -> impl Iterator<Item = &Gpu> + Clone {
+        self.inventory.gpus.iter().chain(&self.unresponsive)
+    }
+
+    pub fn known_gpu(&self, uuid: &str) -> Option<&Gpu> {
+        self.known_gpus().find(|gpu| gpu.uuid == uuid)
+    }
+
     pub fn catalogue(&self) -> Catalogue<'_> {
         Catalogue { inventory: &self.inventory, holdings: &self.holdings }
     }
@@ -114,6 +123,10 @@ pub enum NodeState {
 }
 
 impl NodeState {
+    pub fn shared(&self) -> Option<Arc<NodeSnapshot>> {
+        if let Self::Ready(node) = self { Some(node.clone()) } else { None }
+    }
+
     pub fn ready(&self) -> Option<&NodeSnapshot> {
         if let Self::Ready(node) = self { Some(node) } else { None }
     }

@@ -33,6 +33,8 @@ pub(crate) fn gpu(index: u32, facts: GpuFacts, kernel: &Kernel) -> Result<(Gpu, 
         pcie_root: pci_address.and_then(|address| bus.pcie_root(address)),
         numa_node: pci_address.and_then(|address| bus.numa_node(address)),
         nvlink_group: None,
+        nvlink_neighbours: Vec::new(),
+        is_switched: false,
         drm_nodes: pci_address.map(|address| kernel.drm_nodes(address)).unwrap_or_default(),
     };
     Ok((gpu, problems))

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-
 use crate::inventory::Inventory;
 use crate::nvml::protocol::{GpuId, Request, XidFacts};
 use crate::nvml::{Access, Nvml, PendingRequest, Session};
+use crate::timeout_pause::TimeoutPause;
 use crate::types::{Gpu, Mig, NvmlError, Placement, RecoveryAction};
+use crate::usage::GpuUsage;
 
 /// A hung GPU is noticed within this interval plus the query deadline.
 const PROBE_INTERVAL: Duration = Duration::from_secs(3);
@@ -24,9 +24,8 @@ const RELEASED_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const LOCATE_PAUSE: Duration = Duration::from_secs(60);
 /// The timeout for each of a confirmation's two batches. Both fit into one probe interval.
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(1);
-/// The pauses after confirmations that time out. Each leaves a thread stuck in the worker, so the pause doubles.
-const CONFIRMATION_BACKOFF: ExponentialBuilder =
-    ExponentialBuilder::new().with_min_delay(Duration::from_secs(30)).without_max_delay().without_max_times();
+/// The timeout for the load of all GPUs and their partitions.
+const USAGE_LIMIT: Duration = Duration::from_secs(2);
 /// Bounds the attempts to restart the worker. An attempt is repeated only if another MIG mode change preempts
 /// it.
 const MAX_RESTARTS: usize = 32;
@@ -72,15 +71,20 @@ pub struct HealthMonitor {
     unreported: Vec<HealthEvent>,
     next_probe: Instant,
     all_have_answered: bool,
-    confirmation_backoff: ExponentialBackoff,
-    /// When a confirmation last timed out, and how long to wait before the next.
-    confirmation_pause: Option<(Instant, Duration)>,
+    confirmations: TimeoutPause,
+    samples: TimeoutPause,
 }
 
 impl HealthMonitor {
     /// Starts monitoring GPUs that this `nvml` has discovered. Earlier XIDs are not reported.
     pub fn start(nvml: &Nvml, library: &Path, gpus: &[Gpu]) -> Result<Self, NvmlError> {
         Self::start_with(nvml, library, gpus.into(), Access::Monitoring, None)
+    }
+
+    /// Opens one GPU, probes it, and closes it again. This is for a GPU that no monitor may keep open.
+    pub fn probe_once(nvml: &Nvml, library: &Path, gpu: &Gpu) -> Result<Option<RecoveryAction>, NvmlError> {
+        let (mut session, index) = Session::start_on(nvml, library, gpu, Access::Yielding)?;
+        session.query(Request::Probe { index })
     }
 
     /// Starts a new monitor before this one ends, so that no XID is lost between the two. Also returns this
@@ -123,8 +127,8 @@ impl HealthMonitor {
             unreported: Vec::new(),
             next_probe: Instant::now(),
             all_have_answered: false,
-            confirmation_backoff: CONFIRMATION_BACKOFF.build(),
-            confirmation_pause: None,
+            confirmations: TimeoutPause::default(),
+            samples: TimeoutPause::default(),
         };
         monitor.unreported = monitor.ask_each(true, limit)?;
         Ok(monitor)
@@ -141,9 +145,7 @@ impl HealthMonitor {
         for _ in 0..MAX_RESTARTS {
             let (released, mut gpus): (Vec<_>, Vec<_>) =
                 all.iter().cloned().partition(|gpu| self.is_switching(gpu));
-            let addresses: Option<_> = gpus.iter().map(|gpu| gpu.pci_address).collect();
-            let narrowed = nvml.only_for(addresses.ok_or(NvmlError::Preempted)?);
-            (0..).zip(&mut gpus).for_each(|(index, gpu)| gpu.index = index);
+            let narrowed = nvml.renumbering(&mut gpus).ok_or(NvmlError::Preempted)?;
             match Self::start_with(&narrowed, library, gpus, Access::ReplacingMonitor, Some(ROUND_LIMIT)) {
                 Err(NvmlError::Preempted | NvmlError::Busy(_)) => {}
                 next => return next.map(|next| Self { released, ..next }),
@@ -207,7 +209,7 @@ impl HealthMonitor {
     /// No file shows either, and asking the running worker is far cheaper than a discovery, which restarts
     /// NVML.
     pub fn confirms(&mut self, inventory: &Inventory) -> bool {
-        if self.confirmation_pause.is_some_and(|(at, pause)| at.elapsed() < pause) {
+        if self.confirmations.is_on() {
             return false;
         }
         let mut gpus = Vec::from_iter(&inventory.gpus);
@@ -225,10 +227,17 @@ impl HealthMonitor {
                 self.session.ask_batch(of_each(|index| Request::Fabric { index }), CONFIRMATION_LIMIT)?;
             Some(gpus.iter().zip(modes).all(is_same) && inventory.fabric.is_unchanged(&gpus, fabric))
         };
-        compare().unwrap_or_else(|| {
-            self.confirmation_pause = self.confirmation_backoff.next().map(|pause| (Instant::now(), pause));
-            false
-        })
+        self.confirmations.note(compare()).unwrap_or(false)
+    }
+
+    /// The load of each GPU that answers. Asking the running worker is far cheaper than [`GpuUsage::measure`].
+    pub fn usage(&mut self) -> Vec<GpuUsage> {
+        if !self.all_have_answered || self.samples.is_on() {
+            return Vec::new();
+        }
+        let requests = self.gpus.iter().map(|gpu| Request::Usage { index: gpu.index }).collect();
+        let answers = self.samples.note(self.session.ask_batch(requests, USAGE_LIMIT));
+        answers.into_iter().flatten().flatten().map(GpuUsage::from_facts).collect()
     }
 
     fn probe_all(&mut self) -> Result<Vec<HealthEvent>, NvmlError> {

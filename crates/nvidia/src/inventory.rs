@@ -119,6 +119,11 @@ impl Inventory {
         problem.contains(LEFT_OUT)
     }
 
+    /// Whether this entry of [`problems`](Self::problems) says that this GPU is left out.
+    pub fn leaves_out(problem: &str, gpu: &Gpu) -> bool {
+        problem.starts_with(&format!("GPU {} {LEFT_OUT}", gpu.index))
+    }
+
     /// Whether this entry of [`problems`](Self::problems) means that a partition is left out.
     pub fn costs_a_partition(problem: &str) -> bool {
         Self::costs_a_device(problem) && problem.starts_with("partition ")

@@ -15,7 +15,9 @@ mod kernel;
 mod mig_editor;
 mod nvlink;
 mod nvml;
+mod reset;
 mod settings;
+mod timeout_pause;
 mod types;
 mod usage;
 
@@ -25,10 +27,11 @@ pub use inventory::Inventory;
 pub use kernel::{Kernel, KernelLog, Logged, Majors};
 pub use mig_editor::{Effort, MigEditor, MigError};
 pub use nvml::{Deadlines, Exchange, Nvml, Transcript, serve_worker};
+pub use reset::{ClosedGpus, ResetError, verify_reset};
 pub use settings::{SettingError, Settings};
 pub use types::{
-    Capability, ComputeInstance, ComputeMode, DeviceNumber, Gpu, GpuInstance, Memory, Mig, MigProfile,
-    NvmlError, Partition, PartitionUsage, PciAddress, PciDriver, PciGpu, Placement, ProcessUsage,
-    RecoveryAction, Remap, Resources, TimeSlice, Unregistered, Utilization,
+    Bounds, Capability, ComputeInstance, ComputeMode, DeviceNumber, Gpu, GpuInstance, Memory, Mig,
+    MigProfile, NvmlError, Partition, PartitionUsage, PciAddress, PciDriver, PciGpu, Placement, PowerChange,
+    PowerRanges, ProcessUsage, RecoveryAction, Remap, Resources, TimeSlice, Unregistered, Utilization,
 };
 pub use usage::GpuUsage;

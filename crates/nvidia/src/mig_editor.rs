@@ -100,7 +100,17 @@ impl<'a> MigEditor<'a> {
 
     /// Gives an empty GPU instance one compute instance of its full size.
     pub fn fill(&mut self, profile_id: u32, placement: Placement) -> Result<(), MigError> {
-        self.change(MigChange::Fill { profile_id, placement })
+        self.change(MigChange::Fill { profile_id, placement, slices: None })
+    }
+
+    /// Adds a compute instance of this many slices to a GPU instance.
+    pub fn add_compute(
+        &mut self,
+        profile_id: u32,
+        placement: Placement,
+        slices: u32,
+    ) -> Result<(), MigError> {
+        self.change(MigChange::Fill { profile_id, placement, slices: Some(slices) })
     }
 
     /// Destroys a GPU instance with its compute instances.

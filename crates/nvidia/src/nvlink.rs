@@ -48,6 +48,10 @@ pub(crate) fn assign_groups(session: &mut Session, gpus: &mut [Gpu]) -> Vec<Stri
     let mut groups = groups(&ends, &linked);
     for gpu in gpus {
         gpu.nvlink_group = gpu.pci_address.and_then(|address| groups.remove(&address));
+        if let Some(end) = gpu.pci_address.and_then(|address| ends.get(&address)) {
+            (gpu.is_switched, gpu.nvlink_neighbours) =
+                (end.switched, end.neighbours.iter().copied().collect());
+        }
     }
     problems
 }

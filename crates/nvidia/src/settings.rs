@@ -1,16 +1,13 @@
-//! Reads and changes a GPU's compute mode and time slice. A reboot resets both.
+//! Reads and changes a GPU's settings. A reboot restores all of their defaults.
 
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
 use crate::nvml::protocol::Request;
-use crate::nvml::smi::{self, Output};
+use crate::nvml::smi::{self, Outcome, one_line};
 use crate::nvml::{Access, Nvml, Session};
-use crate::types::{ComputeMode, NvmlError, TimeSlice};
-
-/// `nvidia-smi`'s exit code for an operation that the GPU does not support.
-const NOT_AVAILABLE: i32 = 3;
+use crate::types::{ComputeMode, NvmlError, PowerChange, PowerRanges, TimeSlice};
 
 /// Why a setting was not read or changed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,12 +36,16 @@ impl<'a> Settings<'a> {
 
     /// The current compute mode.
     pub fn compute_mode(&self) -> Result<ComputeMode, SettingError> {
-        self.ask(Request::ComputeMode { gpu: self.gpu.into(), set: None })
+        self.ask(Request::ComputeMode { gpu: self.gpu.into(), set: None }, "compute mode")
     }
 
     /// Changes the compute mode. Existing contexts keep running.
     pub fn set_compute_mode(&self, mode: ComputeMode) -> Result<(), SettingError> {
-        self.ask::<ComputeMode>(Request::ComputeMode { gpu: self.gpu.into(), set: Some(mode) }).map(drop)
+        self.ask::<ComputeMode>(
+            Request::ComputeMode { gpu: self.gpu.into(), set: Some(mode) },
+            "compute mode",
+        )
+        .map(drop)
     }
 
     /// The current time slice.
@@ -59,22 +60,58 @@ impl<'a> Settings<'a> {
         self.compute_policy(&format!("--set-timeslice={}", slice as u8)).map(drop)
     }
 
-    fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, SettingError> {
+    /// Whether persistence mode is on.
+    pub fn persistence(&self) -> Result<bool, SettingError> {
+        self.ask(Request::Persistence { gpu: self.gpu.into(), set: None }, "persistence mode")
+    }
+
+    /// Turns persistence mode on or off. `nvidia-persistenced` opens or closes the GPU accordingly.
+    pub fn set_persistence(&self, is_on: bool) -> Result<(), SettingError> {
+        self.ask::<bool>(Request::Persistence { gpu: self.gpu.into(), set: Some(is_on) }, "persistence mode")
+            .map(drop)
+    }
+
+    /// The current power limit, and the limits and clocks that the card allows.
+    pub fn power_ranges(&self) -> Result<PowerRanges, SettingError> {
+        self.ask(Request::PowerRanges { gpu: self.gpu.into() }, "power management")
+    }
+
+    /// Changes the power limit, or locks or unlocks a clock.
+    pub fn change_power(&self, change: PowerChange) -> Result<(), SettingError> {
+        let feature = match change {
+            PowerChange::Limit(_) => "adjustable power limit",
+            PowerChange::GraphicsClock(_) => "lock for its graphics clock",
+            PowerChange::MemoryClock(_) => "lock for its memory clock",
+        };
+        self.ask::<bool>(Request::ChangePower { gpu: self.gpu.into(), change }, feature).map(drop)
+    }
+
+    /// Limits the GPU memory that the processes of a cgroup v2 directory can allocate, and verifies the limit.
+    pub fn limit_memory(&self, cgroup: &Path, bytes: u64) -> Result<(), SettingError> {
+        let request = Request::LimitMemory { gpu: self.gpu.into(), cgroup: cgroup.into(), bytes };
+        match self.ask::<u64>(request, "memory limit for cgroups, which needs driver 615")? {
+            shown if shown == bytes => Ok(()),
+            shown => Err(NvmlError::Refused(format!(
+                "the driver shows a limit of {shown} bytes instead of {bytes}"
+            ))
+            .into()),
+        }
+    }
+
+    fn ask<T: DeserializeOwned>(&self, request: Request, feature: &str) -> Result<T, SettingError> {
         let library = self.volume.join("lib64/libnvidia-ml.so.1");
         let (mut session, _) = Session::start(self.nvml, &library, Access::Changing(self.gpu))?;
-        session.ask::<Option<T>>(request)?.ok_or(SettingError::NotSupported("it has no compute mode".into()))
+        session
+            .ask::<Option<T>>(request)?
+            .ok_or_else(|| SettingError::NotSupported(format!("it has no {feature}")))
     }
 
     fn compute_policy(&self, action: &str) -> Result<String, SettingError> {
         let arguments = ["compute-policy", "-i", self.gpu, action];
-        let Output { status, text } = smi::run(self.nvml, self.volume, self.gpu, &arguments)?;
-        let complaint = format!("nvidia-smi {} ({status}): {}", arguments.join(" "), one_line(&text));
-        if status.code() == Some(NOT_AVAILABLE) || text.contains("Not Supported") {
-            Err(SettingError::NotSupported(complaint))
-        } else if !status.success() || text.contains("Failed to") {
-            Err(NvmlError::Refused(complaint).into())
-        } else {
-            Ok(text)
+        match smi::run(self.nvml, self.volume, self.gpu, &arguments)? {
+            Outcome::Done(text) => Ok(text),
+            Outcome::NotSupported(complaint) => Err(SettingError::NotSupported(complaint)),
+            Outcome::Failed(complaint) => Err(NvmlError::Refused(complaint).into()),
         }
     }
 }
@@ -88,10 +125,6 @@ fn time_slice_in(table: &str) -> Option<TimeSlice> {
         "Long" => Some(TimeSlice::Long),
         _ => None,
     }
-}
-
-fn one_line(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 #[cfg(test)]

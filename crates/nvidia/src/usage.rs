@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::nvml::protocol::{Request, UsageFacts};
 use crate::nvml::{Access, Nvml, Session};
-use crate::types::{MAX_MINOR, Memory, NvmlError, PartitionUsage, ProcessUsage, Utilization};
+use crate::types::{Gpu, MAX_MINOR, Memory, NvmlError, PartitionUsage, ProcessUsage, Utilization};
 
 /// One GPU's load. A field is `None` if NVML does not report it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,8 +17,11 @@ pub struct GpuUsage {
     pub utilization: Option<Utilization>,
     /// The GPU's MIG devices.
     pub partitions: Vec<PartitionUsage>,
-    /// The compute processes and MPS clients, including those on MIG devices, sorted by PID.
+    /// The processes that have a context, including MPS clients and those on MIG devices, sorted by PID.
     pub processes: Option<Vec<ProcessUsage>>,
+    /// Whether the listed processes should account for the used memory. That is not so if a list is missing, or if the
+    /// memory is a NUMA node, as on GH200 and GB200, where the kernel keeps pages of ended processes.
+    pub can_attribute_memory: bool,
 }
 
 impl GpuUsage {
@@ -30,7 +33,14 @@ impl GpuUsage {
         Ok(answers.into_iter().map(|answer| answer.map(Self::from_facts)).collect())
     }
 
-    fn from_facts(UsageFacts { uuid, memory, utilization, partitions, processes }: UsageFacts) -> Self {
-        Self { uuid, memory, utilization, partitions, processes }
+    /// Queries one GPU, and opens no other.
+    pub fn of(nvml: &Nvml, library: &Path, gpu: &Gpu) -> Result<Self, NvmlError> {
+        let (mut session, index) = Session::start_on(nvml, library, gpu, Access::Yielding)?;
+        session.query(Request::Usage { index }).map(Self::from_facts)
+    }
+
+    pub(crate) fn from_facts(facts: UsageFacts) -> Self {
+        let UsageFacts { uuid, memory, utilization, partitions, processes, can_attribute_memory } = facts;
+        Self { uuid, memory, utilization, partitions, processes, can_attribute_memory }
     }
 }

@@ -12,13 +12,14 @@ use node::specs::names;
 use prepare::MPS_DIRECTORY;
 use process::Fatal;
 use store::Store;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::enforcement;
 use crate::settings::Settings;
+use crate::{enforcement, repair};
 
 /// The kubelet copies this file into the container's status, where the uninstall reads it.
 const TERMINATION_LOG: &str = "/dev/termination-log";
+const NODE_LIMIT: Duration = Duration::from_secs(10);
 const MPS_STOP_LIMIT: Duration = Duration::from_secs(40);
 
 /// The plugin's entries in the volume root. They are removed by name, since the directory may hold other files.
@@ -48,10 +49,17 @@ async fn clean(settings: &Settings) -> Result<Option<String>, Fatal> {
     store.create()?;
     let _no_plugin = store.locks.ownership().await?;
     enforcement::remove_rules(host)?;
+    let client = process::cluster::connect(settings.kubeconfig.as_deref()).await?;
+    let own_node = OwnNode::watch(&client, store.driver.0, &settings.node_name);
     if settings.labels_clique {
-        let client = process::cluster::connect(settings.kubeconfig.as_deref()).await?;
-        OwnNode::watch(&client, store.driver.0, &settings.node_name).set_labels(&BTreeMap::new()).await?;
+        own_node.set_labels(&BTreeMap::new()).await?;
     }
+    let cleared =
+        timeout(NODE_LIMIT, repair::clear_node(&own_node, settings.reboot_sentinel.as_deref())).await;
+    cleared
+        .unwrap_or(vec!["cannot read this Node".into()])
+        .iter()
+        .for_each(|failure| tracing::warn!("{failure}"));
     if let Some(reason) = reason_to_keep(store, &host.kernel())? {
         return Ok(Some(format!("{reason}, so the records, specs and volumes stay")));
     }
@@ -82,10 +90,14 @@ fn reason_to_keep(store: &Store, kernel: &nvidia::Kernel) -> Result<Option<Strin
         store.mig_modes.is_ours(gpu)
             || store.saved_settings.get(gpu, || kernel.driver_load()) != Default::default()
     };
+    let is_being_reset =
+        |gpu: &String| store.repairs.is_under_way(gpu, &kernel.driver_load()).unwrap_or(false);
     Ok(if node::device_plugins::go_driver(&store.directory)?.is_some() || store.takeover.is_due() {
         Some("the node is still the Go driver's".into())
     } else if claims > 0 {
         Some(format!("{claims} claims are still prepared"))
+    } else if let Some(gpu) = store.repairs.gpus()?.into_iter().find(is_being_reset) {
+        Some(format!("{gpu} has not got its partitions and settings back after a reset"))
     } else {
         store
             .claims

@@ -7,10 +7,13 @@
 
 mod clean_up;
 mod enforcement;
+mod hand_over;
 mod health;
 mod labels;
 mod listen;
+mod load;
 mod maintenance;
+mod memory_limits;
 mod metrics;
 mod migration;
 mod mps_pod;
@@ -19,6 +22,7 @@ mod operations;
 mod overrides;
 mod owner;
 mod pool;
+mod repair;
 mod rescan_schedule;
 mod retention;
 mod rollout;

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use model::LogOnce;
 use node::NodeState;
-use node::host::{pod_of, processes};
+use node::gpu_processes::Process;
+use node::host::processes;
 use prepare::Context;
 use process::Fatal;
 use tokio::sync::watch;
@@ -61,11 +62,7 @@ fn holders(context: &Context, proc: &Path) -> Vec<String> {
         open.filter_map(|fd| fs::read_link(fd.path()).ok())
             .any(|file| file.to_string_lossy().contains("/dev/nvidia"))
     };
-    let described = |(id, process): (u32, PathBuf)| {
-        let name = fs::read_to_string(process.join("comm")).unwrap_or_default();
-        let place = pod_of(&process).map_or("on the host".into(), |pod| format!("in the pod with UID {pod}"));
-        format!("process {id} ({:?}) {place} has the driver open", name.trim_end())
-    };
+    let described = |(id, _)| format!("{} has the driver open", Process::of(&context.containers, id));
     let processes = processes(proc).into_iter().flatten().filter(has_the_driver_open).map(described);
     [first_few(processes, "processes have the driver open"), first_few(claims, "claims are still prepared")]
         .concat()

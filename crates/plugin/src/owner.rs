@@ -4,23 +4,29 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use kubelet_plugin::{Publisher, Status};
+use model::devices::Shares;
 use model::faults::Checked;
 use model::overrides::NodeOverrides;
+use nvidia::GpuUsage;
 use prepare::{Context, StatusWriter, janitor};
 use process::Fatal;
 use process::supervisor::Group;
 use store::Lock;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use crate::enforcement::Enforcement;
 use crate::health::Watcher;
+use crate::load::IdleTimes;
 use crate::mps_pod::MpsPod;
+use crate::operations::{Operation, Repartition};
 use crate::pool::PoolBuilder;
+use crate::repair::{Repairer, Reset};
 use crate::retention::Retention;
 use crate::settings::Settings;
 use crate::spec_keeper::SpecKeeper;
 use crate::takeover::Takeover;
-use crate::{labels, maintenance, migration, operations};
+use crate::{hand_over, labels, load, maintenance, memory_limits, migration, operations, repair};
 
 pub struct Owner<'a> {
     pub settings: &'a Settings,
@@ -34,6 +40,10 @@ pub struct Owner<'a> {
     /// `None` if health checks are off.
     pub watcher: Option<Watcher>,
     pub enforcement: Enforcement,
+    pub repairer: Arc<Repairer>,
+    /// The regular samples of the GPUs' load.
+    pub samples: watch::Sender<Vec<GpuUsage>>,
+    pub idle: Arc<IdleTimes>,
 }
 
 impl Owner<'_> {
@@ -46,9 +56,19 @@ impl Owner<'_> {
         tracing::info!("this instance now publishes and cleans up");
 
         let (settings, client, context) = (self.settings, &self.client, &self.context);
-        let (operations, published) = (operations::all(settings), self.publisher.published());
+        let operations: [Arc<dyn Operation>; 2] = [
+            Arc::new(Repartition(settings.mig_layout.clone())),
+            Arc::new(Reset { repairer: self.repairer.clone(), runtime: Handle::current() }),
+        ];
+        let (published, (replan, replanned)) = (self.publisher.published(), watch::channel(()));
+        repair::withdraw_interrupted(&self.repairer).await?;
         let (pool, wanted) = watch::channel(None);
-        let builder = PoolBuilder { settings, operations: &operations, overrides: self.overrides };
+        let builder = PoolBuilder {
+            settings,
+            operations: &operations,
+            overrides: self.overrides,
+            replanned: replanned.clone(),
+        };
         let mut tasks = Group::default();
         tasks.add("the pool", async {
             let _watching = match self.watcher {
@@ -70,10 +90,30 @@ impl Owner<'_> {
             maintenance::run(context.states.clone(), context.clone(), context.containers.proc.clone()),
         );
         for operation in &operations {
-            let settle_time = settings.mig_layout.settle_time;
             tasks.add(
                 operation.reason(),
-                operations::run(operation.clone(), context.clone(), published.clone(), settle_time),
+                operations::run(operation.clone(), context.clone(), published.clone(), replanned.clone()),
+            );
+        }
+        tasks.add(
+            "the repair of GPUs",
+            repair::run(self.repairer, settings.reboot_sentinel.as_deref(), replan),
+        );
+        tasks.add("the memory limits", memory_limits::serve(context, &settings.host.host_root));
+        tasks.add("the watch on the load", load::follow(context, self.idle, self.samples.subscribe()));
+        if settings.policy.checks_hand_over {
+            tasks.add("the hand-over checks", hand_over::run(context, self.samples.subscribe()));
+        } else if let Err(cause) = context.store.hand_overs.clear().map(|()| context.store.changes.note()) {
+            tracing::warn!("{cause}");
+        }
+        let (policy, metrics) = (settings.policy, &settings.metrics);
+        let needs_samples = policy.checks_hand_over
+            || policy.shares != Shares::Disabled
+            || metrics.http.or(metrics.https).is_some();
+        if settings.health.is_none() && needs_samples {
+            tasks.add(
+                "the samples of the load",
+                load::sample_without_a_monitor(context, self.samples.clone()),
             );
         }
         if settings.labels_clique {

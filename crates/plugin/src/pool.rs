@@ -31,6 +31,8 @@ pub struct PoolBuilder<'s> {
     pub settings: &'s Settings,
     pub operations: &'s [Arc<dyn Operation>],
     pub overrides: watch::Receiver<Option<NodeOverrides>>,
+    /// Tells when an operation has become due or is done.
+    pub replanned: watch::Receiver<()>,
 }
 
 /// The pool's inputs that have to be polled.
@@ -52,6 +54,7 @@ impl PoolBuilder<'_> {
         let (mut states, mut faults) = (context.states.clone(), context.faults.clone());
         let (mut checks, mut overrides) = (context.checked.clone(), self.overrides.clone());
         let (mut metadata, mut conflicts) = (context.own_node.metadata.clone(), LogOnce::default());
+        let mut replanned = self.replanned.clone();
         loop {
             // Use one state for the poll and the pool. Otherwise a node that has just become ready could be published
             // without a check for device plugins.
@@ -86,6 +89,7 @@ impl PoolBuilder<'_> {
                 Ok(()) = faults.changed() => {}
                 Ok(()) = checks.changed() => {}
                 Ok(()) = overrides.changed() => {}
+                Ok(()) = replanned.changed() => {}
                 changed = self.change_from(&polled, context) => changed?,
             }
         }

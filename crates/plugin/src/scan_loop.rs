@@ -30,6 +30,7 @@ pub struct ScanLoop {
     pub takeover: Takeover,
     pub overrides: watch::Receiver<Option<NodeOverrides>>,
     pub schedule: RescanSchedule,
+    pub checks_health: bool,
 }
 
 /// The messages that have been reported already, so that they are not repeated.
@@ -138,8 +139,7 @@ impl ScanLoop {
         let earlier = earlier.filter(|earlier| {
             earlier.driver_load == node.driver_load && earlier.nvml.reaches_same_gpus(&node.nvml)
         });
-        let known =
-            earlier.iter().flat_map(|earlier| earlier.inventory.gpus.iter().chain(&earlier.unresponsive));
+        let known = earlier.iter().flat_map(|earlier| earlier.known_gpus());
         let now = &node.inventory;
         let is_silent =
             |gpu: &&nvidia::Gpu| now.silent.contains_key(&gpu.index) && now.gpu(&gpu.uuid).is_none();
@@ -166,14 +166,19 @@ impl ScanLoop {
             // Most nodes of a cluster have no GPU, so only log this if the node never had one.
             Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is published: {reason}")),
             Err(reason) => events.push(format!("no GPU is published: {reason}")),
-            Ok(NodeSnapshot { inventory, holdings, unregistered, .. }) => {
+            Ok(NodeSnapshot { inventory, holdings, unregistered, unresponsive, .. }) => {
                 reported.had_gpus = true;
                 // A partition that is destroyed during a scan causes a false warning about its files. So report a
                 // warning about a partition only if two scans in a row have it.
                 let last = std::mem::replace(&mut reported.last_warnings, warnings.clone());
                 warnings.retain(|warning| !Inventory::costs_a_partition(warning) || last.contains(warning));
-                (events, warnings) =
-                    warnings.into_iter().partition(|warning| Inventory::costs_a_device(warning));
+                // A GPU that stops answering gets a fault, whose Event is the one account of it.
+                let has_fault = |warning: &str| {
+                    self.checks_health && unresponsive.iter().any(|gpu| Inventory::leaves_out(warning, gpu))
+                };
+                (events, warnings) = warnings
+                    .into_iter()
+                    .partition(|warning| Inventory::costs_a_device(warning) && !has_fault(warning));
                 events.extend(holdings.unreadable.iter().cloned());
                 if matches!(inventory.fabric, Fabric::Starting | Fabric::Broken(_)) {
                     warnings.push(inventory.fabric.to_string());

@@ -21,6 +21,7 @@ use crate::health::{self, FaultList, Watcher};
 use crate::listen::listen;
 use crate::metrics::{self, Metrics};
 use crate::owner::Owner;
+use crate::repair::Repairer;
 use crate::rescan_schedule::RescanSchedule;
 use crate::retention::Retention;
 use crate::scan_loop::ScanLoop;
@@ -109,6 +110,7 @@ async fn assemble<'a>(
     let context = Arc::new(Context {
         node_name: node_name.clone(),
         policy: settings.policy,
+        exempt_namespaces: settings.exempt_namespaces.clone(),
         store: store.clone(),
         specs: specs.clone(),
         base: BaseSpec::new(specs.clone(), store.clone(), enforcement.hook()),
@@ -140,6 +142,7 @@ async fn assemble<'a>(
         takeover: takeover.clone(),
         overrides: overrides.clone(),
         schedule: RescanSchedule::new(confirmed_at.subscribe()),
+        checks_health: fault_list.is_some(),
     };
     scan_loop.start(states)?;
     let health = health::report(context.clone());
@@ -155,6 +158,10 @@ async fn assemble<'a>(
     let statuses = Arc::new(StatusWriter::new(context.clone()));
     supervisor::spawn("the writer of claims' status", statuses.clone().run());
 
+    let (repairer, samples) = (
+        Arc::new(Repairer::new(context.clone(), settings.repair, metrics.clone())),
+        watch::Sender::default(),
+    );
     let watcher = fault_list.zip(settings.health.clone()).map(|(fault_list, settings)| Watcher {
         context: context.clone(),
         fault_list,
@@ -163,6 +170,8 @@ async fn assemble<'a>(
         checked,
         overrides: overrides.clone(),
         metrics: metrics.clone(),
+        resets: repairer.resets(),
+        samples: samples.clone(),
     });
     let device_wait_time = settings.device_wait_time;
     let preparer =
@@ -179,6 +188,9 @@ async fn assemble<'a>(
         takeover,
         watcher,
         enforcement,
+        repairer,
+        samples,
+        idle: metrics.idle.clone(),
     };
     Ok((Service { preparer, metrics, health }, owner))
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use cdi::SpecDir;
 use model::layout::Layout;
+use model::repair::RepairSettings;
 use node::Host;
 use prepare::{MPS_DIRECTORY, Policy};
 use store::Store;
@@ -36,6 +37,9 @@ pub struct Settings {
     pub metrics: MetricsSettings,
     /// `None` if enforcement is off.
     pub enforcement: Option<device_cgroup::Mode>,
+    pub repair: RepairSettings,
+    /// A file that exists while the node needs a reboot.
+    pub reboot_sentinel: Option<PathBuf>,
     pub exempt_namespaces: Vec<String>,
     pub checks_cdi: bool,
     pub labels_clique: bool,
@@ -70,6 +74,7 @@ pub struct HealthSettings {
     pub xids: BTreeSet<u64>,
     pub follows_recovery_action: bool,
     pub kmsg_path: PathBuf,
+    pub repair: RepairSettings,
 }
 
 pub struct MetricsSettings {

@@ -96,7 +96,7 @@ fn spec(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Opti
         Some(Device::new(name, edits))
     };
     let mut shared = if stands_alone { edits::driver(node?) } else { ContainerEdits::default() };
-    shared.hooks.extend(EFFECTS.iter().filter_map(|effect| effect.hook_arguments(record)).map(hook));
+    shared.hooks.extend(EFFECTS.iter().flat_map(|effect| effect.hooks(context, record)).map(hook));
     let devices = distinct.into_iter().map(device).collect::<Option<_>>()?;
     Some(Spec::new(names::claim_kind(context.store.driver), shared, devices))
 }
@@ -122,7 +122,7 @@ fn own_edits(device: &HeldDevice) -> ContainerEdits {
     EFFECTS.iter().for_each(|effect| effect.cdi_edits(device, &mut edits));
     if device.kind.is_on_a_gpu() {
         // Each device gets its own variable, because a shared list would be overwritten by the next device's edits.
-        let name = device.name.to_uppercase().replace('-', "_");
+        let name = device.variable_suffix();
         edits.env.push(format!("GPU_DRA_UUID_{name}={}", device.own_uuid().unwrap_or(&device.uuid)));
     }
     edits

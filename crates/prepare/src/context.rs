@@ -8,6 +8,7 @@ use cdi::SpecDir;
 use kubelet_plugin::{Claims, Events, OwnNode};
 use model::devices::{MpsForShares, Shares};
 use model::faults::{Checked, Faults};
+use model::record::Record;
 use node::containers::{Containers, RunningPods};
 use node::device_plugins::{DevicePluginFinder, DevicePlugins};
 use node::specs::{BaseSpec, GrantHook};
@@ -33,12 +34,22 @@ pub struct Policy {
     pub mps_for_shares: MpsForShares,
     /// Whether claims in different namespaces may share an MPS daemon.
     pub mps_across_namespaces: bool,
+    /// Whether claims may set a GPU's power limit and lock its clocks.
+    pub allows_power_settings: bool,
+    /// The highest graphics clock that a claim may lock.
+    pub max_graphics_mhz: Option<u32>,
+    /// Whether the driver enforces each share's memory.
+    pub hard_memory_limits: bool,
+    /// Whether a device must be clean before its next pod gets it.
+    pub checks_hand_over: bool,
 }
 
 /// One driver's handles to the node and the cluster.
 pub struct Context {
     pub node_name: String,
     pub policy: Policy,
+    /// The namespaces whose pods may use any GPU without a claim.
+    pub exempt_namespaces: Vec<String>,
     pub store: Store,
     pub specs: SpecDir,
     pub base: BaseSpec,
@@ -60,7 +71,7 @@ pub struct Context {
 
 impl Context {
     /// Returns the latest snapshot of the node, waiting for the first scan if necessary.
-    pub(crate) async fn node(&self) -> Result<Arc<NodeSnapshot>, Error> {
+    pub async fn node(&self) -> Result<Arc<NodeSnapshot>, Error> {
         let mut states = self.states.clone();
         let has_scanned = states.wait_for(|state| !matches!(state, NodeState::Unknown));
         let _ = tokio::time::timeout(FIRST_SCAN_LIMIT, has_scanned).await;
@@ -98,7 +109,17 @@ impl Context {
         self.store.takeover.is_due() || self.store.claims.has(uid) || self.containers.kubelet_may_know(uid)
     }
 
-    pub(crate) fn find_device_plugins(&self) -> DevicePlugins {
+    /// The claims that hold any part of a GPU and have not ended, each with the pods that use it now.
+    pub fn holders_of(&self, gpu: &str) -> Result<Vec<Record>, store::Error> {
+        let mut records = self.store.claims.records_on(gpu)?;
+        records.retain(|record| !self.store.pending_releases.contains(&record.uid));
+        if !records.is_empty() {
+            self.containers.update_pods(&mut records);
+        }
+        Ok(records)
+    }
+
+    pub fn find_device_plugins(&self) -> DevicePlugins {
         self.device_plugins.as_ref().map(|finder| finder.find()).unwrap_or_default()
     }
 

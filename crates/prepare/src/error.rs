@@ -28,8 +28,8 @@ pub enum Error {
     CdiIsOff(String),
     #[error("the claim was unprepared meanwhile")]
     Unprepared,
-    #[error("its containers are still running")]
-    StillRunning,
+    #[error("its containers are still running: {0}")]
+    StillRunning(String),
     #[error("what the claim had before is not yet released: {0}")]
     StillReleasing(Box<Error>),
     #[error("the driver hit a bug; its log has the details")]

@@ -11,6 +11,7 @@ mod claim_spec;
 mod context;
 mod effects;
 mod error;
+pub mod hand_over;
 pub mod janitor;
 mod prepare;
 mod release;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kubelet_plugin::{Allocation, ClaimError, ClaimRef, PreparedDevice};
+use model::devices::is_on;
 use model::plan::{Draft, Planner};
 use model::record::Record;
 use node::NodeSnapshot;
@@ -16,7 +17,7 @@ use crate::checks::check_devices;
 use crate::claim_spec::cdi_ids;
 use crate::context::Context;
 use crate::effects::{EFFECTS, Readiness};
-use crate::error::Error;
+use crate::error::{Error, Unusable};
 use crate::release::{reclaim, release};
 use crate::status::StatusWriter;
 use crate::steps;
@@ -111,7 +112,13 @@ impl Preparer {
     ) -> Result<Vec<PreparedDevice>, Error> {
         let (context, node) = (&self.context, self.context.node().await?);
         node.check_has_cuda().map_err(|cause| Error::Unavailable(cause.to_string()))?;
-        let mut record = self.plan(claim, allocation, &node)?;
+        let mut record = self.plan(claim, allocation, &node).map_err(|error| match error {
+            // A scan in the middle of a reset lacks the GPU's partitions, which are about to be restored.
+            Error::Refused(_) if let Some(gpu) = gpu_in_reset(context, allocation, &node) => {
+                Unusable::NotNow(gpu, "its GPU is being reset".into()).into()
+            }
+            other => other,
+        })?;
         check_devices(context, &record, &node).await?;
         let record = context
             .change(lock, move |context| steps::prepare(context, &mut record, &node).map(|()| record))
@@ -166,4 +173,20 @@ impl Preparer {
         }
         Ok(())
     }
+}
+
+/// The first of a claim's devices whose GPU is being reset.
+fn gpu_in_reset(
+    context: &Context,
+    allocation: &Result<Allocation, String>,
+    node: &NodeSnapshot,
+) -> Option<String> {
+    let is_in_reset = |name: &str| {
+        node.known_gpus().any(|gpu| {
+            is_on(name, gpu)
+                && context.store.repairs.is_under_way(&gpu.uuid, &node.driver_load).unwrap_or(false)
+        })
+    };
+    let mut results = context.store.driver.results_in(&allocation.as_ref().ok()?.devices);
+    results.find(|result| is_in_reset(&result.device)).map(|result| result.device.clone())
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kubelet_plugin::{ClaimError, ClaimRef};
 use node::containers::{RunningPods, Usage};
+use node::gpu_processes::Process;
 use store::{Lock, Store};
 use tokio::time::{sleep, timeout};
 
@@ -27,7 +28,7 @@ pub async fn unprepare(context: &Arc<Context>, claim: &ClaimRef) -> Result<(), E
     let released = async {
         let lock = lock.insert(interrupt(&context.store, &claim.uid).await?);
         match release(context, lock, &claim.uid).await {
-            Err(Error::StillRunning) => sleep(LAST_PROCESS_GRACE).await,
+            Err(Error::StillRunning(_)) => sleep(LAST_PROCESS_GRACE).await,
             outcome => return outcome,
         }
         release(context, lock, &claim.uid).await
@@ -35,7 +36,7 @@ pub async fn unprepare(context: &Arc<Context>, claim: &ClaimRef) -> Result<(), E
     let cause = match timeout(UNDO_TIMEOUT, released).await {
         Ok(Err(
             error @ (Error::Unavailable(_)
-            | Error::StillRunning
+            | Error::StillRunning(_)
             | Error::Gpu(_)
             | Error::Daemon(_)
             | Error::Store(store::Error::UnknownHolder(..))),
@@ -75,9 +76,13 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
     record.enter_boot(&context.boot_id());
     // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
     if context.containers.may_have_pods(&record)
-        && let pods = context.running_pods().await.ok_or(Error::StillRunning)?
+        && let pods = context
+            .running_pods()
+            .await
+            .ok_or_else(|| Error::StillRunning("the host's processes can't be listed".into()))?
         && pods.may_run(&record)
     {
+        let process = pods.process_of(&record).map(|id| Process::of(&context.containers, id).to_string());
         // Record the claim's pods now, because the kubelet forgets them as soon as unprepare returns.
         let unrecorded = pods.unrecorded_pods(&record);
         if !unrecorded.is_empty() {
@@ -85,7 +90,7 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
             let written = context.change(lock, move |context| Ok(context.store.claims.write(&record)?)).await;
             written.unwrap_or_else(|cause| tracing::warn!("cannot record the claim's pods: {cause}"));
         }
-        return Err(Error::StillRunning);
+        return Err(Error::StillRunning(process.unwrap_or("the kubelet's state can't be read".into())));
     }
     let need = EFFECTS.iter().map(|effect| effect.undo_needs(context, &record)).max().unwrap_or_default();
     if EFFECTS.iter().any(|effect| effect.is_shared(context, &record)) {

@@ -59,9 +59,18 @@ pub fn release(
     claim_spec::remove(context, uid)?;
     if let Some((record, node)) = record.as_mut().zip(node) {
         let _gpus = store.claims.lock_gpus(record)?;
+        for device in record.owned() {
+            // The restore after the reset would bring this claim's settings back.
+            if store.repairs.is_under_way(&device.uuid, &node.driver_load)? {
+                return Err(Error::Gpu(format!("the GPU of {} is being reset", device.name).into()));
+            }
+        }
         let undone = Vec::from_iter(EFFECTS.iter().rev().map(|effect| effect.undo(context, record, node)));
         // The first effect's error is reported, because a busy partition must make the release pending.
         undone.into_iter().rev().collect::<Result<(), _>>()?;
+    }
+    if let Some(record) = &record {
+        EFFECTS.iter().for_each(|effect| effect.on_release(context, record));
     }
     store.claims.release(uid, record.as_ref())?;
     if store.pending_releases.remove(uid)? || record.is_some_and(|record| record.is_adopted()) {

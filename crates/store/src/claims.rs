@@ -17,7 +17,7 @@ use model::record::{HeldDevice, Record};
 
 use crate::error::{Error, Unreadable, at};
 use crate::file_lock::{Lock, open_directory};
-use crate::files::{STAGING, list, remove, replace};
+use crate::files::{STAGING, list, list_stems, remove, replace};
 use crate::locks::Locks;
 use crate::record_file;
 
@@ -37,8 +37,7 @@ impl Claims {
 
     /// The UIDs of all claims that have a record. A prepare lists them only when a GPU has just vanished.
     pub fn uids(&self) -> Result<Vec<String>, Error> {
-        let names = list(&self.directory.join("claims"))?;
-        Ok(names.iter().filter_map(|name| name.strip_suffix(".json")).map(String::from).collect())
+        list_stems(&self.directory.join("claims"))
     }
 
     /// Reads a claim's record. A damaged record is salvaged, so that its devices are never considered free.
@@ -173,7 +172,7 @@ impl Claims {
             return Ok(());
         }
         let path = self.record_path(&record.uid);
-        let write = || replace(&path, &record_file::to_bytes(record)?, record.has_something_to_undo());
+        let write = || replace(&path, &record_file::to_bytes(record)?, record.must_be_synced());
         write().map_err(at(&path))
     }
 

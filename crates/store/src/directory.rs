@@ -14,12 +14,16 @@ use crate::changes::Changes;
 use crate::claims::Claims;
 use crate::envelope::StoredFile;
 use crate::error::{Error, at};
+use crate::hand_overs::HandOvers;
 use crate::locks::Locks;
 use crate::mig_modes::MigModes;
 use crate::pending_releases::PendingReleases;
+use crate::repairs::Repairs;
 use crate::retired_volumes::RetiredVolumes;
 use crate::saved_settings::SavedSettings;
 use crate::takeover::Takeover;
+
+const LIMITS_SOCKET: &str = "memory-limits";
 
 /// The IDs of the GPUs that a device plugin has advertised. An empty set means that it may have any GPU.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -39,6 +43,8 @@ pub struct Store {
     pub saved_settings: SavedSettings,
     pub retired_volumes: RetiredVolumes,
     pub takeover: Takeover,
+    pub repairs: Repairs,
+    pub hand_overs: HandOvers,
     pub faults: StoredFile<Faults>,
     /// The Node's overrides as last read, so that the plugin can start without the API server.
     pub overrides: StoredFile<NodeOverrides>,
@@ -48,7 +54,7 @@ pub struct Store {
 
 impl Store {
     /// The names of the entries that the store or the Go driver keeps in the directory, with the locks last.
-    pub const ENTRIES: [&str; 15] = [
+    pub const ENTRIES: [&str; 18] = [
         "adopted.json",
         "checkpoint.json",
         "claims",
@@ -56,10 +62,13 @@ impl Store {
         "device-plugin.json",
         "ended",
         "faults.json",
+        "hand-over",
         "holders",
         "kernel-log.json",
+        LIMITS_SOCKET,
         "mig",
         "pu.lock",
+        "repairs",
         "retired",
         "settings",
         "wishes.json",
@@ -78,6 +87,8 @@ impl Store {
             mig_modes: MigModes { directory: directory.join("mig"), changes: changes.clone() },
             saved_settings: SavedSettings { directory: directory.join("settings") },
             retired_volumes: RetiredVolumes { directory: directory.join("retired") },
+            repairs: Repairs { directory: directory.join("repairs"), writing: Default::default() },
+            hand_overs: HandOvers { directory: directory.join("hand-over"), changed: Default::default() },
             takeover: Takeover { directory: directory.clone(), claims: claims.clone() },
             faults: StoredFile::new(directory.join("faults.json"), true),
             overrides: StoredFile::new(directory.join("wishes.json"), false),
@@ -91,7 +102,9 @@ impl Store {
 
     /// Makes the directories that a writer needs.
     pub fn create(&self) -> Result<(), Error> {
-        for name in ["claims", "damaged", "ended", "holders", "locks", "mig", "settings"] {
+        for name in
+            ["claims", "damaged", "ended", "hand-over", "holders", "locks", "mig", "repairs", "settings"]
+        {
             let path = self.directory.join(name);
             fs::create_dir_all(&path).map_err(at(&path))?;
         }
@@ -102,5 +115,10 @@ impl Store {
     /// The file that records how far the kernel log has been read.
     pub fn kernel_log<T: Serialize + DeserializeOwned>(&self) -> StoredFile<T> {
         StoredFile::new(self.directory.join("kernel-log.json"), false)
+    }
+
+    /// Where the hook asks the owning plugin pod for a container's memory limit.
+    pub fn limits_socket(&self) -> PathBuf {
+        self.directory.join(LIMITS_SOCKET)
     }
 }

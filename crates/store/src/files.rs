@@ -28,6 +28,11 @@ pub fn list(directory: &Path) -> Result<Vec<String>, Error> {
     fs::read_dir(directory).and_then(|entries| entries.map(name).collect()).map_err(at(directory))
 }
 
+/// The names of a directory's JSON files, without their extension.
+pub fn list_stems(directory: &Path) -> Result<Vec<String>, Error> {
+    Ok(list(directory)?.iter().filter_map(|name| name.strip_suffix(".json")).map(String::from).collect())
+}
+
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }

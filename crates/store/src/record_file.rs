@@ -8,7 +8,7 @@ use crate::envelope::{Envelope, read_bytes};
 use crate::error::{Error, Unreadable};
 
 /// Increase this only for a change that an earlier release would mishandle. Added fields need no new version.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// Returns `None` if there is no such file.
 pub fn read(path: &Path, uid: &str) -> Result<Option<Record>, Error> {
@@ -20,10 +20,14 @@ pub fn to_bytes(record: &Record) -> serde_json::Result<Vec<u8>> {
     envelope(record).to_bytes()
 }
 
-/// Wraps a record in the lowest version possible. It needs version 2 only if it has GPU settings or an MPS daemon to
-/// undo.
+/// A record gets the lowest version whose readers handle all of its devices correctly.
 fn envelope(record: &Record) -> Envelope<&Record> {
-    Envelope::new(if record.devices.iter().any(HeldDevice::has_sharing) { 2 } else { 1 }, record)
+    let version = |device: &HeldDevice| match device {
+        _ if device.power.is_some() || device.hard_limit_mib().is_some() => 3,
+        _ if device.has_sharing() => 2,
+        _ => 1,
+    };
+    Envelope::new(record.devices.iter().map(version).max().unwrap_or(1), record)
 }
 
 fn parse(bytes: &[u8], uid: &str) -> Result<Record, Unreadable> {
@@ -68,8 +72,8 @@ mod tests {
     #[test]
     fn a_newer_format_is_told_from_damage() {
         assert_eq!(
-            parse(br#"{"version":3,"devices":"new"}"#, "u1"),
-            Err(Unreadable::Newer { found: 3, known: 2 })
+            parse(br#"{"version":4,"devices":"new"}"#, "u1"),
+            Err(Unreadable::Newer { found: 4, known: 3 })
         );
         assert!(matches!(parse(b"", "u1"), Err(Unreadable::Damaged(_))));
         assert!(matches!(parse(FORMAT_1.as_bytes(), "u2"), Err(Unreadable::Damaged(_))));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::envelope::StoredFile;
 use crate::error::Error;
-use crate::files::list;
+use crate::files::list_stems;
 
 /// The settings to restore on a GPU. `None` means that a setting was not changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,11 +57,7 @@ impl SavedSettings {
 
     /// The UUIDs of the GPUs that have a file.
     pub fn gpus(&self) -> Result<Vec<String>, Error> {
-        Ok(list(&self.directory)?
-            .iter()
-            .filter_map(|name| name.strip_suffix(".json"))
-            .map(String::from)
-            .collect())
+        list_stems(&self.directory)
     }
 
     fn file(&self, gpu: &str) -> StoredFile<Saved> {

@@ -175,6 +175,14 @@ impl ApiServer {
         events.iter().filter_map(|event| event["note"].as_str().map(String::from)).collect()
     }
 
+    /// The reason and the note of each Event about the object with this name.
+    pub fn events_about(&self, name: &str) -> Vec<String> {
+        let events = self.state().list("/apis/events.k8s.io/v1/events");
+        let own = events.iter().filter(|event| event["regarding"]["name"] == name);
+        own.map(|event| format!("{}: {}", event["reason"].as_str().unwrap(), event["note"].as_str().unwrap()))
+            .collect()
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
@@ -269,10 +277,13 @@ impl State {
             }
             Method::PUT if version(&stored.clone()?) != version(&body) => Err(StatusCode::CONFLICT),
             Method::PUT => Ok(self.store(path.rsplit_once('/').unwrap().0, body)),
-            // Server-side apply, for a node whose labels have no other manager.
             Method::PATCH if path.contains("/nodes/") => {
-                let mut node = stored?;
-                node["metadata"]["labels"] = body["metadata"]["labels"].take();
+                let mut node = self
+                    .objects
+                    .get(path.trim_end_matches("/status"))
+                    .cloned()
+                    .ok_or(StatusCode::NOT_FOUND)?;
+                patch_node(&mut node, body, query.contains("force=true"));
                 Ok(self.store("/api/v1/nodes", node))
             }
             Method::DELETE => self.remove(path).ok_or(StatusCode::NOT_FOUND),
@@ -311,6 +322,27 @@ impl State {
             .filter(|(watched, _)| watched == collection)
             .for_each(|(_, chunks)| send(chunks, &event));
         self.history.push((collection.into(), event));
+    }
+}
+
+/// A server-side apply sets all labels, as if they had no other manager. Other patches merge labels, annotations and
+/// conditions.
+fn patch_node(node: &mut Value, mut patch: Value, is_apply: bool) {
+    if is_apply {
+        node["metadata"]["labels"] = json!({});
+    }
+    for field in ["labels", "annotations"] {
+        for (key, value) in patch["metadata"][field].as_object().into_iter().flatten() {
+            node["metadata"][field][key] = value.clone();
+            node["metadata"][field].as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        }
+    }
+    if let Some(mut conditions) = patch["status"]["conditions"].take().as_array().cloned() {
+        let kept = node["status"]["conditions"].as_array().into_iter().flatten();
+        conditions.extend(Vec::from_iter(
+            kept.filter(|old| conditions.iter().all(|new| new["type"] != old["type"])).cloned(),
+        ));
+        node["status"]["conditions"] = conditions.into();
     }
 }
 

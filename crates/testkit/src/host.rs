@@ -52,14 +52,29 @@ impl Host {
 
     /// The Node object's labels.
     pub fn labels(&self) -> Value {
-        self.api.get(&format!("/api/v1/nodes/{NODE}")).unwrap()["metadata"]["labels"].take()
+        self.node()["metadata"]["labels"].take()
     }
 
     /// Replaces them.
     pub fn label(&self, labels: Value) {
-        let mut node = self.api.get(&format!("/api/v1/nodes/{NODE}")).unwrap();
+        let mut node = self.node();
         node["metadata"]["labels"] = labels;
         self.api.put("/api/v1/nodes", node);
+    }
+
+    /// The Node object.
+    pub fn node(&self) -> Value {
+        self.api.get(&format!("/api/v1/nodes/{NODE}")).unwrap()
+    }
+
+    /// Runs the node's own `nvidia-smi`, as an administrator would.
+    pub fn nvidia_smi(&self, arguments: &[&str]) -> std::process::Output {
+        let libraries = self.path(format!("root/usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+        Command::new(self.path("root/usr/bin/nvidia-smi"))
+            .args(arguments)
+            .env("LD_LIBRARY_PATH", libraries)
+            .output()
+            .unwrap()
     }
 
     /// Gives the node GPUs and a driver.
@@ -209,6 +224,15 @@ impl Host {
         pod
     }
 
+    /// Adds a process of a new pod whose name the kubelet's log directory shows.
+    pub fn start_named_process(&self, namespace: &str, pod_name: &str, program: &str) -> Pod {
+        let pod = self.start_process();
+        crate::write(pod.process.join("comm"), format!("{program}\n"));
+        fs::create_dir_all(self.path(format!("host/var/log/pods/{namespace}_{pod_name}_{}", pod.uid)))
+            .unwrap();
+        pod
+    }
+
     /// Deletes a claim from the API server.
     pub fn delete_claim(&self, claim: &Claim) {
         self.api.delete(&format!("{CLAIMS}/{}", claim.name));
@@ -270,6 +294,13 @@ pub struct Pod {
     pub uid: String,
     /// Its process's directory in the host's `/proc`.
     pub process: PathBuf,
+}
+
+impl Pod {
+    /// The ID of its process.
+    pub fn pid(&self) -> u32 {
+        self.process.file_name().unwrap().to_str().unwrap().parse().unwrap()
+    }
 }
 
 impl Drop for Pod {

@@ -81,6 +81,14 @@ impl Plugin {
         wait_for(&format!("{text:?} in the log"), || self.log(), |log| log.contains(text))
     }
 
+    /// Runs `action` while the plugin is stopped, so that the plugin sees only the result.
+    pub fn while_stopped(&self, action: impl FnOnce()) {
+        let process = rustix::process::Pid::from_child(&self.process);
+        rustix::process::kill_process(process, rustix::process::Signal::STOP).unwrap();
+        action();
+        rustix::process::kill_process(process, rustix::process::Signal::CONT).unwrap();
+    }
+
     /// Stops it as the kubelet does, and checks that it ends well.
     pub fn terminate(mut self) {
         let process = rustix::process::Pid::from_child(&self.process);

@@ -44,7 +44,7 @@ fn the_default_values_give_a_ready_pod_with_least_rights_and_no_shell() {
         granted,
         [
             "events.events.k8s.io [] [] [create patch]",
-            "nodes [] [] [get list watch]",
+            "nodes [] [] [get list watch patch]",
             "nodes/status [] [] [patch]",
             "resourceclaims.resource.k8s.io [] [] [get]",
             "resourceclaims.resource.k8s.io/driver [] [gpu.nvidia.com] [associated-node:update]",
@@ -93,6 +93,9 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         ("consumableShares=half", "unlimited"),
         ("extendedResources.migProfiles={10gb}", "migProfiles"),
         ("mps.enabled=true,mps.forShares=multi-user", "needs mps.enabled and consumableShares"),
+        ("repair.mode=evict,admissionPolicy.enabled=false", "needs admissionPolicy.enabled"),
+        ("repair.mode=reset,featureGates.NVMLDeviceHealthCheck=false", "needs health checks"),
+        ("hardMemoryLimits=true", "needs consumableShares"),
         (
             "mps.enabled=true,consumableShares=4,mps.forShares=multi-user",
             "set mps.shareAcrossNamespaces=true",
@@ -123,10 +126,13 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         [false, true]
     );
     assert!(!cluster.run(template).contains("pre-delete"), "kubectl apply would run the clean-up");
-    let least = "--set extendedResources.enabled=false,kubeletPlugin.metrics.anonymousTenantLabels=true -s templates/rbac.yaml";
+    // Without the admission policy, nothing would confine a write to the plugin's own Node.
+    let least = "--set admissionPolicy.enabled=false,kubeletPlugin.metrics.anonymousTenantLabels=true -s templates/rbac.yaml";
     let rights = cluster.run(&format!("{template} {least}"));
     assert!(
-        ["nodes/status", "reviews", "pods", "deployments"].iter().all(|right| !rights.contains(right)),
+        ["nodes/status", "watch, patch", "reviews", "pods", "deployments"]
+            .iter()
+            .all(|right| !rights.contains(right)),
         "{rights}"
     );
 

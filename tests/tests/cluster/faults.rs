@@ -45,7 +45,8 @@ fn an_unhealthy_gpu_shows_in_its_pod_an_event_and_a_metric_and_gets_no_other_pod
         cluster.published().into_iter().filter(|device| device["taints"].is_null()).collect()
     };
     wait_for("the offer", on_offer, |devices| devices.len() == 6);
-    assert_eq!(cluster.published().len(), if has_taints { 8 } else { 6 });
+    // A scan may leave the lost GPU out before it has its taint.
+    wait_for("the taints", || cluster.published().len(), |count| *count == if has_taints { 8 } else { 6 });
     start_pod("b");
     assert_eq!(device_of(&cluster, "b"), "gpu-2");
     if has_taints {
@@ -65,11 +66,14 @@ fn an_unhealthy_gpu_shows_in_its_pod_an_event_and_a_metric_and_gets_no_other_pod
     let status = "kubectl get pod a -o jsonpath={.status.containerStatuses}";
     cluster.wait_for(status, |status| status.contains("gpu-0 has become unhealthy: XID 48"));
 
-    sim(&cluster, "repair", "");
-    let remedy = events.rsplit("a reset with: ").next().unwrap().lines().next().unwrap();
+    // The Event's own command has the GPU reset.
+    cluster.run("kubectl delete pod a");
+    let remedy = events.rsplit("To have it reset, run: ").next().unwrap().lines().next().unwrap();
     cluster.run(remedy);
+    wait_for("the offer", on_offer, |devices| devices.len() == 7);
+    sim(&cluster, "repair", "");
     wait_for("the offer", on_offer, |devices| devices.len() == 8);
-    cluster.run("kubectl annotate node node-1 gpu.nvidia.com/repaired-");
+    cluster.run("kubectl annotate node node-1 gpu.nvidia.com/reset-");
 }
 
 #[test]
@@ -112,7 +116,7 @@ fn the_successor_of_a_pod_deleted_by_force_starts_when_the_old_container_has_sto
         .iter()
         .for_each(|field| assert_has(&known, format!("\\\"{field}\\\"")));
     cluster.run(
-        "kubectl delete events --all; kubectl delete pod old --wait=false; kubectl delete pod old --force",
+        "kubectl delete --raw /api/v1/namespaces/default/events >/dev/null; kubectl delete pod old --wait=false; kubectl delete pod old --force",
     );
     cluster.wait_for("kubectl get resourceclaims -o name", str::is_empty);
 

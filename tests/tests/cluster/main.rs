@@ -15,6 +15,7 @@ mod fractions;
 mod imex;
 mod mig;
 mod nodes;
+mod repair;
 mod restarts;
 mod rollouts;
 mod sharing;

@@ -16,7 +16,7 @@ fn no_pod_start_fails_while_the_chart_rolls_forward_from_the_last_release_and_ba
     cluster.install_earlier_release(SIMULATED);
     cluster.start_pod("kept", |_| {});
     let uuids = cluster.uuids_in("kept");
-    cluster.run("kubectl delete events --all");
+    cluster.run("kubectl delete --raw /api/v1/namespaces/default/events >/dev/null");
 
     let mut started = 0;
     // With its values, which lack every later one.

@@ -41,6 +41,15 @@ pub struct ControllerOptions {
     #[arg(long, env = "POOL_LINGER_TIME", default_value_t = 60, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=86400))]
     pool_linger_time: u64,
+    /// Publish a pool of IMEX channels for each NVLink clique
+    #[arg(long, env = "IMEX_POOLS", action = ArgAction::Set, default_value_t = true, value_name = "BOOL")]
+    imex_pools: bool,
+    /// Evict the pods on faulty GPUs, for plugins that have --repair evict
+    #[arg(long, env = "EVICT_PODS")]
+    evict_pods: bool,
+    /// Evict no pod if GPUs fail on more nodes than this within ten minutes
+    #[arg(long, env = "MAX_FAULTY_NODES", default_value_t = 5, value_name = "COUNT")]
+    max_faulty_nodes: usize,
     #[command(flatten)]
     logging: Logging,
 }
@@ -53,10 +62,11 @@ impl ControllerOptions {
             name: self.leader_election_lease_lock_name,
             identity: self.pod_name,
         };
-        controller::run(controller::Settings {
+        controller::run(&controller::Settings {
             driver: DriverName::GPU,
             kubeconfig: self.kubeconfig,
-            linger: Duration::from_secs(self.pool_linger_time),
+            linger: self.imex_pools.then(|| Duration::from_secs(self.pool_linger_time)),
+            max_faulty_nodes: self.evict_pods.then_some(self.max_faulty_nodes),
             lease: self.leader_election_enabled.then_some(lease),
         })
     }

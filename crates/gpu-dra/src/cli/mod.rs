@@ -31,7 +31,7 @@ use self::standalone::{CdiCommand, VolumeCommand};
 pub enum Command {
     /// Serve this node's GPUs to the kubelet
     Plugin(Box<PluginOptions>),
-    /// Publish IMEX channels for each NVLink clique of the cluster
+    /// Publish IMEX channels for each NVLink clique, and evict pods from faulty GPUs
     Controller(ControllerOptions),
     /// Run the MPS control daemons of this node's claims
     Mps(MpsOptions),

@@ -1,19 +1,12 @@
 //! Usage by claim and pod, the logs, and their manual.
 
-use gpu_sim::{Effect, Process};
+use gpu_sim::Effect;
 use serde_json::{Value, json};
-use testkit::{Host, Pod, assert_has, result};
+use testkit::{assert_has, result};
 
 use crate::mig::{ON_DEMAND, first_uuid, small};
 use crate::sharing::share_claim_in;
-use crate::{TENANT_LABELS, host_with};
-
-const METRICS: &str = "--http-endpoint=127.0.0.1:0";
-
-fn run(host: &Host, gpu: usize, instance: Option<u32>, pod: &Pod, memory_mib: u32) {
-    let pid = pod.process.file_name().unwrap().to_str().unwrap().parse().unwrap();
-    host.sim().run(gpu, Process { pid, memory_mib, utilization: 25, instance }).unwrap();
-}
+use crate::{METRICS, TENANT_LABELS, host_with, run_on_gpu};
 
 #[test]
 fn usage_goes_to_the_claim_and_pod_that_cause_it() {
@@ -31,7 +24,7 @@ fn usage_goes_to_the_claim_and_pod_that_cause_it() {
     for (mib, (pod, (gpu, instance))) in
         (1..).zip(pods.iter().zip([(0, Some(7)), (1, None), (2, None), (2, None)]))
     {
-        run(&host, gpu, instance, pod, mib);
+        run_on_gpu(&host, gpu, instance, pod, mib);
     }
     crate::mig::wait_for_count(&host, 3 * 26);
 
@@ -108,8 +101,8 @@ fn a_claims_later_pod_is_charged_to_it_and_a_stranger_on_its_gpu_is_not() {
     let (first, later, stranger) = (host.run_pod(&claim), host.start_process(), host.start_process());
     kubelet.prepare(&claim).unwrap();
     host.give_to_later_pod(&claim, &[&first, &later]);
-    run(&host, 0, None, &later, 1);
-    run(&host, 0, None, &stranger, 2);
+    run_on_gpu(&host, 0, None, &later, 1);
+    run_on_gpu(&host, 0, None, &stranger, 2);
 
     let labels = format!(
         r#"device="gpu-0",uuid="{}",namespace="default",claim="a",pod="{}""#,
@@ -137,7 +130,7 @@ fn an_anonymous_scrape_has_every_series_summed_and_no_tenants_name() {
         let claim = share_claim_in(&host, "default", name, "gpu-0", json!({"shares": "1"}), &[]);
         let pod = host.run_pod(&claim);
         kubelet.prepare(&claim).unwrap();
-        run(&host, 0, None, &pod, memory_mib);
+        run_on_gpu(&host, 0, None, &pod, memory_mib);
         pod
     };
     let _pods = [start("secret-a", 1), start("secret-b", 2)];
@@ -149,4 +142,26 @@ fn an_anonymous_scrape_has_every_series_summed_and_no_tenants_name() {
     plugin.wait_for_metric(r#"nvidia_dra_unhealthy_device_holders{device="gpu-0"} 2"#);
     let scrape = plugin.get("/metrics");
     assert!(!scrape.contains("secret") && !scrape.contains("default"), "{scrape}");
+}
+
+#[test]
+fn a_claimed_gpus_idle_time_grows_until_it_works() {
+    let host = host_with("h100", 2);
+    let (plugin, kubelet) = host.start(&[METRICS, TENANT_LABELS]);
+    let claims = [host.claim("idle", &["gpu-0"]), host.claim("busy", &["gpu-1"])];
+    let pods = claims.each_ref().map(|claim| (host.run_pod(claim), kubelet.prepare(claim).unwrap()).0);
+    run_on_gpu(&host, 1, None, &pods[1], 1);
+    let seconds = || {
+        let metrics = plugin.get("/metrics");
+        ["idle", "busy"].map(|claim| {
+            let is_it = |line: &&str| {
+                line.starts_with("nvidia_dra_claim_idle_seconds")
+                    && line.contains(&format!("claim=\"{claim}\""))
+            };
+            metrics.lines().find(is_it).and_then(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+        })
+    };
+    testkit::wait_for("the idle time", seconds, |[idle, busy]| *idle >= Some(3.0) && *busy == Some(0.0));
+    run_on_gpu(&host, 0, None, &pods[0], 1);
+    testkit::wait_for("its end", seconds, |both| *both == [Some(0.0); 2]);
 }

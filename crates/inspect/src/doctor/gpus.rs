@@ -2,7 +2,7 @@
 
 use model::devices::gpu_name;
 use model::faults::{Cause, Fault};
-use model::overrides::{EXCLUDE, REPAIRED};
+use model::overrides::{EXCLUDE, REPAIRED, RESET};
 use node::{Unavailable, fabric};
 use nvidia::{Fabric, Inventory, NvmlError, Remap};
 
@@ -10,7 +10,7 @@ use super::finding::{Finding, failed, not_installed, note, ok, or_ok, unchecked}
 use crate::local::{Gpus, Local};
 use crate::text::counted;
 
-const RESET: &str = "drain the node and reset the GPU, or reboot; `dmesg` has the driver's account";
+const DRAIN: &str = "drain the node and reset the GPU, or reboot; `dmesg` has the driver's account";
 
 pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<Finding> {
     let finding = match (gpus, &local.overrides.maintenance) {
@@ -21,7 +21,7 @@ pub fn nvml(local: &Local<'_>, gpus: Option<&Result<Gpus, Unavailable>>) -> Vec<
         (None, None) => unchecked("there is no libnvidia-ml.so.1 to ask"),
         (Some(Err(error @ Unavailable::Nvml(_, NvmlError::Busy(_)))), _) => unchecked(error),
         (Some(Err(error @ Unavailable::Nvml(_, NvmlError::Hung(_) | NvmlError::Stuck))), _) => {
-            failed(error, RESET)
+            failed(error, DRAIN)
         }
         (Some(Err(error)), _) => {
             failed(error, "repair the NVIDIA driver until `nvidia-smi` works on the host")
@@ -39,7 +39,7 @@ fn answers(Gpus { inventory, unmatched_exclusions }: &Gpus, local: &Local<'_>) -
         findings.push(failed("NVML shows no GPU", fix));
     }
     let problem =
-        |text: &String| if Inventory::costs_a_device(text) { failed(text, RESET) } else { note(text) };
+        |text: &String| if Inventory::costs_a_device(text) { failed(text, DRAIN) } else { note(text) };
     findings.extend(inventory.problems.iter().map(problem));
     findings.extend(excluded.iter().map(|entry| match unmatched_exclusions.contains(entry) {
         true => note(format!("{entry} in the annotation {EXCLUDE} matches no GPU")),
@@ -84,16 +84,23 @@ pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str)
     or_ok(recorded.into_iter().chain(remaps), "the plugin has recorded no fault")
 }
 
-fn recorded(Fault { location, name, since, cause, .. }: &Fault, node_name: &str) -> Finding {
-    let part =
-        location.placement.map(|at| format!("the partition at slice {} of ", at.start)).unwrap_or_default();
-    let fix = match cause {
-        Cause::Xid { .. } => format!(
-            "reboot; or reset the GPU, and run `kubectl annotate --overwrite node {node_name} {REPAIRED}={name}@{}`",
-            since.0.as_second()
-        ),
-        Cause::Lost(_) | Cause::Hung => RESET.into(),
-        Cause::Unknown(_) => "run the later release that recorded it".into(),
+fn recorded(Fault { location, name, since, cause, asked_for, .. }: &Fault, node_name: &str) -> Finding {
+    let annotate =
+        |key| format!("`kubectl annotate --overwrite node {node_name} {key}={name}@{}`", since.0.as_second());
+    let fix = match (cause, asked_for) {
+        (Cause::Xid { .. }, Some(action)) if !action.is_a_reset() => action.to_string(),
+        (Cause::Xid { .. }, Some(_)) => {
+            format!("delete its pods, and have it reset with {}", annotate(RESET))
+        }
+        (Cause::Xid { .. }, None) => {
+            format!(
+                "delete its pods, and have it reset with {}. After a reset of your own, run {}",
+                annotate(RESET),
+                annotate(REPAIRED)
+            )
+        }
+        (Cause::Lost(_) | Cause::Hung, _) => DRAIN.into(),
+        (Cause::Unknown(_), _) => "run the later release that recorded it".into(),
     };
-    failed(format!("{part}{name} is unschedulable since {}: {cause}", since.0), fix)
+    failed(format!("{} is unschedulable since {}: {cause}", location.title(name), since.0), fix)
 }

@@ -71,6 +71,6 @@ impl<'a> Catalogue<'a> {
 
 /// Whether partitions can be created on demand. The plugin never makes a mode change that needs a GPU reset, so a card
 /// that needs one qualifies only if it is already in MIG mode.
-fn can_partition(gpu: &Gpu) -> bool {
+pub fn can_partition(gpu: &Gpu) -> bool {
     !gpu.mig.profiles.is_empty() && !gpu.mig.is_vgpu && (gpu.mig.enabled || gpu.mig.switchable)
 }

@@ -13,6 +13,11 @@ pub struct DeviceLocation {
 }
 
 impl DeviceLocation {
+    /// How messages name it, given its GPU's name.
+    pub fn title(&self, gpu: &str) -> String {
+        self.placement.map_or(gpu.into(), |at| format!("the partition at slice {} of {gpu}", at.start))
+    }
+
     pub fn whole(gpu: &str) -> Self {
         Self { gpu: gpu.into(), placement: None }
     }

@@ -11,7 +11,7 @@ mod shares;
 
 pub use allocatable::{Allocatable, Kind, gpu_name, is_on};
 pub use attributes::device;
-pub use catalogue::{Catalogue, Holdings, Use};
+pub use catalogue::{Catalogue, Holdings, Use, can_partition};
 pub use location::DeviceLocation;
 pub use order::sort_for_packing;
 pub use pool::pool;

@@ -81,11 +81,16 @@ impl Record {
     /// Whether the claim needs set-up that is lost when the NVIDIA driver is unloaded.
     pub fn needs_set_up(&self) -> bool {
         let needs_it = |device: &HeldDevice| match &device.kind {
-            DeviceKind::Gpu => device.has_sharing(),
+            DeviceKind::Gpu => device.has_sharing() || device.power.is_some(),
             DeviceKind::Mig(partition) => partition.on_demand.is_some() || device.has_sharing(),
             DeviceKind::ImexChannel(_) => true,
         };
         self.owned().any(needs_it)
+    }
+
+    /// Whether the record holds what a power cut must not lose, because nothing else says how to undo a change.
+    pub fn must_be_synced(&self) -> bool {
+        self.has_something_to_undo() || self.devices.iter().any(|device| device.power.is_some())
     }
 
     pub fn channels(&self) -> impl Iterator<Item = &HeldChannel> {

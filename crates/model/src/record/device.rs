@@ -8,6 +8,7 @@ use nvidia::{Placement, TimeSlice};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::effects::{HeldPower, HeldShare};
 use super::kind::{DeviceKind, HeldPartition, OnDemand, Stage};
 use crate::devices::{Allocatable, DeviceLocation};
 
@@ -32,6 +33,10 @@ pub struct HeldDevice {
     pub time_slice: Option<TimeSlice>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mps: Option<HeldMps>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub power: Option<HeldPower>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share: Option<HeldShare>,
     /// The request's tolerations. Containers may start despite the faults that these tolerate.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<DeviceToleration>,
@@ -71,6 +76,11 @@ impl HeldDevice {
     /// The part of the name that follows the GPU's name, such as `-mig-1g5gb-19-0`.
     pub fn suffix(&self) -> &str {
         self.name.find("-mig-").map_or("", |at| &self.name[at..])
+    }
+
+    /// The device's name as part of an environment variable's name, such as `GPU_0`.
+    pub fn variable_suffix(&self) -> String {
+        self.name.to_uppercase().replace('-', "_")
     }
 
     pub fn on_demand(&self) -> Option<(Placement, &OnDemand)> {
@@ -129,6 +139,11 @@ impl HeldDevice {
         let agree = daemon(self) == daemon(other)
             && self.time_slice.zip(other.time_slice).is_none_or(|(a, b)| a == b);
         self.overlaps(other) && !(self.is_share_of_same(other) && agree)
+    }
+
+    /// The memory that the driver must limit each container to.
+    pub fn hard_limit_mib(&self) -> Option<NonZeroU64> {
+        self.share.as_ref().filter(|share| share.is_hard_limit)?.memory_mib
     }
 
     pub fn has_sharing(&self) -> bool {

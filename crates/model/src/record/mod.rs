@@ -2,8 +2,10 @@
 
 mod claim;
 mod device;
+mod effects;
 mod kind;
 
 pub use claim::{Pod, Record};
 pub use device::{HeldDevice, HeldMps};
+pub use effects::{FoundPower, HeldPower, HeldShare};
 pub use kind::{DeviceKind, HeldChannel, HeldPartition, OnDemand, Stage};

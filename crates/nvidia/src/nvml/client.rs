@@ -83,6 +83,14 @@ impl Nvml {
         Self { only: Some(gpus), ..self.clone() }
     }
 
+    /// Restricts workers to these GPUs, and gives each the index that it has in such a worker. Returns `None` if a GPU's
+    /// address is unknown.
+    pub fn renumbering(&self, gpus: &mut [Gpu]) -> Option<Self> {
+        let addresses = gpus.iter().map(|gpu| gpu.pci_address).collect::<Option<_>>()?;
+        (0..).zip(gpus).for_each(|(index, gpu)| gpu.index = index);
+        Some(self.only_for(addresses))
+    }
+
     /// For a program that opens every GPU, so that its locks cover the whole node.
     pub(super) fn for_all_gpus(&self) -> Self {
         Self { only: None, ..self.clone() }
@@ -133,6 +141,13 @@ impl Nvml {
             std::thread::sleep(Duration::from_millis(20));
         }
         had_any
+    }
+
+    /// Makes every worker close these GPUs, and keeps new workers from opening them until the guard is dropped.
+    pub(crate) fn lock_for_reset(&self, first: &str, gpus: Vec<PciAddress>) -> Result<NvmlGuard, NvmlError> {
+        let guard = self.only_for(gpus).lock(Access::SwitchingMode(first, self.deadlines.slow))?;
+        self.wait_for_killed_workers();
+        Ok(guard)
     }
 
     pub(super) fn lock(&self, access: Access<'_>) -> Result<NvmlGuard, NvmlError> {

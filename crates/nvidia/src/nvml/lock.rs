@@ -50,7 +50,7 @@ pub(crate) enum Access<'a> {
     ReplacingMonitor,
     /// Changes the GPU with this UUID. Readers may run at the same time.
     Changing(&'a str),
-    /// Changes this GPU's MIG mode. Waits up to this long for other workers to close the GPU.
+    /// Changes this GPU's MIG mode, or resets the GPU. Waits up to this long for other workers to close the GPU.
     SwitchingMode(&'a str, Duration),
     /// Like `SwitchingMode`, but waits until the node has no other worker.
     SwitchingModeAlone(&'a str, Duration),
@@ -68,7 +68,7 @@ impl<'a> Access<'a> {
 
 /// The locks of one worker.
 #[derive(Default)]
-pub(super) struct NvmlGuard {
+pub(crate) struct NvmlGuard {
     workers: Option<RangeLocks>,
     _preemptible_locks: Option<RangeLocks>,
     /// For a preemptible worker: the bytes of the workers' file that a mode change would lock, and when to

@@ -12,7 +12,7 @@ mod transcript;
 mod worker;
 
 pub use client::{Deadlines, Nvml};
-pub(crate) use lock::Access;
+pub(crate) use lock::{Access, NvmlGuard};
 pub(crate) use session::{PendingRequest, Session};
 pub use transcript::{Exchange, Transcript};
 pub use worker::serve_worker;

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::types::{ComputeMode, Memory, Mig, PartitionUsage, Placement, ProcessUsage, Remap, Utilization};
+use crate::types::{
+    ComputeMode, Memory, Mig, PartitionUsage, Placement, PowerChange, ProcessUsage, Remap, Utilization,
+};
 
 /// A request or its answer. Answers come in any order.
 #[derive(Serialize, Deserialize)]
@@ -36,6 +38,15 @@ pub(crate) enum Request {
     Usage { index: u32 },
     /// Answered by the [`ComputeMode`] afterwards, or by `None` for a card that has none.
     ComputeMode { gpu: String, set: Option<ComputeMode> },
+    /// Answered by whether persistence mode is on afterwards, or by `None` for a card that has none.
+    Persistence { gpu: String, set: Option<bool> },
+    /// Answered by [`PowerRanges`](crate::PowerRanges).
+    PowerRanges { gpu: String },
+    /// Answered by `true`, or by `None` if the card does not support the change.
+    ChangePower { gpu: String, change: PowerChange },
+    /// Limits a cgroup's memory on the GPU. Answered by the limit that the driver then reports, or by `None` if the
+    /// driver has no such limit.
+    LimitMemory { gpu: String, cgroup: PathBuf, bytes: u64 },
     /// Answered by a `bool`.
     IsBusy { gpu: String },
     /// Answered by a [`ModeChange`].
@@ -70,6 +81,10 @@ impl Request {
             | Self::Locate { index, .. } => Some(GpuId::Index(*index)),
             Self::IsBusy { gpu }
             | Self::ComputeMode { gpu, .. }
+            | Self::Persistence { gpu, .. }
+            | Self::PowerRanges { gpu }
+            | Self::ChangePower { gpu, .. }
+            | Self::LimitMemory { gpu, .. }
             | Self::SetMode { gpu, .. }
             | Self::Change { gpu, .. } => Some(GpuId::Uuid(gpu.clone())),
         }
@@ -84,9 +99,19 @@ pub(crate) enum GpuId {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum MigChange {
-    Create { profile_id: u32, placement: Placement },
-    Fill { profile_id: u32, placement: Placement },
-    Destroy { instance_id: u32 },
+    Create {
+        profile_id: u32,
+        placement: Placement,
+    },
+    /// Without `slices`, the compute instance has the full size.
+    Fill {
+        profile_id: u32,
+        placement: Placement,
+        slices: Option<u32>,
+    },
+    Destroy {
+        instance_id: u32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -154,4 +179,5 @@ pub(crate) struct UsageFacts {
     pub(crate) utilization: Option<Utilization>,
     pub(crate) partitions: Vec<PartitionUsage>,
     pub(crate) processes: Option<Vec<ProcessUsage>>,
+    pub(crate) can_attribute_memory: bool,
 }

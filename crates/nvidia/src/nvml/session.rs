@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::client::{Deadlines, Nvml};
 use super::lock::{Access, NvmlGuard};
 use super::protocol::{GpuId, Numbered, Request, SystemFacts};
-use crate::types::{NvmlError, PciAddress};
+use crate::types::{Gpu, NvmlError, PciAddress};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 /// How long a partly written answer can delay the deadline check.
@@ -86,6 +86,23 @@ impl Session {
         let only = nvml.only.as_ref().map(|only| only.iter().map(ToString::to_string).collect());
         let facts = session.ask(Request::Start { library: library.into(), only })?;
         Ok((session, facts))
+    }
+
+    /// Starts a worker that opens only this GPU, if its address is known. Also returns the GPU's index in the worker.
+    pub(crate) fn start_on(
+        nvml: &Nvml,
+        library: &Path,
+        gpu: &Gpu,
+        access: Access<'_>,
+    ) -> Result<(Self, u32), NvmlError> {
+        let (nvml, index) =
+            gpu.pci_address.map_or((nvml.clone(), gpu.index), |address| (nvml.only_for(vec![address]), 0));
+        Ok((Self::start(&nvml, library, access)?.0, index))
+    }
+
+    /// Runs one query, with the query deadline.
+    pub(crate) fn query<T: DeserializeOwned>(&mut self, request: Request) -> Result<T, NvmlError> {
+        self.query_all(vec![request]).remove(0)
     }
 
     pub(crate) fn deadlines(&self) -> Deadlines {

@@ -50,6 +50,10 @@ pub struct Gpu {
     /// Names a set of this node's GPUs in which NVLink joins every pair. `None` without a peer, as in MIG
     /// mode.
     pub nvlink_group: Option<String>,
+    /// The addresses at the far ends of the GPU's active NVLinks, other than those of switches.
+    pub nvlink_neighbours: Vec<PciAddress>,
+    /// Whether the GPU has an active NVLink to an NVSwitch.
+    pub is_switched: bool,
     /// The GPU's nodes in `/dev/dri`.
     pub drm_nodes: Vec<(String, DeviceNumber)>,
 }

@@ -13,7 +13,19 @@ impl RecoveryAction {
     pub const NONE: Self = Self(0);
     /// The driver supports the field, but reading it failed.
     pub const UNKNOWN: Self = Self(u32::MAX);
+    /// The GPU must be reset.
+    pub const RESET: Self = Self(1);
     const RECOVER_IMEX_DOMAIN: Self = Self(5);
+
+    /// Whether `nvidia-smi -r` is the remedy, at once or after the GPU's jobs.
+    pub fn is_a_reset(self) -> bool {
+        matches!(self.0, 1 | 4)
+    }
+
+    /// Whether the node must reboot. That also serves for a reset of the PCIe bus.
+    pub fn is_a_reboot(self) -> bool {
+        matches!(self.0, 2 | 6 | 7)
+    }
 
     /// Whether the GPU is unfit for new work until the action is taken.
     pub fn is_a_fault(self) -> bool {

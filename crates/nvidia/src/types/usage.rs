@@ -44,4 +44,8 @@ pub struct ProcessUsage {
     pub instance_id: Option<u32>,
     /// The compute instance ID, in MIG mode.
     pub compute_id: Option<u32>,
+    /// Whether the process has a graphics context, as a display server does.
+    pub is_graphics: bool,
+    /// Whether the process has a compute context, or is an MPS client.
+    pub is_compute: bool,
 }

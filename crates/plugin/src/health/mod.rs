@@ -1,6 +1,9 @@
 //! Which GPUs are unhealthy. One plugin instance watches them and keeps the list, and every instance reads it.
 
+mod announce;
+mod closed_gpus;
 mod fault_list;
+mod recovery;
 mod report;
 mod tracker;
 mod watcher;

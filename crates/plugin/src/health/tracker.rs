@@ -6,21 +6,27 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kubelet_plugin::Events;
 use model::devices::{DeviceLocation, gpu_name};
 use model::faults::{Cause, Fault, Faults, RECOVERY_ACTION_CHANGED, REMAP_FAILED};
-use model::overrides::{NodeOverrides, REPAIRED};
+use model::overrides::NodeOverrides;
+use model::repair::RepairSettings;
 use node::NodeSnapshot;
 use nvidia::{Gpu, HealthEvent, HealthMonitor, NvmlError, Placement, RecoveryAction, Remap};
 use prepare::Context;
+use tokio::sync::watch;
 
+use super::announce::announce;
 use super::fault_list::FaultList;
+use super::recovery::{Evidence, Verdict, may_be_fatal, verdict};
 use super::xid_log::{LoggedXid, XidLog};
 use crate::metrics::Metrics;
+use crate::repair::Resets;
 use crate::settings::HealthSettings;
 
 /// The least time between equal Events, so that a workload that keeps crashing can't flood the API server.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
+/// How long a fault's Event waits for the next probe.
+const ANNOUNCEMENT_LIMIT: Duration = Duration::from_secs(5);
 /// How long after an XID's line in the kernel log NVML may still deliver the same XID as an event.
 const DUPLICATE_WINDOW: Duration = Duration::from_secs(10);
 
@@ -33,12 +39,15 @@ pub struct FaultTracker {
     /// The XIDs that make devices unschedulable.
     xids: BTreeSet<u64>,
     follows_recovery_action: bool,
-    node_name: String,
-    events: Events,
+    repair: RepairSettings,
+    context: Arc<Context>,
+    resets: watch::Receiver<Resets>,
     metrics: Arc<Metrics>,
     faults: Faults,
-    /// The faults that have no Event yet.
-    unreported: Vec<Fault>,
+    /// The faults that have no Event yet, each with when it was raised, and whether that was in this round.
+    unreported: Vec<(Fault, Instant, bool)>,
+    /// When each GPU last reported a fatal XID, even one that it had already.
+    xid_at: HashMap<String, Instant>,
     /// When each GPU's latest fault was raised. Only a scan after that time can show that the fault is over.
     raised_at: HashMap<String, Instant>,
     /// Each GPU's last XID that is fatal only if a recovery action follows, and when that came.
@@ -62,10 +71,11 @@ impl FaultTracker {
     pub fn new(
         mut fault_list: FaultList,
         settings: HealthSettings,
-        context: &Context,
+        context: Arc<Context>,
+        resets: watch::Receiver<Resets>,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let (node_name, events) = (context.node_name.clone(), context.events.clone());
+        let events = &context.events;
         let loaded = fault_list.load().inspect_err(|cause| {
             let remedy = "so the faults are taken anew from the kernel log and the GPUs";
             events.warn("FaultsDamaged", &format!("faults.json is unreadable, {remedy}: {cause}"));
@@ -84,8 +94,10 @@ impl FaultTracker {
             follows_recovery_action: settings.follows_recovery_action,
             faults,
             fault_list,
-            node_name,
-            events,
+            repair: settings.repair,
+            context,
+            resets,
+            xid_at: HashMap::new(),
             metrics,
             unreported: Vec::new(),
             raised_at: HashMap::new(),
@@ -119,6 +131,7 @@ impl FaultTracker {
         self.handle_recovery_actions(round, &answers);
         if let Some(latest) = round.latest {
             self.handle_scan(latest, round);
+            self.note_requests(latest, &answers);
             self.clear(latest, &answers, &round.overrides);
         }
         if is_owner() {
@@ -127,12 +140,7 @@ impl FaultTracker {
                 self.log.save();
             }
         }
-        for fault in std::mem::take(&mut self.unreported) {
-            if self.faults.iter().any(|kept| kept.cause == fault.cause) {
-                let action = answers.get(&fault.location.gpu).copied().flatten();
-                self.events.warn("GpuUnhealthy", &self.describe(&fault, action));
-            }
-        }
+        self.announce(round.latest.unwrap_or(round.watched), &answers.into_keys().collect());
     }
 
     /// Handles the new XIDs in the kernel log. Returns whether the log could be read.
@@ -150,7 +158,7 @@ impl FaultTracker {
             self.warn_rarely("GpuUnwatched", message);
         }
         let gpu_of = |xid: &LoggedXid| {
-            let mut gpus = node.inventory.gpus.iter().chain(&node.unresponsive);
+            let mut gpus = node.known_gpus();
             gpus.find(|gpu| gpu.pci_address.is_some_and(|address| address.to_string() == xid.address))
         };
         self.log.note_unwatched(|xid| gpu_of(xid).is_none());
@@ -289,6 +297,7 @@ impl FaultTracker {
                 fault.location.gpu == gpu.uuid && fault.cause.xid() == Some(RECOVERY_ACTION_CHANGED)
             });
         }
+        self.xid_at.insert(gpu.uuid.clone(), Instant::now());
         let repairs = round.overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
         self.raise(
             gpu,
@@ -304,101 +313,112 @@ impl FaultTracker {
             name: gpu_name(gpu),
             since,
             cause,
+            asked_for: None,
             unknown: Default::default(),
         };
         if self.faults.raise(fault.clone()) {
             self.raised_at.insert(gpu.uuid.clone(), Instant::now());
-            self.unreported.push(fault);
+            self.unreported.push((fault, Instant::now(), true));
+        }
+    }
+
+    /// Notes in each XID fault what the driver asks for now. A pending row remap asks for a reset too.
+    fn note_requests(&mut self, node: &NodeSnapshot, answers: &Answers) {
+        for fault in self.faults.iter_mut() {
+            let Cause::Xid { driver_load, .. } = &mut fault.cause else { continue };
+            let gpu = &fault.location.gpu;
+            let action = answers
+                .get(gpu)
+                .copied()
+                .flatten()
+                .filter(|action| action.is_a_fault() && self.follows_recovery_action);
+            let is_pending = node.inventory.gpu(gpu).is_some_and(|gpu| gpu.remap == Some(Remap::Pending));
+            if let Some(asked) =
+                action.or(is_pending.then(|| fault.asked_for.unwrap_or(RecoveryAction::RESET)))
+            {
+                // The fault has outlasted any reload of the driver so far.
+                driver_load.clone_from(&node.driver_load);
+                fault.asked_for = Some(asked);
+            }
         }
     }
 
     fn clear(&mut self, node: &NodeSnapshot, answers: &Answers, overrides: &NodeOverrides) {
-        let mut obstacles = Vec::new();
+        let (mut obstacles, resets) = (Vec::new(), self.resets.borrow().clone());
         let is_over = |fault: &mut Fault| {
             let Some(gpu) = node.inventory.gpu(&fault.location.gpu) else { return false };
-            // A newer release raised this fault, and only that release knows when it is over.
-            if matches!(fault.cause, Cause::Unknown(_)) {
-                return false;
-            }
-            let (name, xid) = (gpu_name(gpu), fault.cause.xid());
-            let is_listed =
-                xid.is_some_and(|code| code != RECOVERY_ACTION_CHANGED && self.xids.contains(&code));
-            // A faulty GPU still answers, so a listed XID is cleared only by a driver reload or a new repair
-            // annotation.
+            let (name, xid_at) = (gpu_name(gpu), self.xid_at.get(&gpu.uuid));
+            // An XID after a reset shows that the reset has not helped.
+            let reset = resets.get(&gpu.uuid).filter(|reset| xid_at < reset.succeeded.as_ref());
+            let restored = reset.and_then(|reset| reset.restored.as_ref());
+            let mut is_repaired = restored.is_some();
             if let Cause::Xid { driver_load, earlier_repairs, .. } = &mut fault.cause {
                 let repairs = overrides.repairs_of(&name, &gpu.uuid);
                 earlier_repairs.retain(|entry| repairs.contains(entry));
-                let is_unrepaired = repairs.iter().all(|entry| earlier_repairs.contains(entry));
-                if is_listed && *driver_load == node.driver_load && is_unrepaired {
-                    return false;
+                is_repaired |= *driver_load != node.driver_load
+                    || repairs.iter().any(|entry| !earlier_repairs.contains(entry));
+            }
+            let latest = [self.raised_at.get(&gpu.uuid), xid_at, restored].into_iter().max().flatten();
+            let Some(action) = answers.get(&gpu.uuid).filter(|_| latest < Some(&node.scanned_at)) else {
+                return false;
+            };
+            let action = action.filter(|_| self.follows_recovery_action);
+            match verdict(
+                fault,
+                Evidence { action, remap: gpu.remap, is_listed: is_listed(&self.xids, fault), is_repaired },
+            ) {
+                Verdict::Recovered => return true,
+                Verdict::Faulty => {}
+                Verdict::Blocked(obstacle) => {
+                    obstacles.push(format!("{name} answers, but stays unschedulable: {obstacle}"))
                 }
             }
-            let is_scan_older = self.raised_at.get(&gpu.uuid).is_some_and(|at| node.scanned_at <= *at);
-            let Some(action) = answers.get(&gpu.uuid).filter(|_| !is_scan_older) else { return false };
-            let may_be_needed =
-                |action: &RecoveryAction| action.is_a_fault() || *action == RecoveryAction::UNKNOWN;
-            let action = action.filter(|action| self.follows_recovery_action && may_be_needed(action));
-            let obstacle = match (action, gpu.remap) {
-                // The fault's own Event has already named the recovery action.
-                (Some(_), _) if xid.is_some() && !is_listed => return false,
-                (Some(action), _) => action.to_string(),
-                _ if xid.is_some_and(|code| !is_listed && !comes_from_action(code)) => return true,
-                (_, Some(Remap::Unknown)) if xid == Some(REMAP_FAILED) => {
-                    "its row remaps can't be checked while it has partitions; remove them".into()
-                }
-                (_, Some(Remap::Clear | Remap::Unknown)) => return true,
-                (_, Some(Remap::Pending)) => "a row remap is pending; reset the GPU, or reboot".into(),
-                (_, Some(Remap::Failed)) => "a row remap has failed; replace the GPU".into(),
-                (_, None) => "it does not tell the state of its row remaps".into(),
-            };
-            obstacles.push(format!("{name} answers, but stays unschedulable: {obstacle}"));
             false
         };
-        for Fault { name, cause, .. } in self.faults.clear(is_over) {
-            self.events.note("GpuRecovered", &format!("{name} has recovered from this: {cause}"));
+        let cleared = self.faults.clear(is_over);
+        for Fault { name, cause, .. } in &cleared {
+            self.context.events.note("GpuRecovered", &format!("{name} has recovered from this: {cause}"));
         }
+        self.metrics.repairs.note_recoveries(&cleared, &self.faults);
         obstacles.into_iter().for_each(|obstacle| self.warn_rarely("GpuUnhealthy", obstacle));
     }
 
-    fn describe(
-        &self,
-        Fault { location, name, since, cause, .. }: &Fault,
-        action: Option<RecoveryAction>,
-    ) -> String {
-        let part = location
-            .placement
-            .map(|at| format!("the partition at slice {} of ", at.start))
-            .unwrap_or_default();
-        let action = action.filter(|action| action.is_a_fault());
-        let asked = action.map(|action| format!(", and {action}")).unwrap_or_default();
-        let remedy = match cause.xid() {
-            Some(code) if code != RECOVERY_ACTION_CHANGED && self.xids.contains(&code) => format!(
-                "It returns after a reboot or a driver reload, or after a reset with: kubectl annotate --overwrite node {} {REPAIRED}={name}@{}",
-                self.node_name,
-                since.0.as_second()
-            ),
-            Some(_) => "It returns when that is done".into(),
-            None => "It returns when it answers again".into(),
-        };
-        format!("{part}{name} is unschedulable: {cause}{asked}. {remedy}")
+    /// An XID's Event waits for the GPU's next probe, which tells the recovery action or that the GPU is lost.
+    fn announce(&mut self, node: &NodeSnapshot, probed: &BTreeSet<String>) {
+        self.unreported.retain_mut(|(raised, at, is_new)| {
+            let is_it = |fault: &&Fault| {
+                fault.location == raised.location
+                    && fault.cause.xid() == raised.cause.xid()
+                    && fault.cause.kind() == raised.cause.kind()
+            };
+            let Some(fault) = self.faults.iter().find(is_it) else { return false };
+            let is_probed = !std::mem::take(is_new) && probed.contains(&fault.location.gpu);
+            let is_known = fault.cause.xid().is_none() || fault.asked_for.is_some() || is_probed;
+            if !is_known && at.elapsed() < ANNOUNCEMENT_LIMIT {
+                return true;
+            }
+            announce(&self.context, fault, node, is_listed(&self.xids, fault), self.repair);
+            false
+        });
+    }
+
+    /// The GPUs that no monitor may keep open, because they wait for a reset.
+    pub fn closed_gpus(&self) -> BTreeSet<String> {
+        let needs_reset = |fault: &&Fault| fault.location.placement.is_none() && fault.cause.xid().is_some();
+        self.faults.iter().filter(needs_reset).map(|fault| fault.location.gpu.clone()).collect()
     }
 
     pub fn warn_rarely(&mut self, reason: &str, message: String) {
         self.warned_at.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
         if !self.warned_at.contains_key(&message) {
-            self.events.warn(reason, &message);
+            self.context.events.warn(reason, &message);
             self.warned_at.insert(message, Instant::now());
         }
     }
 }
 
-/// A context switch timeout, and NVLink 5's errors, are often harmless.
-fn may_be_fatal(xid: u64) -> bool {
-    matches!(xid, 109 | 144..=150)
-}
-
-fn comes_from_action(xid: u64) -> bool {
-    xid == RECOVERY_ACTION_CHANGED || may_be_fatal(xid)
+fn is_listed(xids: &BTreeSet<u64>, fault: &Fault) -> bool {
+    fault.cause.xid().is_some_and(|code| code != RECOVERY_ACTION_CHANGED && xids.contains(&code))
 }
 
 fn cause_of(error: &NvmlError) -> Cause {

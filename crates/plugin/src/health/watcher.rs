@@ -9,20 +9,24 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use model::faults::Checked;
 use model::overrides::NodeOverrides;
 use node::{NodeSnapshot, NodeState};
-use nvidia::{HealthEvent, HealthMonitor, Kernel, NvmlError};
+use nvidia::{GpuUsage, HealthEvent, HealthMonitor, Kernel, NvmlError};
 use prepare::Context;
 use process::supervisor;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use super::closed_gpus::ClosedGpus;
 use super::fault_list::FaultList;
 use super::tracker::{FaultTracker, Round};
 use crate::metrics::Metrics;
+use crate::repair::Resets;
 use crate::rescan_schedule;
 use crate::settings::HealthSettings;
 
 /// The shortest round, so that a storm of XIDs or a worker that keeps crashing can't use up a core.
 const SHORTEST_ROUND: Duration = Duration::from_millis(100);
+/// With a round every 3 s, this gives a sample every 9 s.
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(8);
 const START_RETRY: Duration = Duration::from_secs(2);
 /// A monitor that could not subscribe to XID events is replaced, with backoff, since some GPUs never support them.
 const SUBSCRIBE_RETRIES: ExponentialBuilder = ExponentialBuilder::new()
@@ -41,6 +45,9 @@ pub struct Watcher {
     pub checked: watch::Sender<Checked>,
     pub overrides: watch::Receiver<Option<NodeOverrides>>,
     pub metrics: Arc<Metrics>,
+    pub resets: watch::Receiver<Resets>,
+    /// Gets the load of the monitored GPUs, every [`SAMPLE_INTERVAL`].
+    pub samples: watch::Sender<Vec<GpuUsage>>,
 }
 
 /// The watch ends soon after this is dropped.
@@ -51,11 +58,23 @@ pub struct Watching {
 impl Watcher {
     /// Starts the watch. Returns once each GPU has been checked, so that a plugin restart does not withdraw any GPU.
     pub async fn start(self) -> std::io::Result<Watching> {
-        let Self { context, fault_list, settings, confirmed_at, checked, overrides, metrics } = self;
+        let Self {
+            context,
+            fault_list,
+            settings,
+            confirmed_at,
+            checked,
+            overrides,
+            metrics,
+            resets,
+            samples,
+        } = self;
         let mut states = context.states.clone();
         let ((alive, owner), mut progress) = (watch::channel(()), checked.subscribe());
         let run = Run {
-            tracker: FaultTracker::new(fault_list, settings, &context, metrics),
+            tracker: FaultTracker::new(fault_list, settings, context.clone(), resets, metrics),
+            closed: ClosedGpus::default(),
+            samples,
             kernel: context.kernel.clone(),
             states: states.clone(),
             confirmed_at,
@@ -93,6 +112,8 @@ impl Watcher {
 
 struct Run {
     tracker: FaultTracker,
+    closed: ClosedGpus,
+    samples: watch::Sender<Vec<GpuUsage>>,
     kernel: Kernel,
     states: watch::Receiver<NodeState>,
     confirmed_at: watch::Sender<Instant>,
@@ -118,8 +139,11 @@ impl Run {
                 }
                 continue;
             };
-            let monitor = self.start_watch(&node, outdated.take());
-            outdated = monitor.and_then(|monitor| self.watch(monitor, &node)).map(|monitor| (monitor, node));
+            let closed = self.tracker.closed_gpus();
+            let monitor = self.start_watch(&node, &closed, outdated.take());
+            outdated = monitor
+                .and_then(|monitor| self.watch(monitor, &node, &closed))
+                .map(|monitor| (monitor, node));
         }
     }
 
@@ -130,16 +154,22 @@ impl Run {
     fn start_watch(
         &mut self,
         node: &NodeSnapshot,
+        closed: &BTreeSet<String>,
         outdated: Option<(HealthMonitor, Arc<NodeSnapshot>)>,
     ) -> Option<HealthMonitor> {
-        let (library, gpus) = (node.library(), &node.inventory.gpus);
+        let mut open =
+            Vec::from_iter(node.inventory.gpus.iter().filter(|gpu| !closed.contains(&gpu.uuid)).cloned());
+        // A worker that is not restricted opens every GPU, also one that no longer answers.
+        let is_any_closed = node.known_gpus().any(|gpu| closed.contains(&gpu.uuid));
+        let restricted = is_any_closed.then(|| node.nvml.renumbering(&mut open)).flatten();
+        let (nvml, library, gpus) = (restricted.as_ref().unwrap_or(&node.nvml), node.library(), &open);
         let monitor = match outdated {
             Some((earlier, watched)) => {
-                let (last_events, mut monitor) = earlier.hand_over(&node.nvml, &library, gpus);
+                let (last_events, mut monitor) = earlier.hand_over(nvml, &library, gpus);
                 self.round(last_events, &watched, monitor.as_mut().ok());
                 monitor
             }
-            None => HealthMonitor::start(&node.nvml, &library, gpus),
+            None => HealthMonitor::start(nvml, &library, gpus),
         };
         let events = match monitor {
             Ok(monitor) => return Some(monitor),
@@ -156,13 +186,18 @@ impl Run {
     }
 
     /// Runs one monitor until it fails or has to be replaced. Returns the monitor if it still works, for the hand-over.
-    fn watch(&mut self, mut monitor: HealthMonitor, node: &NodeSnapshot) -> Option<HealthMonitor> {
+    fn watch(
+        &mut self,
+        mut monitor: HealthMonitor,
+        node: &NodeSnapshot,
+        closed: &BTreeSet<String>,
+    ) -> Option<HealthMonitor> {
         tracing::debug!(gpus = node.inventory.gpus.len(), "watching the GPUs");
         let (begun, mut compared_at, mut is_unsubscribed) = (Instant::now(), Instant::now(), false);
-        let mut excluded = self.overrides().excluded;
+        let (mut excluded, mut sampled_at) = (self.overrides().excluded, None::<Instant>);
         loop {
             let asked_at = Instant::now();
-            let events = match monitor.events() {
+            let mut events = match monitor.events() {
                 Ok(events) => events,
                 Err(NvmlError::Preempted) => return None,
                 Err(error) => {
@@ -174,7 +209,17 @@ impl Run {
             };
             let has_failure = events.iter().any(|event| matches!(event, HealthEvent::Probe(_, Err(_))));
             is_unsubscribed |= events.iter().any(|event| matches!(event, HealthEvent::EventsUnavailable(_)));
+            let latest =
+                self.states.borrow().shared().filter(|latest| latest.driver_load == node.driver_load);
+            events.extend(latest.into_iter().flat_map(|latest| self.closed.probe(closed, &latest)));
             self.round(events, node, Some(&mut monitor));
+            if self.tracker.closed_gpus() != *closed && self.states.borrow().ready().is_some() {
+                return Some(monitor);
+            }
+            if sampled_at.is_none_or(|at| at.elapsed() >= SAMPLE_INTERVAL) {
+                sampled_at = Some(Instant::now());
+                self.samples.send_replace(monitor.usage());
+            }
             std::thread::sleep(SHORTEST_ROUND.saturating_sub(asked_at.elapsed()));
 
             let state = self.states.borrow().clone();
@@ -230,9 +275,7 @@ impl Run {
         self.tracker.update(events, &round, monitor, || owner.has_changed().is_ok());
 
         // A GPU counts as checked only now that its faults are known. An excluded GPU is checked again when it returns.
-        let is_here = |uuid: &String| {
-            watched.inventory.gpus.iter().chain(&watched.unresponsive).any(|gpu| gpu.uuid == *uuid)
-        };
+        let is_here = |uuid: &String| watched.known_gpus().any(|gpu| gpu.uuid == *uuid);
         match &*self.checked.borrow() {
             Checked::Gpus(earlier) => checked.extend(earlier.iter().filter(|uuid| is_here(uuid)).cloned()),
             // The previous owner was checking these GPUs until a moment ago.

@@ -1,5 +1,6 @@
 //! The metrics that are updated as things happen, rather than at scrape time.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use model::DriverName;
@@ -11,12 +12,16 @@ use prometheus_client::registry::Registry;
 
 use super::enforcement::UnclaimedOpens;
 use super::labels::{Audience, Labels, labels};
+use super::repairs::Repairs;
+use crate::load::IdleTimes;
 
 pub struct Metrics {
     driver: DriverName,
     pub prepare: Operation,
     pub unprepare: Operation,
     pub unclaimed_opens: UnclaimedOpens,
+    pub repairs: Repairs,
+    pub idle: Arc<IdleTimes>,
     requests: Family<Labels, Counter>,
     durations: Family<Labels, Histogram, fn() -> Histogram>,
     in_flight: Family<Labels, Gauge>,
@@ -49,8 +54,19 @@ impl Metrics {
                 errors: Counter::default(),
             }
         });
-        let (unclaimed_opens, xids) = Default::default();
-        Self { driver, prepare, unprepare, unclaimed_opens, requests, durations, in_flight, xids }
+        let (unclaimed_opens, repairs, idle, xids) = Default::default();
+        Self {
+            driver,
+            prepare,
+            unprepare,
+            unclaimed_opens,
+            repairs,
+            idle,
+            requests,
+            durations,
+            in_flight,
+            xids,
+        }
     }
 
     pub fn count_xids(&self, gpu: &str, uuid: &str, code: u64, count: u64) {
@@ -68,6 +84,7 @@ impl Metrics {
             self.in_flight.clone(),
         );
         registry.register("xid_errors", "XID errors, whether or not they count as faults", self.xids.clone());
+        self.repairs.register(registry);
         self.unclaimed_opens.register(registry, audience);
         for Operation { name, errors, .. } in [&self.prepare, &self.unprepare] {
             let labels = [

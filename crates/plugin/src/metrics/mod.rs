@@ -5,6 +5,7 @@ mod counters;
 mod enforcement;
 mod http;
 mod labels;
+mod repairs;
 mod state;
 mod tls;
 mod usage;

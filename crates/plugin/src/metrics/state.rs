@@ -30,7 +30,7 @@ impl Sources {
         metrics: Arc<Metrics>,
         health: watch::Receiver<Vec<DeviceHealth>>,
     ) -> Self {
-        Self { meter: Arc::new(Meter::new(context.containers.proc.clone())), context, metrics, health }
+        Self { meter: Arc::new(Meter::new(context.clone(), metrics.idle.clone())), context, metrics, health }
     }
 
     /// Reads every claim record from disk, so it may block.
@@ -58,14 +58,26 @@ impl Sources {
         let of_state = |state| (labels([("state", state)]), (state == now).into());
         gauge(registry, "node_state", "1 for the state that the node's driver is in", states.map(of_state));
 
-        let gpus =
-            state.ready().into_iter().flat_map(|node| node.inventory.gpus.iter().chain(&node.unresponsive));
+        let gpus = state.ready().into_iter().flat_map(|node| node.known_gpus());
         let is_healthy = |gpu: &nvidia::Gpu| {
             let answers = state.ready().is_some_and(|node| node.inventory.gpu(&gpu.uuid).is_some());
             answers && faults.iter().all(|fault| fault.location.gpu != gpu.uuid)
         };
         let of_gpu = |gpu| (labels([("gpu", &gpu_name(gpu)), ("uuid", &gpu.uuid)]), is_healthy(gpu).into());
-        gauge(registry, "gpu_healthy", "1 if no part of the GPU has a fault", gpus.map(of_gpu));
+        gauge(registry, "gpu_healthy", "1 if no part of the GPU has a fault", gpus.clone().map(of_gpu));
+        let is_clean = |gpu: &nvidia::Gpu| {
+            let stored = state
+                .ready()
+                .and_then(|node| self.context.store.hand_overs.get(&gpu.uuid, &node.driver_load));
+            !stored.is_some_and(|stored| stored.is_withdrawn)
+        };
+        let of_gpu = |gpu| (labels([("gpu", &gpu_name(gpu)), ("uuid", &gpu.uuid)]), is_clean(gpu).into());
+        gauge(
+            registry,
+            "gpu_clean",
+            "0 if a part of the GPU is withdrawn because of leftovers",
+            gpus.map(of_gpu),
+        );
 
         let of_fault = |Fault { location, name, cause, .. }: &Fault| {
             let xid = cause.xid().map(|code| code.to_string()).unwrap_or_default();
@@ -107,11 +119,7 @@ impl Sources {
             [(Vec::new(), count(pending.len()))],
         );
 
-        let node = if let NodeState::Ready(node) = &*self.context.states.borrow() {
-            Some(node.clone())
-        } else {
-            None
-        };
+        let node = self.context.states.borrow().shared();
         self.meter.register(registry, node.as_ref(), &records, audience);
 
         let of_type = |kind| {

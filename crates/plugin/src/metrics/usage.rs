@@ -1,21 +1,21 @@
 //! GPU memory and utilisation metrics, by device and by the claim and pod that use it.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use model::record::Record;
 use node::NodeSnapshot;
-use node::host::pod_of;
-use nvidia::{GpuUsage, Memory, ProcessUsage};
+use nvidia::GpuUsage;
+use prepare::Context;
+use prepare::hand_over::{free_devices, unclaimed_processes};
 use process::supervisor;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::labels::{Audience, Labels, labels};
+use crate::load::{IdleTimes, devices_of};
 
 /// How long a reading is reused, so that no scraper can keep NVML busy.
 const FRESH_FOR: Duration = Duration::from_secs(5);
@@ -25,7 +25,8 @@ const STALE_AFTER: Duration = Duration::from_secs(120);
 
 /// Queries NVML only when a scrape needs a reading, never in the background.
 pub struct Meter {
-    host_proc: PathBuf,
+    context: Arc<Context>,
+    idle: Arc<IdleTimes>,
     reading: Mutex<Reading>,
     taken: Condvar,
 }
@@ -37,20 +38,11 @@ struct Reading {
     gpus: Vec<GpuUsage>,
 }
 
-/// One whole GPU or partition.
-struct Measured<'a> {
-    name: String,
-    uuid: &'a str,
-    memory: Option<Memory>,
-    utilization: Option<f64>,
-    processes: Vec<&'a ProcessUsage>,
-}
-
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
 impl Meter {
-    pub fn new(host_proc: PathBuf) -> Self {
-        Self { host_proc, reading: Mutex::default(), taken: Condvar::new() }
+    pub fn new(context: Arc<Context>, idle: Arc<IdleTimes>) -> Self {
+        Self { context, idle, reading: Mutex::default(), taken: Condvar::new() }
     }
 
     fn read(self: &Arc<Self>, node: &Arc<NodeSnapshot>) -> Vec<GpuUsage> {
@@ -82,12 +74,18 @@ impl Meter {
         records: &[Record],
         audience: Audience,
     ) {
-        let [total, used, busy, claim_used, claim_busy] = [
+        let [total, used, busy, unclaimed, claim_used, claim_busy, claim_idle, claim_excess] = [
             ("device_memory_total_bytes", "A device's memory"),
             ("device_memory_used_bytes", "What is in use of it"),
             ("device_utilization_ratio", "The part of the time in which a kernel ran on a whole GPU"),
+            ("device_unclaimed_processes", "Compute processes on a device that no claim holds"),
             ("claim_memory_used_bytes", "What each pod of each claim uses of a device's memory"),
             ("claim_utilization_ratio", "The utilisation of a GPU that one pod has to itself"),
+            ("claim_idle_seconds", "How long a claimed device has done no work"),
+            (
+                "claim_memory_over_share_bytes",
+                "How much more of a device's memory than its share a claim uses",
+            ),
         ]
         .map(|(name, help)| {
             let family = Gauges::default();
@@ -98,74 +96,52 @@ impl Meter {
             value.map(|value| family.get_or_create(labels).inc_by(value))
         };
         let Some(node) = node else { return };
-        for device in self.read(node).iter().flat_map(|gpu| devices_of(gpu, node)) {
-            let own = labels([("device", &device.name), ("uuid", device.uuid)]);
-            add(&total, &own, device.memory.map(|memory| memory.total_bytes as f64));
-            add(&used, &own, device.memory.map(|memory| memory.used_bytes as f64));
-            add(&busy, &own, device.utilization);
+        for usage in self.read(node) {
+            let free = node
+                .inventory
+                .gpu(&usage.uuid)
+                .map(|gpu| free_devices(node, gpu, &usage, records))
+                .unwrap_or_default();
+            let if_listed = |value: Option<f64>| value.filter(|_| usage.processes.is_some());
+            for device in devices_of(&usage, node) {
+                let own = labels([("device", &device.name), ("uuid", device.uuid)]);
+                add(&total, &own, device.memory.map(|memory| memory.total_bytes as f64));
+                add(&used, &own, device.memory.map(|memory| memory.used_bytes as f64));
+                add(&busy, &own, device.utilization);
+                let free = free.iter().find(|load| load.uuid == device.uuid);
+                add(
+                    &unclaimed,
+                    &own,
+                    if_listed(Some(
+                        free.map_or(0, |load| unclaimed_processes(&self.context, load).len()) as f64
+                    )),
+                );
 
-            let holds_it = |record: &&Record| record.owned().any(|held| held.own_uuid() == Some(device.uuid));
-            let holders: Vec<_> = records.iter().filter(holds_it).collect();
-            let users = users_of(&device, &holders, &self.host_proc);
-            let is_alone = users.len() == 1;
-            for ((namespace, claim, pod), bytes) in users {
-                let user = [own.clone(), labels([("namespace", namespace), ("claim", claim), ("pod", &pod)])]
-                    .concat();
-                let user = audience.redact(user);
-                let all = device.memory.filter(|_| is_alone).map(|memory| memory.used_bytes);
-                add(&claim_used, &user, Some(all.unwrap_or(bytes) as f64));
-                add(&claim_busy, &user, device.utilization.filter(|_| is_alone));
+                let loads = device.claims(records, &self.context.containers.proc);
+                let is_alone = loads.iter().map(|load| load.pod_bytes.len().max(1)).sum::<usize>() == 1;
+                for load in loads {
+                    let record = load.record;
+                    let claim =
+                        [own.clone(), labels([("namespace", &record.namespace), ("claim", &record.name)])]
+                            .concat();
+                    // All claims of a device share its idle time, so an anonymous scrape gets the longest and not the sum.
+                    let (idle, series) =
+                        (self.idle.note(&record.uid, &device), audience.redact(claim.clone()));
+                    if let Some(idle) = idle {
+                        let longest = claim_idle.get_or_create_owned(&series);
+                        longest.set(longest.get().max(idle.as_secs() as f64));
+                    }
+                    add(&claim_excess, &series, if_listed(load.excess_bytes().map(|bytes| bytes as f64)));
+
+                    let pods = record.pods.iter().map(|pod| pod.name.as_str()).zip(load.pod_bytes);
+                    for (pod, bytes) in pods.chain(record.pods.is_empty().then_some(("", 0))) {
+                        let user = audience.redact([claim.clone(), labels([("pod", pod)])].concat());
+                        let all = device.memory.filter(|_| is_alone).map(|memory| memory.used_bytes);
+                        add(&claim_used, &user, Some(all.unwrap_or(bytes) as f64));
+                        add(&claim_busy, &user, device.utilization.filter(|_| is_alone));
+                    }
+                }
             }
         }
     }
-}
-
-fn devices_of<'a>(usage: &'a GpuUsage, node: &NodeSnapshot) -> Vec<Measured<'a>> {
-    let Some(gpu) = node.inventory.gpu(&usage.uuid) else { return Vec::new() };
-    let processes = usage.processes.iter().flatten();
-    let whole = Measured {
-        name: model::devices::gpu_name(gpu),
-        uuid: &usage.uuid,
-        memory: usage.memory,
-        utilization: usage.utilization.map(|busy| f64::from(busy.compute_percent) / 100.0),
-        processes: processes.clone().collect(),
-    };
-    let partitions = usage.partitions.iter().filter_map(|measured| {
-        let partition = gpu.partitions.iter().find(|partition| partition.compute.uuid == measured.uuid)?;
-        let is_on_it = |process: &&ProcessUsage| {
-            (process.instance_id, process.compute_id)
-                == (Some(measured.instance_id), Some(measured.compute_id))
-        };
-        Some(Measured {
-            name: model::devices::Allocatable { gpu, kind: model::devices::Kind::Existing(partition) }.name(),
-            uuid: &measured.uuid,
-            memory: measured.memory,
-            utilization: None,
-            processes: processes.clone().filter(is_on_it).collect(),
-        })
-    });
-    std::iter::once(whole).chain(partitions).collect()
-}
-
-/// Returns the GPU memory that each pod's processes use, by namespace, claim and pod.
-fn users_of<'a>(
-    device: &Measured<'_>,
-    holders: &[&'a Record],
-    host_proc: &Path,
-) -> BTreeMap<(&'a str, &'a str, String), u64> {
-    let mut by_uid = BTreeMap::<_, u64>::new();
-    for process in &device.processes {
-        if let Some(pod) = pod_of(&host_proc.join(process.pid.to_string())) {
-            *by_uid.entry(pod).or_default() += process.used_bytes.unwrap_or(0);
-        }
-    }
-    let mut users = BTreeMap::new();
-    for record in holders {
-        let user = |pod: &str| (record.namespace.as_str(), record.name.as_str(), pod.to_owned());
-        users.extend(record.pods.is_empty().then(|| (user(""), 0)));
-        users.extend(
-            record.pods.iter().map(|pod| (user(&pod.name), by_uid.get(&pod.uid).copied().unwrap_or(0))),
-        );
-    }
-    users
 }

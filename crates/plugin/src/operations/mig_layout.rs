@@ -1,5 +1,7 @@
 //! Reports the GPUs that differ from the declared MIG layout and, with the operator's consent, repartitions them.
 
+use std::time::Duration;
+
 use kubelet_plugin::NodeMetadata;
 use model::devices::gpu_name;
 use model::layout::{self, Layout, Target, Verdict};
@@ -7,7 +9,7 @@ use nvidia::{Gpu, Mig, MigEditor, MigError};
 use prepare::FULL_EFFORT;
 use process::Fatal;
 
-use super::operation::{Holder, LockedGpu, Operation};
+use super::operation::{LockedGpu, Operation};
 use crate::settings::MigLayout;
 
 /// Returns the Node's layout annotation, or else the Helm value. An invalid annotation is an error: falling back to the
@@ -30,15 +32,6 @@ impl Repartition {
             _ => None,
         }
     }
-
-    /// Returns the GPU's current partitions and its target layout. The target's placements are moved if necessary to
-    /// include the devices that claims hold.
-    fn plan(&self, locked: &mut LockedGpu<'_>) -> Result<(Mig, Target), Fatal> {
-        let target = self.target(locked.gpu, locked.metadata).ok_or("it has its layout")?;
-        let held = Vec::from_iter(locked.holders.iter().map(|holder| holder.device.as_str()));
-        let mig = locked.mig.take().map_or_else(|| locked.editor.read(), Ok)?;
-        Ok((locked.mig.insert(mig).clone(), target.around(locked.gpu, &held)))
-    }
 }
 
 impl Operation for Repartition {
@@ -48,6 +41,10 @@ impl Operation for Repartition {
 
     fn outcome(&self) -> &'static str {
         "repartitioned"
+    }
+
+    fn settle_time(&self) -> Option<Duration> {
+        Some(self.0.settle_time)
     }
 
     fn is_due(&self, gpu: &Gpu, metadata: &NodeMetadata) -> bool {
@@ -72,24 +69,31 @@ impl Operation for Repartition {
         reports
     }
 
-    /// A reboot destroys the partitions but not their claims, which then wait for this operation. So a claim is no
-    /// obstacle if its device is among those to be created, and nothing has to be destroyed.
-    fn obstacle(&self, locked: &mut LockedGpu<'_>) -> Result<Option<Holder>, Fatal> {
-        let (mig, target) = self.plan(locked)?;
+    fn act(&self, locked: &LockedGpu<'_>) -> Result<(), Fatal> {
+        locked.require_no_holder(|holder| holder.is_on_demand)?;
+        let (uuid, library) = (&locked.gpu.uuid, locked.node.library());
+        let mut editor = MigEditor::new(&locked.node.nvml, &library, uuid);
+        let held = Vec::from_iter(locked.holders.iter().map(|holder| holder.device.as_str()));
+        let target =
+            self.target(locked.gpu, locked.metadata).ok_or("it has its layout")?.around(locked.gpu, &held);
+        let (mig, coming) = (editor.read()?, target.device_names(locked.gpu));
+
+        // A reboot destroys the partitions but not their claims, which then wait for this operation. So a claim is no
+        // obstacle if its device is among those to be created, and nothing has to be destroyed.
         let only_adds =
             mig.instances.iter().all(|instance| instance.computes.is_empty() || target.keeps(&mig, instance));
-        let coming = target.device_names(locked.gpu);
-        Ok(locked.holders.iter().find(|holder| !only_adds || !coming.contains(&holder.device)).cloned())
-    }
-
-    fn act(&self, locked: &mut LockedGpu<'_>) -> Result<(), Fatal> {
-        let ((mig, target), uuid) = (self.plan(locked)?, &locked.gpu.uuid);
-        let changed = change(&mut locked.editor, &mig, &target);
+        locked.require_no_holder(|holder| !only_adds || !coming.contains(&holder.device))?;
+        if editor.is_busy()? {
+            return Err("a process is running on it".into());
+        }
+        let changed = change(&mut editor, &mig, &target);
         locked.store.mig_modes.set_ours(uuid, false)?;
         if let Err(MigError::NeedsReset) = changed {
             locked.store.mig_modes.note_fixed(uuid, &locked.node.boot_id)?;
         }
-        Ok(changed?)
+        // Trigger a rescan, even after a change that failed halfway.
+        locked.store.changes.note();
+        Ok(changed.inspect(|()| tracing::info!("{} has been repartitioned", gpu_name(locked.gpu)))?)
     }
 }
 

@@ -1,17 +1,9 @@
-//! Operations that need an idle GPU, such as repartitioning. `runner` runs each of them in the same steps.
+//! Operations that need an idle GPU. One routine, in `runner`, runs them all. The reset is in `repair`.
 
 mod mig_layout;
 mod operation;
 mod runner;
 
-use std::sync::Arc;
-
-use crate::settings::Settings;
-
-pub use mig_layout::layout_of;
-pub use operation::Operation;
+pub use mig_layout::{Repartition, layout_of};
+pub use operation::{LockedGpu, Operation};
 pub use runner::run;
-
-pub fn all(settings: &Settings) -> Vec<Arc<dyn Operation>> {
-    vec![Arc::new(mig_layout::Repartition(settings.mig_layout.clone()))]
-}

@@ -47,7 +47,9 @@ pub trait Effect: Sync {
     }
 
     /// Changes the node, with the record written and the GPUs locked. It also runs after a reload of the driver.
-    fn apply(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error>;
+    fn apply(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// Whether containers can start. A prepare polls this after `apply`, with no GPU locked.
     fn readiness(&self, context: &Context, record: &Record) -> Result<Readiness, Error> {
@@ -57,9 +59,9 @@ pub trait Effect: Sync {
     /// Adds what a container needs with this device.
     fn cdi_edits(&self, device: &HeldDevice, edits: &mut ContainerEdits) {}
 
-    /// The arguments of a hook that must run once for each container of the claim.
-    fn hook_arguments(&self, record: &Record) -> Option<Vec<String>> {
-        None
+    /// The arguments of each hook that every container of the claim needs once.
+    fn hooks(&self, context: &Context, record: &Record) -> Vec<Vec<String>> {
+        Vec::new()
     }
 
     /// Repairs state that can get lost while the claim stays prepared. This step locks the GPUs itself if it has work.
@@ -87,6 +89,9 @@ pub trait Effect: Sync {
     fn undo(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
         Ok(())
     }
+
+    /// Runs after the undo, just before the record is removed. It holds no GPU's lock, and must be quick.
+    fn on_release(&self, context: &Context, record: &Record) {}
 
     /// Cleans up state that no record refers to any more. The janitor runs this once a minute, without holding a lock.
     fn sweep(&self, context: &Context, node: Option<&NodeSnapshot>) -> Result<(), Error> {

@@ -1,10 +1,13 @@
 //! Effects: the changes that a claim makes to the node, besides holding devices.
 
+mod clean_gpu;
 mod effect;
 mod gpu_settings;
 mod imex;
 mod mig;
 mod mps;
+mod power;
+mod share;
 
 pub use effect::{DriverNeed, Effect, Readiness};
 pub use mig::FULL_EFFORT;
@@ -12,5 +15,12 @@ pub use mig::FULL_EFFORT;
 pub use self::mps::MPS_DIRECTORY;
 
 /// A prepare applies the effects in this order, and a release undoes them in reverse.
-pub const EFFECTS: [&dyn Effect; 4] =
-    [&mig::Mig, &gpu_settings::GpuSettingsEffect, &self::mps::Mps, &imex::Imex];
+pub const EFFECTS: [&dyn Effect; 7] = [
+    &clean_gpu::CleanGpu,
+    &mig::Mig,
+    &gpu_settings::GpuSettingsEffect,
+    &power::Power,
+    &share::Share,
+    &self::mps::Mps,
+    &imex::Imex,
+];

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use clap::Args;
 use model::faults::{DEFAULT_XIDS, RECOVERY_ACTION_CHANGED};
+use model::repair::RepairSettings;
 use plugin::HealthSettings;
 
 #[derive(Args, Clone, Debug)]
@@ -21,12 +22,12 @@ pub struct HealthOptions {
     kmsg_path: PathBuf,
 }
 
-impl From<HealthOptions> for HealthSettings {
-    fn from(flags: HealthOptions) -> Self {
-        let ignored = flags.additional_xids_to_ignore.0.unwrap_or_default();
-        let xids = &flags.unhealthy_xids.0.unwrap_or(DEFAULT_XIDS.into()) - &ignored;
+impl HealthOptions {
+    pub fn into_settings(self, repair: RepairSettings) -> HealthSettings {
+        let ignored = self.additional_xids_to_ignore.0.unwrap_or_default();
+        let xids = &self.unhealthy_xids.0.unwrap_or(DEFAULT_XIDS.into()) - &ignored;
         let follows_recovery_action = !xids.is_empty() && !ignored.contains(&RECOVERY_ACTION_CHANGED);
-        Self { xids, follows_recovery_action, kmsg_path: flags.kmsg_path }
+        HealthSettings { xids, follows_recovery_action, kmsg_path: self.kmsg_path, repair }
     }
 }
 

@@ -4,6 +4,7 @@ mod enforcement;
 mod health;
 mod metrics;
 mod mig;
+mod repair;
 mod sharing;
 
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use clap::Args;
 use model::DriverName;
 use model::devices::{MpsForShares, Shares};
+use model::repair::RepairMode;
 use plugin::{MpsDaemonSet, Policy, Settings};
 use process::Fatal;
 use store::Store;
@@ -20,6 +22,7 @@ use self::enforcement::EnforcementOptions;
 use self::health::HealthOptions;
 use self::metrics::MetricsOptions;
 use self::mig::MigOptions;
+use self::repair::RepairOptions;
 use self::sharing::SharingOptions;
 use super::gates::FeatureGates;
 use super::logging::Logging;
@@ -98,6 +101,14 @@ pub struct PluginOptions {
     #[arg(long, env = "GPU_CLIQUE_LABEL_ENABLED", action = clap::ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     #[arg(default_value_t = true, default_missing_value = "true")]
     gpu_clique_label_enabled: bool,
+    /// Let claims set a whole GPU's power limit and lock its clocks
+    #[arg(long, env = "ALLOW_POWER_SETTINGS")]
+    allow_power_settings: bool,
+    /// The highest graphics clock that a claim may lock [default: the card's highest]
+    #[arg(long, env = "MAX_GRAPHICS_MHZ", value_name = "MHZ")]
+    max_graphics_mhz: Option<u32>,
+    #[command(flatten)]
+    repair: RepairOptions,
     #[command(flatten)]
     mig: MigOptions,
     #[command(flatten)]
@@ -124,6 +135,11 @@ impl PluginOptions {
         }
         if self.sharing.mps_for_shares != MpsForShares::Off && !self.feature_gates.mps() {
             return Err("--mps-for-shares needs the feature gate MPSSupport=true".into());
+        }
+        if self.repair.mode > RepairMode::Observe && !self.feature_gates.health_check() {
+            return Err(
+                "--repair needs health checks; remove the feature gate NVMLDeviceHealthCheck=false".into()
+            );
         }
         plugin::run(&self.into_settings())
     }
@@ -158,9 +174,15 @@ impl PluginOptions {
                 shares: if gates.consumable_shares() { sharing.consumable_shares } else { Shares::Disabled },
                 mps_for_shares: sharing.mps_for_shares,
                 mps_across_namespaces: sharing.mps_share_across_namespaces,
+                allows_power_settings: self.allow_power_settings,
+                max_graphics_mhz: self.max_graphics_mhz,
+                hard_memory_limits: sharing.hard_memory_limits,
+                checks_hand_over: !self.repair.skip_hand_over_check,
             },
             mig_layout: self.mig.into(),
-            health: gates.health_check().then(|| self.health.into()),
+            health: gates.health_check().then(|| self.health.into_settings(self.repair.settings())),
+            repair: self.repair.settings(),
+            reboot_sentinel: self.repair.reboot_sentinel,
             metrics: self.metrics.into(),
             enforcement: self.enforcement.mode(),
             exempt_namespaces: self.enforcement.exempt_namespaces,

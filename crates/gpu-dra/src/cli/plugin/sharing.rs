@@ -21,4 +21,7 @@ pub struct SharingOptions {
     /// Let claims of different namespaces have one MPS daemon, and so one /dev/shm
     #[arg(long, env = "MPS_SHARE_ACROSS_NAMESPACES")]
     pub mps_share_across_namespaces: bool,
+    /// Have the NVIDIA driver enforce each share's memory. It needs driver 615 and cgroup v2
+    #[arg(long, env = "HARD_MEMORY_LIMITS")]
+    pub hard_memory_limits: bool,
 }

@@ -87,7 +87,7 @@ fn a_recorded_xid_unless_health_checks_are_off() {
     let (host, _plugin, _) = serving_node();
     // Repeat the XID, since the plugin sees it only once its health watch has begun.
     wait_until("the fault", || host.sim().xid(1, 48).is_ok() && host.state("faults.json").exists());
-    Report::of(&host).fails("health", "XID 48", "node-1 gpu.nvidia.com/repaired=gpu-1@");
+    Report::of(&host).fails("health", "XID 48", "node-1 gpu.nvidia.com/reset=gpu-1@");
     let report = Report::from(doctor(&host).env("FEATURE_GATES", "NVMLDeviceHealthCheck=false"));
     report.passes().says("health", "unchecked", "is off");
 }

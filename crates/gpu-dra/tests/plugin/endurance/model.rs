@@ -8,6 +8,8 @@ use testkit::{Claim, Device, Host, Pod, names_in, wait_until};
 /// The last GPU has partitions that an operator made.
 pub const OPERATORS_GPU: usize = 2;
 pub const OPERATORS_LAYOUT: &str = "3g.40gb@0 3g.40gb@4";
+/// What a GPU's file in `repairs` has during a reset.
+pub const UNDER_WAY: &str = r#""restore":{"#;
 
 #[derive(Clone, Debug)]
 pub struct Hardware {
@@ -74,6 +76,8 @@ pub struct Workload {
     pub phase: Phase,
     /// The result of the first prepare, which the kubelet keeps.
     pub devices: Option<Vec<Device>>,
+    /// How often its GPUs had been reset when its pod started.
+    pub resets: u32,
 }
 
 impl Workload {
@@ -83,6 +87,11 @@ impl Workload {
 
     pub fn overlaps(&self, hardware: &[Hardware]) -> bool {
         self.hardware.iter().any(|ours| hardware.iter().any(|theirs| ours.overlaps(theirs)))
+    }
+
+    pub fn resets_now(&self, host: &Host) -> u32 {
+        let gpus = host.sim().state().unwrap().gpus;
+        self.hardware.iter().map(|device| gpus[device.gpu].resets).sum()
     }
 
     pub fn has_files(&self, files: &[String]) -> bool {
@@ -137,6 +146,12 @@ pub fn check_running_pods_keep_their_devices(
 ) {
     for workload in workloads.iter_mut().filter(|workload| workload.is_running()) {
         assert_eq!(what_it_lacks(host, workload), None, "for {}", workload.claim.name);
+        assert_eq!(
+            workload.resets_now(host),
+            workload.resets,
+            "a GPU was reset under {}",
+            workload.claim.name
+        );
         let Phase::Running(_, first) = &mut workload.phase else { continue };
         match host.edits(workload.devices.as_ref().unwrap()) {
             Some(mut edits) => {
@@ -163,13 +178,24 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
             .any(|w| w.hardware.iter().any(is_it) && files.contains(&format!("{}.json", w.claim.uid)));
         assert!(is_recorded, "no record has {partition} on GPU {gpu}");
     }
-    assert_eq!(sim.partitions(OPERATORS_GPU).unwrap().join(" "), OPERATORS_LAYOUT);
+    let is_in_reset = || is_stored(host, "repairs", UNDER_WAY);
+    let (was_in_reset, layout) = (is_in_reset(), sim.partitions(OPERATORS_GPU).unwrap().join(" "));
+    assert!(layout == OPERATORS_LAYOUT || was_in_reset || is_in_reset(), "nothing will restore {layout:?}");
     let orphaned: Vec<_> =
         files.iter().filter(|file| !workloads.iter().any(|w| file.contains(&w.claim.uid))).collect();
     assert_eq!(orphaned, [&""; 0]);
 }
 
+/// Whether any file in one of the plugin's directories has this text.
+pub fn is_stored(host: &Host, directory: &str, text: &str) -> bool {
+    let read = |name| std::fs::read_to_string(host.state(directory).join(name)).unwrap_or_default();
+    names_in(host.state(directory)).into_iter().any(|name| read(name).contains(text))
+}
+
 pub fn wait_until_the_node_is_as_new(host: &Host) {
+    wait_until("the operator's partitions", || {
+        host.sim().partitions(OPERATORS_GPU).unwrap().join(" ") == OPERATORS_LAYOUT
+    });
     wait_until("the node to be as new", || {
         let is_whole = host.sim().state().unwrap().gpus[..OPERATORS_GPU]
             .iter()

@@ -29,7 +29,10 @@ const CALLS: [&str; 12] = [
     "nvmlComputeInstanceDestroy",
     "nvmlGpuInstanceDestroy",
 ];
-const FLAGS: [&str; 3] = [
+const FLAGS: [&str; 6] = [
+    "--repair=reset",
+    "--reset-interval=1",
+    "--max-resets=100000",
     "--feature-gates=DynamicMIG=true,MPSSupport=true",
     "--kube-api-timeout=1",
     "--device-plugin-grace-time=0",
@@ -70,12 +73,13 @@ struct Tally {
     prepared_with_mps: u64,
     driver_reloads: u64,
     device_plugins: u64,
+    resets: u64,
 }
 
 impl Tally {
     fn is_varied(&self) -> bool {
         self.kills.min(self.prepared) >= 15
-            && self.prepared_with_mps.min(self.driver_reloads).min(self.device_plugins) > 0
+            && self.prepared_with_mps.min(self.driver_reloads).min(self.device_plugins).min(self.resets) > 0
     }
 }
 
@@ -100,7 +104,8 @@ impl Simulation {
         let (name, action): (_, fn(&mut Self)) = match roll.unwrap_or_else(|| self.dice.below(100)) {
             0..1 => ("a driver reload", Self::reload_driver),
             1..5 => ("a device plugin's change", Self::change_device_plugin),
-            5..53 => ("calls", |simulation| simulation.run_calls(false)),
+            5..8 => ("a reset", Self::reset),
+            8..53 => ("calls", |simulation| simulation.run_calls(false)),
             53..55 => ("calls during a rollout", Self::roll_out),
             55..68 => ("calls and a kill", |simulation| simulation.run_calls(true)),
             68..70 => ("a hang and a kill", Self::hang_and_kill),
@@ -118,6 +123,8 @@ impl Simulation {
         model::check_no_device_has_two_owners(&self.workloads);
         model::check_running_pods_keep_their_devices(&self.host, &mut self.workloads, self.is_emptied);
         model::check_nothing_leaks(&self.host, &self.workloads);
+        self.tally.resets =
+            self.host.sim().state().unwrap().gpus.iter().map(|gpu| u64::from(gpu.resets)).sum();
     }
 
     /// Up to three calls at once, each for another claim.
@@ -164,7 +171,14 @@ impl Simulation {
             _ => (Sharing::None, json!([])),
         };
         self.host.edit_claim(&claim, |claim| claim["status"]["allocation"]["devices"]["config"] = config);
-        self.workloads.push(Workload { claim, hardware, sharing, phase: Phase::Starting, devices: None });
+        self.workloads.push(Workload {
+            claim,
+            hardware,
+            sharing,
+            phase: Phase::Starting,
+            devices: None,
+            resets: 0,
+        });
         self.workloads.len() - 1
     }
 
@@ -231,6 +245,7 @@ impl Simulation {
                     assert!(
                         self.is_troubled
                             || has_conflict && error.contains("is held by")
+                            || error.contains("its GPU is being reset")
                             || had_device_plugin && error.contains("device plugin"),
                         "nothing explains this: {error}"
                     );
@@ -260,6 +275,7 @@ impl Simulation {
         self.tally.prepared_with_mps += u64::from(workload.sharing == Sharing::Mps);
         if let Some(pod) = pod {
             workload.phase = Phase::Running(pod, None);
+            workload.resets = workload.resets_now(&self.host);
         }
         self.tally.prepared += 1;
     }
@@ -290,6 +306,17 @@ impl Simulation {
         let flags = Vec::from_iter(FLAGS.into_iter().chain(self.is_troubled.then_some("--force-rollout")));
         let _old = self.plugin.replace(self.host.start(&flags));
         (0..3).for_each(|_| self.run_calls(false));
+    }
+
+    /// Asks for the reset of any GPU, and races it with calls, and perhaps with a kill.
+    fn reset(&mut self) {
+        self.repairs += 1;
+        self.host.annotate(
+            json!({"gpu.nvidia.com/reset": format!("gpu-{}@{}", self.dice.below(3), self.repairs)}),
+        );
+        std::thread::sleep(Duration::from_millis(self.dice.below(400) as u64));
+        let kills = self.dice.below(2) == 0;
+        self.run_calls(kills);
     }
 
     fn trouble(&mut self, cause: impl FnOnce(&Host)) {
@@ -353,6 +380,7 @@ impl Simulation {
             health.len() > 50 && health.values().all(|h| h == "Healthy")
         });
         wait_until("the releases", || testkit::names_in(self.host.state("ended")).is_empty());
+        wait_until("the hand-over checks", || !model::is_stored(&self.host, "hand-over", r#""cause""#));
     }
 
     fn reboot(&mut self) {
@@ -374,6 +402,7 @@ impl Simulation {
     fn reload_driver(&mut self) {
         self.recover();
         self.tally.driver_reloads += 1;
+        self.finish_resets();
         let (host, sim) = (&self.host, self.host.sim());
         host.annotate(json!({"gpu.nvidia.com/maintenance": "true"}));
         host.wait_for_devices(&[]);
@@ -405,6 +434,11 @@ impl Simulation {
                 *edits = None;
             }
         }
+    }
+
+    fn finish_resets(&mut self) {
+        self.host.annotate(json!({}));
+        wait_until("the end of the resets", || !model::is_stored(&self.host, "repairs", model::UNDER_WAY));
     }
 
     fn change_device_plugin(&mut self) {
@@ -456,6 +490,7 @@ impl Simulation {
             }
         }
         // A new plugin sweeps abandoned claims at once, while the old one could take a minute.
+        self.finish_resets();
         self.restart(|_| {});
         model::wait_until_the_node_is_as_new(&self.host);
         self.workloads.clear();

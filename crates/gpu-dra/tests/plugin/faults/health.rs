@@ -10,6 +10,7 @@ use testkit::{Availability, Host, assert_has, result, wait_for, wait_until};
 use super::{METRICS, taints, wait_for_taints};
 use crate::host_with;
 use crate::mig::{ON_DEMAND, small, wait_for_count};
+use crate::repair::host_with_driver_550;
 
 fn watches(plugin: &testkit::Plugin) -> usize {
     plugin.log().matches("watching the GPUs").count()
@@ -161,7 +162,7 @@ fn an_xid_fault_outlasts_restarts_until_a_reboot_a_reload_or_an_annotation() {
         |host| host.annotate(json!({"gpu.nvidia.com/repaired": "gpu-0, gpu-0@2"})),
     ];
     let try_remedy = |remedy: fn(&Host)| {
-        let host = host_with("l4", 1);
+        let host = host_with_driver_550(1);
         host.annotate(json!({"gpu.nvidia.com/repaired": "gpu-0"}));
         let running = host.start(&[]);
         host.wait_for_devices(&["gpu-0"]);
@@ -191,11 +192,12 @@ fn an_xid_fault_outlasts_restarts_until_a_reboot_a_reload_or_an_annotation() {
 
 #[test]
 fn the_annotation_that_the_event_gives_works_at_once_but_not_on_a_failed_remap() {
-    let host = host_with("h100", 2);
+    let host = host_with_driver_550(2);
     let _running = host.start(&[]);
     host.wait_for_devices(&["gpu-0", "gpu-1"]);
     host.sim().remap(1, true).unwrap();
-    (0..2).for_each(|gpu| host.sim().xid(gpu, 64).unwrap());
+    host.sim().xid(0, 120).and_then(|()| host.sim().xid(1, 64)).unwrap();
+    host.wait_for_event("It must be replaced: a row remap has failed");
     let entries = || {
         host.api
             .events()
@@ -203,10 +205,10 @@ fn the_annotation_that_the_event_gives_works_at_once_but_not_on_a_failed_remap()
             .filter_map(|note| Some(note.split_once("gpu.nvidia.com/repaired=")?.1.into()))
             .collect()
     };
-    let entries: Vec<String> = wait_for("two Events", entries, |entries: &Vec<_>| entries.len() == 2);
+    let entries: Vec<String> = wait_for("the Event", entries, |entries: &Vec<_>| entries.len() == 1);
 
     host.sim().repair().unwrap();
-    host.annotate(json!({"gpu.nvidia.com/repaired": entries.join(",")}));
+    host.annotate(json!({"gpu.nvidia.com/repaired": format!("{},gpu-1@1", entries[0])}));
     host.wait_for_event("gpu-1 answers, but stays unschedulable: a row remap has failed");
     wait_for_taints(&host, &["gpu-1 xid=64"]);
 }
@@ -252,7 +254,7 @@ fn a_hung_gpu_is_tainted_while_the_others_are_served_and_watched() {
     wait_for_taints(&host, &["gpu-0 hung", "gpu-2 xid=74"]);
     kubelet.prepare(&host.claim("a", &["gpu-1"])).unwrap();
     assert!(testkit::probe(plugin.port("probes"), "readiness"));
-    host.sim().repair().unwrap();
+    host.sim().update(|state| state.faults.clear()).unwrap();
     wait_for_taints(&host, &["gpu-2 xid=74"]);
 }
 

@@ -15,7 +15,7 @@ mod upgrades;
 use serde_json::{Value, json};
 use testkit::{Host, wait_for};
 
-const METRICS: &str = "--http-endpoint=127.0.0.1:0";
+use crate::METRICS;
 
 pub fn ask_for_long_time_slices(host: &Host, claim: &testkit::Claim) {
     let sharing = json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}});
@@ -28,7 +28,7 @@ pub fn ask_for_long_time_slices(host: &Host, claim: &testkit::Claim) {
 
 /// Waits until exactly these taints are published, each as `gpu-0 xid=79`.
 #[track_caller]
-fn wait_for_taints(host: &Host, expected: &[&str]) {
+pub fn wait_for_taints(host: &Host, expected: &[&str]) {
     wait_for(
         &format!("the taints {expected:?}"),
         || host.devices().map(|d| taints(&d)),

@@ -2,6 +2,7 @@
 
 mod configs;
 mod daemon;
+mod limits;
 mod mps;
 mod mps_faults;
 mod placement;
@@ -52,7 +53,7 @@ fn share(id: &str, device: &str, consumed: Value) -> Value {
 }
 
 /// A claim for a share, in a namespace that has its name too.
-fn share_claim(host: &Host, name: &str, device: &str, consumed: Value, configs: &[Value]) -> Claim {
+pub fn share_claim(host: &Host, name: &str, device: &str, consumed: Value, configs: &[Value]) -> Claim {
     share_claim_in(host, name, name, device, consumed, configs)
 }
 

@@ -31,6 +31,14 @@ pub(super) fn if_supported<T>(call: &str, answer: Result<T, NvmlError>) -> Resul
     }
 }
 
+/// Like [`if_supported`], for a change. There an invalid argument is a failure.
+pub(super) fn if_changeable(call: &str, answer: Result<(), NvmlError>) -> Result<Option<()>, String> {
+    match answer {
+        Err(error) if is_unsupported(&error) => Ok(None),
+        other => named(call, other).map(Some),
+    }
+}
+
 pub(super) fn is_unsupported(error: &NvmlError) -> bool {
     matches!(error, NvmlError::NotSupported | NvmlError::FunctionNotFound | NvmlError::FailedToLoadSymbol(_))
 }

@@ -129,7 +129,7 @@ pub(super) fn change(gpu: &Device<'_>, change: MigChange) -> Result<(), String> 
             named("nvmlDeviceCreateGpuInstanceWithPlacement", Instance::create(gpu, profile_id, placement))
                 .map(drop)
         }
-        MigChange::Fill { profile_id, placement } => fill(gpu, placement, profile_id),
+        MigChange::Fill { profile_id, placement, slices } => fill(gpu, placement, profile_id, slices),
         MigChange::Destroy { instance_id } => destroy(gpu, instance_id),
     }
 }
@@ -151,7 +151,7 @@ pub(super) fn set_mode(gpu: &Device<'_>, enabled: bool) -> Result<ModeChange, St
     }
 }
 
-fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), String> {
+fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32, slices: Option<u32>) -> Result<(), String> {
     let instances = named("nvmlDeviceGetGpuInstances", Instance::all(gpu, profile_id))?;
     let is_it = |instance: &Instance| instance.id_and_placement().is_ok_and(|(_, at)| at == placement);
     let instance = instances
@@ -161,6 +161,7 @@ fn fill(gpu: &Device<'_>, placement: Placement, profile_id: u32) -> Result<(), S
     // On a tie take the first profile, which is the plain one: `7_SLICE_NVL` comes later.
     let largest = compute_profiles(&instance)?
         .into_iter()
+        .filter(|info| slices.is_none_or(|slices| slices == info.sliceCount))
         .min_by_key(|info| Reverse((info.sliceCount, info.multiprocessorCount)));
     let largest = largest.ok_or("the GPU instance has no compute instance profile")?;
     named("nvmlGpuInstanceCreateComputeInstance", instance.create_compute(largest.id))

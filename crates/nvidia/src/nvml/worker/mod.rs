@@ -3,7 +3,9 @@
 mod compute_mode;
 mod errors;
 mod links;
+mod memory_limit;
 mod mig;
+mod power;
 mod probe;
 mod queries;
 mod raw;
@@ -89,6 +91,15 @@ fn answer(request: Request) -> Result<Value, String> {
         Request::Usage { index } => encode(usage::usage(&device(GpuId::Index(index))?)?),
         Request::ComputeMode { gpu, set } => {
             encode(compute_mode::compute_mode(&mut device(GpuId::Uuid(gpu))?, set)?)
+        }
+        Request::Persistence { gpu, set } => encode(power::persistence(&mut device(GpuId::Uuid(gpu))?, set)?),
+        Request::PowerRanges { gpu } => encode(power::ranges(&device(GpuId::Uuid(gpu))?)?),
+        // JSON can't tell `Some(())` from `None`.
+        Request::ChangePower { gpu, change } => {
+            encode(power::change(&mut device(GpuId::Uuid(gpu))?, change)?.map(|()| true))
+        }
+        Request::LimitMemory { gpu, cgroup, bytes } => {
+            encode(memory_limit::set(&device(GpuId::Uuid(gpu))?, &cgroup, bytes)?)
         }
         Request::IsBusy { gpu } => encode(mig::is_busy(&device(GpuId::Uuid(gpu))?)?),
         Request::SetMode { gpu, enabled } => encode(mig::set_mode(&device(GpuId::Uuid(gpu))?, enabled)?),

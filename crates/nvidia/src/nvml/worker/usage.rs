@@ -1,10 +1,13 @@
 //! The NVML calls for a GPU's memory, load and processes.
 
+use std::collections::BTreeMap;
+
 use nvml_wrapper::Device;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 
-use super::errors::named;
+use super::errors::{if_supported, named};
 use super::raw_mig;
 use crate::nvml::protocol::UsageFacts;
 use crate::types::{Memory, PartitionUsage, ProcessUsage, Utilization};
@@ -23,13 +26,24 @@ pub(super) fn usage(gpu: &Device<'_>) -> Result<UsageFacts, String> {
             memory: memory(&device),
         })
     };
+    let partitions = Vec::from_iter((0..slots.unwrap_or(0)).map(partition));
+    // `NotFound` is an empty slot.
+    let is_complete = partitions.iter().all(|answer| matches!(answer, Ok(_) | Err(NvmlError::NotFound)));
+    let graphics = if_supported("the graphics processes", gpu.running_graphics_processes());
+    let may_be_numa_node = match gpu.numa_node_id() {
+        Ok(_) => true,
+        Err(NvmlError::NotSupported) => false,
+        // Older drivers lack the call. Only Grace CPUs take a GPU's memory as a NUMA node.
+        Err(_) => cfg!(target_arch = "aarch64"),
+    };
     Ok(UsageFacts {
         uuid: named("nvmlDeviceGetUUID", gpu.uuid())?,
         memory: memory(gpu),
         utilization: (gpu.utilization_rates().ok())
             .map(|rates| Utilization { compute_percent: rates.gpu, memory_percent: rates.memory }),
-        partitions: (0..slots.unwrap_or(0)).flat_map(partition).collect(),
-        processes: processes(gpu),
+        partitions: partitions.into_iter().flatten().collect(),
+        can_attribute_memory: graphics.is_ok() && !may_be_numa_node,
+        processes: processes(gpu, graphics.ok().flatten().unwrap_or_default()).filter(|_| is_complete),
     })
 }
 
@@ -37,21 +51,28 @@ fn memory(device: &Device<'_>) -> Option<Memory> {
     device.memory_info().ok().map(|info| Memory { used_bytes: info.used, total_bytes: info.total })
 }
 
-/// NVML lists MPS clients separately, and a process may be on both lists.
-fn processes(gpu: &Device<'_>) -> Option<Vec<ProcessUsage>> {
-    let mut all = gpu.running_compute_processes().ok()?;
-    all.extend(gpu.mps_running_compute_processes().unwrap_or_default());
-    let mut processes = Vec::from_iter(all.into_iter().map(|process| ProcessUsage {
-        pid: process.pid,
-        used_bytes: match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some(bytes),
-            UsedGpuMemory::Unavailable => None,
-        },
-        instance_id: process.gpu_instance_id,
-        compute_id: process.compute_instance_id,
-    }));
-    let identity = |process: &ProcessUsage| (process.pid, process.instance_id, process.compute_id);
-    processes.sort_by_key(identity);
-    processes.dedup_by_key(|process| identity(process));
-    Some(processes)
+/// NVML has a list each for graphics, compute and MPS, and a process may be on several. Returns `None` if the compute
+/// list can't be read. That list has the MPS server, so the list of its clients is optional.
+fn processes(gpu: &Device<'_>, graphics: Vec<ProcessInfo>) -> Option<Vec<ProcessUsage>> {
+    let compute = if_supported("the compute processes", gpu.running_compute_processes()).ok()?;
+    let clients = gpu.mps_running_compute_processes().unwrap_or_default();
+    let mut processes = BTreeMap::new();
+    for (is_graphics, list) in [(false, compute.unwrap_or_default()), (false, clients), (true, graphics)] {
+        for ProcessInfo { pid, used_gpu_memory, gpu_instance_id, compute_instance_id } in list {
+            let process =
+                processes.entry((pid, gpu_instance_id, compute_instance_id)).or_insert(ProcessUsage {
+                    pid,
+                    used_bytes: match used_gpu_memory {
+                        UsedGpuMemory::Used(bytes) => Some(bytes),
+                        UsedGpuMemory::Unavailable => None,
+                    },
+                    instance_id: gpu_instance_id,
+                    compute_id: compute_instance_id,
+                    is_graphics,
+                    is_compute: !is_graphics,
+                });
+            process.is_graphics |= is_graphics;
+        }
+    }
+    Some(processes.into_values().collect())
 }

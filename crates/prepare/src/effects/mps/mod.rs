@@ -53,8 +53,8 @@ impl Effect for Mps {
         edits.mounts.extend([bind(&mps.pipe, &pipe, "rw"), bind(&mps.shm, &shm, "rw")]);
     }
 
-    fn hook_arguments(&self, record: &Record) -> Option<Vec<String>> {
-        (!record.daemons().is_empty()).then(|| hook::Mps.to_arguments())
+    fn hooks(&self, _: &Context, record: &Record) -> Vec<Vec<String>> {
+        Vec::from_iter((!record.daemons().is_empty()).then(|| hook::Mps.to_arguments()))
     }
 
     /// Rewrites a daemon's spec if it is missing, or if a driver swap has brought a new volume.

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 
-use api::{MemoryLimit, MpsConfig, Quantity};
+use api::{MemoryLimit, MpsConfig};
 use driver_volume::DriverVersion;
-use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
-use model::devices::{MpsForShares, Shares};
+use model::devices::MpsForShares;
 use model::hash::checksum;
 use model::plan::Draft;
 use model::record::{HeldDevice, HeldMps};
-use nvidia::{Gpu, Inventory};
+use nvidia::Inventory;
 
 use crate::context::Policy;
+use crate::effects::share::{Fraction, fraction_of};
 
 /// Before this driver version, a process sees only one MIG partition, and an MPS server is one process.
 const FIRST_WITH_SEVERAL_PARTITIONS: u32 = 570;
@@ -41,18 +41,11 @@ pub enum Refusal {
     Directory(String),
 }
 
-/// A claim's portion of a device that other claims may share.
-#[derive(Clone, Copy, Default)]
-struct Share {
-    percentage: Option<u8>,
-    memory_mib: Option<NonZeroU64>,
-}
-
 /// One device that is to run under MPS.
 struct Client<'a> {
     at: usize,
     config: Option<(usize, &'a MpsConfig)>,
-    share: Option<Share>,
+    share: Option<Fraction>,
 }
 
 pub struct Planner<'a> {
@@ -70,7 +63,7 @@ impl Planner<'_> {
             // Admin access must not change a device, since another claim may own it.
             let Some(gpu) = inventory.gpu(&device.uuid).filter(|_| !device.admin_access) else { continue };
             let config = configs[at].and_then(|entry| Some((entry.index, entry.config.mps()?)));
-            let share = self.share(device, result, gpu);
+            let share = fraction_of(self.policy, device, result, gpu);
             if config.is_some() || share.is_some() && self.policy.mps_for_shares != MpsForShares::Off {
                 clients.push(Client { at, config, share });
             }
@@ -95,26 +88,6 @@ impl Planner<'_> {
             device.mps = Some(mps);
         }
         Ok(())
-    }
-
-    /// The claim's share of the device. `None` if the claim has the device to itself.
-    fn share(&self, device: &HeldDevice, result: &DeviceRequestAllocationResult, gpu: &Gpu) -> Option<Share> {
-        result.share_id.as_ref()?;
-        let consumed =
-            |name: &str| result.consumed_capacity.as_ref()?.get(name)?.0.parse::<Quantity>().ok()?.units();
-        let (asked_mib, total_mib) =
-            (consumed("memory").unwrap_or(0) >> 20, memory_mib(device, gpu, self.policy.on_demand));
-        let (part, whole) = match (self.policy.shares, consumed("shares")) {
-            (Shares::Count(all), Some(shares)) => (shares, all.get().into()),
-            (Shares::Unlimited, _) => {
-                return Some(Share { percentage: None, memory_mib: NonZeroU64::new(asked_mib) });
-            }
-            _ => (asked_mib, total_mib),
-        };
-        (part < whole).then(|| Share {
-            percentage: (100 * part).div_ceil(whole).try_into().ok().filter(|percentage| *percentage > 0),
-            memory_mib: NonZeroU64::new(asked_mib).or(NonZeroU64::new(total_mib * part / whole)),
-        })
     }
 
     /// Plans one device's daemon and limits. Unshared devices with the same config get one daemon together. A shared
@@ -177,20 +150,4 @@ impl Planner<'_> {
 /// The identifier by which a config refers to the device: its UUID, or its name if the partition is not created yet.
 fn identity(device: &HeldDevice) -> &str {
     device.own_uuid().unwrap_or(&device.name)
-}
-
-/// The device's published memory. A whole GPU that can be partitioned on demand is published with the memory of its
-/// largest profile, which is a little less than its own.
-fn memory_mib(device: &HeldDevice, gpu: &Gpu, on_demand: bool) -> u64 {
-    let profiles = gpu.mig.profiles.iter();
-    match device.kind.partition() {
-        Some(partition) => {
-            let placed = profiles.filter(|profile| profile.placements.contains(&partition.placement));
-            placed.map(|profile| profile.resources.memory_mib).min().unwrap_or(0)
-        }
-        None => {
-            let largest = profiles.map(|profile| profile.resources.memory_mib).max().filter(|_| on_demand);
-            largest.or(gpu.memory_bytes.map(|bytes| bytes >> 20)).unwrap_or(0)
-        }
-    }
 }
