@@ -1,6 +1,6 @@
 //! Raises faults from NVML events, probes and the kernel log, and clears them when the GPU has recovered.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use tokio::sync::watch;
 
 use super::announce::announce;
 use super::fault_list::FaultList;
-use super::recovery::{Evidence, Verdict, may_be_fatal, verdict};
+use super::recovery::{Answers, Recovery, is_listed, may_be_fatal};
 use super::xid_log::{LoggedXid, XidLog};
 use crate::metrics::Metrics;
 use crate::repair::Resets;
@@ -30,9 +30,6 @@ const ANNOUNCEMENT_LIMIT: Duration = Duration::from_secs(5);
 /// How long after an XID's line in the kernel log NVML may still deliver the same XID as an event.
 const DUPLICATE_WINDOW: Duration = Duration::from_secs(10);
 
-/// The GPUs that answered this round's probe, by UUID, each with its recovery action if the driver reports one.
-type Answers = BTreeMap<String, Option<RecoveryAction>>;
-
 pub struct FaultTracker {
     fault_list: FaultList,
     log: XidLog,
@@ -41,15 +38,11 @@ pub struct FaultTracker {
     follows_recovery_action: bool,
     repair: RepairSettings,
     context: Arc<Context>,
-    resets: watch::Receiver<Resets>,
+    recovery: Recovery,
     metrics: Arc<Metrics>,
     faults: Faults,
     /// The faults that have no Event yet, each with when it was raised, and whether that was in this round.
     unreported: Vec<(Fault, Instant, bool)>,
-    /// When each GPU last reported a fatal XID, even one that it had already.
-    xid_at: HashMap<String, Instant>,
-    /// When each GPU's latest fault was raised. Only a scan after that time can show that the fault is over.
-    raised_at: HashMap<String, Instant>,
     /// Each GPU's last XID that is fatal only if a recovery action follows, and when that came.
     suspects: HashMap<String, (u64, Instant)>,
     /// The XIDs recently read from the kernel log. NVML may deliver the same ones as events.
@@ -89,6 +82,7 @@ impl FaultTracker {
         }
         let faults = fault_list.faults().borrow().clone();
         Self {
+            recovery: Recovery::new(&settings, resets),
             log: XidLog::new(settings.kmsg_path, &context.store, loaded.is_ok()),
             xids: settings.xids,
             follows_recovery_action: settings.follows_recovery_action,
@@ -96,11 +90,8 @@ impl FaultTracker {
             fault_list,
             repair: settings.repair,
             context,
-            resets,
-            xid_at: HashMap::new(),
             metrics,
             unreported: Vec::new(),
-            raised_at: HashMap::new(),
             suspects: HashMap::new(),
             logged: Vec::new(),
             warned_at: HashMap::new(),
@@ -131,7 +122,7 @@ impl FaultTracker {
         self.handle_recovery_actions(round, &answers);
         if let Some(latest) = round.latest {
             self.handle_scan(latest, round);
-            self.note_requests(latest, &answers);
+            self.recovery.note_requests(&mut self.faults, latest, &answers);
             self.clear(latest, &answers, &round.overrides);
         }
         if is_owner() {
@@ -297,7 +288,7 @@ impl FaultTracker {
                 fault.location.gpu == gpu.uuid && fault.cause.xid() == Some(RECOVERY_ACTION_CHANGED)
             });
         }
-        self.xid_at.insert(gpu.uuid.clone(), Instant::now());
+        self.recovery.note_xid(gpu);
         let repairs = round.overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
         self.raise(
             gpu,
@@ -317,65 +308,13 @@ impl FaultTracker {
             unknown: Default::default(),
         };
         if self.faults.raise(fault.clone()) {
-            self.raised_at.insert(gpu.uuid.clone(), Instant::now());
+            self.recovery.note_fault(gpu);
             self.unreported.push((fault, Instant::now(), true));
         }
     }
 
-    /// Notes in each XID fault what the driver asks for now. A pending row remap asks for a reset too.
-    fn note_requests(&mut self, node: &NodeSnapshot, answers: &Answers) {
-        for fault in self.faults.iter_mut() {
-            let Cause::Xid { driver_load, .. } = &mut fault.cause else { continue };
-            let gpu = &fault.location.gpu;
-            let action = answers
-                .get(gpu)
-                .copied()
-                .flatten()
-                .filter(|action| action.is_a_fault() && self.follows_recovery_action);
-            let is_pending = node.inventory.gpu(gpu).is_some_and(|gpu| gpu.remap == Some(Remap::Pending));
-            if let Some(asked) =
-                action.or(is_pending.then(|| fault.asked_for.unwrap_or(RecoveryAction::RESET)))
-            {
-                // The fault has outlasted any reload of the driver so far.
-                driver_load.clone_from(&node.driver_load);
-                fault.asked_for = Some(asked);
-            }
-        }
-    }
-
     fn clear(&mut self, node: &NodeSnapshot, answers: &Answers, overrides: &NodeOverrides) {
-        let (mut obstacles, resets) = (Vec::new(), self.resets.borrow().clone());
-        let is_over = |fault: &mut Fault| {
-            let Some(gpu) = node.inventory.gpu(&fault.location.gpu) else { return false };
-            let (name, xid_at) = (gpu_name(gpu), self.xid_at.get(&gpu.uuid));
-            // An XID after a reset shows that the reset has not helped.
-            let reset = resets.get(&gpu.uuid).filter(|reset| xid_at < reset.succeeded.as_ref());
-            let restored = reset.and_then(|reset| reset.restored.as_ref());
-            let mut is_repaired = restored.is_some();
-            if let Cause::Xid { driver_load, earlier_repairs, .. } = &mut fault.cause {
-                let repairs = overrides.repairs_of(&name, &gpu.uuid);
-                earlier_repairs.retain(|entry| repairs.contains(entry));
-                is_repaired |= *driver_load != node.driver_load
-                    || repairs.iter().any(|entry| !earlier_repairs.contains(entry));
-            }
-            let latest = [self.raised_at.get(&gpu.uuid), xid_at, restored].into_iter().max().flatten();
-            let Some(action) = answers.get(&gpu.uuid).filter(|_| latest < Some(&node.scanned_at)) else {
-                return false;
-            };
-            let action = action.filter(|_| self.follows_recovery_action);
-            match verdict(
-                fault,
-                Evidence { action, remap: gpu.remap, is_listed: is_listed(&self.xids, fault), is_repaired },
-            ) {
-                Verdict::Recovered => return true,
-                Verdict::Faulty => {}
-                Verdict::Blocked(obstacle) => {
-                    obstacles.push(format!("{name} answers, but stays unschedulable: {obstacle}"))
-                }
-            }
-            false
-        };
-        let cleared = self.faults.clear(is_over);
+        let (cleared, obstacles) = self.recovery.clear(&mut self.faults, node, answers, overrides);
         for Fault { name, cause, .. } in &cleared {
             self.context.events.note("GpuRecovered", &format!("{name} has recovered from this: {cause}"));
         }
@@ -415,10 +354,6 @@ impl FaultTracker {
             self.warned_at.insert(message, Instant::now());
         }
     }
-}
-
-fn is_listed(xids: &BTreeSet<u64>, fault: &Fault) -> bool {
-    fault.cause.xid().is_some_and(|code| code != RECOVERY_ACTION_CHANGED && xids.contains(&code))
 }
 
 fn cause_of(error: &NvmlError) -> Cause {
