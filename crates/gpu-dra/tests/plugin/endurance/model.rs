@@ -178,7 +178,7 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
             .any(|w| w.hardware.iter().any(is_it) && files.contains(&format!("{}.json", w.claim.uid)));
         assert!(is_recorded, "no record has {partition} on GPU {gpu}");
     }
-    let is_in_reset = || is_stored(host, "repairs", UNDER_WAY);
+    let is_in_reset = || is_stored(host, "repairs", &[UNDER_WAY]);
     let (was_in_reset, layout) = (is_in_reset(), sim.partitions(OPERATORS_GPU).unwrap().join(" "));
     assert!(layout == OPERATORS_LAYOUT || was_in_reset || is_in_reset(), "nothing will restore {layout:?}");
     let orphaned: Vec<_> =
@@ -187,9 +187,12 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
 }
 
 /// Whether any file in one of the plugin's directories has this text.
-pub fn is_stored(host: &Host, directory: &str, text: &str) -> bool {
+pub fn is_stored(host: &Host, directory: &str, texts: &[&str]) -> bool {
     let read = |name| std::fs::read_to_string(host.state(directory).join(name)).unwrap_or_default();
-    names_in(host.state(directory)).into_iter().any(|name| read(name).contains(text))
+    names_in(host.state(directory))
+        .into_iter()
+        .map(read)
+        .any(|file| texts.iter().all(|text| file.contains(text)))
 }
 
 pub fn wait_until_the_node_is_as_new(host: &Host) {

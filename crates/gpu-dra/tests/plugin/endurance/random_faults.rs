@@ -380,7 +380,14 @@ impl Simulation {
             health.len() > 50 && health.values().all(|h| h == "Healthy")
         });
         wait_until("the releases", || testkit::names_in(self.host.state("ended")).is_empty());
-        wait_until("the hand-over checks", || !model::is_stored(&self.host, "hand-over", r#""cause""#));
+        let load = self.driver_load();
+        wait_until("the hand-over checks", || {
+            !model::is_stored(&self.host, "hand-over", &[r#""cause""#, &load])
+        });
+    }
+
+    fn driver_load(&self) -> String {
+        nvidia::Kernel::new(self.host.path("root/proc"), self.host.path("root/sys")).driver_load()
     }
 
     fn reboot(&mut self) {
@@ -409,12 +416,11 @@ impl Simulation {
         wait_until("the unloading", || sim.unload().is_ok());
         sim.load().and_then(|()| sim.partition(OPERATORS_GPU, OPERATORS_LAYOUT)).unwrap();
         self.wait_for_health();
+        let load = self.driver_load();
         for workload in self.workloads.iter_mut().filter(|workload| workload.is_running()) {
             wait_for("its devices", || model::what_it_lacks(&self.host, workload), Option::is_none);
             // A recreated partition may have other device nodes, which reach its spec a moment later.
             let record = self.host.state(&format!("claims/{}.json", workload.claim.uid));
-            let load =
-                nvidia::Kernel::new(self.host.path("root/proc"), self.host.path("root/sys")).driver_load();
             wait_until("its spec", || {
                 let Ok(record) = serde_json::from_slice::<serde_json::Value>(&fs::read(&record).unwrap())
                 else {
@@ -438,7 +444,7 @@ impl Simulation {
 
     fn finish_resets(&mut self) {
         self.host.annotate(json!({}));
-        wait_until("the end of the resets", || !model::is_stored(&self.host, "repairs", model::UNDER_WAY));
+        wait_until("the end of the resets", || !model::is_stored(&self.host, "repairs", &[model::UNDER_WAY]));
     }
 
     fn change_device_plugin(&mut self) {

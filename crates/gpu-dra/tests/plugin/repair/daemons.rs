@@ -104,7 +104,6 @@ fn a_dcgm_that_no_label_stops_is_named() {
 #[test]
 fn a_gpu_is_not_reset_if_dcgm_cannot_be_paused() {
     let host = host_with("h100", 2);
-    host.label(json!({DCGM: "true"}));
     let dcgm = host.start_named_process("gpu-operator", "a", Daemon::Dcgm.process_name());
     with_daemon(
         &host,
@@ -116,6 +115,7 @@ fn a_gpu_is_not_reset_if_dcgm_cannot_be_paused() {
                 (host.start(&["--gpu-clique-label-enabled=false"]), host.claim("a", &["gpu-0"]));
             kubelet.prepare(&claim).unwrap();
             ask_for_reset(&host, "gpu-0");
+            host.label(json!({DCGM: "true"}));
             host.wait_for_devices(&["gpu-1"]);
             host.api.break_path(&format!("/api/v1/nodes/{}", testkit::NODE), 403);
             kubelet.unprepare(&claim).unwrap();
