@@ -186,7 +186,7 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
     assert_eq!(orphaned, [&""; 0]);
 }
 
-/// Whether any file in one of the plugin's directories has this text.
+/// Whether any file in one of the plugin's directories has all of these texts.
 pub fn is_stored(host: &Host, directory: &str, texts: &[&str]) -> bool {
     let read = |name| std::fs::read_to_string(host.state(directory).join(name)).unwrap_or_default();
     names_in(host.state(directory))

@@ -16,9 +16,10 @@ fn earlier_host(profile: &str, gpus: u32) -> (Host, String) {
     (host, earlier)
 }
 
-/// Each release mounts the driver in its own way.
+/// Each release mounts the driver in its own way, and the last release tells no container its share.
 fn own_edits(host: &Host, devices: &[Device]) -> [Value; 2] {
-    let edits = host.edits(devices).unwrap();
+    let mut edits = host.edits(devices).unwrap();
+    edits["env"].as_array_mut().unwrap().retain(|variable| !variable.to_string().contains("GPU_DRA_SHARE_"));
     ["deviceNodes", "env"].map(|list| edits[list].clone())
 }
 
