@@ -242,8 +242,12 @@ impl Simulation {
                     };
                     let has_conflict =
                         !self.workloads[at].is_running() && self.workloads.iter().enumerate().any(conflicts);
+                    // A daemon that failed while its GPU was away reports that until its next try.
+                    let has_old_failure =
+                        self.workloads[at].has_files(&files) && error.contains("no CUDA-capable device");
                     assert!(
                         self.is_troubled
+                            || has_old_failure
                             || has_conflict && error.contains("is held by")
                             || error.contains("its GPU is being reset")
                             || had_device_plugin && error.contains("device plugin"),
@@ -365,6 +369,7 @@ impl Simulation {
     }
 
     fn wait_for_health(&mut self) {
+        self.unblock_resets();
         let kubelet = &self.plugin.as_ref().unwrap().1;
         let (mut annotated_at, repairs) = (None::<Instant>, &mut self.repairs);
         let read_health = || {
@@ -444,7 +449,13 @@ impl Simulation {
 
     fn finish_resets(&mut self) {
         self.host.annotate(json!({}));
+        self.unblock_resets();
         wait_until("the end of the resets", || !model::is_stored(&self.host, "repairs", &[model::UNDER_WAY]));
+    }
+
+    /// An interrupted reset is not finished while a device plugin hands out its GPU.
+    fn unblock_resets(&mut self) {
+        self.device_plugin.take_if(|_| model::is_stored(&self.host, "repairs", &[model::UNDER_WAY]));
     }
 
     fn change_device_plugin(&mut self) {
