@@ -42,7 +42,14 @@ fn every_example_runs_and_sees_exactly_what_it_was_allocated() {
         ("placement", &["nvlink-pair.yaml"]),
         (
             "sharing",
-            &["admin-access.yaml", "fractions.yaml", "mps-on-mig.yaml", "mps.yaml", "time-slicing.yaml"],
+            &[
+                "admin-access.yaml",
+                "fractions.yaml",
+                "mps-on-mig.yaml",
+                "mps.yaml",
+                "power.yaml",
+                "time-slicing.yaml",
+            ],
         ),
     ] {
         assert_eq!(names_in(repository("deploy").join(directory)), files, "each needs a test");

@@ -1,4 +1,4 @@
-//! Evictions and resets, with the real scheduler, Eviction API and admission policy.
+//! Evictions, resets and the limits of a claim, with the real scheduler, Eviction API and admission policy.
 
 use std::time::Instant;
 
@@ -9,7 +9,9 @@ use testkit::{assert_has, complaint_of, wait_for};
 const PODS: &str = "kubectl get pods -l app=job --no-headers -o custom-columns=:metadata.name,:status.phase,:status.containerStatuses[0].restartCount";
 
 fn evicting() -> Cluster {
-    Cluster::with(&format!("{SIMULATED} --set repair.mode=evict,repair.maxFaultyNodes=2"))
+    Cluster::with(&format!(
+        "{SIMULATED} --set repair.mode=evict,repair.maxFaultyNodes=2,powerSettings.enabled=true"
+    ))
 }
 
 fn resets(cluster: &Cluster) -> String {
@@ -133,6 +135,17 @@ fn a_node_can_have_no_other_nodes_pod_evicted_and_many_nodes_at_once_get_no_evic
     assert!(cluster.get("pod victim")["metadata"]["deletionTimestamp"].is_null());
     cluster.simulate("repair", "");
     cluster.run("kubectl wait --timeout=2m --for=condition=GpuRebootRequired=False node/node-1; kubectl delete node other-1 other-2");
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_power_example_has_its_settings_for_as_long_as_its_pod_runs() {
+    let (cluster, power) = (evicting(), "grep ^power /var/lib/gpu-sim/gpu-sim/state || true");
+    cluster.run("kubectl apply -f deploy/sharing/power.yaml");
+    cluster.uuids_in("capped");
+    assert_has(cluster.run(power), "power 300 900..1200");
+    cluster.delete_workloads();
+    cluster.wait_for(power, str::is_empty);
 }
 
 #[test]

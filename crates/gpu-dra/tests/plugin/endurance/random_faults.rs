@@ -312,12 +312,27 @@ impl Simulation {
         (0..3).for_each(|_| self.run_calls(false));
     }
 
-    /// Asks for the reset of any GPU, and races it with calls, and perhaps with a kill.
+    /// Asks for the reset of any GPU, mostly frees that GPU, and races the reset with calls, and perhaps with a kill.
     fn reset(&mut self) {
         self.repairs += 1;
-        self.host.annotate(
-            json!({"gpu.nvidia.com/reset": format!("gpu-{}@{}", self.dice.below(3), self.repairs)}),
-        );
+        let gpu = self.dice.below(3);
+        self.host.annotate(json!({"gpu.nvidia.com/reset": format!("gpu-{gpu}@{}", self.repairs)}));
+        if self.dice.below(4) > 0 {
+            for at in 0..self.workloads.len() {
+                let workload = &mut self.workloads[at];
+                if !matches!(workload.phase, Phase::Gone)
+                    && workload.hardware.iter().any(|device| device.gpu == gpu)
+                {
+                    workload.phase = Phase::Stopping;
+                    self.make(&[Call::Unprepare(at)], None);
+                }
+            }
+            // An injected fault may keep the reset from starting.
+            let deadline = Instant::now() + Duration::from_secs(3);
+            wait_until("the reset", || {
+                Instant::now() > deadline || model::is_stored(&self.host, "repairs", &[model::UNDER_WAY])
+            });
+        }
         std::thread::sleep(Duration::from_millis(self.dice.below(400) as u64));
         let kills = self.dice.below(2) == 0;
         self.run_calls(kills);
