@@ -26,7 +26,7 @@ fn a_plugin_may_write_its_own_nodes_objects_and_no_others() {
             format!("/apis/resource.k8s.io/v1/namespaces/default/resourceclaims/{name}/status?dryRun=All");
         format!("printf %s '{claim}' | {} replace --raw {path} -f -", plugin.replace(DRY, ""))
     };
-    let label = |node: &str| format!("{plugin} label node {node} tried=yes");
+    let label = |node: &str| format!("{plugin} label node {node} gpu.nvidia.com/tried=yes");
     let on = |node: &str| json!({"nodeName": node});
 
     cluster.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-2"}, "spec": {"unschedulable": true}}));
@@ -69,6 +69,7 @@ fn a_plugin_may_write_its_own_nodes_objects_and_no_others() {
         (status("theirs", device_on("node-2")), claims),
         (status("ours", json!({"reservedFor": [{"resource": "pods", "name": "a", "uid": "a"}]})), claims),
         (label("node-2"), "the plugin on node-1 may change only that Node"),
+        (format!("{plugin} label node node-1 tried=yes"), "may only set its own labels"),
         (unbound, "a token that is bound to a pod"),
     ];
     // The API server takes a moment to load a new policy.

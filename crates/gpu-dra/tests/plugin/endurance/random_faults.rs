@@ -88,6 +88,8 @@ struct Simulation {
     plugin: Option<(Plugin, Kubelet)>,
     mps: Option<MpsPod>,
     device_plugin: Option<DevicePlugin>,
+    /// Whether a plugin may have seen a device plugin since the last kill, and so may still wait for its return.
+    had_device_plugin: bool,
     dice: Dice,
     workloads: Vec<Workload>,
     claims_made: u64,
@@ -198,8 +200,6 @@ impl Simulation {
 
     fn make(&mut self, calls: &[Call], kill_after: Option<Duration>) {
         let (kubelet, files) = (self.plugin.as_ref().unwrap().1.clone(), self.host.claim_files());
-        let had_device_plugin =
-            self.device_plugin.is_some() || self.host.state("device-plugin.json").exists();
         let (host, workloads, plugin) = (&self.host, &self.workloads, &mut self.plugin);
         let run = |call: &Call| -> (Option<testkit::Pod>, Option<Prepared>) {
             match *call {
@@ -250,7 +250,7 @@ impl Simulation {
                             || has_old_failure
                             || has_conflict && error.contains("is held by")
                             || error.contains("its GPU is being reset")
-                            || had_device_plugin && error.contains("device plugin"),
+                            || self.had_device_plugin && error.contains("device plugin"),
                         "nothing explains this: {error}"
                     );
                     self.tally.refused += 1;
@@ -299,6 +299,8 @@ impl Simulation {
         });
         self.host.sim().update(|state| state.faults.retain(|fault| fault.effect != Effect::Hang)).unwrap();
         meanwhile(&self.host);
+        self.had_device_plugin =
+            self.device_plugin.is_some() || self.host.state("device-plugin.json").exists();
         self.host.api.forget_history();
         self.plugin = Some(self.host.start(&FLAGS));
     }
@@ -479,6 +481,7 @@ impl Simulation {
             Some(_) => self.device_plugin = None,
             None => {
                 self.tally.device_plugins += 1;
+                self.had_device_plugin = true;
                 self.device_plugin = Some(DevicePlugin::start(&self.host, self.dice.below(3)));
             }
         }
@@ -537,6 +540,7 @@ fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
         plugin: Some(host.start(&FLAGS)),
         mps: Some(MpsPod::start(&host)),
         device_plugin: None,
+        had_device_plugin: false,
         host,
         dice: Dice(seed),
         workloads: Vec::new(),
