@@ -33,7 +33,7 @@ rules:
     resources: [resourceclaims/driver]
     resourceNames: [gpu.nvidia.com]
     verbs: ["associated-node:update"]
-  # For its own node's UID and annotations, its clique label, the labels that pause DCGM, and its eviction requests.
+  # For its own node's UID and annotations, its clique label, the labels that pause DCGM, and its reports to the controller.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch, patch]
@@ -182,7 +182,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 10
           volumeMounts:
-            # The kubelet and the runtime are told these three paths, so each is the same as on the host.
+            # The kubelet and the runtime are told the next paths, so each is the same as on the host.
             - {name: registry, mountPath: "/var/lib/kubelet/plugins_registry"}
             - {name: state, mountPath: "/var/lib/kubelet/plugins/gpu.nvidia.com"}
             # Bidirectional, so that the plugin can lift a noexec for the host.
@@ -461,8 +461,9 @@ spec:
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'resourceslices' || [variables.before, variables.after].all(slice,
-        slice == null || slice.spec.driver == 'gpu.nvidia.com' && slice.spec.?nodeName.orValue('') == variables.node)
-      messageExpression: "'the plugin on ' + variables.node + ' may write only the gpu.nvidia.com slices of that node'"
+        slice == null || slice.spec.driver in ['gpu.nvidia.com', 'compute-domain.nvidia.com'] &&
+        slice.spec.?nodeName.orValue('') == variables.node)
+      messageExpression: "'the plugin on ' + variables.node + ' may write only the NVIDIA slices of that node'"
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'resourceclaims' ||
@@ -480,13 +481,14 @@ spec:
         variables.after.?spec == variables.before.?spec &&
         ['ownerReferences', 'finalizers'].all(field, variables.after.metadata[?field] == variables.before.metadata[?field]) &&
         [variables.before, variables.after].all(node,
-        node.metadata.?annotations.orValue({}).all(key, key == 'gpu.nvidia.com/evict' ||
+        node.metadata.?annotations.orValue({}).all(key, key in ['gpu.nvidia.com/evict', 'gpu.nvidia.com/imex'] ||
           variables.after.metadata.?annotations[?key] == variables.before.metadata.?annotations[?key]) &&
         node.metadata.?labels.orValue({}).all(key, key == 'nvidia.com/gpu.clique' || key.startsWith('gpu.nvidia.com/') ||
           variables.after.metadata.?labels[?key] == variables.before.metadata.?labels[?key] ||
+          key == 'resource.nvidia.com/computeDomain' && !variables.after.metadata.?labels[?key].hasValue() ||
           key in ['nvidia.com/gpu.deploy.dcgm', 'nvidia.com/gpu.deploy.dcgm-exporter'] && [variables.before, variables.after].all(side,
           side.metadata.?labels[?key].orValue('') in ['true', 'paused-for-gpu-reset'])))
-      message: on its Node the plugin may only set its own labels and its eviction request, and pause DCGM
+      message: on its Node the plugin may only set its own labels and annotations, pause DCGM, and remove the Go driver's label
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'nodes' || request.?subResource.orValue('') != 'status' ||
@@ -502,11 +504,12 @@ spec:
     - expression: >-
         request.resource.resource != 'pods' ||
         variables.before.spec.?nodeName.orValue('') == variables.node &&
-        variables.before.metadata.?ownerReferences.orValue([]).exists(owner, owner.name == 'gpu-dra-mps') &&
+        variables.before.metadata.?ownerReferences.orValue([]).exists(owner,
+        owner.name in ['gpu-dra-mps', 'gpu-dra-imex']) &&
         (request.operation == 'DELETE' || variables.after.spec == variables.before.spec && variables.keepsMetadata &&
         [variables.before, variables.after].all(pod, pod.metadata.labels.all(label, label == 'pod-template-generation' ||
         variables.after.metadata.labels[?label] == variables.before.metadata.labels[?label])))
-      messageExpression: "'the plugin on ' + variables.node + ' may only delete the MPS pod of that node, or label its generation'"
+      messageExpression: "'the plugin on ' + variables.node + ' may only delete the MPS pod or IMEX pod of that node, or label its generation'"
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'deployments' || request.name.startsWith('mps-control-daemon-') &&

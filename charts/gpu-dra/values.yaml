@@ -74,9 +74,46 @@ powerSettings:
   # The highest graphics clock that a claim may lock. 0 allows the card's highest.
   maxGraphicsMHz: 0
 
-# IMEX channels for multi-node NVLink jobs. Adds the controller, the DeviceClass imex.nvidia.com and the nodes' clique labels.
+resources:
+  gpus:
+    # false leaves the GPUs to another driver, such as NVIDIA's device plugin, and serves only ComputeDomains.
+    enabled: true
+  # Multi-node NVLink jobs. Adds the CRD, the controller, a second container in the plugin's pod, and the IMEX pods.
+  computeDomains:
+    # If unset, ComputeDomains are on only if the cluster has any during the install or upgrade.
+    enabled:
+    # The namespaces that may use allocationMode All. Their pods can reach the memory of every job in a clique.
+    allChannelsNamespaces: []
+    # Each ComputeDomain gets one of these IMEX channels. The NVIDIA driver has 2,048 channels by default.
+    channels: 1536-2047
+    # The most of those channels that one namespace gets, so that no tenant can take them all.
+    maxChannelsPerNamespace: 384
+    # How long a deleted ComputeDomain's channel rests. Keep this above the time that Kubernetes takes to notice a lost node.
+    channelQuarantineSeconds: 120
+    # How many claims for ComputeDomains one node takes at once.
+    claimsPerNode: 32
+    imex:
+      # The Go chart's name for imex.mode.
+      mode: ""
+      # The control socket of the host's nvidia-imex, inside nvidiaDriverRoot. It is used in the mode hostManaged.
+      hostSocketPath: /etc/nvidia-imex/imex_ctrl.sock
+
 imex:
+  # Pools of IMEX channels. Adds the controller, the DeviceClass imex.nvidia.com and the nodes' clique labels.
   enabled: false
+  # Who runs nvidia-imex, for the pools and for ComputeDomains: driverManaged (the chart's IMEX pods) or hostManaged (you).
+  # Defaults to hostManaged with imex.enabled, and otherwise to driverManaged. With both pools and ComputeDomains, set it.
+  # The values below are for driverManaged.
+  mode: ""
+  # The most nodes in one NVLink clique. A change reaches each clique when that clique has no job.
+  maxNodesPerClique: 18
+  # Lets only the IMEX pods reach each other's ports. The cluster's network plugin must enforce NetworkPolicies.
+  networkPolicy:
+    enabled: true
+  # A Secret with tls.crt, tls.key and ca.crt, for the name <the chart's full name>-imex. It turns mutual TLS on.
+  tlsSecret: ""
+  # If empty, the IMEX pod requests 10m of CPU and 64Mi.
+  resources: {}
 
 # What happens when a container opens a GPU, MIG capability or IMEX channel that it has not claimed.
 enforcement:
@@ -172,6 +209,7 @@ kubeletPlugin:
   metrics:
     enabled: true
     gpuHttpEndpoint: ":8080"
+    computeDomainHttpEndpoint: ":8081"
     metricsPath: /metrics
     # Only this port serves the labels namespace, claim and pod, and only to a token that may get nodes/metrics.
     tlsPort: 8443
@@ -213,8 +251,18 @@ kubeletPlugin:
         readOnlyRootFilesystem: true
       # -1 turns the probes off. Without the probes, a bad rollout does not halt.
       healthcheckPort: 51516
+    computeDomains:
+      env: []
+      # If empty, the container requests 10m of CPU and 64Mi.
+      resources: {}
+      securityContext:
+        privileged: true
+        readOnlyRootFilesystem: true
+      healthcheckPort: 51515
+      # Labels each Node with its clique. With the GPU plugin, ComputeDomains and imex.enabled do that anyway.
+      gpuCliqueLabelEnabled: false
 
-# The controller, which is installed only with imex.enabled or repair.mode=evict.
+# The controller, which is installed only with ComputeDomains, imex.enabled or repair.mode=evict.
 controller:
   # Two or more replicas turn leader election on.
   replicas: 1
@@ -222,6 +270,11 @@ controller:
     enabled: false
   # How long an IMEX pool stays published after its last node and its last claim are gone.
   poolLingerSeconds: 60
+  # The controller has metrics only about ComputeDomains.
+  metrics:
+    enabled: true
+    httpEndpoint: ":8080"
+    metricsPath: /metrics
   nodeSelector:
     kubernetes.io/os: linux
   affinity: {}

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const FILES: [(&str, &str, &[&str]); 7] = [
+const FILES: [(&str, &str, &[&str]); 9] = [
     ("libnvidia-ml.so", "nvml/main.rs", &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libnvidia-ml.so.1"]),
     ("libcuda.so", "cuda.rs", &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libcuda.so.1"]),
     (
@@ -18,6 +18,8 @@ const FILES: [(&str, &str, &[&str]); 7] = [
     ("nvidia-smi", "smi/main.rs", &[]),
     ("nvidia-cuda-mps-control", "mps/control.rs", &[]),
     ("nvidia-cuda-mps-server", "mps/server.rs", &[]),
+    ("nvidia-imex", "imex/daemon.rs", &[]),
+    ("nvidia-imex-ctl", "imex/control.rs", &[]),
     // It runs chrooted to the simulated root, which has no libc.
     ("nvidia-modprobe", "nvidia_modprobe.rs", &["-Ctarget-feature=+crt-static"]),
 ];

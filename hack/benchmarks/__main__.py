@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from . import many_nodes, one_node
+from . import domains, many_nodes, one_node
 
 
 def existing(text: str) -> Path:
@@ -18,10 +18,13 @@ def main() -> None:
     for flag in ("--driver-root", "--go", "--go-hook"):
         node.add_argument(flag, type=existing)
     commands.add_parser("cluster").add_argument("--nodes", type=int, nargs="+", default=[100, 1000])
+    commands.add_parser("domains").add_argument("--nodes", type=int, nargs="+", default=[200, 2000])
     options = parser.parse_args()
 
     if options.command == "cluster":
         many_nodes.run(sorted(options.nodes))
+    elif options.command == "domains":
+        domains.run(sorted(options.nodes))
     elif bool(options.go) != bool(options.go_hook) or (options.go and not options.driver_root):
         parser.error("--go needs --go-hook, which is its nvidia-cdi-hook, and --driver-root")
     else:

@@ -75,7 +75,7 @@ def _measure(api: Api, device_class: str) -> Row:
     time.sleep(10)
     scheduling = median(_schedule(api, device_class) for _ in range(ROUNDS))
     memory = [
-        _mebibytes(int((drivers.SCRATCH / "pids" / name).read_text()))
+        peak_mebibytes(int((drivers.SCRATCH / "pids" / name).read_text()))
         for name in ("kube-scheduler", "kube-apiserver")
     ]
     status = _run_status()
@@ -86,7 +86,7 @@ def _measure(api: Api, device_class: str) -> Row:
     return [scheduling, *status, *memory]
 
 
-def _mebibytes(pid: int) -> float:
+def peak_mebibytes(pid: int) -> float:
     """A process's peak so far. One that has ended has none."""
     found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) / 1024 if found else 0
@@ -97,7 +97,7 @@ def _run_status() -> tuple[float, float]:
     begun, peak = time.perf_counter(), 0.0
     with subprocess.Popen([drivers.PROGRAMS / "gpu-dra", "status"], stdout=subprocess.DEVNULL) as status:
         while status.poll() is None:
-            peak = max(peak, _mebibytes(status.pid))
+            peak = max(peak, peak_mebibytes(status.pid))
             time.sleep(0.005)
     if status.returncode:
         raise RuntimeError("gpu-dra status has failed")

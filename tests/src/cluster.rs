@@ -120,6 +120,17 @@ impl Cluster {
         command
     }
 
+    /// Runs a shell line that must succeed, on any of the nodes.
+    #[track_caller]
+    pub fn run_on(&self, node: &str, line: &str) -> String {
+        stdout_of(self.command(line).env("ON_NODE", node)).trim_end().into()
+    }
+
+    /// Runs a command of `hack/cluster` for a node, such as `stop-node`.
+    pub fn control(&self, node: &str, command: &str) {
+        stdout_of(Command::new(repository("hack/cluster")).arg(command).env("ON_NODE", node));
+    }
+
     /// Runs a shell line that must succeed.
     #[track_caller]
     pub fn run(&self, line: &str) -> String {

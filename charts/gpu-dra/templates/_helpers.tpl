@@ -112,7 +112,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{/* The port on which a token opens the tenant labels, or nothing. The default is here for `--reuse-values`. */}}
 {{- define "gpu-dra.metricsTlsPort" -}}
 {{- with .Values.kubeletPlugin.metrics }}
-{{- if and .enabled (not .anonymousTenantLabels) }}{{ .tlsPort | default 8443 }}{{ end }}
+{{- if and .enabled (not .anonymousTenantLabels) (include "gpu-dra.gpus" $) }}{{ .tlsPort | default 8443 }}{{ end }}
 {{- end }}
 {{- end }}
 

@@ -12,7 +12,7 @@ spec:
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
-      {{- if include "gpu-dra.replacesMpsPods" . }}
+      {{- if or (include "gpu-dra.replacesMpsPods" .) (include "gpu-dra.replacesImexPods" .) }}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE, DELETE]}
       {{- end }}
       {{- if include "gpu-dra.goDriverNamespaces" . }}
@@ -43,8 +43,9 @@ spec:
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'resourceslices' || [variables.before, variables.after].all(slice,
-        slice == null || slice.spec.driver == 'gpu.nvidia.com' && slice.spec.?nodeName.orValue('') == variables.node)
-      messageExpression: "'the plugin on ' + variables.node + ' may write only the gpu.nvidia.com slices of that node'"
+        slice == null || slice.spec.driver in ['gpu.nvidia.com', 'compute-domain.nvidia.com'] &&
+        slice.spec.?nodeName.orValue('') == variables.node)
+      messageExpression: "'the plugin on ' + variables.node + ' may write only the NVIDIA slices of that node'"
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'resourceclaims' ||
@@ -62,13 +63,14 @@ spec:
         variables.after.?spec == variables.before.?spec &&
         ['ownerReferences', 'finalizers'].all(field, variables.after.metadata[?field] == variables.before.metadata[?field]) &&
         [variables.before, variables.after].all(node,
-        node.metadata.?annotations.orValue({}).all(key, key == 'gpu.nvidia.com/evict' ||
+        node.metadata.?annotations.orValue({}).all(key, key in ['gpu.nvidia.com/evict', 'gpu.nvidia.com/imex'] ||
           variables.after.metadata.?annotations[?key] == variables.before.metadata.?annotations[?key]) &&
         node.metadata.?labels.orValue({}).all(key, key == 'nvidia.com/gpu.clique' || key.startsWith('gpu.nvidia.com/') ||
           variables.after.metadata.?labels[?key] == variables.before.metadata.?labels[?key] ||
+          key == 'resource.nvidia.com/computeDomain' && !variables.after.metadata.?labels[?key].hasValue() ||
           key in ['nvidia.com/gpu.deploy.dcgm', 'nvidia.com/gpu.deploy.dcgm-exporter'] && [variables.before, variables.after].all(side,
           side.metadata.?labels[?key].orValue('') in ['true', 'paused-for-gpu-reset'])))
-      message: on its Node the plugin may only set its own labels and its eviction request, and pause DCGM
+      message: on its Node the plugin may only set its own labels and annotations, pause DCGM, and remove the Go driver's label
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'nodes' || request.?subResource.orValue('') != 'status' ||
@@ -84,11 +86,12 @@ spec:
     - expression: >-
         request.resource.resource != 'pods' ||
         variables.before.spec.?nodeName.orValue('') == variables.node &&
-        variables.before.metadata.?ownerReferences.orValue([]).exists(owner, owner.name == '{{ include "gpu-dra.fullname" . }}-mps') &&
+        variables.before.metadata.?ownerReferences.orValue([]).exists(owner,
+        owner.name in ['{{ include "gpu-dra.fullname" . }}-mps', '{{ include "gpu-dra.fullname" . }}-imex']) &&
         (request.operation == 'DELETE' || variables.after.spec == variables.before.spec && variables.keepsMetadata &&
         [variables.before, variables.after].all(pod, pod.metadata.labels.all(label, label == 'pod-template-generation' ||
         variables.after.metadata.labels[?label] == variables.before.metadata.labels[?label])))
-      messageExpression: "'the plugin on ' + variables.node + ' may only delete the MPS pod of that node, or label its generation'"
+      messageExpression: "'the plugin on ' + variables.node + ' may only delete the MPS pod or IMEX pod of that node, or label its generation'"
       reason: Forbidden
     - expression: >-
         request.resource.resource != 'deployments' || request.name.startsWith('mps-control-daemon-') &&

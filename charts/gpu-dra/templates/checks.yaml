@@ -2,26 +2,28 @@
 {{- $values := .Values | toYaml | fromYaml }}
 {{- $gates := $values.featureGates | default dict }}
 {{- $mpsLabels := merge (include "gpu-dra.mpsSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) }}
+{{- $domainMode := (($values.resources).computeDomains | default dict).imex | default dict | dig "mode" "" }}
 {{- $withPluginSelector := merge (include "gpu-dra.pluginSelector" . | fromYaml) $mpsLabels }}
 
 {{- /* Each is a condition and its message. The Go chart's values come first. */}}
 {{- $checks := list
-  (list (not (dig "resources" "gpus" "enabled" true $values))
-    "resources.gpus.enabled=false: this driver always offers GPUs. Keep it off a node with kubeletPlugin.nodeSelector")
-  (list (dig "resources" "computeDomains" "enabled" false $values)
-    "resources.computeDomains.enabled: there are no ComputeDomains. Set it to false; for multi-node NVLink, run nvidia-imex on the hosts and set imex.enabled")
-  (list (and (dig "kubeletPlugin" "containers" "computeDomains" "gpuCliqueLabelEnabled" false $values) (not $values.imex.enabled))
-    "kubeletPlugin.containers.computeDomains.gpuCliqueLabelEnabled: set imex.enabled, which labels the nodes")
+  (list (and (not (include "gpu-dra.gpus" .)) (not (include "gpu-dra.domains" .)))
+    "resources.gpus.enabled=false: that leaves nothing to serve. Set resources.computeDomains.enabled=true")
+  (list (and (not (include "gpu-dra.gpus" .)) (or $values.imex.enabled (include "gpu-dra.mps" .) (include "gpu-dra.enforcement" .) (include "gpu-dra.repairs" .) (include "gpu-dra.shares" .)))
+    "resources.gpus.enabled=false: imex.enabled, MPS, enforcement, repair and consumableShares need the GPU plugin. Turn them off")
+  (list (and $values.imex.enabled (include "gpu-dra.domains" .) (not (include "gpu-dra.statedImexMode" .))
+      (or (($values.resources).computeDomains).enabled (lookup "apps/v1" "DaemonSet" (include "gpu-dra.namespace" .) (printf "%s-imex" (include "gpu-dra.fullname" .)))))
+    "imex.mode: with both pools and ComputeDomains, say who runs nvidia-imex: hostManaged for the hosts, or driverManaged for this chart")
+  (list (and $values.imex.mode $domainMode (include "gpu-dra.domains" .) (ne $values.imex.mode $domainMode))
+    "imex.mode: resources.computeDomains.imex.mode says something else, and a node has one nvidia-imex. Remove one")
   (list (regexMatch "(dra-driver-nvidia-gpu|k8s-dra-driver-gpu)$" $values.image.repository)
     "image.repository: that is the Go driver's image. Name this driver's, and its tag")
   (list (dig "webhook" "enabled" false $values)
     "webhook.enabled: there is no webhook. Check manifests with `gpu-dra validate`")
   (list (dig "kubeletPlugin" "networkPolicy" "enabled" false $values)
-    "kubeletPlugin.networkPolicy.enabled: this chart makes no NetworkPolicy. Write one that allows the API server and both metrics ports")
+    "kubeletPlugin.networkPolicy.enabled: this chart makes no NetworkPolicy for the plugin. Write one that allows the API server and both metrics ports")
   (list (dig "controller" "networkPolicy" "enabled" false $values)
-    "controller.networkPolicy.enabled: this chart makes no NetworkPolicy. Write one that allows the API server")
-  (list (and $values.imex.enabled (dig "controller" "containers" "computeDomain" "resources" "" $values))
-    "controller.containers.computeDomain.resources: use controller.resources")
+    "controller.networkPolicy.enabled: this chart makes no NetworkPolicy for the controller. Write one that allows the API server")
   (list $values.nvidiaCDIHookPath "nvidiaCDIHookPath: this driver brings its own hook. Remove the value")
   (list $values.nvidiaCtkPath "nvidiaCtkPath: this driver needs no container toolkit. Remove the value")
   (list $values.altProcDevices "altProcDevices: for a node without GPUs, set simulation.enabled")
@@ -32,7 +34,6 @@
   (list $gates.PassthroughSupport "featureGates.PassthroughSupport: there is no VFIO passthrough. Leave those nodes to the Go driver")
   (list $gates.DeviceMetadata "featureGates.DeviceMetadata: it describes VFIO devices, and there is no passthrough")
   (list $gates.FabricManagerPartitioning "featureGates.FabricManagerPartitioning: this driver activates no Fabric Manager partitions")
-  (list $gates.HostManagedIMEXDaemon "featureGates.HostManagedIMEXDaemon: set imex.enabled instead, and claim from the class imex.nvidia.com")
   (list $gates.DRAListTypeAttributes "featureGates.DRAListTypeAttributes: every attribute has one value here. Remove the gate")
 
   (list (and $values.mps.enabled (not (dig "MPSSupport" true $gates)))
@@ -48,8 +49,8 @@
   (list (and $values.hardMemoryLimits (not (include "gpu-dra.shares" .))) "hardMemoryLimits: it needs consumableShares")
   (list (deepEqual ($values.health).xids list)
     "health.xids: an empty list would turn every XID off. Remove the value for the defaults, or set it to none")
-  (list (and (include "gpu-dra.mps" .) (deepEqual $withPluginSelector $mpsLabels))
-    "selectorLabelsOverride: it selects the MPS pods too. Add a label that only the plugin's have")
+  (list (and (or (include "gpu-dra.mps" .) (include "gpu-dra.ownImex" .)) (deepEqual $withPluginSelector $mpsLabels))
+    "selectorLabelsOverride: it selects the MPS pods or the IMEX pods too. Add a label that only the plugin's have")
   (list (and (or $values.prometheus.podMonitor.enabled $values.prometheus.rules.enabled) (not $values.kubeletPlugin.metrics.enabled))
     "prometheus: it needs kubeletPlugin.metrics.enabled") }}
 

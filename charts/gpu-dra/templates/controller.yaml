@@ -1,5 +1,8 @@
 {{- $evicts := eq (include "gpu-dra.repairs" .) "evict" }}
-{{- if or .Values.imex.enabled $evicts }}
+{{- $servesDomains := include "gpu-dra.domains" . | empty | not }}
+{{- if or .Values.imex.enabled $evicts $servesDomains }}
+{{- $domains := include "gpu-dra.domainValues" . | fromYaml }}
+{{- $metrics := include "gpu-dra.controllerMetrics" . }}
 {{- $name := printf "%s-controller" (include "gpu-dra.fullname" .) }}
 {{- $namespace := include "gpu-dra.namespace" . }}
 {{- $controller := .Values.controller }}
@@ -42,11 +45,25 @@ spec:
               "LEADER_ELECTION_LEASE_LOCK_NAMESPACE" $namespace
               "POOL_LINGER_TIME" $controller.poolLingerSeconds
               "IMEX_POOLS" (toString .Values.imex.enabled)
+              "COMPUTE_DOMAINS" $servesDomains
+              "NAMESPACE" $namespace
+              "IMEX_MODE" (include "gpu-dra.ownImex" . | empty | ternary "" "driverManaged")
+              "MAX_NODES_PER_IMEX_DOMAIN" .Values.imex.maxNodesPerClique
+              "DOMAIN_CHANNELS" $domains.channels
+              "MAX_CHANNELS_PER_NAMESPACE" $domains.maxChannelsPerNamespace
+              "CHANNEL_QUARANTINE_TIME" $domains.channelQuarantineSeconds
+              "ALL_CHANNELS_NAMESPACES" (join "," $domains.allChannelsNamespaces)
+              "HTTP_ENDPOINT" $metrics
+              "METRICS_PATH" ($controller.metrics).metricsPath
               "EVICT_PODS" $evicts
               "MAX_FAULTY_NODES" (.Values.repair).maxFaultyNodes
               "LOG_VERBOSITY" .Values.logVerbosity) | trim | nindent 12 }}
+          {{- with $metrics }}
+          ports:
+            - {name: metrics, containerPort: {{ splitList ":" . | last }}}
+          {{- end }}
           {{- include "gpu-dra.unprivileged" . | nindent 10 }}
-          {{- include "gpu-dra.resources" (list $controller.resources "10m" "64Mi") | nindent 10 }}
+          {{- include "gpu-dra.resources" (list ($controller.resources | default (($controller.containers).computeDomain).resources) "10m" "64Mi") | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
 ---
 apiVersion: v1
@@ -61,10 +78,35 @@ metadata:
   (list "resource.k8s.io" "resourceslices" "list, watch, create, update, delete")
   (list "resource.k8s.io" "resourceclaims" "list, watch")) }}
 {{- end }}
+{{- if include "gpu-dra.domainPlugin" . }}
+---
+# The controller fills this in once no other driver serves ComputeDomains.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: imex-serving
+  namespace: {{ quote $namespace }}
+  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+{{- /* The Deployments show whether the Go driver's controller still runs. */}}
+{{- $rules = concat $rules (list (list "resource.k8s.io" "resourceclaims" "list, watch") (list "apps" "deployments" "list, watch")) }}
+{{- include "gpu-dra.role" (list . (dict "kind" "Role" "name" (printf "%s-imex" $name) "namespace" $namespace "account" $name "rules" (list
+  (list "" "configmaps" "get, list, watch, create, update, delete")
+  (list "" "pods" "list, watch")))) }}
+{{- end }}
+{{- if $servesDomains }}
+{{- $rules = concat $rules (list
+  (list "resource.nvidia.com" "computedomains" "list, watch, patch")
+  (list "resource.nvidia.com" "computedomains/status" "patch")
+  (list "resource.k8s.io" "resourceclaimtemplates" "list, watch, create, patch, delete")
+  (list "resource.k8s.io" "deviceclasses" "list, watch, create")
+  (list "resource.k8s.io" "resourceslices" "list")
+  (list "apps" "daemonsets" (.Values.admissionPolicy.enabled | ternary "list, watch, patch, delete" "list, watch"))
+  (list "events.k8s.io" "events" "create, patch")) }}
+{{- end }}
 {{- if $evicts }}
 {{- $rules = concat $rules (list (list "" "pods" "get") (list "" "pods/eviction" "create") (list "events.k8s.io" "events" "create, patch")) }}
 {{- end }}
-{{- include "gpu-dra.role" (list . (dict "kind" "ClusterRole" "name" $name "account" $name "rules" $rules)) }}
+{{- include "gpu-dra.role" (list . (dict "kind" "ClusterRole" "name" $name "account" $name "rules" (uniq $rules))) }}
 {{- if $elects }}
 {{- include "gpu-dra.role" (list . (dict "kind" "Role" "name" $name "namespace" $namespace "account" $name "rules" (list
   (list "coordination.k8s.io" "leases" "create")

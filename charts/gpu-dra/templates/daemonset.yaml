@@ -1,9 +1,10 @@
 {{- $plugin := .Values.kubeletPlugin }}
-{{- $container := $plugin.containers.gpus }}
 {{- $simulated := .Values.simulation.enabled }}
 {{- $registry := $plugin.kubeletRegistrarDirectoryPath | default (printf "%s/plugins_registry" $plugin.kubeletRootDirectoryPath) | clean }}
 {{- $plugins := $plugin.kubeletPluginsDirectoryPath | default (printf "%s/plugins" $plugin.kubeletRootDirectoryPath) | clean }}
 {{- $state := printf "%s/gpu.nvidia.com" $plugins }}
+{{- $domainState := include "gpu-dra.domainPlugin" . | empty | ternary "" (printf "%s/compute-domain.nvidia.com" $plugins) }}
+{{- $labelsCliques := include "gpu-dra.labelsCliques" . | empty | not }}
 {{- $driverRoot := $simulated | ternary "/var/lib/gpu-sim" (clean .Values.nvidiaDriverRoot) }}
 
 {{- /* The GPU Operator mounts its root anew on each driver restart. Only a mount of the parent shows that. */}}
@@ -15,24 +16,26 @@
 {{- range $gate, $on := include "gpu-dra.gates" . | fromYaml }}
 {{- $gates = append $gates (printf "%s=%t" $gate $on) }}
 {{- end }}
-{{- $env := dict
+{{- $sharedEnv := dict
   "NVIDIA_DRIVER_ROOT" $driverRoot
   "DRIVER_ROOT_CTR_PATH" ($throughParent | ternary (printf "/driver-root-parent/%s" (base $driverRoot)) "/driver-root")
   "NVIDIA_DEV_ROOT" .Values.nvidiaDevRoot
   "DRIVER_SEARCH_PATH" (join ":" .Values.driverSearchPath)
-  "HOST_SOCKETS" (join "," .Values.hostSockets)
-  "EXTRA_DEVICE_NODES" (join "," .Values.extraDeviceNodes)
   "PROC_ROOT" ($simulated | ternary "/driver-root/proc" "")
   "SYS_ROOT" ($simulated | ternary "/driver-root/sys" "")
-  "KMSG_PATH" ($simulated | ternary "/driver-root/dev/kmsg" "")
   "KUBELET_REGISTRAR_DIRECTORY_PATH" $registry
   "KUBELET_PLUGINS_DIRECTORY_PATH" $plugins
   "VOLUME_ROOT" $plugin.volumeDirectoryPath
   "CDI_ROOT" "/var/run/cdi"
   "CDI_FORMAT" $plugin.cdiFormat
-  "HEALTHCHECK_PORT" $container.healthcheckPort
-  "HTTP_ENDPOINT" ($plugin.metrics.enabled | ternary $plugin.metrics.gpuHttpEndpoint "")
   "METRICS_PATH" $plugin.metrics.metricsPath
+  "SKIP_CDI_CHECK" $plugin.skipCdiCheck
+  "LOG_VERBOSITY" .Values.logVerbosity
+  "NVIDIA_VISIBLE_DEVICES" "void" }}
+{{- $gpuEnv := dict
+  "HOST_SOCKETS" (join "," .Values.hostSockets)
+  "EXTRA_DEVICE_NODES" (join "," .Values.extraDeviceNodes)
+  "KMSG_PATH" ($simulated | ternary "/driver-root/dev/kmsg" "")
   "HTTPS_ENDPOINT" ($tlsPort | empty | ternary "" (printf ":%s" $tlsPort))
   "METRICS_TLS_DIRECTORY" ($tlsSecret | empty | ternary "" "/metrics-tls")
   "ANONYMOUS_TENANT_LABELS" $plugin.metrics.anonymousTenantLabels
@@ -56,15 +59,32 @@
   "CONSUMABLE_SHARES" .Values.consumableShares
   "MPS_FOR_SHARES" (include "gpu-dra.mpsForShares" .)
   "IGNORE_DEVICE_PLUGINS" $plugin.ignoreDevicePlugins
-  "SKIP_CDI_CHECK" $plugin.skipCdiCheck
-  "GPU_CLIQUE_LABEL_ENABLED" (toString .Values.imex.enabled)
+  "GPU_CLIQUE_LABEL_ENABLED" (toString $labelsCliques)
+  "OWN_IMEX_DAEMON" (include "gpu-dra.ownImex" . | empty | not)
   "ENFORCEMENT" (include "gpu-dra.enforcement" .)
   "ENFORCEMENT_EXEMPT_NAMESPACES" (join "," .Values.enforcement.exemptNamespaces)
-  "FEATURE_GATES" (join "," $gates)
-  "LOG_VERBOSITY" .Values.logVerbosity
-  "NVIDIA_VISIBLE_DEVICES" "void" }}
-{{- range $container.env }}
-{{- $_ := unset $env .name }}
+  "FEATURE_GATES" (join "," $gates) }}
+{{- $domains := include "gpu-dra.domainValues" . | fromYaml }}
+{{- $domainEnv := dict
+  "NAMESPACE" (include "gpu-dra.namespace" .)
+  "IMEX_MODE" (include "gpu-dra.imexMode" .)
+  "IMEX_HOST_SOCKET_PATH" $domains.imex.hostSocketPath
+  "CLAIMS_PER_NODE" (include "gpu-dra.domains" . | empty | ternary "0" $domains.claimsPerNode)
+  "ALL_CHANNELS_NAMESPACES" (join "," $domains.allChannelsNamespaces)
+  "IMEX_DAEMONSET" (include "gpu-dra.replacesImexPods" . | empty | ternary "" (printf "%s/%s-imex" (include "gpu-dra.namespace" .) (include "gpu-dra.fullname" .)))
+  "IMEX_POD_CHECKSUM" (include "gpu-dra.imexChecksum" .)
+  "GPU_CLIQUE_LABEL_ENABLED" (and $labelsCliques (not (include "gpu-dra.gpus" .))) }}
+
+{{- $containers := list }}
+{{- if include "gpu-dra.gpus" . }}
+{{- $containers = append $containers (dict "name" "gpus" "command" "plugin" "env" $gpuEnv "values" $plugin.containers.gpus
+  "requests" (list "50m" "128Mi") "endpoint" $plugin.metrics.gpuHttpEndpoint "port" "metrics" "tlsPort" $tlsPort) }}
+{{- end }}
+{{- if $domainState }}
+{{- $values := merge (deepCopy ($plugin.containers.computeDomains | default dict))
+  (dict "healthcheckPort" 51515 "securityContext" (dict "privileged" true "readOnlyRootFilesystem" true)) }}
+{{- $containers = append $containers (dict "name" "compute-domains" "command" "compute-domain-plugin" "env" $domainEnv "values" $values
+  "requests" (list "10m" "64Mi") "endpoint" ($plugin.metrics.computeDomainHttpEndpoint | default ":8081") "port" "domain-metrics") }}
 {{- end -}}
 
 apiVersion: apps/v1
@@ -117,17 +137,23 @@ spec:
             {{- end }}
             - --host-root=/host-root
             - {{ printf "--host-driver-root=%s" .Values.nvidiaDriverRoot | quote }}
-          securityContext: {{- toYaml $container.securityContext | nindent 12 }}
+          securityContext: {{- toYaml $plugin.containers.gpus.securityContext | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: driver-root, mountPath: /driver-root}
             - {name: host-root, mountPath: /host-root, readOnly: true}
       {{- end }}
       containers:
-        - name: gpus
-          image: {{ include "gpu-dra.image" . | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [plugin]
+        {{- range $own := $containers }}
+        {{- $container := $own.values }}
+        {{- $env := merge (dict "HEALTHCHECK_PORT" $container.healthcheckPort "HTTP_ENDPOINT" ($plugin.metrics.enabled | ternary $own.endpoint "")) $own.env $sharedEnv }}
+        {{- range $container.env }}
+        {{- $_ := unset $env .name }}
+        {{- end }}
+        - name: {{ $own.name }}
+          image: {{ include "gpu-dra.image" $ | quote }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          args: [{{ $own.command }}]
           env:
             - name: NODE_NAME
               valueFrom:
@@ -138,12 +164,12 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
           securityContext: {{- toYaml $container.securityContext | nindent 12 }}
-          {{- include "gpu-dra.resources" (list $container.resources "50m" "128Mi") | nindent 10 }}
+          {{- include "gpu-dra.resources" (prepend $own.requests $container.resources) | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
           {{- if $plugin.metrics.enabled }}
           ports:
-            - {name: metrics, containerPort: {{ splitList ":" $plugin.metrics.gpuHttpEndpoint | last }}}
-            {{- with $tlsPort }}
+            - {name: {{ $own.port }}, containerPort: {{ splitList ":" $own.endpoint | last }}}
+            {{- with $own.tlsPort }}
             - {name: metrics-tls, containerPort: {{ . }}}
             {{- end }}
           {{- end }}
@@ -163,9 +189,12 @@ spec:
             timeoutSeconds: 10
           {{- end }}
           volumeMounts:
-            # The kubelet and the runtime are told these three paths, so each is the same as on the host.
+            # The kubelet and the runtime are told the next paths, so each is the same as on the host.
             - {name: registry, mountPath: {{ quote $registry }}}
             - {name: state, mountPath: {{ quote $state }}}
+            {{- with $domainState }}
+            - {name: domain-state, mountPath: {{ quote . }}}
+            {{- end }}
             # Bidirectional, so that the plugin can lift a noexec for the host.
             - {name: volumes, mountPath: {{ quote $plugin.volumeDirectoryPath }}, mountPropagation: Bidirectional}
             - {name: cdi, mountPath: /var/run/cdi}
@@ -177,10 +206,15 @@ spec:
               readOnly: {{ not $simulated }}
             # Shows the host's mount flags, processes and kubelet state. Its /dev, a mount of its own, stays writable for /dev/char.
             - {name: host-root, mountPath: /host-root, mountPropagation: HostToContainer, readOnly: true}
-            {{- if $tlsSecret }}
+            {{- if and $tlsSecret $own.tlsPort }}
             - {name: metrics-tls, mountPath: /metrics-tls, readOnly: true}
             {{- end }}
+        {{- end }}
       volumes:
+        {{- with $domainState }}
+        - name: domain-state
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- with $tlsSecret }}
         - name: metrics-tls
           secret: {secretName: {{ quote . }}}

@@ -8,7 +8,7 @@
 {{- $name := replace "+" "." . }}
 {{- $classes = append $classes (dict "name" (printf "%s.mig" $name) "type" "mig" "profile" (replace "gb." "gb+" .) "resource" (printf "mig-%s" $name)) }}
 {{- end }}
-{{- range uniq $classes }}
+{{- range include "gpu-dra.gpus" . | empty | ternary list (uniq $classes) }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

@@ -5,16 +5,26 @@
 {{- $seconds := (.Values.uninstall).timeoutSeconds | default 120 | int }}
 
 {{- $hooks := list (dict "name" "uninstall" "when" "pre-delete" "limit" (add $seconds 120)
-  "arguments" (list $fullname (toString $seconds))
+  "arguments" (list $fullname (toString $seconds) (include "gpu-dra.domains" . | empty | not | toString))
   "Role" (list
     (list "apps" "daemonsets" "get, patch" (printf "%s-kubelet-plugin" $fullname))
-    (list "apps" "daemonsets" "delete" (printf "%s-mps" $fullname))
+    (list "apps" "daemonsets" "delete" (printf "%s-mps" $fullname) (printf "%s-imex" $fullname))
     (list "apps" "deployments" "get, delete" (printf "%s-controller" $fullname))
     (list "" "pods" "list, watch"))
   "ClusterRole" (list
     (list "resource.k8s.io" "resourceclaims" "list")
     (list "resource.k8s.io" "resourceslices" "deletecollection")
     (list "events.k8s.io" "events" "create"))) }}
+{{- $uninstall := first $hooks }}
+{{- if include "gpu-dra.domainPlugin" . }}
+{{- $_ := set $uninstall "Role" (append $uninstall.Role (list "" "configmaps" "get, deletecollection")) }}
+{{- end }}
+{{- if include "gpu-dra.domains" . }}
+{{- $_ := set $uninstall "ClusterRole" (concat $uninstall.ClusterRole (list
+  (list "resource.nvidia.com" "computedomains" "list, patch")
+  (list "resource.k8s.io" "resourceclaimtemplates" "list, patch")
+  (list "resource.k8s.io" "deviceclasses" "get, delete" "compute-domain-default-channel.nvidia.com"))) }}
+{{- end }}
 {{- if include "gpu-dra.shares" . }}
 {{- $hooks = append $hooks (dict "name" "check-shares" "when" "pre-install,pre-upgrade" "limit" 240 "arguments" list
   "Role" (list (list "resource.k8s.io" "resourceclaimtemplates" "create"))) }}

@@ -11,6 +11,13 @@ spec:
   selector:
     matchLabels: {{- include "gpu-dra.pluginSelector" . | nindent 6 }}
   podMetricsEndpoints:
+    {{- if include "gpu-dra.domainPlugin" . }}
+    - port: domain-metrics
+      path: {{ quote .Values.kubeletPlugin.metrics.metricsPath }}
+      interval: {{ .Values.prometheus.podMonitor.interval }}
+      relabelings:
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+    {{- end }}
     - port: {{ $hasTls | empty | ternary "metrics" "metrics-tls" }}
       {{- if $hasTls }}
       scheme: https
@@ -32,4 +39,20 @@ spec:
       honorLabels: true
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- if include "gpu-dra.controllerMetrics" . }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "gpu-dra.fullname" . }}-controller
+  namespace: {{ include "gpu-dra.namespace" . | quote }}
+  labels: {{- merge (include "gpu-dra.labels" . | fromYaml) .Values.prometheus.labels | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{ dict (printf "%s-component" (include "gpu-dra.name" .)) "controller" | toJson }}
+  podMetricsEndpoints:
+    - port: metrics
+      path: {{ (.Values.controller.metrics).metricsPath | default "/metrics" | quote }}
+      interval: {{ .Values.prometheus.podMonitor.interval }}
+{{- end }}
 {{- end }}

@@ -32,10 +32,10 @@ rules:
     resources: [resourceclaims/driver]
     resourceNames: [gpu.nvidia.com]
     verbs: ["associated-node:update"]
-  # For its own node's UID and annotations, its clique label, the labels that pause DCGM, and its eviction requests.
+  # For its own node's UID and annotations, its clique label, the labels that pause DCGM, and its reports to the controller.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, list, watch{{ if or .Values.imex.enabled .Values.admissionPolicy.enabled (include "gpu-dra.repairs" .) }}, patch{{ end }}]
+    verbs: [get, list, watch{{ if or .Values.imex.enabled .Values.admissionPolicy.enabled (include "gpu-dra.repairs" .) (include "gpu-dra.domainPlugin" .) (include "gpu-dra.labelsCliques" .) }}, patch{{ end }}]
   {{- if include "gpu-dra.enforcement" . }}
   # To tell whose a cgroup is. The plugin asks only for its own node's.
   - apiGroups: [""]
@@ -79,6 +79,13 @@ subjects:
 {{- include "gpu-dra.role" (list . (merge (dict "name" (printf "%s-mps" $name) "namespace" (include "gpu-dra.namespace" .) "rules" (list
   (list "apps" "daemonsets" "get" (printf "%s-mps" (include "gpu-dra.fullname" .)))
   (list "" "pods" "list, patch, delete"))) $own)) }}
+{{- end }}
+{{- if include "gpu-dra.domainPlugin" . }}
+{{- $rules := list (list "" "configmaps" "list, watch") }}
+{{- if include "gpu-dra.replacesImexPods" . }}
+{{- $rules = concat $rules (list (list "apps" "daemonsets" "get" (printf "%s-imex" (include "gpu-dra.fullname" .))) (list "" "pods" "list, patch, delete")) }}
+{{- end }}
+{{- include "gpu-dra.role" (list . (merge (dict "name" (printf "%s-imex" $name) "namespace" (include "gpu-dra.namespace" .) "rules" $rules) $own)) }}
 {{- end }}
 {{- range include "gpu-dra.goDriverNamespaces" . | splitList "," | compact }}
 {{- include "gpu-dra.role" (list $ (merge (dict "name" (printf "%s-takeover" $name) "namespace" . "rules" (list

@@ -14,7 +14,7 @@ use crate::{
     MigSharing, Mistakes, MpsConfig, Percentage, Quantity,
 };
 
-/// The Go driver's config kinds that this driver does not support.
+/// The Go driver's config kinds that the driver `gpu.nvidia.com` does not take.
 pub const UNSUPPORTED_KINDS: [&str; 3] =
     ["VfioDeviceConfig", "ComputeDomainChannelConfig", "ComputeDomainDaemonConfig"];
 

@@ -3,8 +3,10 @@
 //! - [`Config::decode`] turns one config's parameters into a value that can't be invalid, or lists its [`Mistakes`].
 //! - [`entries`] decodes all of an allocation's configs, and [`winner`] picks the one for a device.
 //! - [`MpsConfig::memory_limit_of`] resolves the limit for one device of a group.
+//! - [`ChannelConfig`] is the config of a claim for a ComputeDomain.
 //! - [`Quantity`] is an exact Kubernetes quantity.
 
+mod channel;
 mod config;
 mod decode;
 mod fields;
@@ -17,6 +19,7 @@ mod quantity;
 mod spelling;
 mod text;
 
+pub use channel::ChannelConfig;
 pub use config::{
     API_VERSION, Config, DeviceType, GpuConfig, GpuSharing, Interval, Kind, MigDeviceConfig, MigSharing,
 };

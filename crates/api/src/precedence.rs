@@ -15,6 +15,12 @@ pub enum Source {
     Claim,
 }
 
+impl Source {
+    pub(crate) fn of(entry: &DeviceAllocationConfiguration) -> Self {
+        if entry.source == "FromClass" { Self::Class } else { Self::Claim }
+    }
+}
+
 /// One config of an allocation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -56,7 +62,7 @@ pub fn entries(driver: &str, configs: &[DeviceAllocationConfiguration]) -> Resul
     let (mut valid, mut invalid) = (Vec::new(), Vec::new());
     for (index, entry) in configs.iter().enumerate() {
         let Some(opaque) = entry.opaque.as_ref().filter(|opaque| opaque.driver == driver) else { continue };
-        let source = if entry.source == "FromClass" { Source::Class } else { Source::Claim };
+        let source = Source::of(entry);
         let requests = entry.requests.clone().unwrap_or_default();
         match Config::decode(&opaque.parameters.0) {
             Ok(config) => valid.push(Entry { index, source, requests, config }),

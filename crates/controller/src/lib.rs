@@ -1,8 +1,9 @@
-//! The cluster-wide work: the pools of IMEX channels, the evictions from faulty GPUs, and what Helm's hooks run.
+//! The cluster-wide work: the pools of IMEX channels, ComputeDomains, the evictions from faulty GPUs, and what Helm's hooks run.
 
 #![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
 
 pub mod check_shares;
+pub mod domains;
 mod evictions;
 mod pools;
 mod reconciler;

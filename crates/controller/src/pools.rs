@@ -3,6 +3,7 @@
 //! Cliques of one domain share its IMEX daemons, so their ranges must differ. No range ever moves.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use model::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, DOMAIN_LABEL, NOT_READY_LABEL};
 
@@ -48,7 +49,7 @@ pub struct Pool {
 /// What a pool publishes: its channels, and the requirements of its node selector.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PoolSpec {
-    pub channels: std::ops::Range<u32>,
+    pub channels: Range<u32>,
     pub nodes: Vec<Requirement>,
 }
 
@@ -62,8 +63,13 @@ pub fn domain_of(pool: &str) -> &str {
     pool.split('.').next().unwrap_or(pool)
 }
 
-/// `held` lists the pools that must keep their ranges. If two entries conflict, the earlier one wins.
-pub fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)]) -> Plan {
+/// `held` lists the pools that must keep their ranges. If two entries conflict, the earlier one wins. No new
+/// pool gets any of the `reserved` ranges.
+pub fn plan<'a>(
+    members: impl Iterator<Item = &'a Member>,
+    held: &[(String, u32)],
+    reserved: &BTreeSet<u32>,
+) -> Plan {
     let mut cliques = BTreeMap::<&str, Vec<&Member>>::new();
     // For each clique, the other pools that some of its nodes are declared to be in.
     let mut moved_out = BTreeMap::<&str, BTreeSet<String>>::new();
@@ -107,7 +113,8 @@ pub fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)
             continue;
         }
         let is_free = |range: &u32| {
-            !ranges_without_nodes.contains(range)
+            !reserved.contains(range)
+                && !ranges_without_nodes.contains(range)
                 && domains(name).all(|domain| !taken.contains(&(domain, *range)))
         };
         let range = plan.pools.get(name).map_or_else(|| (0..).find(is_free).unwrap_or(0), |pool| pool.range);
@@ -133,7 +140,7 @@ fn domains_of<'a>(name: &'a str, nodes: &[&'a Member]) -> impl Iterator<Item = &
 
 /// The channels of the range that the nodes have. A node with none of them is ignored, so that it does not empty
 /// the pool for the others. That node fails the prepare instead.
-fn channels_of(range: u32, nodes: &[&Member]) -> Option<std::ops::Range<u32>> {
+fn channels_of(range: u32, nodes: &[&Member]) -> Option<Range<u32>> {
     let start = range.saturating_mul(RANGE_SIZE);
     let counts = nodes.iter().map(|node| node.channels.unwrap_or(DEFAULT_CHANNELS));
     let count = counts.filter(|count| *count > start.max(1)).min()?;
@@ -169,6 +176,17 @@ mod tests {
     fn node(clique: &str, declared: &str, channels: &str) -> Member {
         let labels = [(CLIQUE_LABEL, clique), (DOMAIN_LABEL, declared), (CHANNELS_LABEL, channels)];
         Member::of(&labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into()).unwrap()
+    }
+
+    fn plan<'a>(members: impl Iterator<Item = &'a Member>, held: &[(String, u32)]) -> Plan {
+        super::plan(members, held, &BTreeSet::new())
+    }
+
+    #[test]
+    fn a_new_pool_skips_the_channels_of_compute_domains_and_an_old_one_keeps_them() {
+        let nodes = ["a.1", "a.2", "a.3"].map(|clique| node(clique, "", ""));
+        let pools = super::plan(nodes.iter(), &[("a.3".into(), 2)], &[1, 2, 3].into()).pools;
+        assert_eq!(["a.1", "a.2", "a.3"].map(|pool| pools[pool].range), [0, 4, 2]);
     }
 
     fn spec<'a>(plan: &'a Plan, pool: &str) -> &'a PoolSpec {

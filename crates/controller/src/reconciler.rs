@@ -1,6 +1,6 @@
 //! Keeps the slices of IMEX channels equal to what the nodes' labels and the allocated claims require.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use process::cluster::mirror;
 
 use super::pools::{self, Member, Plan, RANGE_SIZE};
 use super::slices;
+use crate::domains::Reserved;
 
 const PASS_LIMIT: Duration = Duration::from_secs(120);
 /// The pause after each pass. It batches the label changes of a booting rack, and limits the rate of writes.
@@ -25,6 +26,8 @@ struct Reconciler {
     writer: SliceWriter,
     /// How long an unused pool stays published.
     linger: Duration,
+    /// The ranges that are kept for ComputeDomains.
+    reserved: BTreeSet<u32>,
     /// Each pool's range after the last pass, so that a deleted slice comes back with the same range.
     ranges: Vec<(String, u32)>,
     /// Since when each pool has had neither a node nor a claim. Such a pool stays published for `linger`, because the
@@ -34,7 +37,12 @@ struct Reconciler {
 }
 
 /// Runs until it is dropped, which also ends its watches.
-pub async fn run(client: Client, driver: DriverName, linger: Duration) -> Result<Infallible, Fatal> {
+pub async fn run(
+    client: Client,
+    driver: DriverName,
+    linger: Duration,
+    mut reserved: Reserved,
+) -> Result<Infallible, Fatal> {
     let mut nodes =
         mirror(Api::<PartialObjectMeta<Node>>::all(client.clone()), "", |node| Member::of(node.labels()));
     let mut claims = mirror(Api::all(client.clone()), "", move |claim| ranges_of_claim(driver, claim));
@@ -43,6 +51,7 @@ pub async fn run(client: Client, driver: DriverName, linger: Duration) -> Result
     let mut stored = mirror(Api::<ResourceSlice>::all(client), &own_slices, |slice| slice.resource_version());
     loop {
         stored.mark_unchanged();
+        reconciler.reserved = reserved.ranges().await?;
         let (members, claimed) = (nodes.borrow_and_update().clone(), claims.borrow_and_update().clone());
         if let Some((members, claimed)) = members.zip(claimed) {
             let pass = tokio::time::timeout(
@@ -82,6 +91,7 @@ impl Reconciler {
             driver,
             writer: SliceWriter::for_cluster(client, driver.0),
             linger,
+            reserved: BTreeSet::new(),
             ranges: Vec::new(),
             unused_since: BTreeMap::new(),
             reported: LogOnce::default(),
@@ -99,7 +109,7 @@ impl Reconciler {
         let held =
             [claimed.clone(), stored.iter().filter_map(slices::range_of).collect(), self.ranges.clone()]
                 .concat();
-        let mut plan = pools::plan(members.values(), &held);
+        let mut plan = pools::plan(members.values(), &held, &self.reserved);
         self.drop_unused(&mut plan, &claimed);
         self.ranges = plan.pools.iter().map(|(name, pool)| (name.clone(), pool.range)).collect();
         self.reported

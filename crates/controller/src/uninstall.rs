@@ -1,4 +1,4 @@
-//! Helm's pre-delete hook. It patches the plugin's DaemonSet to run `clean-node` instead of the plugin, which reaches
+//! Helm's pre-delete hook. It patches the plugin's DaemonSet to run the clean-up instead of the plugin, which reaches
 //! the same nodes with the same mounts. A plugin that is only told to stop cleans up nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,6 +11,7 @@ use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use kubelet_plugin::{Claims, Events, describe};
 use model::DriverName;
+use model::domains::names::PLUGIN_CONTAINER;
 use process::Fatal;
 use process::cluster::{Mirror, mirror};
 use serde_json::json;
@@ -18,8 +19,9 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 /// The annotation that forces an uninstall. It goes on the DaemonSet, since `helm uninstall` takes no new values.
 const FORCE: &str = "gpu.nvidia.com/force-uninstall";
-const PLUGIN_CONTAINER: &str = "gpus";
-const CLEAN_COMMAND: &str = "clean-node";
+/// Each of the plugin pod's containers, with the command that cleans up after it.
+const CLEANERS: [(&str, &str); 2] = [("gpus", "clean-node"), (PLUGIN_CONTAINER, "clean-compute-domains")];
+const UNREACHED: &str = "it could not be reached in time";
 /// How long to wait for claims to be released. A claim stays reserved for a moment after its pod has gone.
 const RELEASE_LIMIT: Duration = Duration::from_secs(5);
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
@@ -41,11 +43,13 @@ struct NodePod {
 }
 
 /// `name` is the prefix of the release's object names. `limit` is how long the nodes have to clean up.
-pub fn run(driver: DriverName, name: &str, limit: Duration) -> Result<(), Fatal> {
-    process::run(async |stop| stop.or_outcome_of(uninstall(driver, name, limit)).await.ok_or("stopped")?)
+pub fn run(driver: DriverName, name: &str, limit: Duration, has_domains: bool) -> Result<(), Fatal> {
+    process::run(async |stop| {
+        stop.or_outcome_of(uninstall(driver, name, limit, has_domains)).await.ok_or("stopped")?
+    })
 }
 
-async fn uninstall(driver: DriverName, name: &str, limit: Duration) -> Result<(), Fatal> {
+async fn uninstall(driver: DriverName, name: &str, limit: Duration, has_domains: bool) -> Result<(), Fatal> {
     let client = process::cluster::connect(None).await?;
     let sets = Api::<DaemonSet>::default_namespaced(client.clone());
     let plugin =
@@ -58,8 +62,18 @@ async fn uninstall(driver: DriverName, name: &str, limit: Duration) -> Result<()
         .or(Err("cannot list the plugin's pods"))??;
     let mut nodes = BTreeMap::new();
     note_outcomes(&mut nodes, &mut pods, &plugin);
+    let serves_domains =
+        has_domains && crate::domains::serves_domains(&client).await.map_err(failed("read a ConfigMap"))?;
     if plugin.annotations().get(FORCE).is_none_or(|value| !value.trim().eq_ignore_ascii_case("true")) {
-        refuse_while_claims_are_held(&client, driver, &plugin, &nodes).await?;
+        let serves_gpus = containers_of(&plugin).any(|container| container.name == CLEANERS[0].0);
+        let drivers = [serves_gpus.then_some(driver), serves_domains.then_some(DriverName::COMPUTE_DOMAIN)];
+        refuse_while_claims_are_held(
+            &client,
+            &Vec::from_iter(drivers.into_iter().flatten()),
+            &plugin,
+            &nodes,
+        )
+        .await?;
     }
 
     let deadline = Instant::now() + limit;
@@ -67,9 +81,11 @@ async fn uninstall(driver: DriverName, name: &str, limit: Duration) -> Result<()
         (Api::<Deployment>::default_namespaced(client.clone()), format!("{name}-controller"));
     unless_gone(controllers.delete(&controller, &DeleteParams::foreground()).await)
         .map_err(failed("stop the controller"))?;
-    unless_gone(sets.delete(&format!("{name}-mps"), &DeleteParams::default()).await)
-        .map_err(failed("stop the MPS pods"))?;
-    let patch = Patch::Merge(clean_up_patch(&plugin)?);
+    for daemons in ["mps", "imex"] {
+        unless_gone(sets.delete(&format!("{name}-{daemons}"), &DeleteParams::default()).await)
+            .map_err(failed("stop the daemons' pods"))?;
+    }
+    let patch = Patch::Merge(clean_up_patch(&plugin));
     sets.patch(&plugin.name_any(), &PatchParams::default(), &patch)
         .await
         .map_err(failed("start the clean-up"))?;
@@ -93,20 +109,28 @@ async fn uninstall(driver: DriverName, name: &str, limit: Duration) -> Result<()
         .delete_collection(&DeleteParams::default(), &own)
         .await
         .map_err(failed("delete the IMEX pools"))?;
+    if containers_of(&plugin).any(|container| container.name == PLUGIN_CONTAINER) {
+        let keeps_channels = nodes
+            .values()
+            .any(|outcome| outcome.as_ref().is_ok_and(|kept| !kept.is_empty()) || outcome.is_err());
+        crate::domains::remove_all(&client, serves_domains, keeps_channels)
+            .await
+            .map_err(failed("release the ComputeDomains"))?;
+    }
     report(&client, driver, nodes).await;
     Ok(())
 }
 
 async fn refuse_while_claims_are_held(
     client: &Client,
-    driver: DriverName,
+    drivers: &[DriverName],
     plugin: &DaemonSet,
     nodes: &Outcomes,
 ) -> Result<(), Fatal> {
     let (claims, deadline) = (Claims::new(client.clone(), REQUEST_LIMIT), Instant::now() + RELEASE_LIMIT);
     // The Go driver may serve other nodes under the same name.
     let is_ours = |result: &DeviceRequestAllocationResult| {
-        result.driver == driver.0
+        drivers.iter().any(|driver| result.driver == driver.0)
             && (nodes.contains_key(&result.pool) || result.device.starts_with("imex-channel-"))
     };
     loop {
@@ -132,24 +156,27 @@ async fn refuse_while_claims_are_held(
     }
 }
 
+fn containers_of(plugin: &DaemonSet) -> impl Iterator<Item = &Container> {
+    plugin.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers)
+}
+
 /// Builds the DaemonSet patch that makes every node stop its plugin at once and then clean up.
-fn clean_up_patch(plugin: &DaemonSet) -> Result<serde_json::Value, Fatal> {
-    let mut containers =
-        plugin.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
-    let own = containers
-        .find(|container| container.name == PLUGIN_CONTAINER)
-        .ok_or("the DaemonSet has no plugin container")?;
-    let cleaner = Container {
-        args: Some(vec![CLEAN_COMMAND.into()]),
-        startup_probe: None,
-        liveness_probe: None,
-        readiness_probe: None,
-        ..own.clone()
+fn clean_up_patch(plugin: &DaemonSet) -> serde_json::Value {
+    let cleaner = |own: &Container| {
+        let (_, command) = CLEANERS.into_iter().find(|(name, _)| *name == own.name)?;
+        let args = Some(vec![command.into()]);
+        Some(Container {
+            args,
+            startup_probe: None,
+            liveness_probe: None,
+            readiness_probe: None,
+            ..own.clone()
+        })
     };
-    let pod = json!({"containers": [cleaner]});
+    let pod = json!({"containers": Vec::from_iter(containers_of(plugin).filter_map(cleaner))});
     let strategy =
         json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "100%"}});
-    Ok(json!({"spec": {"updateStrategy": strategy, "template": {"spec": pod}}}))
+    json!({"spec": {"updateStrategy": strategy, "template": {"spec": pod}}})
 }
 
 /// Updates each node's outcome from its pod. A node stays in the list while it has no pod, between the end of the old
@@ -185,22 +212,24 @@ async fn report(client: &Client, driver: DriverName, nodes: Outcomes) {
 
 impl NodePod {
     fn of(pod: Pod) -> Option<Self> {
-        let mut arguments =
-            pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|own| &own.args).flatten();
-        let is_cleaner = arguments.any(|argument| argument == CLEAN_COMMAND);
-        // The kubelet keeps restarting the finished container, so its exit may be in either `state` or `last_state`.
-        let statuses = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
-        let states = statuses
-            .filter(|status| is_cleaner && status.name == PLUGIN_CONTAINER)
-            .flat_map(|status| [&status.state, &status.last_state]);
-        let terminated = states.flatten().find_map(|state| state.terminated.as_ref());
-        let outcome = match terminated.map(|terminated| {
-            (terminated.exit_code, terminated.message.as_deref().unwrap_or_default().trim())
-        }) {
-            Some((0, kept)) => Ok(kept.into()),
-            Some((_, failure)) => Err(failure.into()),
-            None => Err("it could not be reached in time".into()),
+        let is_cleaner = |own: &&Container| {
+            own.args.iter().flatten().any(|word| CLEANERS.iter().any(|pair| word == pair.1))
         };
+        let cleaners = pod.spec.iter().flat_map(|spec| &spec.containers).filter(is_cleaner);
+        let outcome_of = |cleaner: &Container| {
+            // The kubelet keeps restarting the finished container, so its exit may be in `state` or in `last_state`.
+            let statuses = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+            let states =
+                statuses.filter(|own| own.name == cleaner.name).flat_map(|own| [&own.state, &own.last_state]);
+            let ended = states.flatten().find_map(|state| state.terminated.as_ref()).ok_or(UNREACHED)?;
+            let message = ended.message.as_deref().unwrap_or_default().trim().to_owned();
+            if ended.exit_code == 0 { Ok(message) } else { Err(message) }
+        };
+        let outcome = cleaners.map(outcome_of).collect::<Result<Vec<_>, _>>().and_then(|mut kept| {
+            kept.first().ok_or(UNREACHED)?;
+            kept.retain(|message| !message.is_empty());
+            Ok(kept.join("; "))
+        });
         Some(Self {
             owner_uid: pod.owner_references().first()?.uid.clone(),
             node: pod.spec?.node_name?,

@@ -8,12 +8,14 @@ use model::faults::Faults;
 use model::overrides::NodeOverrides;
 use node::{Exclusions, Host, NVML_LIBRARY, Unavailable};
 use nvidia::{Inventory, Transcript};
-use store::Store;
+use store::{DomainClaims, Store};
 
 /// Where the plugin has its files on this node.
 pub struct Installation {
     pub host: Host,
     pub store: Store,
+    pub imex: imex::Directory,
+    pub domain_claims: DomainClaims,
     pub volume_root: PathBuf,
     /// With health checks off, the plugin records no faults and ignores the stored ones.
     pub checks_health: bool,
@@ -46,7 +48,7 @@ pub struct Gpus {
 impl<'a> Local<'a> {
     /// Fails if this user can't read the plugin's directory, since it is then unknown which GPUs must not be opened.
     pub fn open(
-        Installation { host, store, volume_root, checks_health }: &'a Installation,
+        Installation { host, store, volume_root, checks_health, .. }: &'a Installation,
     ) -> Result<Self, String> {
         let (directory, checks_health) = (&store.directory, *checks_health);
         let has_run = directory.join("claims").try_exists();

@@ -70,6 +70,12 @@ impl Events {
         self.send(EventType::Warning, reason, message, Some(pod));
     }
 
+    /// Reports a `Warning` Event about any other object.
+    pub fn warn_about(&self, object: ObjectReference, reason: &str, message: &str) {
+        tracing::warn!("{message}");
+        self.send(EventType::Warning, reason, message, Some(object));
+    }
+
     /// Reports a `Normal` Event.
     pub fn note(&self, reason: &str, message: &str) {
         tracing::info!("{message}");

@@ -31,7 +31,7 @@ pub use driver::{Driver, PreparedDevice};
 pub use events::Events;
 pub use health::{DeviceHealth, Health};
 pub use own_node::{NodeMetadata, OwnNode};
-pub use probes::serve_probes;
+pub use probes::{serve_probes, serve_probes_with_standby};
 pub use quantity::binary_quantity;
 pub use registration::Registration;
 pub use request::{RequestError, Step, describe};

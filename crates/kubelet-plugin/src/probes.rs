@@ -18,13 +18,26 @@ use crate::server::Status;
 /// Neither probe checks the hardware: a restart would not repair it, and an unhealthy node must not stall a rollout.
 /// While `status` is `None`, the server has not started yet, and the plugin is live but not ready.
 pub async fn serve_probes(listener: TcpListener, status: watch::Receiver<Option<Status>>) {
-    let (service, calls) = (HealthServer::new(Probes(status)), TcpListenerStream::new(listener));
+    serve_probes_with_standby(listener, status, watch::channel(false).1).await;
+}
+
+/// Like [`serve_probes`], but a plugin without a server is ready while `standby` is true. That suits a plugin which
+/// leaves its node to another driver for now, in a pod whose rollout must not wait for that.
+pub async fn serve_probes_with_standby(
+    listener: TcpListener,
+    status: watch::Receiver<Option<Status>>,
+    standby: watch::Receiver<bool>,
+) {
+    let (service, calls) = (HealthServer::new(Probes { status, standby }), TcpListenerStream::new(listener));
     if let Err(error) = tonic::transport::Server::builder().serve_with_incoming(service, calls).await {
         tracing::error!("cannot serve probes: {error}");
     }
 }
 
-struct Probes(watch::Receiver<Option<Status>>);
+struct Probes {
+    status: watch::Receiver<Option<Status>>,
+    standby: watch::Receiver<bool>,
+}
 
 #[tonic::async_trait]
 impl Health for Probes {
@@ -34,11 +47,11 @@ impl Health for Probes {
         &self,
         request: Request<HealthCheckRequest>,
     ) -> Result<Response<HealthCheckResponse>, tonic::Status> {
-        let status = self.0.borrow().clone();
+        let status = self.status.borrow().clone();
         let passes = match (request.get_ref().service.as_str(), status) {
             ("" | "liveness", None) => true,
             ("" | "liveness", Some(status)) => status.is_reachable(),
-            ("readiness", None) => false,
+            ("readiness", None) => *self.standby.borrow(),
             ("readiness", Some(status)) => {
                 status.registration() == Registration::Registered && status.is_reachable()
             }

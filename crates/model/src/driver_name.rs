@@ -10,6 +10,8 @@ pub struct DriverName(pub &'static str);
 impl DriverName {
     /// The driver of GPUs, MIG partitions and IMEX pools.
     pub const GPU: Self = Self("gpu.nvidia.com");
+    /// The driver of ComputeDomains' channels.
+    pub const COMPUTE_DOMAIN: Self = Self("compute-domain.nvidia.com");
 
     /// This driver's results in an allocation, which may also contain other drivers' results.
     pub fn results_in(

@@ -5,6 +5,7 @@
 #![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
 
 pub mod devices;
+pub mod domains;
 mod driver_name;
 pub mod eviction;
 pub mod faults;

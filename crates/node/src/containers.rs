@@ -4,15 +4,15 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use kubelet_plugin::ClaimRef;
 use model::record::{Pod, Record};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::host::pod_logs::pods_in;
-use crate::host::{pod_of, processes};
+use crate::host::pod_logs::{POD_LOGS, pods_in};
+use crate::host::{Host, pod_of, processes};
 
 const MAX_STATE_BYTES: u64 = 64 << 20;
 
@@ -57,6 +57,15 @@ struct KubeletClaim {
 }
 
 impl Containers {
+    /// `kubelet_state` is a path on the host.
+    pub fn on(host: &Host, kubelet_state: &Path) -> Self {
+        Self {
+            proc: host.through_host_root("/proc".as_ref()),
+            kubelet_state: host.through_host_root(kubelet_state),
+            pod_logs: host.resolve_on_host(POD_LOGS.as_ref()),
+        }
+    }
+
     pub fn running_pods(&self) -> io::Result<RunningPods> {
         // Read the kubelet's state first, so that each pod in it has either started before the processes are listed, or
         // never will.

@@ -123,12 +123,12 @@ impl DeviceNodes {
 
     /// A partition's two capability nodes.
     pub fn of_partition(&self, partition: &Partition) -> Result<Vec<DeviceNode>, &'static str> {
+        partition.capabilities.into_iter().map(|capability| self.of_capability(capability)).collect()
+    }
+
+    pub fn of_capability(&self, Capability { minor, mode }: Capability) -> Result<DeviceNode, &'static str> {
         let major = self.capability_major.ok_or("/proc/devices has no nvidia-caps")?;
-        let node = |Capability { minor, mode }| DeviceNode {
-            mode,
-            ..DeviceNode::new(format!("nvidia-caps/nvidia-cap{minor}"), major, minor)
-        };
-        Ok(partition.capabilities.map(node).into())
+        Ok(DeviceNode { mode, ..DeviceNode::new(format!("nvidia-caps/nvidia-cap{minor}"), major, minor) })
     }
 }
 

@@ -25,6 +25,7 @@ pub use device_nodes::{DeviceNode, DeviceNodes, ExtraModule, number_of};
 pub use exclusions::Exclusions;
 pub use holdings::add_holdings;
 pub use host::Host;
+pub use host_dev::make as make_device_node;
 pub use scanner::{HOOK_FILE, Scan, Scanner, hook_source};
 pub use snapshot::{NVML_LIBRARY, NodeSnapshot, NodeState};
 pub use unavailable::Unavailable;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use driver_volume::Volume;
 use model::devices::{Catalogue, Holdings};
-use nvidia::{Gpu, Inventory, Nvml};
+use nvidia::{Fabric, Gpu, Inventory, Nvml};
 
 use crate::device_nodes::{DeviceNode, DeviceNodes};
 use crate::host_dev;
@@ -68,6 +68,20 @@ impl NodeSnapshot {
 
     pub fn catalogue(&self) -> Catalogue<'_> {
         Catalogue { inventory: &self.inventory, holdings: &self.holdings }
+    }
+
+    /// `Starting` counts as `Absent` if no GPU is waiting for the fabric, as with FABRIC_MODE=1.
+    pub fn fabric(&self) -> Fabric {
+        match &self.inventory.fabric {
+            Fabric::Starting if self.unregistered.is_empty() => Fabric::Absent,
+            other => other.clone(),
+        }
+    }
+
+    /// Queries the fabric's state instead of using the scan's, because a job that starts on a failed fabric hangs.
+    pub fn fabric_now(&self) -> Fabric {
+        let gpus: Vec<_> = self.inventory.gpus.iter().map(|gpu| gpu.index).collect();
+        Fabric::discover(&self.nvml, &self.library(), &gpus)
     }
 
     /// Fails if the volume lacks `libcuda`. A container keeps the volume that it starts with, so none may start while

@@ -27,8 +27,13 @@ const IN_VOLUME_ROOT: [&str; 5] =
     ["volumes", MPS_DIRECTORY, HOOK_FILE, enforcement::HOOK_FILE, hook::PROGRAM];
 
 pub fn clean_node(settings: &Settings) -> Result<(), Fatal> {
+    run_and_report(clean(settings))
+}
+
+/// Runs a clean-up, and tells the uninstall what had to stay.
+pub fn run_and_report(clean: impl Future<Output = Result<Option<String>, Fatal>>) -> Result<(), Fatal> {
     process::run(async |stop| {
-        let kept = stop.or_outcome_of(clean(settings)).await.ok_or("stopped before the node was clean")??;
+        let kept = stop.or_outcome_of(clean).await.ok_or("stopped before the node was clean")??;
         tracing::info!("{}", kept.as_deref().unwrap_or("the node is clean"));
         if let Some(kept) = kept.filter(|_| Path::new(TERMINATION_LOG).exists()) {
             fs::write(TERMINATION_LOG, kept)?;
@@ -108,7 +113,7 @@ fn reason_to_keep(store: &Store, kernel: &nvidia::Kernel) -> Result<Option<Strin
     })
 }
 
-fn remove(path: &Path) -> Result<(), String> {
+pub fn remove(path: &Path) -> Result<(), String> {
     match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
         Err(cause) if cause.kind() != ErrorKind::NotFound => {
             Err(format!("cannot remove {}: {cause}", path.display()))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kubelet_plugin::OwnNode;
 use model::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, NOT_READY_LABEL};
-use node::{NodeSnapshot, NodeState};
+use node::NodeState;
 use nvidia::Fabric;
 use process::Fatal;
 use tokio::sync::watch;
@@ -49,20 +49,18 @@ pub async fn run(mut states: watch::Receiver<NodeState>, mut own_node: OwnNode) 
 /// the not-ready label instead.
 fn wanted(state: &NodeState, is_declared: bool) -> Option<BTreeMap<String, String>> {
     let not_ready = Some(BTreeMap::from_iter(is_declared.then(|| (NOT_READY_LABEL.into(), "true".into()))));
-    let NodeSnapshot { inventory, unregistered, .. } = match state {
+    let node = match state {
         NodeState::Unknown => return None,
         NodeState::Unavailable(_) | NodeState::Maintenance(_) => return not_ready,
-        NodeState::Ready(node) => &**node,
+        NodeState::Ready(node) => node,
     };
-    let clique = match &inventory.fabric {
+    let clique = match node.fabric() {
         Fabric::Ready(clique) => clique,
         Fabric::Absent => return Some(BTreeMap::new()),
-        // No GPU is waiting for the fabric, as with FABRIC_MODE=1.
-        Fabric::Starting if unregistered.is_empty() => return Some(BTreeMap::new()),
         Fabric::Starting | Fabric::Broken(_) => return not_ready,
     };
-    let channels = inventory.channels.map_or(0, |channels| channels.count);
-    Some([(CLIQUE_LABEL.into(), clique.clone()), (CHANNELS_LABEL.into(), channels.to_string())].into())
+    let channels = node.inventory.channels.map_or(0, |channels| channels.count);
+    Some([(CLIQUE_LABEL.into(), clique), (CHANNELS_LABEL.into(), channels.to_string())].into())
 }
 
 /// Whether the Node has the wanted labels. A clique label without the channels label was set by someone else, and is

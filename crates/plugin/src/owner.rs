@@ -18,8 +18,8 @@ use tokio::sync::watch;
 use crate::enforcement::Enforcement;
 use crate::health::Watcher;
 use crate::load::IdleTimes;
-use crate::mps_pod::MpsPod;
 use crate::operations::{Operation, Repartition};
+use crate::pod_replacement::Replacement;
 use crate::pool::PoolBuilder;
 use crate::repair::{Repairer, Reset};
 use crate::retention::Retention;
@@ -120,7 +120,9 @@ impl Owner<'_> {
             tasks.add("the clique label", labels::run(context.states.clone(), context.own_node.clone()));
         }
         if let Some(daemon_set) = &settings.mps_daemon_set {
-            tasks.add("the MPS pod's replacement", MpsPod { client, daemon_set, context }.keep_current());
+            let (node_name, events, daemons) = (&context.node_name, &context.events, context.daemons.clone());
+            let replacement = Replacement { client, daemon_set, node_name, events, daemons };
+            tasks.add("the MPS pod's replacement", replacement.keep_current());
         }
         tasks.add("the watch for the Go driver", async { Ok(self.takeover.warn_if_it_returns().await) });
         tasks.add("the Go driver's clean-up", async {

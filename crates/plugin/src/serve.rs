@@ -9,16 +9,15 @@ use model::faults::{Checked, Faults};
 use node::containers::Containers;
 use node::device_plugins::DevicePluginFinder;
 use node::host::cri::CdiCheck;
-use node::host::pod_logs::POD_LOGS;
 use node::specs::BaseSpec;
 use node::{HOOK_FILE, NodeState, Scanner};
 use prepare::{Context, Preparer, StatusWriter};
+use process::http::listen;
 use process::{Fatal, Stop, supervisor};
 use tokio::sync::watch;
 
 use crate::enforcement::Enforcement;
 use crate::health::{self, FaultList, Watcher};
-use crate::listen::listen;
 use crate::metrics::{self, Metrics};
 use crate::owner::Owner;
 use crate::repair::Repairer;
@@ -41,7 +40,7 @@ async fn serve(settings: &Settings, stop: Stop) -> Result<(), Fatal> {
     let events = Events::start(&client, store.driver.0, &settings.node_name);
     let status = watch::Sender::<Option<Status>>::new(None);
     if let Some(port) = settings.probe_port {
-        let listener = listen("probes", None, port).await?;
+        let listener = listen("probes", (None, port)).await?;
         supervisor::spawn("the probes", kubelet_plugin::serve_probes(listener, status.subscribe()));
     }
     let takeover = Takeover {
@@ -117,12 +116,10 @@ async fn assemble<'a>(
         grant_hook: enforcement.hook(),
         setup_hook: volume_root.join(HOOK_FILE),
         daemons: settings.mps_daemons(),
+        imex_daemon: settings.imex_daemon.clone(),
+        domain_claims: settings.domain_claims.clone(),
         kernel: host.kernel(),
-        containers: Containers {
-            proc: host.through_host_root("/proc".as_ref()),
-            kubelet_state: host.through_host_root(&settings.kubelet_state),
-            pod_logs: host.resolve_on_host(POD_LOGS.as_ref()),
-        },
+        containers: Containers::on(host, &settings.kubelet_state),
         device_plugins: (!settings.ignores_device_plugins)
             .then(|| Arc::new(DevicePluginFinder::new(host, store, overrides.clone()))),
         states: states.subscribe(),

@@ -1,7 +1,6 @@
 //! Everything that the operator has chosen for one driver on one node.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,7 +9,8 @@ use model::layout::Layout;
 use model::repair::RepairSettings;
 use node::Host;
 use prepare::{MPS_DIRECTORY, Policy};
-use store::Store;
+use process::http::Endpoint;
+use store::{DomainClaims, Store};
 
 pub struct Settings {
     pub node_name: String,
@@ -44,7 +44,10 @@ pub struct Settings {
     pub checks_cdi: bool,
     pub labels_clique: bool,
     pub forces_rollout: bool,
-    pub mps_daemon_set: Option<MpsDaemonSet>,
+    pub mps_daemon_set: Option<DaemonPods>,
+    /// The directory of the node's `nvidia-imex`, if gpu-dra runs that daemon.
+    pub imex_daemon: Option<imex::Directory>,
+    pub domain_claims: DomainClaims,
     pub ignores_device_plugins: bool,
     /// How long a device plugin must be away to count as gone.
     pub device_plugin_grace: Duration,
@@ -78,19 +81,19 @@ pub struct HealthSettings {
 }
 
 pub struct MetricsSettings {
-    /// The address and port to listen on. Without an address, all interfaces are used.
-    pub http: Option<(Option<IpAddr>, u16)>,
-    pub https: Option<(Option<IpAddr>, u16)>,
+    pub http: Option<Endpoint>,
+    pub https: Option<Endpoint>,
     pub path: String,
     /// Without a directory, the certificate is self-signed.
     pub tls_directory: Option<PathBuf>,
     pub shows_tenants_to_anyone: bool,
 }
 
+/// A DaemonSet whose pods only the plugin replaces.
 #[derive(Clone)]
-pub struct MpsDaemonSet {
+pub struct DaemonPods {
     pub namespace: String,
     pub name: String,
-    /// The checksum of the MPS pod in this plugin's revision of the chart.
+    /// The checksum of the pod in this plugin's revision of the chart.
     pub checksum: String,
 }

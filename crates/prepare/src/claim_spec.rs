@@ -7,7 +7,7 @@ use model::DriverName;
 use model::hash::checksum;
 use model::record::{DeviceKind, HeldDevice, Record};
 use node::NodeSnapshot;
-use node::specs::{edits, grants, names};
+use node::specs::{domains, edits, grants, names};
 
 use crate::checks::check_device;
 use crate::context::Context;
@@ -44,9 +44,16 @@ pub fn remove(context: &Context, uid: &str) -> Result<(), Error> {
 
 /// Adds or removes the grant hooks in every spec. Takes the locks itself, and returns false if it skipped a claim whose
 /// lock was held.
-pub fn refresh_hooks(Context { store, specs, base, grant_hook, .. }: &Context) -> Result<bool, Error> {
+pub fn refresh_hooks(context: &Context) -> Result<bool, Error> {
+    let Context { store, domain_claims, specs, base, grant_hook, .. } = context;
     base.refresh_hooks()?;
     let mut is_complete = true;
+    for uid in domain_claims.uids()? {
+        match domain_claims.locks.try_claim(&uid)? {
+            Some(_lock) => grant_hook.refresh(specs, &domains::file(&uid))?,
+            None => is_complete = false,
+        }
+    }
     for uid in store.claims.uids()? {
         let is_withheld = matches!(store.claims.read(&uid), Ok(Some(Record { withheld: true, .. })));
         if is_withheld || store.pending_releases.contains(&uid) {

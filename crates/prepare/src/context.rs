@@ -13,7 +13,7 @@ use node::containers::{Containers, RunningPods};
 use node::device_plugins::{DevicePluginFinder, DevicePlugins};
 use node::specs::{BaseSpec, GrantHook};
 use node::{NodeSnapshot, NodeState};
-use store::{Lock, Store};
+use store::{DomainClaims, Lock, Store};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -57,6 +57,10 @@ pub struct Context {
     /// The path of the installed hook that sets a container up.
     pub setup_hook: PathBuf,
     pub daemons: mps::Directory,
+    /// The directory of the node's `nvidia-imex`, if gpu-dra runs that daemon.
+    pub imex_daemon: Option<imex::Directory>,
+    /// The records of the claims for ComputeDomains, which another process prepares.
+    pub domain_claims: DomainClaims,
     pub kernel: nvidia::Kernel,
     pub containers: Containers,
     /// `None` if the operator has chosen to ignore device plugins.

@@ -1,6 +1,7 @@
-//! The runtime that gpu-dra's commands share: task supervision, stop signals, the cluster connection and output.
+//! The runtime that gpu-dra's commands share: task supervision, stop signals, the cluster connection, metrics ports and output.
 
 pub mod cluster;
+pub mod http;
 pub mod output;
 mod signals;
 pub mod supervisor;

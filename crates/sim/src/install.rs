@@ -20,10 +20,11 @@ macro_rules! built {
 const LIBRARIES: [(&str, &[u8]); 3] = [built!("libnvidia-ml.so"), built!("libcuda.so"), COMPILER];
 /// It has no blank, since it needs nothing of its node.
 const COMPILER: (&str, &[u8]) = built!("libnvidia-ptxjitcompiler.so");
-const PROGRAMS: [(&str, &[u8]); 2] = [built!("nvidia-smi"), built!("nvidia-modprobe")];
+const PROGRAMS: [(&str, &[u8]); 3] =
+    [built!("nvidia-smi"), built!("nvidia-modprobe"), built!("nvidia-imex-ctl")];
 /// These find their node as the libraries do.
-const MPS_PROGRAMS: [(&str, &[u8]); 2] =
-    [built!("nvidia-cuda-mps-control"), built!("nvidia-cuda-mps-server")];
+const DAEMONS: [(&str, &[u8]); 3] =
+    [built!("nvidia-cuda-mps-control"), built!("nvidia-cuda-mps-server"), built!("nvidia-imex")];
 
 /// Installs version `state.installed`, in place of any other.
 pub(crate) fn driver(root: &Path, state: &State) -> io::Result<()> {
@@ -31,10 +32,12 @@ pub(crate) fn driver(root: &Path, state: &State) -> io::Result<()> {
     let fill_in = |file| {
         identity::fill_in(file, root, state).ok_or(io::Error::other("its path is too long or not UTF-8"))
     };
-    for (name, program) in MPS_PROGRAMS {
+    // IMEX is a package of its own, for nodes with a multi-node fabric.
+    let is_installed = |(name, _): &(&str, _)| !name.contains("imex") || state.fabric.cluster != 0;
+    for (name, program) in DAEMONS.into_iter().filter(is_installed) {
         tree::write(&root.join("usr/bin").join(name), &fill_in(program)?)?;
     }
-    for (name, program) in PROGRAMS {
+    for (name, program) in PROGRAMS.into_iter().filter(is_installed) {
         tree::write(&root.join("usr/bin").join(name), program)?;
     }
     tree::write(

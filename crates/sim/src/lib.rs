@@ -6,6 +6,7 @@
 mod daemons;
 mod error;
 mod guard;
+mod imex;
 mod install;
 mod limits;
 pub mod model;

@@ -155,6 +155,19 @@ enum Command {
     CrashMps { dir: PathBuf },
     /// Make MPS control daemons fail to start with this message, until a repair
     RefuseMps { dir: PathBuf, message: String },
+    /// Make nvidia-imex misbehave, and print how often it has started
+    Imex {
+        dir: PathBuf,
+        /// The running daemon dies
+        #[arg(long)]
+        crash: bool,
+        /// The running daemon stops answering
+        #[arg(long)]
+        hang: bool,
+        /// Each later daemon takes this long to start
+        #[arg(long, value_name = "MILLISECONDS")]
+        start_delay: Option<u32>,
+    },
     /// Change the node's NVLink fabric
     Fabric {
         dir: PathBuf,
@@ -266,6 +279,13 @@ fn run(command: Command) -> Result<(), Error> {
         }
         Command::CrashMps { dir } => Node::open(&dir)?.crash_mps(),
         Command::RefuseMps { dir, message } => Node::open(&dir)?.refuse_mps(&message),
+        Command::Imex { dir, crash, hang, start_delay } => {
+            let node = Node::open(&dir)?;
+            println!("{}", node.count_imex("start"));
+            start_delay.map_or(Ok(()), |delay| node.delay_imex(delay))?;
+            hang.then(|| node.hang_imex()).transpose()?;
+            crash.then(|| node.crash_imex()).transpose().map(drop)
+        }
         Command::Fabric { dir, phase, gpu: Some(gpu), .. } => Node::open(&dir)?.set_fabric_phase(gpu, phase),
         Command::Fabric { dir, phase, cluster, clique, channels, .. } => Node::open(&dir)?.update(|state| {
             state.gpus.iter_mut().for_each(|gpu| gpu.fabric_phase = None);

@@ -101,7 +101,7 @@ struct WithUnknown<T> {
 impl<T: Serialize + DeserializeOwned> StoredFile<T> {
     const VERSION: u32 = 1;
 
-    pub(crate) fn new(path: PathBuf, is_synced: bool) -> Self {
+    pub fn new(path: PathBuf, is_synced: bool) -> Self {
         Self { path, is_synced, content: PhantomData }
     }
 

@@ -7,6 +7,7 @@
 mod changes;
 mod claims;
 mod directory;
+mod domain_claims;
 mod envelope;
 mod error;
 mod file_lock;
@@ -22,6 +23,7 @@ mod saved_settings;
 mod takeover;
 
 pub use directory::{DevicePluginGpus, Store};
+pub use domain_claims::DomainClaims;
 pub use envelope::StoredFile;
 pub use error::{Error, Unreadable};
 pub use file_lock::Lock;

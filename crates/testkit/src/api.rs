@@ -255,7 +255,7 @@ impl State {
                 )
             }
             Method::GET
-                if ["/resourceslices", "/resourceclaims", "/nodes"]
+                if ["/resourceslices", "/resourceclaims", "/nodes", "/configmaps"]
                     .iter()
                     .any(|kind| path.ends_with(kind)) =>
             {

@@ -115,6 +115,7 @@ impl Host {
                 ("SYS_ROOT", "root/sys"),
                 ("KMSG_PATH", "root/dev/kmsg"),
                 ("CDI_ROOT", "cdi"),
+                ("IMEX_DIRECTORY", "imex"),
                 ("KUBELET_REGISTRAR_DIRECTORY_PATH", "registry"),
                 ("KUBELET_PLUGINS_DIRECTORY_PATH", "plugins"),
             ]

@@ -120,7 +120,9 @@ impl Kubelet {
     /// Does the handshake on a registration socket.
     pub fn register(socket: &Path) -> Self {
         let info: PluginInfo = call(socket, "pluginregistration.Registration/GetInfo", &(), TIMEOUT).unwrap();
-        assert_eq!((&*info.kind, &*info.name), ("DRAPlugin", "gpu.nvidia.com"));
+        assert_eq!(info.kind, "DRAPlugin");
+        assert!(["gpu.nvidia.com", "compute-domain.nvidia.com"].contains(&info.name.as_str()));
+        assert!(socket.to_string_lossy().contains(&info.name));
         assert_eq!(info.versions[0], "v1.DRAPlugin");
         call::<()>(socket, "pluginregistration.Registration/NotifyRegistrationStatus", &true, TIMEOUT)
             .unwrap();

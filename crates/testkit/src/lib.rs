@@ -5,6 +5,7 @@
 
 mod api;
 mod containerd;
+pub mod domains;
 pub mod elf;
 mod files;
 mod go_driver;

@@ -19,7 +19,8 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    pub(crate) fn launch(command: &mut Command, logs: &Path, registry: &Path) -> Self {
+    /// Starts any of the programs, with its log in the directory `logs`.
+    pub fn launch(command: &mut Command, logs: &Path, registry: &Path) -> Self {
         let earlier_sockets = names_in(registry);
         let (_, log) = tempfile::Builder::new().suffix(".log").tempfile_in(logs).unwrap().keep().unwrap();
         let process = command.stderr(File::create(&log).unwrap()).spawn().unwrap();

@@ -2,23 +2,20 @@ use e2e::{Cluster, SIMULATED, repository, test_root};
 use testkit::{assert_has, complaint_of};
 
 /// Values of the Go driver's chart.
-const NOT_HONOURED: [&str; 18] = [
+const NOT_HONOURED: [&str; 15] = [
     "altProcDevices=/tmp/devices",
     "controller.networkPolicy.enabled=true",
     "featureGates.DRAListTypeAttributes=true",
     "featureGates.DeviceMetadata=true",
     "featureGates.FabricManagerPartitioning=true",
-    "featureGates.HostManagedIMEXDaemon=true",
     "featureGates.PassthroughSupport=true",
     "image.repository=registry.k8s.io/dra-driver-nvidia/dra-driver-nvidia-gpu",
-    "kubeletPlugin.containers.computeDomains.gpuCliqueLabelEnabled=true",
     "kubeletPlugin.networkPolicy.enabled=true",
     "maskNvidiaDriverParams=true",
     "namespace=nvidia",
     "nvidiaCDIHookPath=/usr/bin/nvidia-cdi-hook",
     "nvidiaCtkPath=/usr/bin/nvidia-ctk",
     "resourceApiVersion=resource.k8s.io/v1beta1",
-    "resources.computeDomains.enabled=true",
     "resources.gpus.enabled=false",
     "webhook.enabled=true",
 ];
@@ -95,6 +92,15 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         ("mps.enabled=true,mps.forShares=multi-user", "needs mps.enabled and consumableShares"),
         ("repair.mode=evict,admissionPolicy.enabled=false", "needs admissionPolicy.enabled"),
         ("repair.mode=reset,featureGates.NVMLDeviceHealthCheck=false", "needs health checks"),
+        ("imex.enabled=true,resources.computeDomains.enabled=true", "say who runs nvidia-imex"),
+        (
+            "imex.mode=hostManaged,resources.computeDomains.enabled=true,resources.computeDomains.imex.mode=driverManaged",
+            "a node has one nvidia-imex",
+        ),
+        (
+            "resources.gpus.enabled=false,resources.computeDomains.enabled=true,mps.enabled=true",
+            "need the GPU plugin",
+        ),
         ("hardMemoryLimits=true", "needs consumableShares"),
         (
             "mps.enabled=true,consumableShares=4,mps.forShares=multi-user",
@@ -144,6 +150,12 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
     let has = |text: String| ["system:openshift:scc:privileged", "runAsUser"].map(|part| text.contains(part));
     assert_eq!(has(objects("")), [false, true]);
     assert_eq!(has(objects("--api-versions security.openshift.io/v1")), [true, false]);
+    let runs_imex = |flags| objects(flags).contains("args: [imex-daemon]");
+    assert_eq!(
+        ["", "--set resources.computeDomains.imex.mode=driverManaged", "--set imex.mode=driverManaged"]
+            .map(runs_imex),
+        [false, false, true]
+    );
     let opted_in = objects("--set 'extraDeviceNodes={gdrcopy,gds},kubeletPlugin.skipCdiCheck=true'");
     assert!(opted_in.contains("\"gdrcopy,gds\"") && opted_in.contains("SKIP_CDI_CHECK"), "{opted_in}");
 

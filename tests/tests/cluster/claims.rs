@@ -36,7 +36,11 @@ fn every_example_runs_and_sees_exactly_what_it_was_allocated() {
         ["four-sizes.yaml", "one-partition.yaml"],
         "each needs a test in mig.rs"
     );
-    assert_eq!(names_in(repository("deploy/imex")), ["multi-node-job.yaml"], "each needs a test in imex.rs");
+    assert_eq!(
+        names_in(repository("deploy/imex")),
+        ["compute-domain.yaml", "multi-node-job.yaml"],
+        "each needs a test"
+    );
     for (directory, files) in [
         ("extended-resources", &["gpu.yaml", "mig.yaml"][..]),
         ("placement", &["nvlink-pair.yaml"]),

@@ -7,6 +7,7 @@ mod claims;
 mod compatibility;
 mod containers;
 mod doctor;
+mod domains;
 mod enforcement;
 mod example_driver;
 mod extras;

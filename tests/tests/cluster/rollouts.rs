@@ -114,7 +114,7 @@ fn an_upgrade_waits_for_no_mps_client_and_the_mps_pod_is_replaced_after_the_last
             {plugin} {change}");
         let refusal = || complaint_of(&mut cluster.command(&line));
         testkit::wait_for(&change, refusal, |refusal| {
-            refusal.contains("may only delete the MPS pod of that node")
+            refusal.contains("may only delete the MPS pod or IMEX pod of that node")
         });
     }
     cluster.run("kubectl -n gpu-dra delete role,rolebinding reader");

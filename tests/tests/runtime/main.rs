@@ -6,6 +6,7 @@ mod cgroup;
 mod full_disk;
 mod host;
 mod images;
+mod imex;
 mod mounts;
 mod mps;
 mod real_drivers;

@@ -1,3 +1,4 @@
+{{- if include "gpu-dra.gpus" . }}
 {{- $name := printf "%s-test" (include "gpu-dra.fullname" .) }}
 {{- /* Without the chart's labels, which would exempt the pod from enforcement. */}}
 {{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" -}}
@@ -45,3 +46,4 @@ spec:
         capabilities: {drop: [ALL]}
         seccompProfile: {type: RuntimeDefault}
       terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}

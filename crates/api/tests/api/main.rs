@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod channel;
 mod decode;
 mod limits;
 mod precedence;

@@ -11,21 +11,17 @@ const TIME_SLICING: &str = "TimeSlicingSettings";
 const CONSUMABLE_SHARES: &str = "ConsumableShares";
 
 /// Gates of features that this driver lacks. Turning one on logs a warning.
-const UNSUPPORTED: [&str; 5] = [
-    "DRAListTypeAttributes",
-    "DeviceMetadata",
-    "FabricManagerPartitioning",
-    "HostManagedIMEXDaemon",
-    "PassthroughSupport",
-];
+const UNSUPPORTED: [&str; 4] =
+    ["DRAListTypeAttributes", "DeviceMetadata", "FabricManagerPartitioning", "PassthroughSupport"];
 
-/// Gates that only tune ComputeDomains or Kubernetes' logging library.
-const IRRELEVANT: [&str; 8] = [
+/// Gates that only tune the Go driver's own ComputeDomain daemons, or Kubernetes' logging library.
+const IRRELEVANT: [&str; 9] = [
     "AllAlpha",
     "AllBeta",
     "ComputeDomainCliques",
     "ContextualLogging",
     "CrashOnNVLinkFabricErrors",
+    "HostManagedIMEXDaemon",
     "IMEXDaemonsWithDNSNames",
     "LoggingAlphaOptions",
     "LoggingBetaOptions",

@@ -2,7 +2,10 @@
 
 mod completions;
 mod controller;
+mod domains;
+mod endpoint;
 mod gates;
+mod imex;
 mod inspect;
 mod logging;
 mod mps;
@@ -20,9 +23,10 @@ use process::Fatal;
 
 use self::completions::CompletionsOptions;
 use self::controller::{ControllerOptions, HelmHook};
+use self::imex::ImexOptions;
 use self::inspect::{DevicesOptions, DoctorOptions, StatusOptions, ValidateOptions};
 use self::mps::MpsOptions;
-use self::plugin::PluginOptions;
+use self::plugin::{DomainOptions, PluginOptions};
 use self::standalone::{CdiCommand, VolumeCommand};
 
 /// A Kubernetes DRA driver for NVIDIA GPUs.
@@ -31,8 +35,12 @@ use self::standalone::{CdiCommand, VolumeCommand};
 pub enum Command {
     /// Serve this node's GPUs to the kubelet
     Plugin(Box<PluginOptions>),
-    /// Publish IMEX channels for each NVLink clique, and evict pods from faulty GPUs
-    Controller(ControllerOptions),
+    /// Serve this node's claims for ComputeDomains, and choose its nvidia-imex
+    ComputeDomainPlugin(Box<DomainOptions>),
+    /// Publish IMEX channels for each NVLink clique, serve ComputeDomains, and evict pods from faulty GPUs
+    Controller(Box<ControllerOptions>),
+    /// Run this node's nvidia-imex
+    ImexDaemon(ImexOptions),
     /// Run the MPS control daemons of this node's claims
     Mps(MpsOptions),
     /// Show this node's GPUs and partitions, with their links, health and holders
@@ -53,6 +61,8 @@ pub enum Command {
     Cdi(CdiCommand),
     /// Remove what the plugin has left on this node. It takes the plugin's flags
     CleanNode(Box<PluginOptions>),
+    /// Remove what compute-domain-plugin has left on this node. It takes that plugin's flags
+    CleanComputeDomains(Box<DomainOptions>),
     /// What the chart's hooks run
     #[command(hide = true, subcommand)]
     HelmHook(HelmHook),
@@ -83,6 +93,9 @@ impl Command {
         match self {
             Self::Plugin(flags) => flags.run(),
             Self::Controller(flags) => flags.run(),
+            Self::ComputeDomainPlugin(flags) => flags.run(),
+            Self::CleanComputeDomains(flags) => flags.clean_node(),
+            Self::ImexDaemon(flags) => flags.run(),
             Self::Mps(flags) => flags.run(),
             Self::Devices(flags) => flags.run(),
             Self::Doctor(flags) => flags.run(),

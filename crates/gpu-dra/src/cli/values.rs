@@ -26,3 +26,10 @@ pub fn output() -> impl TypedValueParser<Value = Output> {
 pub fn absolute(text: &str) -> Result<PathBuf, String> {
     std::path::absolute(text).map(|path| path.components().collect()).map_err(|error| error.to_string())
 }
+
+/// Rejects patterns such as `gpu-*`. A pattern would match nothing, and the pods that it was meant for would be denied.
+pub fn namespace(text: &str) -> Result<String, &'static str> {
+    let name = text.trim();
+    let is_name = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
+    is_name.then(|| name.into()).ok_or("give each namespace's whole name, as in gpu-operator,monitoring")
+}

@@ -145,6 +145,35 @@ fn names_in_selectors_and_constraints_are_checked() {
 }
 
 #[test]
+fn compute_domains_and_the_claims_for_them_are_checked() {
+    let domain = |spec| json!({"apiVersion": api::API_VERSION, "kind": "ComputeDomain", "spec": spec});
+    let channel = |mode| json!({"resourceClaimTemplate": {"name": "t"}, "allocationMode": mode});
+    assert_eq!(
+        findings(&domain(json!({"channel": channel("All")}))),
+        ["warning spec.channel.allocationMode -"]
+    );
+    assert_eq!(
+        findings(&domain(json!({"numNodes": -1, "channel": channel("single")}))),
+        ["error spec.numNodes -", "error spec.channel.allocationMode Single"]
+    );
+    assert_eq!(findings(&domain(Value::Null)), ["error spec.channel.resourceClaimTemplate.name -"]);
+
+    let by_hand = |class, driver, domain: Value| {
+        let mut config = config(driver, "ComputeDomainChannelConfig", &[]);
+        config["opaque"]["parameters"]["domainID"] = domain;
+        findings(&claim(json!({"requests": [request(class)], "config": [config]})))
+    };
+    let (class, driver) = ("compute-domain-default-channel.nvidia.com", "compute-domain.nvidia.com");
+    assert_eq!(by_hand(class, driver, json!("a-1")), [""; 0]);
+    assert_eq!(by_hand(class, driver, Value::Null), ["error config[0].opaque.parameters.domainID -"]);
+    assert_eq!(by_hand(class, "gpu.nvidia.com", json!("a-1")), ["error config[0].opaque.driver -"]);
+    assert_eq!(
+        by_hand("compute-domain-default-channels.nvidia.com", driver, json!("a-1")),
+        [format!("error requests[0].exactly.deviceClassName {class}")]
+    );
+}
+
+#[test]
 fn bare_configs_are_checked_and_other_kinds_are_counted() {
     let (is_valid, output) =
         validate("kind: GpuConfig\napiVersion: resource.nvidia.com/v1beta1\nsharring: {}\n", &[]);
@@ -152,7 +181,7 @@ fn bare_configs_are_checked_and_other_kinds_are_counted() {
     assert_has(output, "in:3: error: document 1: sharring is an unknown field");
 
     let others = json!([
-        {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "ComputeDomain"},
+        {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "ComputeDomainClique"},
         {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice"},
         {"apiVersion": "gpu.resource.example.com/v1alpha1", "kind": "GpuConfig", "other": 1},
         {"apiVersion": "example.com/v1", "kind": "ResourceClaim", "spec": 1},

@@ -8,6 +8,7 @@ mod claim_status;
 mod commands;
 mod device_plugins;
 mod discovery;
+mod domains;
 mod driver_changes;
 mod endurance;
 mod enforcement;

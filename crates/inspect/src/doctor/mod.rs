@@ -3,6 +3,7 @@
 mod api_server;
 mod bundle;
 mod cluster;
+mod domains;
 mod driver;
 mod finding;
 mod gpus;
@@ -97,6 +98,7 @@ fn examine(
         ("classes", cluster::classes(answers, local.store.is_some())),
         ("features", cluster::features(answers)),
         ("records", records::check(local)),
+        ("compute-domains", domains::check(&settings.installation)),
         ("device-plugin", other_drivers::device_plugin(local, inventory)),
         ("go-driver", other_drivers::go_driver(local)),
         ("legacy-runtime", other_drivers::legacy_runtime(local, &runtimes)),

@@ -7,10 +7,12 @@ use std::time::Duration;
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::ListParams;
 use kube::{Api, Client, Resource};
+use model::domains::ComputeDomain;
 use serde::de::DeserializeOwned;
 
 use super::claims::Claims;
 use super::cluster::{Cluster, Collector};
+use super::domains::Domain;
 use super::query::Query;
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
@@ -18,7 +20,8 @@ const PAGE_SIZE: u32 = 500;
 /// Slices come in smaller pages: each has up to 128 devices, and takes up to a megabyte until it is compacted.
 const SLICE_PAGE_SIZE: u32 = 50;
 
-pub async fn snapshot(query: &Query) -> Result<(Claims, Cluster), String> {
+/// A failure to read the ComputeDomains does not fail the rest.
+pub async fn snapshot(query: &Query) -> Result<(Claims, Cluster, Result<Vec<Domain>, String>), String> {
     let client = kubelet_plugin::connect_in_context(query.kubeconfig.as_deref(), query.context.as_deref())
         .await
         .map_err(|cause| format!("no access to a cluster: {cause}; check --kubeconfig and --context"))?;
@@ -43,7 +46,24 @@ pub async fn snapshot(query: &Query) -> Result<(Claims, Cluster), String> {
         list(&client, slices, |slice| collector.add(slice)).await?;
     }
     let cluster = collector.finish();
-    Ok((claims, cluster))
+    Ok((claims, cluster, domains(&client, query).await))
+}
+
+async fn domains(client: &Client, query: &Query) -> Result<Vec<Domain>, String> {
+    let api = match &query.namespace {
+        Some(namespace) => Api::<ComputeDomain>::namespaced(client.clone(), namespace),
+        None => Api::all(client.clone()),
+    };
+    let listed = match tokio::time::timeout(PAGE_DEADLINE, api.list(&ListParams::default())).await {
+        Ok(Ok(listed)) => Ok(listed.items),
+        // The cluster has no such resource.
+        Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(Vec::new()),
+        Ok(Err(error)) => Err(kubelet_plugin::describe(&error)),
+        Err(_) => Err("no answer in time".into()),
+    };
+    let listed = listed.map_err(|cause| format!("ComputeDomains are not shown: {cause}"))?;
+    let is_shown = |domain: &Domain| query.node.as_ref().is_none_or(|node| domain.nodes.contains(node));
+    Ok(listed.iter().map(Domain::of).filter(is_shown).collect())
 }
 
 async fn list<K>(client: &Client, mut request: ListParams, mut take: impl FnMut(K)) -> Result<(), String>

@@ -1,4 +1,4 @@
-//! `gpu-dra status`: the cluster's GPUs, from its slices, claims and classes alone.
+//! `gpu-dra status`: the cluster's GPUs, from its slices, claims, classes and ComputeDomains alone.
 //!
 //! The claims are read first. They determine which attributes matter, so each slice can be compacted as it arrives.
 
@@ -6,6 +6,7 @@ mod claims;
 mod cluster;
 mod counters;
 mod device;
+mod domains;
 mod fetch;
 mod gpus;
 mod pending;
@@ -25,8 +26,13 @@ use super::text::{self, printable};
 
 pub fn run(query: &Query, output: Output) -> Result<(), Fatal> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (claims, cluster) = runtime.block_on(fetch::snapshot(query)).map_err(|cause| printable(&cause))?;
-    let report = Report::new(&claims, &cluster, query.node.as_deref(), query.namespace.as_deref());
+    let (claims, cluster, domains) =
+        runtime.block_on(fetch::snapshot(query)).map_err(|cause| printable(&cause))?;
+    let mut report = Report::new(&claims, &cluster, query.node.as_deref(), query.namespace.as_deref());
+    match domains {
+        Ok(domains) => report.compute_domains = domains,
+        Err(cause) => report.warnings.push(cause),
+    }
     match output {
         Output::Json => print(&text::json(&report)?),
         Output::Text => {

@@ -1,6 +1,7 @@
 //! The report as tables.
 
 use super::counters::Amounts;
+use super::domains::Domain;
 use super::gpus::{Gpu, Slot, State};
 use super::report::{Holding, Report};
 use crate::text::{counted, table};
@@ -33,6 +34,10 @@ pub fn tables(report: &Report) -> String {
     let sections = [
         gpus,
         table(["IMEX POOL", "CHANNELS", "FREE"], imex),
+        table(
+            ["COMPUTE DOMAIN", "STATUS", "CHANNEL", "NODES", "DETAIL"],
+            report.compute_domains.iter().map(Domain::row),
+        ),
         table(["POOL", "DEVICE", "CLAIM", "PODS", "USE", "UUID"], report.holdings.iter().map(holding)),
         table(["PENDING CLAIM", "REASON", "DETAIL"], pending),
         summary(report),

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::claims::{Claims, Holder};
 use super::cluster::Cluster;
+use super::domains::Domain;
 use super::gpus::{self, Gpu};
 use super::pending::{self, Pending};
 use crate::gpu_driver::DRIVER_NAME;
@@ -13,6 +14,7 @@ use crate::gpu_driver::DRIVER_NAME;
 pub struct Report<'a> {
     pub gpus: Vec<Gpu<'a>>,
     pub imex_pools: Vec<ImexPool<'a>>,
+    pub compute_domains: Vec<Domain>,
     pub holdings: Vec<Holding<'a>>,
     pub pending: Vec<Pending<'a>>,
     pub warnings: Vec<String>,

@@ -1,6 +1,7 @@
 //! Checks a claim's spec: its requests, and what refers to them.
 
 use api::DeviceType;
+use model::domains::names::CHANNEL_CLASS;
 
 use super::check::{Check, Field};
 use super::request::{Request, request_names};
@@ -52,7 +53,8 @@ fn check_selection(check: &mut Check, selection: &Field) -> Option<DeviceType> {
     let [class, selectors, ..] = check.fields(selection, known);
     selectors::check_list(check, &selectors);
     let name = check.name(&class)?;
-    let meant = names::misspelt(name, &names::CLASSES.map(|(class, _)| class));
+    let meant = names::misspelt(name, &names::CLASSES.map(|(class, _)| class))
+        .or(names::misspelt(name, &[CHANNEL_CLASS]));
     if meant.is_some() && !check.classes.contains(name) {
         check.error(
             class

@@ -3,8 +3,8 @@
 use api::{Config, Entry, Kind, Mistake, Source};
 
 use super::check::{Check, Field};
-use super::names;
 use super::request::{Request, request_names};
+use super::{domains, names};
 use crate::gpu_driver::DRIVER_NAME;
 
 /// The API server's limit.
@@ -53,6 +53,9 @@ pub fn check_list(check: &mut Check, list: &Field, requests: Option<&[Request]>)
 fn config(check: &mut Check, opaque: &Field) -> Option<Config> {
     let [driver, node] = check.fields(opaque, ["driver", "parameters"]);
     let name = check.name(&driver)?;
+    if domains::check_opaque(check, &driver, &node) {
+        return None;
+    }
     if name != DRIVER_NAME {
         let is_ours = node.value["apiVersion"] == api::API_VERSION
             && Kind::ALL.iter().any(|kind| node.value["kind"] == kind.name());

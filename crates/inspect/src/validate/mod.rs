@@ -4,6 +4,7 @@ mod check;
 mod claim;
 mod configs;
 mod document;
+mod domains;
 mod lines;
 mod names;
 mod objects;

@@ -1,10 +1,10 @@
 //! Finds the objects in a document, and tells which of them concern this driver.
 
-use api::{Kind, Path, UNSUPPORTED_KINDS, closest};
+use api::{ChannelConfig, Kind, Path, UNSUPPORTED_KINDS, closest};
 
 use super::check::{Check, Field};
 use super::document::Document;
-use super::{claim, configs, selectors};
+use super::{claim, configs, domains, selectors};
 
 const GROUP: &str = "resource.k8s.io";
 const VERSIONS: [&str; 3] = ["resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1"];
@@ -67,6 +67,10 @@ impl<'a> Object<'a> {
             self.check_resource(check, kind);
         } else if VERSIONS.contains(&self.version) && !is_identifier(self.kind) {
             check.error(self.node.get("kind").expected("a kind, such as ResourceClaim"));
+        } else if self.version.contains("nvidia") && closest(self.kind, [domains::KIND]).is_some() {
+            domains::check_domain(check, &self.node);
+        } else if self.kind == ChannelConfig::KIND {
+            domains::check_config(check, &self.node);
         } else if self.is_config() {
             configs::parameters(check, &self.node);
         } else {

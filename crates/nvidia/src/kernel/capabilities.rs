@@ -1,4 +1,4 @@
-//! The MIG capability files in `/proc/driver/nvidia/capabilities`.
+//! The capability files in `/proc/driver/nvidia/capabilities`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -34,6 +34,10 @@ impl CapabilityFiles {
                 computes.into_iter().map(move |compute| ((id, compute), both(id, compute)))
             })
             .collect()
+    }
+
+    pub(super) fn imex_management(&self) -> Option<Capability> {
+        parse(&read(&self.0.join("fabric-imex-mgmt"))?)
     }
 
     /// The file of a GPU instance, or of one of its compute instances.

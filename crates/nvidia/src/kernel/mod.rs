@@ -18,7 +18,7 @@ pub use self::majors::Majors;
 use self::pci_bus::PciBus;
 use self::text_files::{field, list, read, read_from_driver};
 use self::version::parse_module_version;
-use crate::types::{DeviceNumber, PciAddress};
+use crate::types::{Capability, DeviceNumber, PciAddress};
 
 /// A GPU as `/proc/driver/nvidia/gpus` describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +60,11 @@ impl Kernel {
             format!("{}.{}", module.ino(), born.unwrap_or_default().as_nanos())
         });
         [self.boot_id(), self.module_version(), identity].map(Option::unwrap_or_default).join(" ")
+    }
+
+    /// The capability that `nvidia-imex` needs. `None` if the driver has no IMEX support.
+    pub fn imex_capability(&self) -> Option<Capability> {
+        CapabilityFiles::new(&self.proc).imex_management()
     }
 
     /// The driver's character majors.

@@ -7,10 +7,11 @@ use device_cgroup::Device;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::{Api, Client, ResourceExt};
+use node::specs::domains::GoClaims;
 use prepare::Context;
 
 use super::error::Error;
-use super::pods::{Container, Pod, Pods};
+use super::pods::{Container, Pod, Pods, Use};
 
 const READ_LIMIT: Duration = Duration::from_secs(3);
 const READS_AT_ONCE: usize = 16;
@@ -55,10 +56,10 @@ impl ClaimUids {
             let uid = answer
                 .unwrap_or_else(|| Err("it has not been asked for".into()))
                 .map_err(|cause| Error::UnknownClaim(format!("{}/{}", pod.namespace, used.claim), cause))?;
+            let Some(uid) = uid else { continue };
+            devices.extend(domain_channels(context, &uid, used)?);
             // Another driver's claim has no record.
-            let Some(record) = uid.map(|uid| context.store.claims.read(&uid)).transpose()?.flatten() else {
-                continue;
-            };
+            let Some(record) = context.store.claims.read(&uid)? else { continue };
             for held in record.devices.iter().filter(|held| used.covers(&held.request)) {
                 let numbers = prepare::device_numbers(context, &record.uid, held)?;
                 if numbers.is_empty() {
@@ -69,6 +70,18 @@ impl ClaimUids {
         }
         Ok(devices)
     }
+}
+
+/// The channels that a container gets from a claim for a ComputeDomain.
+fn domain_channels(context: &Context, uid: &str, used: &Use) -> Result<Vec<Device>, Error> {
+    let Some(record) = context.domain_claims.record(uid).read()? else {
+        return Ok(GoClaims(&context.specs).device_numbers(uid));
+    };
+    let Some(major) = context.kernel.majors().named("nvidia-caps-imex-channels") else {
+        return Ok(Vec::new());
+    };
+    let own = record.devices.into_iter().filter(|device| used.covers(&device.request));
+    Ok(own.flat_map(|device| device.channels).map(|channel| Device::character(major, channel)).collect())
 }
 
 async fn read_uid(claims: Api<ResourceClaim>, name: &str) -> Result<Option<String>, String> {

@@ -12,7 +12,7 @@ mod pods;
 mod report;
 
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use device_cgroup::{Mode, Rules};
@@ -61,6 +61,12 @@ impl Enforcement {
             client: client.clone(),
             metrics,
         }
+    }
+
+    /// The grant hook for a process that installs no rules itself.
+    pub fn hook_on(host: &Host, volume_root: &Path) -> GrantHook {
+        let own_cgroups = OwnCgroups::find(&host.through_host_root("/".as_ref()));
+        GrantHook { program: volume_root.join(HOOK_FILE), root: own_cgroups.ok().map(|own| own.root) }
     }
 
     pub fn hook(&self) -> GrantHook {

@@ -76,6 +76,14 @@ impl Metrics {
     }
 
     pub(super) fn register(&self, registry: &mut Registry, audience: Audience) {
+        self.register_calls(registry);
+        registry.register("xid_errors", "XID errors, whether or not they count as faults", self.xids.clone());
+        self.repairs.register(registry);
+        self.unclaimed_opens.register(registry, audience);
+    }
+
+    /// Registers the metrics of the kubelet's calls.
+    pub fn register_calls(&self, registry: &mut Registry) {
         registry.register("requests", "Claims that were prepared or unprepared", self.requests.clone());
         registry.register("request_duration_seconds", "How long that took", self.durations.clone());
         registry.register(
@@ -83,9 +91,6 @@ impl Metrics {
             "Claims that are being prepared or unprepared",
             self.in_flight.clone(),
         );
-        registry.register("xid_errors", "XID errors, whether or not they count as faults", self.xids.clone());
-        self.repairs.register(registry);
-        self.unclaimed_opens.register(registry, audience);
         for Operation { name, errors, .. } in [&self.prepare, &self.unprepare] {
             let labels = [
                 ("driver".into(), self.driver.0.into()),

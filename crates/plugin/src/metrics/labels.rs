@@ -26,7 +26,7 @@ impl Audience {
 }
 
 /// Registers a gauge. Values with the same labels are summed.
-pub(super) fn gauge(
+pub fn gauge(
     registry: &mut Registry,
     name: &str,
     help: &str,

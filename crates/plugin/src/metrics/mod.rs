@@ -12,4 +12,5 @@ mod usage;
 
 pub use counters::Metrics;
 pub use http::serve;
+pub use labels::{gauge, labels};
 pub use state::Sources;

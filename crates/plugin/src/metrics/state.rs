@@ -35,15 +35,12 @@ impl Sources {
 
     /// Reads every claim record from disk, so it may block.
     pub(super) fn scrape(&self, audience: Audience) -> String {
-        let mut registry = Registry::with_prefix("nvidia_dra");
-        self.metrics.register(&mut registry, audience);
-        self.register_health(&mut registry);
-        self.register_claims(&mut registry, audience);
-        enforcement::register_mode(&mut registry, self.context.grant_hook.root.as_ref());
-        let mut text = String::new();
-        // Writing to a string can't fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
-        text
+        process::http::metrics_text(|registry| {
+            self.metrics.register(registry, audience);
+            self.register_health(registry);
+            self.register_claims(registry, audience);
+            enforcement::register_mode(registry, self.context.grant_hook.root.as_ref());
+        })
     }
 
     fn register_health(&self, registry: &mut Registry) {

@@ -34,6 +34,13 @@ pub fn daemons_on(context: &Context, locked: &LockedGpu<'_>, gpus: &[&Gpu]) -> R
             name if process.pod.is_some() && dcgm::can_pause(name, locked.metadata) => {
                 daemons.has_dcgm = true
             }
+            // The daemon stops if the node has no multi-node job, and a later attempt then finds the GPU closed.
+            imex::PROCESS_NAME if let Some(daemon) = &context.imex_daemon => {
+                daemon.ask_for_a_pause()?;
+                return Err(
+                    format!("{process} has it open, and stops once no claim has an IMEX channel").into()
+                );
+            }
             _ => return Err(in_the_way(&process)),
         }
     }

@@ -11,9 +11,9 @@ use nvidia::Fabric;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
-use super::effect::Effect;
+use super::effect::{Effect, Readiness};
 use crate::context::Context;
-use crate::error::Error;
+use crate::error::{Error, Unusable};
 
 const LABELS_LIMIT: Duration = Duration::from_secs(5);
 
@@ -44,6 +44,7 @@ impl Effect for Imex {
         if record.channels().next().is_none() {
             return Ok(());
         }
+        check_daemon(context, Some(node), !context.store.claims.has(&record.uid))?;
         // The check starts NVML, so a prepare that waits for a held channel must not repeat it.
         drop(context.store.claims.lock_if_free(record)?);
         check_channels(context, record, node).map_err(|cause| Error::Refused(cause.into()))
@@ -61,11 +62,34 @@ impl Effect for Imex {
         Ok(())
     }
 
+    /// Checks the daemon again. Now that the record exists, the daemon is not stopped for a change.
+    fn readiness(&self, context: &Context, record: &Record) -> Result<Readiness, Error> {
+        let check = |_| check_daemon(context, context.states.borrow().ready(), false).err();
+        let problem = record.channels().next().and_then(check);
+        Ok(problem.map_or(Readiness::Ready, Readiness::Starting))
+    }
+
     fn cdi_edits(&self, device: &HeldDevice, edits: &mut ContainerEdits) {
         edits
             .device_nodes
             .extend(device.kind.channel().into_iter().flat_map(|channel| channel.nodes.clone()));
     }
+}
+
+/// Checks `nvidia-imex`, if gpu-dra runs it.
+fn check_daemon(context: &Context, node: Option<&NodeSnapshot>, is_new: bool) -> Result<(), Error> {
+    let Some(daemon) = &context.imex_daemon else { return Ok(()) };
+    let problem = match node.map(NodeSnapshot::fabric) {
+        Some(Fabric::Absent) => None,
+        Some(Fabric::Ready(clique)) => {
+            // A daemon that is waiting for the node's jobs to end must get no new ones.
+            let report = daemon.node_report.read()?.filter(|_| is_new);
+            report.and_then(|report| report.problem).or(daemon.require_ready(&clique).err())
+        }
+        Some(unusable) => Some(unusable.to_string()),
+        None => Some("the NVIDIA driver can't be used".into()),
+    };
+    problem.map_or(Ok(()), |problem| Err(Unusable::NotNow("the IMEX channel".into(), problem).into()))
 }
 
 /// Checks the record's channels against the fabric as it is now.
@@ -75,7 +99,7 @@ fn check_channels(context: &Context, record: &Record, node: &NodeSnapshot) -> Re
         .block_on(async { timeout(LABELS_LIMIT, metadata.wait_for(Option::is_some)).await.is_ok() });
     let labels =
         metadata.borrow().as_ref().map(|node| node.labels.clone()).ok_or(ChannelError::LabelsUnknown)?;
-    let fabric = fabric_now(node);
+    let fabric = node.fabric_now();
     record.channels().try_for_each(|channel| {
         check_clique(&channel.pool, &fabric, imex::declared_pool(&labels))?;
         check_number(channel.number, node.inventory.channels)
@@ -92,12 +116,6 @@ fn locate_channels(record: &mut Record, node: &NodeSnapshot) -> Vec<DeviceNode> 
         Some(located)
     };
     record.devices.iter_mut().filter_map(locate).collect()
-}
-
-/// Queries the fabric's state instead of using the last scan, because a job that starts on a failed fabric hangs.
-fn fabric_now(node: &NodeSnapshot) -> Fabric {
-    let gpus: Vec<_> = node.inventory.gpus.iter().map(|gpu| gpu.index).collect();
-    Fabric::discover(&node.nvml, &node.library(), &gpus)
 }
 
 /// Checks that the node is in the channel's clique. `declared` is the node's `imex-domain` label, which overrides the

@@ -4,6 +4,7 @@ mod event;
 pub mod events;
 pub mod fabric;
 pub mod identity;
+pub mod imex;
 pub mod mig;
 pub mod power;
 pub mod profile;

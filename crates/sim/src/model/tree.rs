@@ -9,6 +9,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::events::KERNEL_LOG;
+use super::imex::IMEX_CAPABILITY;
 use super::mig;
 use super::state::{Gpu, State};
 
@@ -108,6 +109,10 @@ fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
         state.fabric.channels
     );
     add("proc/driver/nvidia/params", Item::Text(params));
+    if state.fabric.channels > 0 {
+        let text = format!("DeviceFileMinor: {IMEX_CAPABILITY}\nDeviceFileMode: 256\nDeviceFileModify: 1\n");
+        add("proc/driver/nvidia/capabilities/fabric-imex-mgmt", Item::Text(text));
+    }
     add("dev/nvidiactl", Item::Node(GPU_MAJOR, 255));
     add("dev/nvidia-modeset", Item::Node(GPU_MAJOR, 254));
     if state.uvm_loaded {

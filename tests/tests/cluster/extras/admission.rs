@@ -50,7 +50,7 @@ fn a_plugin_may_write_its_own_nodes_objects_and_no_others() {
     let device_on =
         |node| json!({"devices": [{"driver": "gpu.nvidia.com", "pool": node, "device": "gpu-0"}]});
 
-    let slices = "only the gpu.nvidia.com slices of that node";
+    let slices = "only the NVIDIA slices of that node";
     // From 1.36 the API server refuses those by itself, before it asks the policy.
     let claims = if cluster.version() < (36, 0) {
         "only the device status of claims on that node"

@@ -3,6 +3,8 @@
 use clap::{Args, ValueEnum};
 use device_cgroup::Mode;
 
+use crate::cli::values::namespace;
+
 #[derive(Args, Clone, Debug)]
 pub struct EnforcementOptions {
     /// What happens when a pod opens a device that it has not claimed
@@ -37,11 +39,4 @@ impl EnforcementOptions {
             Setting::Enforce => Some(Mode::Enforce),
         }
     }
-}
-
-/// Rejects patterns such as `gpu-*`. A pattern would match nothing, and the pods that it was meant for would be denied.
-fn namespace(text: &str) -> Result<String, &'static str> {
-    let name = text.trim();
-    let is_name = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
-    is_name.then(|| name.into()).ok_or("give each namespace's whole name, as in gpu-operator,monitoring")
 }

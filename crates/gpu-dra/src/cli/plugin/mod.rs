@@ -1,5 +1,7 @@
 //! Flags of `gpu-dra plugin`.
 
+mod common;
+mod domains;
 mod enforcement;
 mod health;
 mod metrics;
@@ -7,17 +9,18 @@ mod mig;
 mod repair;
 mod sharing;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use model::DriverName;
 use model::devices::{MpsForShares, Shares};
 use model::repair::RepairMode;
-use plugin::{MpsDaemonSet, Policy, Settings};
+use plugin::{DaemonPods, Policy, Settings};
 use process::Fatal;
-use store::Store;
+use store::{DomainClaims, Store};
 
+use self::common::{CommonOptions, namespaced_name};
+pub use self::domains::DomainOptions;
 use self::enforcement::EnforcementOptions;
 use self::health::HealthOptions;
 use self::metrics::MetricsOptions;
@@ -26,48 +29,11 @@ use self::repair::RepairOptions;
 use self::sharing::SharingOptions;
 use super::gates::FeatureGates;
 use super::logging::Logging;
-use super::node::NodeOptions;
-use super::values::absolute;
 
 #[derive(Args, Debug)]
 pub struct PluginOptions {
-    /// This node's name in the cluster
-    #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = node_name)]
-    node_name: String,
     #[command(flatten)]
-    node: NodeOptions,
-    /// A kubeconfig file [default: $KUBECONFIG, else the pod's service account]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// Where the kubelet looks for plugins
-    #[arg(long, env = "KUBELET_REGISTRAR_DIRECTORY_PATH", value_name = "DIR", value_parser = absolute)]
-    #[arg(default_value = "/var/lib/kubelet/plugins_registry")]
-    kubelet_registrar_directory_path: PathBuf,
-    /// The parent of the plugin's own directory
-    #[arg(long, env = "KUBELET_PLUGINS_DIRECTORY_PATH", value_name = "DIR", value_parser = absolute)]
-    #[arg(default_value = "/var/lib/kubelet/plugins")]
-    kubelet_plugins_directory_path: PathBuf,
-    /// Where the library volumes and the hook go [default: the plugin's own directory]
-    #[arg(long, env = "VOLUME_ROOT", value_name = "DIR", value_parser = absolute)]
-    volume_root: Option<PathBuf>,
-    /// Where the container runtime reads CDI specs
-    #[arg(long, env = "CDI_ROOT", default_value = "/etc/cdi", value_name = "DIR")]
-    cdi_root: PathBuf,
-    /// json or yaml
-    #[arg(long, env = "CDI_FORMAT", default_value = "json", value_name = "FORMAT")]
-    cdi_format: cdi::Format,
-    /// The port of the gRPC probes: -1 for none, 0 for any
-    #[arg(long, env = "HEALTHCHECK_PORT", default_value_t = -1, allow_negative_numbers = true, value_name = "PORT")]
-    #[arg(value_parser = clap::value_parser!(i32).range(..=65535))]
-    healthcheck_port: i32,
-    /// Seconds for which a prepare waits for an unreachable API server
-    #[arg(long, env = "KUBE_API_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
-    #[arg(value_parser = clap::value_parser!(u64).range(1..=40))]
-    kube_api_timeout: u64,
-    /// Seconds for which a prepare waits for a device that is still held, or unhealthy
-    #[arg(long, env = "DEVICE_WAIT_TIME", default_value_t = 35, value_name = "SECONDS")]
-    #[arg(value_parser = clap::value_parser!(u64).range(..=40))]
-    device_wait_time: u64,
+    common: CommonOptions,
     #[command(flatten)]
     metrics: MetricsOptions,
     /// Register even without a driver that works, while the earlier pod of a rollout still serves GPUs
@@ -94,9 +60,9 @@ pub struct PluginOptions {
     /// Seconds for which a device plugin must be away before it counts as gone for good
     #[arg(long, env = "DEVICE_PLUGIN_GRACE_TIME", default_value_t = 300, value_name = "SECONDS")]
     device_plugin_grace_time: u32,
-    /// Prepare claims even if containerd says that CDI is off
-    #[arg(long, env = "SKIP_CDI_CHECK")]
-    skip_cdi_check: bool,
+    /// Check gpu-dra's own nvidia-imex before a channel is prepared, and pause it for a GPU's reset
+    #[arg(long, env = "OWN_IMEX_DAEMON")]
+    own_imex_daemon: bool,
     /// Label the node with its NVLink clique, if it has one
     #[arg(long, env = "GPU_CLIQUE_LABEL_ENABLED", action = clap::ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     #[arg(default_value_t = true, default_missing_value = "true")]
@@ -151,22 +117,24 @@ impl PluginOptions {
     }
 
     fn into_settings(self) -> Settings {
-        let (gates, sharing) = (self.feature_gates, self.sharing);
-        let store = Store::new(&self.kubelet_plugins_directory_path, DriverName::GPU);
+        let (gates, sharing, common) = (self.feature_gates, self.sharing, self.common);
+        let store = Store::new(&common.kubelet_plugins_directory_path, DriverName::GPU);
         let mps_daemon_set =
-            |(namespace, name)| MpsDaemonSet { namespace, name, checksum: self.mps_pod_checksum };
+            |(namespace, name)| DaemonPods { namespace, name, checksum: self.mps_pod_checksum };
         Settings {
-            node_name: self.node_name,
-            host: self.node.into(),
-            kubeconfig: self.kubeconfig,
-            registry_directory: self.kubelet_registrar_directory_path,
-            kubelet_state: self.kubelet_plugins_directory_path.with_file_name("dra_manager_state"),
-            volume_root: self.volume_root.unwrap_or_else(|| store.directory.clone()),
+            kubelet_state: common.kubelet_state(),
+            imex_daemon: self.own_imex_daemon.then(|| common.imex.open()),
+            domain_claims: DomainClaims::new(&common.kubelet_plugins_directory_path),
+            node_name: common.node_name,
+            host: common.node.into(),
+            kubeconfig: common.kubeconfig,
+            registry_directory: common.kubelet_registrar_directory_path,
+            volume_root: common.volume_root.unwrap_or_else(|| store.directory.clone()),
             store,
-            specs: cdi::SpecDir::new(&self.cdi_root, self.cdi_format),
-            probe_port: self.healthcheck_port.try_into().ok(),
-            api_timeout: Duration::from_secs(self.kube_api_timeout),
-            device_wait_time: Duration::from_secs(self.device_wait_time),
+            specs: cdi::SpecDir::new(&common.cdi_root, common.cdi_format),
+            probe_port: common.healthcheck_port.try_into().ok(),
+            api_timeout: Duration::from_secs(common.kube_api_timeout),
+            device_wait_time: Duration::from_secs(common.device_wait_time),
             policy: Policy {
                 on_demand: gates.dynamic_mig(),
                 allows_time_slicing: gates.time_slicing(),
@@ -186,7 +154,7 @@ impl PluginOptions {
             metrics: self.metrics.into(),
             enforcement: self.enforcement.mode(),
             exempt_namespaces: self.enforcement.exempt_namespaces,
-            checks_cdi: !self.skip_cdi_check,
+            checks_cdi: !common.skip_cdi_check,
             labels_clique: self.gpu_clique_label_enabled,
             forces_rollout: self.force_rollout,
             mps_daemon_set: self.mps_daemonset.map(mps_daemon_set),
@@ -196,20 +164,4 @@ impl PluginOptions {
             go_driver_namespaces: self.go_driver_namespaces,
         }
     }
-}
-
-fn namespaced_name(text: &str) -> Result<(String, String), &'static str> {
-    let (namespace, name) = text.trim().split_once('/').ok_or("expected NAMESPACE/NAME")?;
-    Ok((namespace.into(), name.into()))
-}
-
-/// Validates the node's name, since it goes into field selectors and object names.
-fn node_name(text: &str) -> Result<String, &'static str> {
-    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let is_name = text.len() <= 253
-        && text.starts_with(is_plain)
-        && text.chars().all(|c| is_plain(c) || "-.".contains(c));
-    is_name
-        .then(|| text.into())
-        .ok_or("a node's name is up to 253 lower-case letters, digits, dashes and dots")
 }

@@ -138,7 +138,7 @@ fn a_healthy_node_passes_every_check() {
     report.says("records", "ok", "1 prepared claim");
 
     let text = stdout_of(&mut doctor(&host));
-    assert_has(&text, "ok         nvml            2 GPUs answered\n");
+    assert_has(&text, "ok         nvml             2 GPUs answered\n");
     assert!(text.ends_with("\n0 failures, 0 unchecked\n") && !text.contains('\u{1b}'), "{text}");
 }
 
@@ -166,7 +166,7 @@ fn the_text_has_each_failure_s_fix_and_no_escape_of_others() {
     configure_containerd(&host, "enable_cdi = true\ndefault_runtime_name = \"nvidia\u{1b}[2J\"");
     let output = doctor(&host).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
-    assert_has(&text, r"FAILED     legacy-runtime  the default runtime of containerd is nvidia\u001b[2J");
+    assert_has(&text, r"FAILED     legacy-runtime   the default runtime of containerd is nvidia\u001b[2J");
     assert_has(&text, "   fix: set default_runtime_name back");
     assert_eq!((output.status.code(), &output.stderr[..]), (Some(1), &b"gpu-dra: found 1 failure\n"[..]));
 }

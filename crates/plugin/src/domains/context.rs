@@ -1,0 +1,63 @@
+//! The settings and handles that the plugin's tasks share.
+
+use std::sync::atomic::AtomicBool;
+
+use cdi::FileError;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client};
+use kubelet_plugin::{Claims, Events, OwnNode};
+use model::domains::DomainClaim;
+use node::containers::{Containers, RunningPods};
+use node::specs::domains::GoClaims;
+use node::specs::{GrantHook, domains};
+use node::{NodeSnapshot, NodeState};
+use tokio::sync::{Notify, watch};
+
+use super::settings::Settings;
+
+pub struct Context {
+    pub settings: Settings,
+    pub client: Client,
+    pub claims: Claims,
+    pub own_node: OwnNode,
+    pub events: Events,
+    pub containers: Containers,
+    pub grant_hook: GrantHook,
+    pub states: watch::Receiver<NodeState>,
+    /// Set when a prepare has seen another state of the fabric than the last scan did.
+    pub is_scan_stale: AtomicBool,
+    /// Wakes the janitor.
+    pub leftovers: Notify,
+}
+
+impl Context {
+    pub fn config_maps(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.client.clone(), &self.settings.namespace)
+    }
+
+    pub fn go_claims(&self) -> GoClaims<'_> {
+        GoClaims(&self.settings.specs)
+    }
+
+    pub fn boot_id(&self) -> String {
+        self.settings.host.kernel().boot_id().unwrap_or_default()
+    }
+
+    /// The caller holds the claim's lock.
+    pub fn write_spec(&self, claim: &DomainClaim, node: &NodeSnapshot) -> Result<(), FileError> {
+        let Some(spec) = domains::spec(claim, node) else { return Ok(()) };
+        self.settings.specs.write(&domains::file(&claim.uid), &self.grant_hook.apply(spec)).map(drop)
+    }
+
+    /// Removes a claim's CDI spec, whichever driver wrote it. The caller holds the claim's lock.
+    pub fn remove_spec(&self, uid: &str) -> Result<(), FileError> {
+        self.settings.specs.remove(&domains::file(uid)).and_then(|()| self.go_claims().remove(uid))
+    }
+
+    /// `None` if the host's processes can't be listed.
+    pub async fn running_pods(&self) -> Option<RunningPods> {
+        let containers = self.containers.clone();
+        let pods = tokio::task::spawn_blocking(move || containers.running_pods()).await.ok()?;
+        pods.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
+    }
+}
