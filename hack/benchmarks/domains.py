@@ -62,14 +62,22 @@ def _create_pod(api: Api, templates: list[str], more: Object) -> str:
     resources = {"claims": [{"name": name} for name in templates]}
     container = {"name": "main", "image": "debian:stable-slim", "resources": resources}
     metadata = {"name": f"pod-{next(_numbers)}", "labels": {"bench": "job"}}
-    api.raw("POST", PODS, {"metadata": metadata, "spec": {"containers": [container], "resourceClaims": claims} | more})
+    api.raw(
+        "POST",
+        PODS,
+        {"metadata": metadata, "spec": {"containers": [container], "resourceClaims": claims} | more},
+    )
     return str(metadata["name"])
 
 
 def _pod_starts(api: Api) -> None:
     progress("pod starts")
     request = {"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}
-    api.raw("POST", TEMPLATES, {"metadata": {"name": "gpu"}, "spec": {"spec": {"devices": {"requests": [request]}}}})
+    api.raw(
+        "POST",
+        TEMPLATES,
+        {"metadata": {"name": "gpu"}, "spec": {"spec": {"devices": {"requests": [request]}}}},
+    )
     cases = ["A GPU", "A GPU and an existing domain", "A GPU and a domain that is created with the pod"]
 
     def start(case: str) -> Figures:
@@ -90,7 +98,9 @@ def _pod_starts(api: Api) -> None:
         return {"ms": took}
 
     medians = [figures["ms"] for figures in in_turns(start, cases, ROUNDS)]
-    rows: list[list[str | float]] = [[case, own, own - medians[0]] for case, own in zip(cases, medians, strict=True)]
+    rows: list[list[str | float]] = [
+        [case, own, own - medians[0]] for case, own in zip(cases, medians, strict=True)
+    ]
     print_table(["The pod has", "From creation to Running, ms", "Added, ms"], rows)
 
 
@@ -105,13 +115,20 @@ def _add_nodes(api: Api, numbers: range, tickets: Object) -> None:
         name = f"copy-{number}"
         report = {"clique": f"00000000-0000-0000-0000-000000000002.{number // CLIQUE_SIZE}", "started": 1}
         labels = features | {"kubernetes.io/os": "linux", "kubernetes.io/hostname": name}
-        metadata = {"name": name, "labels": labels, "annotations": {"gpu.nvidia.com/imex": json.dumps(report)}}
+        metadata = {
+            "name": name,
+            "labels": labels,
+            "annotations": {"gpu.nvidia.com/imex": json.dumps(report)},
+        }
         status: Object = {"capacity": room, "allocatable": room, "images": images}
         status["conditions"] = [{"type": "Ready", "status": "True"}]
         api.raw("POST", "/api/v1/nodes", {"metadata": metadata, "status": status})
         spec = json.loads(json.dumps(tickets["spec"]).replace(tickets["spec"]["nodeName"], name))
         api.raw("POST", SLICES, {"metadata": {"name": name}, "spec": spec})
-    waiting, left = f"{OWN_PODS}?fieldSelector=status.phase=Pending,spec.nodeName!=&limit=200", 2 * len(numbers)
+    waiting, left = (
+        f"{OWN_PODS}?fieldSelector=status.phase=Pending,spec.nodeName!=&limit=200",
+        2 * len(numbers),
+    )
     while left:
         for pod in wait_for("the chart's pods", lambda: list(api.send("GET", waiting)["items"]), pause=1):
             high, low = divmod(next(_numbers), 250)
@@ -131,7 +148,9 @@ def _large_job(api: Api, size: int) -> Figures:
     skipped, begun, domain = audit.stat().st_size, time.monotonic(), _create_domain(api)
     apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"bench": "job"}}}
     spread = {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}}
-    real = [_create_pod(api, [domain], {"nodeSelector": {"kubernetes.io/hostname": node}}) for node in REAL_NODES]
+    real = [
+        _create_pod(api, [domain], {"nodeSelector": {"kubernetes.io/hostname": node}}) for node in REAL_NODES
+    ]
     running = f"{PODS}?fieldSelector=status.phase=Running"
     wait_for("the real pods", lambda: len(api.send("GET", running)["items"]) == len(real), pause=0.2)
     for _ in range(size - len(real)):
@@ -158,7 +177,9 @@ def _large_job(api: Api, size: int) -> Figures:
         "Nodes of the job": size,
         "Until the status lists them all, s": took,
         "Writes from the plugins": sum(write["user"]["username"].endswith("plugin") for write in writes),
-        "Writes to the ComputeDomain": sum(write["objectRef"]["resource"] == "computedomains" for write in writes),
+        "Writes to the ComputeDomain": sum(
+            write["objectRef"]["resource"] == "computedomains" for write in writes
+        ),
         "All writes of the driver": len(writes),
         "Conflicts": sum(write["responseStatus"]["code"] == 409 for write in writes),
         "The controller's peak, MiB": peak,

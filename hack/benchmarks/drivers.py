@@ -88,7 +88,10 @@ class Driver:
             return next(filter(_is_listening, REGISTRY.glob(f"{DRIVER}*.sock")), None)
 
         with _dial(wait_for("the driver's socket", listening)) as channel:
-            info = _registration_services.RegistrationStub(channel).GetInfo(_registration.InfoRequest())
+            registration = _registration_services.RegistrationStub(channel)
+            info = registration.GetInfo(_registration.InfoRequest())
+            # The kubelet prepares nothing before this, and the node's own gets here only once a second.
+            registration.NotifyRegistrationStatus(_registration.RegistrationStatus(plugin_registered=True))
         self._channel = _dial(info.endpoint)
         self._service = _dra_services.DRAPluginStub(self._channel)
 
