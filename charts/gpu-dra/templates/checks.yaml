@@ -32,7 +32,6 @@
   (list (not (has ($values.resourceApiVersion | default "v1") (list "v1" "resource.k8s.io/v1")))
     "resourceApiVersion: this driver speaks only resource.k8s.io/v1")
   (list $gates.PassthroughSupport "featureGates.PassthroughSupport: there is no VFIO passthrough. Leave those nodes to the Go driver")
-  (list $gates.DeviceMetadata "featureGates.DeviceMetadata: it describes VFIO devices, and there is no passthrough")
   (list $gates.FabricManagerPartitioning "featureGates.FabricManagerPartitioning: this driver activates no Fabric Manager partitions")
   (list $gates.DRAListTypeAttributes "featureGates.DRAListTypeAttributes: every attribute has one value here. Remove the gate")
 

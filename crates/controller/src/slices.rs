@@ -1,7 +1,7 @@
 //! Converts between a clique's pool and its one ResourceSlice. The controller stores no other state.
 
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm};
-use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, ResourceSlice};
+use k8s_openapi::api::resource::v1::{Device, ResourceSlice};
 use kubelet_plugin::Pool;
 use model::{DriverName, imex};
 
@@ -33,9 +33,9 @@ pub fn pool(driver: DriverName, pool_name: &str, range: u32, spec: &PoolSpec) ->
 }
 
 fn device(channel: u32) -> Device {
-    let attributes = [
-        ("type".into(), DeviceAttribute { string: Some("imex-channel".into()), ..Default::default() }),
-        ("channel".into(), DeviceAttribute { int: Some(channel.into()), ..Default::default() }),
-    ];
-    Device { name: imex::device_name(channel), attributes: Some(attributes.into()), ..Default::default() }
+    Device {
+        name: imex::device_name(channel),
+        attributes: Some(imex::attributes(channel)),
+        ..Default::default()
+    }
 }

@@ -14,6 +14,7 @@ use crate::claim_ref::ClaimRef;
 use crate::device_status::{self, DeviceStatus};
 use crate::request::{RequestError, Step, describe};
 
+const POD_CLAIM_NAME: &str = "resource.kubernetes.io/pod-claim-name";
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -24,6 +25,9 @@ pub struct Allocation {
     pub devices: DeviceAllocationResult,
     /// The pods that the claim is reserved for. They are in the claim's namespace, and may be on other nodes.
     pub pods: Vec<PodRef>,
+    /// The claim's name in its pod's spec, if it was made from a template. It comes from an annotation, which
+    /// the API server does not validate.
+    pub pod_claim_name: Option<String>,
 }
 
 /// A pod that uses a claim.
@@ -60,6 +64,7 @@ impl Claims {
         Ok(Allocation {
             devices: status.allocation.ok_or(ClaimError::Unallocated)?.devices.unwrap_or_default(),
             pods: pods.map(|pod| PodRef { name: pod.name, uid: pod.uid }).collect(),
+            pod_claim_name: found.metadata.annotations.unwrap_or_default().remove(POD_CLAIM_NAME),
         })
     }
 

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::resource::v1::DeviceAttribute;
+
 /// Set to `<cluster UUID>.<clique ID>` while the node's NVLink fabric is ready.
 pub const CLIQUE_LABEL: &str = "nvidia.com/gpu.clique";
 /// The number of IMEX channels that the node's NVIDIA driver has. Only the plugin sets this label.
@@ -15,6 +17,13 @@ const DEVICE_PREFIX: &str = "imex-channel-";
 
 pub fn device_name(channel: u32) -> String {
     format!("{DEVICE_PREFIX}{channel}")
+}
+
+pub fn attributes(channel: u32) -> BTreeMap<String, DeviceAttribute> {
+    BTreeMap::from([
+        ("type".into(), DeviceAttribute { string: Some("imex-channel".into()), ..Default::default() }),
+        ("channel".into(), DeviceAttribute { int: Some(channel.into()), ..Default::default() }),
+    ])
 }
 
 pub fn channel_of(device: &str) -> Option<u32> {

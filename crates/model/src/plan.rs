@@ -51,6 +51,8 @@ pub struct Draft<'a> {
     /// The config that applies to each device. A device with admin access has none, because it is never changed.
     pub configs: &'a [Option<&'a Entry>],
     pub inventory: &'a Inventory,
+    /// The claim's name in its pod's spec. Whoever may edit the claim can put any text there.
+    pub pod_claim_name: Option<&'a str>,
 }
 
 pub struct Planner<'a> {
@@ -88,7 +90,7 @@ impl Planner<'_> {
 
     fn devices<E: From<Refusal>>(
         &self,
-        Allocation { devices: allocation, .. }: &Allocation,
+        Allocation { devices: allocation, pod_claim_name, .. }: &Allocation,
         plan_effects: impl FnOnce(&mut Draft<'_>) -> Result<(), E>,
     ) -> Result<Vec<HeldDevice>, E> {
         let results = Vec::from_iter(self.driver.results_in(allocation));
@@ -111,8 +113,14 @@ impl Planner<'_> {
             Ok(winner.filter(|_| !device.admin_access))
         };
         let configs: Vec<_> = devices.iter().map(config_of).collect::<Result<_, Refusal>>()?;
-        let inventory = self.catalogue.inventory;
-        plan_effects(&mut Draft { devices: &mut devices, results: &results, configs: &configs, inventory })?;
+        let (inventory, pod_claim_name) = (self.catalogue.inventory, pod_claim_name.as_deref());
+        plan_effects(&mut Draft {
+            devices: &mut devices,
+            results: &results,
+            configs: &configs,
+            inventory,
+            pod_claim_name,
+        })?;
         check_agreement(&devices)?;
         Ok(devices)
     }
@@ -216,7 +224,8 @@ mod tests {
         let result =
             |driver, device| json!({"request": "a", "driver": driver, "pool": "p", "device": device});
         let results = json!({"results": [result("one", "imex-channel-1"), result("two", "imex-channel-2")]});
-        let allocation = Allocation { devices: serde_json::from_value(results).unwrap(), pods: Vec::new() };
+        let allocation =
+            Allocation { devices: serde_json::from_value(results).unwrap(), ..Default::default() };
         let (claim, inventory, holdings) =
             (ClaimRef::new("n", "c", "u").unwrap(), Inventory::default(), Holdings::default());
         let plan = |name| {

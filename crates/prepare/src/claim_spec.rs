@@ -11,7 +11,7 @@ use node::specs::{domains, edits, grants, names};
 
 use crate::checks::check_device;
 use crate::context::Context;
-use crate::effects::EFFECTS;
+use crate::effects::{EFFECTS, metadata_mount};
 use crate::error::Error;
 
 /// A device's CDI IDs. The kubelet reports health under the first ID, so that one must be unique to the device.
@@ -92,6 +92,13 @@ fn spec(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Opti
     let distinct: BTreeMap<_, _> = admin_first.map(|device| (name_of(&record.uid, device), device)).collect();
     let device = |(name, held): (String, &HeldDevice)| {
         let mut edits = own_edits(held);
+        // Requests with the same device share its CDI ID, so it brings the metadata of each.
+        let namesakes = record.devices.iter().filter(|other| other.metadata.is_some());
+        for other in namesakes.filter(|other| name_of(&record.uid, other) == name) {
+            edits
+                .mounts
+                .extend(metadata_mount(context, record, other).filter(|new| !edits.mounts.contains(new)));
+        }
         // The kubelet does not prepare again for a container restart or a later pod, so an unusable device gets a hook
         // that fails the container's start.
         if let Err(cause) = check_device(context, held, &device_plugins, node) {

@@ -42,6 +42,8 @@ pub struct Policy {
     pub hard_memory_limits: bool,
     /// Whether a device must be clean before its next pod gets it.
     pub checks_hand_over: bool,
+    /// Whether a new claim's containers get files that describe their devices.
+    pub device_metadata: bool,
 }
 
 /// One driver's handles to the node and the cluster.

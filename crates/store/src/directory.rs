@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::changes::Changes;
 use crate::claims::Claims;
+use crate::device_metadata::DeviceMetadata;
 use crate::envelope::StoredFile;
 use crate::error::{Error, at};
 use crate::hand_overs::HandOvers;
@@ -45,6 +46,7 @@ pub struct Store {
     pub takeover: Takeover,
     pub repairs: Repairs,
     pub hand_overs: HandOvers,
+    pub device_metadata: DeviceMetadata,
     pub faults: StoredFile<Faults>,
     /// The Node's overrides as last read, so that the plugin can start without the API server.
     pub overrides: StoredFile<NodeOverrides>,
@@ -54,7 +56,7 @@ pub struct Store {
 
 impl Store {
     /// The names of the entries that the store or the Go driver keeps in the directory, with the locks last.
-    pub const ENTRIES: [&str; 18] = [
+    pub const ENTRIES: [&str; 19] = [
         "adopted.json",
         "checkpoint.json",
         "claims",
@@ -66,6 +68,7 @@ impl Store {
         "holders",
         "kernel-log.json",
         LIMITS_SOCKET,
+        "metadata",
         "mig",
         "pu.lock",
         "repairs",
@@ -89,6 +92,7 @@ impl Store {
             retired_volumes: RetiredVolumes { directory: directory.join("retired") },
             repairs: Repairs { directory: directory.join("repairs"), writing: Default::default() },
             hand_overs: HandOvers { directory: directory.join("hand-over"), changed: Default::default() },
+            device_metadata: DeviceMetadata { directory: directory.join("metadata") },
             takeover: Takeover { directory: directory.clone(), claims: claims.clone() },
             faults: StoredFile::new(directory.join("faults.json"), true),
             overrides: StoredFile::new(directory.join("wishes.json"), false),
@@ -102,9 +106,18 @@ impl Store {
 
     /// Makes the directories that a writer needs.
     pub fn create(&self) -> Result<(), Error> {
-        for name in
-            ["claims", "damaged", "ended", "hand-over", "holders", "locks", "mig", "repairs", "settings"]
-        {
+        for name in [
+            "claims",
+            "damaged",
+            "ended",
+            "hand-over",
+            "holders",
+            "locks",
+            "metadata",
+            "mig",
+            "repairs",
+            "settings",
+        ] {
             let path = self.directory.join(name);
             fs::create_dir_all(&path).map_err(at(&path))?;
         }

@@ -6,6 +6,7 @@
 
 mod changes;
 mod claims;
+mod device_metadata;
 mod directory;
 mod domain_claims;
 mod envelope;

@@ -91,3 +91,22 @@ fn with_cdi_off_in_containerd_a_pod_waits_with_the_fix_and_starts_once_it_is_on(
     drop(off);
     assert_eq!(cluster.uuids_in("waits").len(), 1);
 }
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn a_read_only_container_of_any_user_reads_its_devices_metadata_also_after_a_restart() {
+    let cluster = Cluster::with(&format!("{SIMULATED} --set featureGates.DeviceMetadata=true"));
+    cluster.start_pod("reader", |spec| {
+        spec["containers"][0]["securityContext"] = json!({"readOnlyRootFilesystem": true, "runAsUser": 107});
+    });
+    let file = "/var/run/kubernetes.io/dra-device-attributes/resourceclaimtemplates/gpu/gpu/gpu.nvidia.com-metadata.json";
+    let read = || serde_json::from_str::<Value>(&cluster.exec("reader", &format!("cat {file}"))).unwrap();
+    let content = read();
+    let attributes = &content["requests"][0]["devices"][0]["attributes"];
+    assert_eq!(cluster.uuids_in("reader"), [attributes["uuid"]["string"].as_str().unwrap()]);
+    assert!(cluster.published().iter().any(|device| device["attributes"] == *attributes), "{content}");
+    cluster.restart_container("reader");
+    assert_eq!(read(), content);
+    cluster.delete_workloads();
+    cluster.wait_for("find /var/lib/kubelet/plugins -type f -path '*metadata*'", str::is_empty);
+}

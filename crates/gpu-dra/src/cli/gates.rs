@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
+const DEVICE_METADATA: &str = "DeviceMetadata";
 const DYNAMIC_MIG: &str = "DynamicMIG";
 const MPS: &str = "MPSSupport";
 /// Unlike in the Go driver, these three gates are on by default.
@@ -11,8 +12,7 @@ const TIME_SLICING: &str = "TimeSlicingSettings";
 const CONSUMABLE_SHARES: &str = "ConsumableShares";
 
 /// Gates of features that this driver lacks. Turning one on logs a warning.
-const UNSUPPORTED: [&str; 4] =
-    ["DRAListTypeAttributes", "DeviceMetadata", "FabricManagerPartitioning", "PassthroughSupport"];
+const UNSUPPORTED: [&str; 3] = ["DRAListTypeAttributes", "FabricManagerPartitioning", "PassthroughSupport"];
 
 /// Gates that only tune the Go driver's own ComputeDomain daemons, or Kubernetes' logging library.
 const IRRELEVANT: [&str; 9] = [
@@ -34,6 +34,10 @@ impl FeatureGates {
     /// Whether partitions are made when claims ask for them.
     pub fn dynamic_mig(&self) -> bool {
         self.0.get(DYNAMIC_MIG) == Some(&true)
+    }
+
+    pub fn device_metadata(&self) -> bool {
+        self.0.get(DEVICE_METADATA) == Some(&true)
     }
 
     pub fn mps(&self) -> bool {
@@ -63,7 +67,7 @@ impl FromStr for FeatureGates {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let known = || {
-            [DYNAMIC_MIG, MPS, HEALTH_CHECK, TIME_SLICING, CONSUMABLE_SHARES]
+            [DEVICE_METADATA, DYNAMIC_MIG, MPS, HEALTH_CHECK, TIME_SLICING, CONSUMABLE_SHARES]
                 .into_iter()
                 .chain(UNSUPPORTED)
                 .chain(IRRELEVANT)

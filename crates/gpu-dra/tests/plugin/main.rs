@@ -6,6 +6,7 @@ mod bad_claims;
 mod cdi_off;
 mod claim_status;
 mod commands;
+mod device_metadata;
 mod device_plugins;
 mod discovery;
 mod domains;

@@ -8,7 +8,7 @@ use nvidia::{Placement, TimeSlice};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::effects::{HeldPower, HeldShare};
+use super::effects::{HeldMetadata, HeldPower, HeldShare};
 use super::kind::{DeviceKind, HeldPartition, OnDemand, Stage};
 use crate::devices::{Allocatable, DeviceLocation};
 
@@ -37,6 +37,8 @@ pub struct HeldDevice {
     pub power: Option<HeldPower>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub share: Option<HeldShare>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<HeldMetadata>,
     /// The request's tolerations. Containers may start despite the faults that these tolerate.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<DeviceToleration>,
@@ -71,6 +73,11 @@ impl HeldDevice {
             DeviceKind::Gpu | DeviceKind::Mig(_) => node_name,
             DeviceKind::ImexChannel(channel) => &channel.pool,
         }
+    }
+
+    /// The request's name without its subrequest.
+    pub fn main_request(&self) -> &str {
+        self.request.split_once('/').map_or(&self.request, |(request, _)| request)
     }
 
     /// The part of the name that follows the GPU's name, such as `-mig-1g5gb-19-0`.

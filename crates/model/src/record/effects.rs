@@ -1,7 +1,9 @@
-//! What a record notes about a device's power settings and its share.
+//! What a record notes about a device's power settings, its share and its metadata.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
+use k8s_openapi::api::resource::v1::DeviceAttribute;
 use nvidia::Bounds;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -37,6 +39,18 @@ pub struct HeldShare {
     /// Whether the driver must enforce `memory_mib` on each container.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_hard_limit: bool,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// What the device's metadata file says beyond the rest of the record.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldMetadata {
+    /// The claim's name in its pod's spec, if the claim was made from a template.
+    pub pod_claim_name: Option<String>,
+    /// The device's published attributes, as of the last prepare.
+    pub attributes: BTreeMap<String, DeviceAttribute>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }

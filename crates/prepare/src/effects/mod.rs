@@ -4,19 +4,22 @@ mod clean_gpu;
 mod effect;
 mod gpu_settings;
 mod imex;
+mod metadata;
 mod mig;
 mod mps;
 mod power;
 mod share;
 
 pub use effect::{DriverNeed, Effect, Readiness};
+pub use metadata::mount as metadata_mount;
 pub use mig::FULL_EFFORT;
 
 pub use self::mps::MPS_DIRECTORY;
 
 /// A prepare applies the effects in this order, and a release undoes them in reverse.
-pub const EFFECTS: [&dyn Effect; 7] = [
+pub const EFFECTS: [&dyn Effect; 8] = [
     &clean_gpu::CleanGpu,
+    &metadata::Metadata,
     &mig::Mig,
     &gpu_settings::GpuSettingsEffect,
     &power::Power,

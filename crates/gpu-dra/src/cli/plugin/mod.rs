@@ -146,6 +146,7 @@ impl PluginOptions {
                 max_graphics_mhz: self.max_graphics_mhz,
                 hard_memory_limits: sharing.hard_memory_limits,
                 checks_hand_over: !self.repair.skip_hand_over_check,
+                device_metadata: gates.device_metadata(),
             },
             mig_layout: self.mig.into(),
             health: gates.health_check().then(|| self.health.into_settings(self.repair.settings())),

@@ -56,7 +56,7 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     pub fn plan(
         &self,
-        Draft { devices, results, configs, inventory }: &mut Draft<'_>,
+        Draft { devices, results, configs, inventory, .. }: &mut Draft<'_>,
     ) -> Result<(), Refusal> {
         let mut clients = Vec::new();
         for (at, (device, result)) in devices.iter().zip(*results).enumerate() {
