@@ -66,7 +66,14 @@ impl Containers {
         }
     }
 
-    pub fn running_pods(&self) -> io::Result<RunningPods> {
+    /// `None` if the host's processes can't be listed.
+    pub async fn running_pods(&self) -> Option<RunningPods> {
+        let containers = self.clone();
+        let pods = tokio::task::spawn_blocking(move || containers.read_running_pods()).await.ok()?;
+        pods.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
+    }
+
+    fn read_running_pods(&self) -> io::Result<RunningPods> {
         // Read the kubelet's state first, so that each pod in it has either started before the processes are listed, or
         // never will.
         let by_uid = |claim: KubeletClaim| (claim.uid.clone(), claim);

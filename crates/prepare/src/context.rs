@@ -9,7 +9,7 @@ use kubelet_plugin::{Claims, Events, OwnNode};
 use model::devices::{MpsForShares, Shares};
 use model::faults::{Checked, Faults};
 use model::record::Record;
-use node::containers::{Containers, RunningPods};
+use node::containers::Containers;
 use node::device_plugins::{DevicePluginFinder, DevicePlugins};
 use node::specs::{BaseSpec, GrantHook};
 use node::{NodeSnapshot, NodeState};
@@ -102,12 +102,6 @@ impl Context {
             work(&context)
         });
         finished.await.map_err(|_| Error::Bug)?
-    }
-
-    pub(crate) async fn running_pods(&self) -> Option<RunningPods> {
-        let containers = self.containers.clone();
-        let pods = spawn_blocking(move || containers.running_pods()).await.ok()?;
-        pods.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
     }
 
     /// Whether a claim may still be in use on this node. This includes a Go driver claim that could not be taken over.

@@ -69,7 +69,7 @@ async fn sweep(context: &Arc<Context>) -> Result<(), Fatal> {
     };
     let uids = spawn_blocking(restore_claims).await??;
     if !uids.is_empty()
-        && let Some(pods) = context.running_pods().await
+        && let Some(pods) = context.containers.running_pods().await
     {
         for uid in uids {
             release_if_abandoned(context, &uid, &pods).await;

@@ -77,6 +77,7 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
     // After a forced deletion, the kubelet's own clean-up may unprepare while it is still stopping the pod.
     if context.containers.may_have_pods(&record)
         && let pods = context
+            .containers
             .running_pods()
             .await
             .ok_or_else(|| Error::StillRunning("the host's processes can't be listed".into()))?
@@ -110,7 +111,7 @@ pub async fn reclaim(context: &Arc<Context>, uid: &str) -> bool {
     if context.store.pending_releases.contains(uid) {
         return finish_release(context, uid).await;
     }
-    match context.running_pods().await {
+    match context.containers.running_pods().await {
         Some(pods) => release_if_abandoned(context, uid, &pods).await,
         None => false,
     }
@@ -154,7 +155,7 @@ pub async fn release_if_abandoned(context: &Arc<Context>, uid: &str, pods: &Runn
     let Ok(Some(lock)) = store.locks.try_claim(uid) else { return false };
     let is_same = store.claims.read(uid).is_ok_and(|now| now.as_ref() == Some(&record));
     let has_stopped = |pods: RunningPods| pods.usage(&record) != Usage::Possible;
-    if !is_same || !is_gone().await || !context.running_pods().await.is_some_and(has_stopped) {
+    if !is_same || !is_gone().await || !context.containers.running_pods().await.is_some_and(has_stopped) {
         return false;
     }
     let message =

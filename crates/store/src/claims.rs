@@ -17,7 +17,7 @@ use model::record::{HeldDevice, Record};
 
 use crate::error::{Error, Unreadable, at};
 use crate::file_lock::{Lock, open_directory};
-use crate::files::{STAGING, list, list_stems, remove, replace};
+use crate::files::{STAGING, empty_if_missing, list, list_stems, remove, replace};
 use crate::locks::Locks;
 use crate::record_file;
 
@@ -99,10 +99,7 @@ impl Claims {
 
     /// The UIDs of the claims that own any part of a GPU.
     pub fn holders(&self, gpu: &str) -> Result<Vec<String>, Error> {
-        match list(&self.holders_of(gpu)) {
-            Err(Error::Io(_, cause)) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            other => other,
-        }
+        empty_if_missing(list(&self.holders_of(gpu)))
     }
 
     /// Removes a claim's index entries and record. Without `record`, the claim is removed from every GPU's index.

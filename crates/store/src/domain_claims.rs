@@ -3,7 +3,6 @@
 //! No record is synced, because a power cut ends the claim's containers, and the kubelet then prepares the claim again.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use model::DriverName;
@@ -11,7 +10,7 @@ use model::domains::DomainClaim;
 
 use crate::envelope::StoredFile;
 use crate::error::{Error, at};
-use crate::files::{list_stems, remove};
+use crate::files::{empty_if_missing, list_stems, remove};
 use crate::locks::Locks;
 
 const SERVING: &str = "serving";
@@ -46,10 +45,7 @@ impl DomainClaims {
     }
 
     pub fn uids(&self) -> Result<Vec<String>, Error> {
-        match list_stems(&self.directory.join("claims")) {
-            Err(Error::Io(_, cause)) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            other => other,
-        }
+        empty_if_missing(list_stems(&self.directory.join("claims")))
     }
 
     /// The records of the boot with this ID. It fails if any record can't be read.

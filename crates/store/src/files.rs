@@ -33,6 +33,14 @@ pub fn list_stems(directory: &Path) -> Result<Vec<String>, Error> {
     Ok(list(directory)?.iter().filter_map(|name| name.strip_suffix(".json")).map(String::from).collect())
 }
 
+/// For the listing of a directory that is made only when it is needed.
+pub fn empty_if_missing(listed: Result<Vec<String>, Error>) -> Result<Vec<String>, Error> {
+    match listed {
+        Err(Error::Io(_, cause)) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        other => other,
+    }
+}
+
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }

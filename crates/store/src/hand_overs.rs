@@ -6,7 +6,6 @@
 //! ```
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use model::hand_over::HandOver;
@@ -14,7 +13,7 @@ use tokio::sync::watch;
 
 use crate::envelope::StoredFile;
 use crate::error::{Error, at};
-use crate::files::{list, remove};
+use crate::files::{empty_if_missing, list, remove};
 
 #[derive(Clone)]
 pub struct HandOvers {
@@ -32,10 +31,7 @@ impl HandOvers {
 
     /// The UIDs of the claims that have left the GPU since its last check.
     pub fn releases(&self, gpu: &str) -> Result<Vec<String>, Error> {
-        match list(&self.directory.join(gpu)) {
-            Err(Error::Io(_, cause)) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            other => other,
-        }
+        empty_if_missing(list(&self.directory.join(gpu)))
     }
 
     pub fn remove_release(&self, gpu: &str, uid: &str) -> Result<(), Error> {

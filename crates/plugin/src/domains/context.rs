@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
 use kubelet_plugin::{Claims, Events, OwnNode};
 use model::domains::DomainClaim;
-use node::containers::{Containers, RunningPods};
+use node::containers::Containers;
 use node::specs::domains::GoClaims;
 use node::specs::{GrantHook, domains};
 use node::{NodeSnapshot, NodeState};
@@ -52,12 +52,5 @@ impl Context {
     /// Removes a claim's CDI spec, whichever driver wrote it. The caller holds the claim's lock.
     pub fn remove_spec(&self, uid: &str) -> Result<(), FileError> {
         self.settings.specs.remove(&domains::file(uid)).and_then(|()| self.go_claims().remove(uid))
-    }
-
-    /// `None` if the host's processes can't be listed.
-    pub async fn running_pods(&self) -> Option<RunningPods> {
-        let containers = self.containers.clone();
-        let pods = tokio::task::spawn_blocking(move || containers.running_pods()).await.ok()?;
-        pods.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
     }
 }

@@ -86,15 +86,16 @@ async fn sweep(context: &Context, uid: &str) -> Result<Option<DomainClaim>, Fata
         return Ok(None);
     }
     let identity = record.as_ref().map_or_else(|| Record::new(uid, "", Vec::new()), DomainClaim::identity);
-    let is_gone = match context.running_pods().await.map_or(Usage::Possible, |pods| pods.usage(&identity)) {
-        Usage::Possible => false,
-        Usage::Forgotten => true,
-        Usage::Stopped(_) if has_ended => true,
-        Usage::Stopped(claim) => matches!(
-            context.claims.allocation(&claim).await,
-            Err(ClaimError::Missing | ClaimError::Recreated(_) | ClaimError::Unallocated)
-        ),
-    };
+    let is_gone =
+        match context.containers.running_pods().await.map_or(Usage::Possible, |pods| pods.usage(&identity)) {
+            Usage::Possible => false,
+            Usage::Forgotten => true,
+            Usage::Stopped(_) if has_ended => true,
+            Usage::Stopped(claim) => matches!(
+                context.claims.allocation(&claim).await,
+                Err(ClaimError::Missing | ClaimError::Recreated(_) | ClaimError::Unallocated)
+            ),
+        };
     if is_gone && let Some(_lock) = lock_if_unchanged()? {
         context.remove_spec(uid)?;
         file.remove()?;

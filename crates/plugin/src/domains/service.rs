@@ -277,7 +277,7 @@ impl Service {
         let file = claims.record(uid);
         let ended = match file.read().ok().flatten().filter(DomainClaim::has_channels) {
             Some(mut record) => {
-                let (pods, identity) = (context.running_pods().await, record.identity());
+                let (pods, identity) = (context.containers.running_pods().await, record.identity());
                 // The kubelet is about to forget the pods that joined the claim after its prepare.
                 record.pods.extend(pods.iter().flat_map(|pods| pods.unrecorded_pods(&identity)));
                 pods.is_none_or(|pods| pods.may_run(&identity))
