@@ -21,7 +21,7 @@ COPY --from=build /out/ /
 # buildah 1.28 would otherwise keep the build stage's platform.
 FROM --platform=linux/$TARGETARCH ${GLIBC_IMAGE} AS glibc
 
-# What our programs and NVIDIA's NVML link to, and nothing else.
+# What our programs and NVIDIA's NVML link to, and the C++ library for Fabric Manager's libnvfm.
 FROM scratch AS runtime
 COPY --from=glibc /usr/lib/*-linux-gnu/ld-linux-* /lib64/
 COPY --from=glibc /usr/lib/*-linux-gnu/ld-linux-* \
@@ -32,6 +32,7 @@ COPY --from=glibc /usr/lib/*-linux-gnu/ld-linux-* \
     /usr/lib/*-linux-gnu/libpthread.so.0 \
     /usr/lib/*-linux-gnu/libresolv.so.2 \
     /usr/lib/*-linux-gnu/librt.so.1 \
+    /usr/lib/*-linux-gnu/libstdc++.so.6 \
     /lib/
 COPY --from=glibc /usr/share/doc/libc6/copyright /usr/share/doc/libc6/
 COPY LICENSE /usr/share/doc/gpu-dra/

@@ -242,6 +242,19 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
+  name: vfio.gpu.nvidia.com
+  labels:
+    app.kubernetes.io/name: "gpu-dra"
+    app.kubernetes.io/instance: "gpu-dra"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'vfio'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
   name: 1g.5gb.mig.nvidia.com
   labels:
     app.kubernetes.io/name: "gpu-dra"

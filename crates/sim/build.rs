@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const FILES: [(&str, &str, &[&str]); 9] = [
+const FILES: [(&str, &str, &[&str]); 11] = [
     ("libnvidia-ml.so", "nvml/main.rs", &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libnvidia-ml.so.1"]),
     ("libcuda.so", "cuda.rs", &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libcuda.so.1"]),
     (
@@ -15,6 +15,8 @@ const FILES: [(&str, &str, &[&str]); 9] = [
         "ptxjit.rs",
         &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libnvidia-ptxjitcompiler.so.1"],
     ),
+    ("libnvfm.so", "nvfm.rs", &["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libnvfm.so.1"]),
+    ("libgpu-sim-sysfs.so", "sysfs.rs", &["--crate-type=cdylib"]),
     ("nvidia-smi", "smi/main.rs", &[]),
     ("nvidia-cuda-mps-control", "mps/control.rs", &[]),
     ("nvidia-cuda-mps-server", "mps/server.rs", &[]),

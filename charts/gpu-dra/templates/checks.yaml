@@ -31,8 +31,6 @@
   (list $values.namespace "namespace: use Helm's --namespace, or namespaceOverride")
   (list (not (has ($values.resourceApiVersion | default "v1") (list "v1" "resource.k8s.io/v1")))
     "resourceApiVersion: this driver speaks only resource.k8s.io/v1")
-  (list $gates.PassthroughSupport "featureGates.PassthroughSupport: there is no VFIO passthrough. Leave those nodes to the Go driver")
-  (list $gates.FabricManagerPartitioning "featureGates.FabricManagerPartitioning: this driver activates no Fabric Manager partitions")
   (list $gates.DRAListTypeAttributes "featureGates.DRAListTypeAttributes: every attribute has one value here. Remove the gate")
 
   (list (and $values.mps.enabled (not (dig "MPSSupport" true $gates)))

@@ -16,6 +16,7 @@
 {{- range $gate, $on := include "gpu-dra.gates" . | fromYaml }}
 {{- $gates = append $gates (printf "%s=%t" $gate $on) }}
 {{- end }}
+{{- $hasSimulatedIommu := and $simulated (has "PassthroughSupport=true" $gates) }}
 {{- $sharedEnv := dict
   "NVIDIA_DRIVER_ROOT" $driverRoot
   "DRIVER_ROOT_CTR_PATH" ($throughParent | ternary (printf "/driver-root-parent/%s" (base $driverRoot)) "/driver-root")
@@ -36,6 +37,7 @@
   "HOST_SOCKETS" (join "," .Values.hostSockets)
   "EXTRA_DEVICE_NODES" (join "," .Values.extraDeviceNodes)
   "KMSG_PATH" ($simulated | ternary "/driver-root/dev/kmsg" "")
+  "LD_PRELOAD" ($hasSimulatedIommu | ternary "/driver-root/usr/lib/libgpu-sim-sysfs.so" "")
   "HTTPS_ENDPOINT" ($tlsPort | empty | ternary "" (printf ":%s" $tlsPort))
   "METRICS_TLS_DIRECTORY" ($tlsSecret | empty | ternary "" "/metrics-tls")
   "ANONYMOUS_TENANT_LABELS" $plugin.metrics.anonymousTenantLabels
@@ -72,6 +74,7 @@
   "CLAIMS_PER_NODE" (include "gpu-dra.domains" . | empty | ternary "0" $domains.claimsPerNode)
   "ALL_CHANNELS_NAMESPACES" (join "," $domains.allChannelsNamespaces)
   "IMEX_DAEMONSET" (include "gpu-dra.replacesImexPods" . | empty | ternary "" (printf "%s/%s-imex" (include "gpu-dra.namespace" .) (include "gpu-dra.fullname" .)))
+  "FEATURE_GATES" (has "DeviceMetadata=true" $gates | ternary "DeviceMetadata=true" "")
   "IMEX_POD_CHECKSUM" (include "gpu-dra.imexChecksum" .)
   "GPU_CLIQUE_LABEL_ENABLED" (and $labelsCliques (not (include "gpu-dra.gpus" .))) }}
 
@@ -117,7 +120,7 @@ spec:
       serviceAccountName: {{ include "gpu-dra.pluginAccount" . | quote }}
       # Longer than the 45 s that the kubelet gives a prepare, so that one under way can finish.
       terminationGracePeriodSeconds: 50
-      {{- if or $plugin.metrics.enabled (eq .Values.mig.mode "apply") (not $plugin.skipHandOverCheck) (include "gpu-dra.repairs" .) (include "gpu-dra.shares" .) }}
+      {{- if or $plugin.metrics.enabled (eq .Values.mig.mode "apply") (not $plugin.skipHandOverCheck) (include "gpu-dra.repairs" .) (include "gpu-dra.shares" .) (has "PassthroughSupport=true" $gates) }}
       # NVML shows only the processes of its caller's PID namespace. Usage, hand-overs and changes to a GPU need them all.
       hostPID: true
       {{- end }}
@@ -134,6 +137,12 @@ spec:
             - --gpus={{ .Values.simulation.gpus }}
             {{- with .Values.simulation.nvlink }}
             - --nvlink={{ . }}
+            {{- end }}
+            {{- if $hasSimulatedIommu }}
+            - --iommu=iommufd
+            {{- end }}
+            {{- if has "FabricManagerPartitioning=true" $gates }}
+            - --fabric-manager
             {{- end }}
             - --host-root=/host-root
             - {{ printf "--host-driver-root=%s" .Values.nvidiaDriverRoot | quote }}

@@ -1,5 +1,5 @@
 {{- $extended := .Values.extendedResources }}
-{{- $classes := list (dict "name" "gpu" "type" "gpu" "resource" ($extended.enabled | ternary "gpu" "")) (dict "name" "mig" "type" "mig") }}
+{{- $classes := list (dict "name" "gpu" "type" "gpu" "resource" ($extended.enabled | ternary "gpu" "")) (dict "name" "mig" "type" "mig") (dict "name" "vfio.gpu" "type" "vfio") }}
 {{- if .Values.imex.enabled }}
 {{- $classes = append $classes (dict "name" "imex" "type" "imex-channel") }}
 {{- end }}

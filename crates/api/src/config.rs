@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{MpsConfig, PowerConfig};
+use crate::{MpsConfig, PowerConfig, VfioConfig};
 
 /// The `apiVersion` of every config.
 pub const API_VERSION: &str = "resource.nvidia.com/v1beta1";
@@ -16,6 +16,8 @@ pub enum Config {
     MigDevice(MigDeviceConfig),
     /// For IMEX channels. It has no fields.
     ImexChannel,
+    /// For GPUs that are passed through.
+    VfioDevice(VfioConfig),
 }
 
 /// What a claim asks of a whole GPU.
@@ -75,6 +77,8 @@ pub enum Kind {
     MigDevice,
     /// `ImexChannelConfig`
     ImexChannel,
+    /// `VfioDeviceConfig`
+    VfioDevice,
 }
 
 /// A device's `type` attribute.
@@ -86,6 +90,8 @@ pub enum DeviceType {
     Mig,
     /// `imex-channel`
     ImexChannel,
+    /// `vfio`
+    Vfio,
 }
 
 impl Config {
@@ -95,6 +101,7 @@ impl Config {
             Self::Gpu(_) => Kind::Gpu,
             Self::MigDevice(_) => Kind::MigDevice,
             Self::ImexChannel => Kind::ImexChannel,
+            Self::VfioDevice(_) => Kind::VfioDevice,
         }
     }
 
@@ -124,7 +131,7 @@ impl Config {
 
 impl Kind {
     /// Every kind that is supported.
-    pub const ALL: [Self; 3] = [Self::Gpu, Self::MigDevice, Self::ImexChannel];
+    pub const ALL: [Self; 4] = [Self::Gpu, Self::MigDevice, Self::ImexChannel, Self::VfioDevice];
 
     /// The kind as a config spells it.
     pub fn name(self) -> &'static str {
@@ -132,6 +139,7 @@ impl Kind {
             Self::Gpu => "GpuConfig",
             Self::MigDevice => "MigDeviceConfig",
             Self::ImexChannel => "ImexChannelConfig",
+            Self::VfioDevice => "VfioDeviceConfig",
         }
     }
 }
@@ -142,6 +150,7 @@ impl DeviceType {
         match self {
             Self::Gpu => Kind::Gpu,
             Self::Mig => Kind::MigDevice,
+            Self::Vfio => Kind::VfioDevice,
             Self::ImexChannel => Kind::ImexChannel,
         }
     }
@@ -159,6 +168,7 @@ impl fmt::Display for DeviceType {
             Self::Gpu => "a whole GPU",
             Self::Mig => "a MIG partition",
             Self::ImexChannel => "an IMEX channel",
+            Self::Vfio => "a GPU for VFIO",
         })
     }
 }

@@ -15,8 +15,7 @@ use crate::{
 };
 
 /// The Go driver's config kinds that the driver `gpu.nvidia.com` does not take.
-pub const UNSUPPORTED_KINDS: [&str; 3] =
-    ["VfioDeviceConfig", "ComputeDomainChannelConfig", "ComputeDomainDaemonConfig"];
+pub const UNSUPPORTED_KINDS: [&str; 2] = ["ComputeDomainChannelConfig", "ComputeDomainDaemonConfig"];
 
 /// The Go driver had `ImexChannelConfig` only under this version, so that kind may still use it.
 const OLD_API_VERSION: &str = "gpu.nvidia.com/v1alpha1";
@@ -61,6 +60,10 @@ fn config(root: &Field) -> Option<Config> {
             Some(Config::MigDevice(MigDeviceConfig { sharing: sharing.present().and_then(mig_sharing) }))
         }
         Kind::ImexChannel => root.fields(["apiVersion", "kind"]).map(|_| Config::ImexChannel),
+        Kind::VfioDevice => {
+            let [_, _, iommu] = root.fields(["apiVersion", "kind", "iommu"])?;
+            Some(Config::VfioDevice(iommu.present().and_then(crate::vfio::decode).unwrap_or_default()))
+        }
     }
 }
 

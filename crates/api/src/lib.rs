@@ -18,6 +18,7 @@ mod precedence;
 mod quantity;
 mod spelling;
 mod text;
+mod vfio;
 
 pub use channel::ChannelConfig;
 pub use config::{
@@ -31,3 +32,4 @@ pub use power::PowerConfig;
 pub use precedence::{BadEntries, Entry, Source, Unsuited, entries, reaches, winner};
 pub use quantity::{Quantity, QuantityError};
 pub use spelling::closest;
+pub use vfio::VfioConfig;

@@ -6,6 +6,7 @@ use driver_volume::{Driver, DriverVersion, Volume};
 use model::DriverName;
 use model::faults::Faults;
 use model::overrides::NodeOverrides;
+use node::vfio::Features;
 use node::{Exclusions, Host, NVML_LIBRARY, Unavailable};
 use nvidia::{Inventory, Transcript};
 use store::{DomainClaims, Store};
@@ -19,6 +20,7 @@ pub struct Installation {
     pub volume_root: PathBuf,
     /// With health checks off, the plugin records no faults and ignores the stored ones.
     pub checks_health: bool,
+    pub bus_features: Features,
 }
 
 pub struct Local<'a> {
@@ -95,6 +97,12 @@ impl<'a> Local<'a> {
         volume.map(|volume| volume.path().join(NVML_LIBRARY)).or_else(installed)
     }
 
+    /// The GPUs that claims have taken for VFIO.
+    pub fn passed_through(&self) -> Vec<nvidia::PciAddress> {
+        let bindings = self.files.vfio_bindings.all(|| self.node.kernel().boot_id().unwrap_or_default());
+        bindings.unwrap_or_default().into_keys().collect()
+    }
+
     /// Opens the GPUs that are not excluded, under the same locks as the plugin's NVML workers. Returns `None` during
     /// maintenance, when an open handle would keep the kernel module from being unloaded.
     pub fn gpus(&self, library: &Path) -> Option<Result<Gpus, Unavailable>> {
@@ -105,6 +113,7 @@ impl<'a> Local<'a> {
             };
             let mut exclusions = Exclusions::default();
             exclusions.entries.clone_from(&self.overrides.excluded);
+            exclusions.passed_through = self.passed_through();
             let (_, inventory) = exclusions
                 .discover(&nvml.recording_in(&self.transcript), library, &self.node.kernel())
                 .map_err(|error| Unavailable::Nvml(library.into(), error))?;

@@ -37,6 +37,6 @@ pub use registration::Registration;
 pub use request::{RequestError, Step, describe};
 pub use server::{Server, ServerConfig, Status};
 pub use slices::{
-    Partitionable, Pool, Pools, Progress, PublishError, Publisher, SliceWriter, is_placeholder,
+    Partitionable, Pool, Pools, Progress, PublishError, Publisher, SliceWriter, is_dns_label, is_placeholder,
 };
 pub use sockets::SocketError;

@@ -8,6 +8,7 @@ pub mod devices;
 pub mod domains;
 mod driver_name;
 pub mod eviction;
+pub mod fabric;
 pub mod faults;
 pub mod hand_over;
 pub mod hash;
@@ -18,6 +19,7 @@ pub mod overrides;
 pub mod plan;
 pub mod record;
 pub mod repair;
+pub mod vfio;
 
 pub use driver_name::DriverName;
 pub use log_once::LogOnce;

@@ -5,8 +5,10 @@ use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use kubelet_plugin::{Allocation, ClaimRef};
 use nvidia::Inventory;
 
-use crate::devices::{Catalogue, Kind, Use};
-use crate::record::{DeviceKind, HeldChannel, HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
+use crate::devices::{Catalogue, Kind, Use, is_vfio, vfio_uuid};
+use crate::record::{
+    DeviceKind, HeldChannel, HeldDevice, HeldFabric, HeldPartition, HeldVfio, OnDemand, Pod, Record, Stage,
+};
 use crate::{DriverName, imex};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -33,6 +35,8 @@ pub enum Refusal {
         "the Go driver prepared this claim in a way that this driver can't repeat after a reboot; recreate the pod"
     )]
     Withheld,
+    #[error("{0} can't be passed through: {1}")]
+    NoPassthrough(String, String),
     #[error(transparent)]
     Config(#[from] api::BadEntries),
     #[error(transparent)]
@@ -51,6 +55,7 @@ pub struct Draft<'a> {
     /// The config that applies to each device. A device with admin access has none, because it is never changed.
     pub configs: &'a [Option<&'a Entry>],
     pub inventory: &'a Inventory,
+    pub fabric: &'a mut Option<HeldFabric>,
     /// The claim's name in its pod's spec. Whoever may edit the claim can put any text there.
     pub pod_claim_name: Option<&'a str>,
 }
@@ -77,7 +82,7 @@ impl Planner<'_> {
                 self.renew(earlier)?
             }
             Some(_) => return Err(Refusal::Reallocated.into()),
-            None => Record::new(&claim.uid, self.boot_id, self.devices(allocation, plan_effects)?),
+            None => self.new_record(&claim.uid, allocation, plan_effects)?,
         };
         for (device, result) in record.devices.iter_mut().zip(self.driver.results_in(&allocation.devices)) {
             device.tolerations = result.tolerations.clone().unwrap_or_default();
@@ -88,11 +93,12 @@ impl Planner<'_> {
         Ok(record)
     }
 
-    fn devices<E: From<Refusal>>(
+    fn new_record<E: From<Refusal>>(
         &self,
+        uid: &str,
         Allocation { devices: allocation, pod_claim_name, .. }: &Allocation,
         plan_effects: impl FnOnce(&mut Draft<'_>) -> Result<(), E>,
-    ) -> Result<Vec<HeldDevice>, E> {
+    ) -> Result<Record, E> {
         let results = Vec::from_iter(self.driver.results_in(allocation));
         if results.is_empty() {
             return Err(Refusal::OtherDriver(self.driver).into());
@@ -106,23 +112,24 @@ impl Planner<'_> {
         }
         let entries = api::entries(self.driver.0, allocation.config.as_deref().unwrap_or_default())
             .map_err(Refusal::from)?;
-        let mut devices: Vec<_> =
-            results.iter().map(|result| self.device(result)).collect::<Result<_, _>>()?;
+        let devices: Vec<_> = results.iter().map(|result| self.device(result)).collect::<Result<_, _>>()?;
         let config_of = |device: &HeldDevice| {
             let winner = api::winner(&entries, &device.request, device.kind.device_type())?;
             Ok(winner.filter(|_| !device.admin_access))
         };
         let configs: Vec<_> = devices.iter().map(config_of).collect::<Result<_, Refusal>>()?;
         let (inventory, pod_claim_name) = (self.catalogue.inventory, pod_claim_name.as_deref());
+        let mut record = Record::new(uid, self.boot_id, devices);
         plan_effects(&mut Draft {
-            devices: &mut devices,
+            devices: &mut record.devices,
+            fabric: &mut record.fabric,
             results: &results,
             configs: &configs,
             inventory,
             pod_claim_name,
         })?;
-        check_agreement(&devices)?;
-        Ok(devices)
+        check_agreement(&record.devices)?;
+        Ok(record)
     }
 
     /// Updates an earlier record for the current boot. Fails if its hardware is gone.
@@ -131,8 +138,15 @@ impl Planner<'_> {
             return if record.boot_id == self.boot_id { Ok(record) } else { Err(Refusal::Withheld) };
         }
         record.enter_boot(self.boot_id);
-        for held in record.devices.iter_mut().filter(|held| held.kind.is_on_a_gpu()) {
+        for held in record.devices.iter_mut().filter(|held| held.kind.channel().is_none()) {
             let gone = || Refusal::DeviceGone { device: held.name.clone(), uuid: held.uuid.clone() };
+            if let DeviceKind::Vfio(vfio) = &mut held.kind {
+                // A card that NVML had not seen when the claim began is known only by its address.
+                let bus = self.catalogue.bus;
+                let by_address = || bus.at(vfio.address).filter(|_| held.uuid == vfio_uuid(vfio.address));
+                vfio.address = bus.gpu(&held.uuid).or_else(by_address).ok_or_else(gone)?.pci.address;
+                continue;
+            }
             let gpu = self.catalogue.inventory.gpu(&held.uuid).ok_or_else(gone)?;
             // An on-demand partition needs no check: it can be recreated, whatever is published now.
             if held.on_demand().is_none() {
@@ -173,6 +187,9 @@ impl Planner<'_> {
                 ..held
             });
         }
+        if is_vfio(&result.device) {
+            return self.vfio_device(held);
+        }
         let gpus =
             self.catalogue.inventory.gpus.iter().filter(|gpu| crate::devices::is_on(&result.device, gpu));
         let candidate = gpus
@@ -200,12 +217,35 @@ impl Planner<'_> {
             ..held
         })
     }
+
+    fn vfio_device(&self, held: HeldDevice) -> Result<HeldDevice, Refusal> {
+        let (bus, refuse) =
+            (self.catalogue.bus, |cause: &str| Refusal::NoPassthrough(held.name.clone(), cause.into()));
+        let gpu = match bus.gpus.iter().find(|gpu| gpu.name == held.name) {
+            _ if !bus.offers_vfio => {
+                return Err(refuse("the feature gate PassthroughSupport is off on this node"));
+            }
+            _ if held.admin_access => {
+                return Err(refuse("only one user can have it open; remove adminAccess"));
+            }
+            gpu => gpu.ok_or_else(|| refuse("this node has no such GPU now; recreate the pod"))?,
+        };
+        gpu.obstacle.as_deref().map_or(Ok(()), |cause| Err(refuse(cause)))?;
+        let kind = DeviceKind::Vfio(HeldVfio::new(gpu.pci.address, Default::default()));
+        Ok(HeldDevice { uuid: gpu.uuid.clone(), kind, ..held })
+    }
 }
 
-/// Refuses a claim whose own shares of a device have conflicting configs. The store checks only against other claims.
+/// Refuses a claim whose own devices conflict. The store checks only against other claims.
 fn check_agreement(devices: &[HeldDevice]) -> Result<(), Refusal> {
     let owned = devices.iter().filter(|device| !device.admin_access);
     let mut pairs = owned.clone().flat_map(|a| owned.clone().map(move |b| (a, b)));
+    let is_vfio_of =
+        |(a, b): &(&HeldDevice, &HeldDevice)| is_vfio(&a.name) && a.name != b.name && a.uuid == b.uuid;
+    if let Some((vfio, other)) = pairs.clone().find(is_vfio_of) {
+        let cause = format!("the claim also has {}, which is the same GPU; recreate the pod", other.name);
+        return Err(Refusal::NoPassthrough(vfio.name.clone(), cause));
+    }
     match pairs.find(|(a, b)| a.is_share_of_same(b) && a.excludes(b)) {
         Some((a, b)) => Err(Refusal::Disagreement(a.request.clone(), b.request.clone(), a.name.clone())),
         None => Ok(()),
@@ -217,7 +257,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::devices::Holdings;
 
     #[test]
     fn each_driver_plans_only_its_own_devices_of_a_claim() {
@@ -226,10 +265,9 @@ mod tests {
         let results = json!({"results": [result("one", "imex-channel-1"), result("two", "imex-channel-2")]});
         let allocation =
             Allocation { devices: serde_json::from_value(results).unwrap(), ..Default::default() };
-        let (claim, inventory, holdings) =
-            (ClaimRef::new("n", "c", "u").unwrap(), Inventory::default(), Holdings::default());
+        let claim = ClaimRef::new("n", "c", "u").unwrap();
         let plan = |name| {
-            let catalogue = Catalogue { inventory: &inventory, holdings: &holdings };
+            let catalogue = Catalogue::default();
             let planner =
                 Planner { driver: DriverName(name), node_name: "", boot_id: "", catalogue, on_demand: false };
             let record = planner.plan(&claim, &allocation, None, |_| Ok::<_, Refusal>(()));

@@ -37,6 +37,10 @@ impl DeviceNode {
         Self { name: name.into(), number: DeviceNumber { major, minor }, mode: 0o666 }
     }
 
+    pub fn named((name, number): &(String, DeviceNumber)) -> Self {
+        Self::new(name, number.major, number.minor)
+    }
+
     pub fn channel(major: u32, number: u32) -> Self {
         Self::new(format!("nvidia-caps-imex-channels/channel{number}"), major, number)
     }

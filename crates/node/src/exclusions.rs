@@ -9,6 +9,8 @@ use nvidia::{Inventory, Kernel, Nvml, NvmlError, PciAddress};
 pub struct Exclusions {
     /// The excluded GPUs, as UUIDs or PCI addresses.
     pub entries: Vec<String>,
+    /// The GPUs that claims have taken for VFIO.
+    pub passed_through: Vec<PciAddress>,
     /// Every address at which a GPU has been seen, so an entry still matches once its GPU is bound to another driver.
     seen: BTreeSet<PciAddress>,
     /// A cache of PCI addresses by UUID. `/proc` has them too, but reading them there wakes the GPU.
@@ -53,11 +55,16 @@ impl Exclusions {
     }
 
     fn inventory(&mut self, nvml: &Nvml, library: &Path, kernel: &Kernel) -> Result<Inventory, NvmlError> {
-        let excluded = Vec::from_iter(self.entries.iter().filter_map(|entry| self.address(entry)));
+        let mut excluded = self.addresses();
+        excluded.extend(&self.passed_through);
         let inventory = Inventory::discover(nvml, library, kernel, &excluded)?;
-        self.seen
-            .extend(inventory.bus.iter().filter(|gpu| !gpu.is_reserved_for_vms()).map(|gpu| gpu.address));
+        self.seen.extend(inventory.bus.iter().map(|gpu| gpu.address));
         Ok(inventory)
+    }
+
+    /// The addresses of the excluded GPUs, as far as they are known.
+    pub fn addresses(&self) -> Vec<PciAddress> {
+        self.entries.iter().filter_map(|entry| self.address(entry)).collect()
     }
 
     pub fn unmatched(&self) -> Vec<&str> {
@@ -67,7 +74,8 @@ impl Exclusions {
     }
 
     fn covers(&self, address: PciAddress) -> bool {
-        self.entries.iter().any(|entry| self.address(entry) == Some(address))
+        self.passed_through.contains(&address)
+            || self.entries.iter().any(|entry| self.address(entry) == Some(address))
     }
 
     fn address(&self, entry: &str) -> Option<PciAddress> {

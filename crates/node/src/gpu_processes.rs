@@ -9,9 +9,14 @@ use nvidia::Gpu;
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags, statx};
 
 use crate::containers::Containers;
+use crate::device_nodes::DeviceNode;
 use crate::host::pod_logs::pods_in;
 use crate::host::{pod_of, processes};
 use crate::snapshot::NodeSnapshot;
+
+/// The name of a process that was started as `/proc/self/exe`, as the plugin's workers are.
+pub const WORKER: &str = "exe";
+pub const PERSISTENCED: &str = "nvidia-persiste";
 
 pub struct Process {
     pub id: u32,
@@ -49,8 +54,16 @@ impl Process {
 /// The processes that have one of these GPUs open, with or without a context. It fails if any process can't be checked.
 pub fn holders_of(containers: &Containers, node: &NodeSnapshot, gpus: &[&Gpu]) -> io::Result<Vec<Process>> {
     let nodes = Vec::from_iter(gpus.iter().map(|gpu| node.device_nodes.parent(gpu)));
-    let files =
-        Vec::from_iter(nodes.iter().flat_map(|own| stat(&node.device_nodes.directory.join(&own.name))));
+    holders_of_nodes(containers, &node.device_nodes.directory, &nodes)
+}
+
+/// Like [`holders_of`], for any device nodes. `dev` is the directory in which this process sees them.
+pub fn holders_of_nodes(
+    containers: &Containers,
+    dev: &Path,
+    nodes: &[DeviceNode],
+) -> io::Result<Vec<Process>> {
+    let files = Vec::from_iter(nodes.iter().flat_map(|own| stat(&dev.join(&own.name))));
     // Each container has its own file for a GPU, at any path, so the numbers tell. A dev root that an unprivileged user
     // has made has plain files instead.
     let is_gpu = |file: Statx| {
@@ -59,13 +72,24 @@ pub fn holders_of(containers: &Containers, node: &NodeSnapshot, gpus: &[&Gpu]) -
         nodes.iter().any(|own| numbers == Some((own.number.major, own.number.minor)))
             || files.iter().any(|own| identity(own) == identity(&file))
     };
+    with_open_file(containers, |descriptor| stat(descriptor).is_ok_and(is_gpu))
+}
+
+/// The processes that have any device open through a VFIO group. The kernel does not show which device.
+pub fn users_of_vfio(containers: &Containers) -> io::Result<Vec<Process>> {
+    with_open_file(containers, |descriptor| {
+        fs::read_link(descriptor).is_ok_and(|file| file == Path::new("anon_inode:[vfio-device]"))
+    })
+}
+
+fn with_open_file(containers: &Containers, is_wanted: impl Fn(&Path) -> bool) -> io::Result<Vec<Process>> {
     let mut holders = Vec::new();
     for (id, directory) in processes(&containers.proc)? {
         let open = match fs::read_dir(directory.join("fd")) {
             Err(error) if error.kind() == ErrorKind::NotFound || !directory.exists() => continue,
             open => open?,
         };
-        if open.flatten().flat_map(|descriptor| stat(&descriptor.path())).any(is_gpu) {
+        if open.flatten().any(|descriptor| is_wanted(&descriptor.path())) {
             holders.push(Process::of(containers, id));
         }
     }

@@ -36,7 +36,7 @@ pub fn add_holdings(store: &Store, mut node: NodeSnapshot) -> Result<NodeSnapsho
                     holdings.withheld.push(DeviceLocation::whole(&gpu.uuid));
                 } else if is_release_pending || has_older_name(&device.name) {
                     holdings.withheld.push(device.location());
-                } else if !record.salvaged && !is_on(&device.name, gpu) {
+                } else if !record.salvaged && device.kind.is_for_cuda() && !is_on(&device.name, gpu) {
                     holdings.renamed.insert(gpu.uuid.clone());
                 }
             }

@@ -5,14 +5,14 @@ use std::time::Instant;
 
 use driver_volume::{Root, Stamp, Store, StoreError};
 use model::devices::Holdings;
-use nvidia::Nvml;
+use nvidia::{Nvml, PciAddress};
 
 use crate::device_nodes::{DeviceNodes, ExtraModule};
 use crate::exclusions::Exclusions;
 use crate::host::{Host, HostSocket};
 use crate::snapshot::{HostFile, NVML_LIBRARY, NodeSnapshot};
 use crate::unavailable::Unavailable;
-use crate::{fabric, host_dev, uvm, volume};
+use crate::{fabric, host_dev, in_root, volume};
 
 /// The hook's file name in the volume root. It is not `gpu-dra-hook`, because during a rollout an earlier release's pod
 /// keeps installing its own hook under that name, and that hook does not put staged mounts in place.
@@ -88,6 +88,15 @@ impl Scanner {
         self.exclusions.entries = gpus.into();
     }
 
+    /// Makes later scans skip the GPUs that are on their way to or from VFIO, since opening one would hold that up.
+    pub fn leave_closed(&mut self, gpus: Vec<PciAddress>) {
+        self.exclusions.passed_through = gpus;
+    }
+
+    pub fn excluded_addresses(&self) -> Vec<PciAddress> {
+        self.exclusions.addresses()
+    }
+
     /// The exclusions that match no GPU that this node is known to have.
     pub fn unmatched_exclusions(&self) -> Vec<&str> {
         self.exclusions.unmatched()
@@ -139,7 +148,11 @@ impl Scanner {
         let (dev, to_host) = self.host.dev_directory();
         let mut device_nodes = match DeviceNodes::find(&kernel.majors(), &dev) {
             Err(Unavailable::NoUvm(_)) => {
-                uvm::load(&self.host.driver_root, modprobe.as_deref()).map_err(Unavailable::NoUvm)?;
+                // On a host the first CUDA program loads the module, but one in a container can't.
+                let load =
+                    |modprobe: PathBuf| in_root::run(&self.host.driver_root, &modprobe, &["-u", "-c=0"]);
+                let loaded = modprobe.ok_or("the driver has no nvidia-modprobe".into()).and_then(load);
+                loaded.map_err(Unavailable::NoUvm)?;
                 DeviceNodes::find(&kernel.majors(), &dev)?
             }
             other => other?,

@@ -66,8 +66,9 @@ impl NodeSnapshot {
         self.known_gpus().find(|gpu| gpu.uuid == uuid)
     }
 
+    /// The devices on NVIDIA's driver. The PCI bus has its own scan.
     pub fn catalogue(&self) -> Catalogue<'_> {
-        Catalogue { inventory: &self.inventory, holdings: &self.holdings }
+        Catalogue { inventory: &self.inventory, holdings: &self.holdings, ..Default::default() }
     }
 
     /// `Starting` counts as `Absent` if no GPU is waiting for the fabric, as with FABRIC_MODE=1.

@@ -13,6 +13,7 @@ mod health_monitor;
 mod inventory;
 mod kernel;
 mod mig_editor;
+pub mod nvfm;
 mod nvlink;
 mod nvml;
 mod reset;
@@ -27,11 +28,12 @@ pub use inventory::Inventory;
 pub use kernel::{Kernel, KernelLog, Logged, Majors};
 pub use mig_editor::{Effort, MigEditor, MigError};
 pub use nvml::{Deadlines, Exchange, Nvml, Transcript, serve_worker};
-pub use reset::{ClosedGpus, ResetError, verify_reset};
+pub use reset::{ClosedGpus, ResetError, verify_reset, while_closed};
 pub use settings::{SettingError, Settings};
 pub use types::{
-    Bounds, Capability, ComputeInstance, ComputeMode, DeviceNumber, Gpu, GpuInstance, Memory, Mig,
-    MigProfile, NvmlError, Partition, PartitionUsage, PciAddress, PciDriver, PciGpu, Placement, PowerChange,
-    PowerRanges, ProcessUsage, RecoveryAction, Remap, Resources, TimeSlice, Unregistered, Utilization,
+    Bounds, Capability, ComputeInstance, ComputeMode, DeviceNumber, Gpu, GpuInstance, IommuGroup, Memory,
+    Mig, MigProfile, NvmlError, Partition, PartitionUsage, PciAddress, PciDetails, PciDriver, PciGpu,
+    Placement, PowerChange, PowerRanges, ProcessUsage, RecoveryAction, Remap, Resources, TimeSlice,
+    Unregistered, Utilization, VfioNodes,
 };
 pub use usage::GpuUsage;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::nvml::protocol::{GpuFacts, GpuId, Request};
 use crate::nvml::smi::{self, Outcome};
 use crate::nvml::{Access, Nvml, NvmlGuard, Session};
-use crate::types::{Gpu, NvmlError, RecoveryAction, Remap};
+use crate::types::{Gpu, NvmlError, PciAddress, RecoveryAction, Remap};
 
 /// `nvidia-smi` first wakes every GPU, and then waits for the firmware of the reset GPUs to boot.
 const RESET_LIMIT: Duration = Duration::from_secs(180);
@@ -26,6 +26,16 @@ pub enum ResetError {
     /// NVML or `nvidia-smi` failed or timed out. The GPU may still have been reset.
     #[error(transparent)]
     Nvml(#[from] NvmlError),
+}
+
+/// Waits until the workers of all processes have closed a GPU, and runs `check` before any can open it again.
+pub fn while_closed<T>(
+    nvml: &Nvml,
+    uuid: &str,
+    address: PciAddress,
+    check: impl FnOnce() -> T,
+) -> Result<T, NvmlError> {
+    nvml.lock_for_reset(uuid, vec![address]).map(|_guard| check())
 }
 
 /// A set of GPUs that no NVML worker has open, or can open until this is dropped.

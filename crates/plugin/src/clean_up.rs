@@ -101,6 +101,9 @@ fn reason_to_keep(store: &Store, kernel: &nvidia::Kernel) -> Result<Option<Strin
         Some("the node is still the Go driver's".into())
     } else if claims > 0 {
         Some(format!("{claims} claims are still prepared"))
+    } else if let Some(gpu) = store.vfio_bindings.all(|| kernel.boot_id().unwrap_or_default())?.keys().next()
+    {
+        Some(format!("the GPU at {gpu} is not yet back from VFIO"))
     } else if let Some(gpu) = store.repairs.gpus()?.into_iter().find(is_being_reset) {
         Some(format!("{gpu} has not got its partitions and settings back after a reset"))
     } else {

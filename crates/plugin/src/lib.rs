@@ -10,6 +10,7 @@
 mod clean_up;
 pub mod domains;
 mod enforcement;
+mod fabric_partitions;
 mod hand_over;
 mod health;
 mod labels;

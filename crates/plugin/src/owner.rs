@@ -26,7 +26,9 @@ use crate::retention::Retention;
 use crate::settings::Settings;
 use crate::spec_keeper::SpecKeeper;
 use crate::takeover::Takeover;
-use crate::{hand_over, labels, load, maintenance, memory_limits, migration, operations, repair};
+use crate::{
+    fabric_partitions, hand_over, labels, load, maintenance, memory_limits, migration, operations, repair,
+};
 
 pub struct Owner<'a> {
     pub settings: &'a Settings,
@@ -99,6 +101,7 @@ impl Owner<'_> {
             "the repair of GPUs",
             repair::run(self.repairer, settings.reboot_sentinel.as_deref(), replan),
         );
+        tasks.add("the fabric partitions", fabric_partitions::follow(context));
         tasks.add("the memory limits", memory_limits::serve(context, &settings.host.host_root));
         tasks.add("the watch on the load", load::follow(context, self.idle, self.samples.subscribe()));
         if settings.policy.checks_hand_over {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use driver_volume::Stamp;
 use kubelet_plugin::{NodeMetadata, Pool};
 use model::LogOnce;
-use model::devices::{self, DeviceLocation, Use, gpu_name, make_shareable, sort_for_packing};
+use model::devices::{self, Bus, Catalogue, DeviceLocation, Use, gpu_name, make_shareable, sort_for_packing};
 use model::faults::{Checked, Faults};
 use model::layout::Verdict;
 use model::overrides::{DEVICE_PLUGIN, NodeOverrides};
@@ -39,7 +39,7 @@ pub struct PoolBuilder<'s> {
 #[derive(Default, PartialEq)]
 struct PolledInputs {
     device_plugins: DevicePlugins,
-    /// The GPUs that a claim holds. Left empty if holders can't affect the order in which the GPUs are published.
+    /// The GPUs that a claim holds. Left empty if holders can't affect what is published, or in which order.
     held: BTreeSet<String>,
     /// Set if there is no device plugin or holder to follow. Polls are then skipped until this stamp is out of date.
     quiet: Option<Stamp>,
@@ -54,21 +54,31 @@ impl PoolBuilder<'_> {
         let (mut states, mut faults) = (context.states.clone(), context.faults.clone());
         let (mut checks, mut overrides) = (context.checked.clone(), self.overrides.clone());
         let (mut metadata, mut conflicts) = (context.own_node.metadata.clone(), LogOnce::default());
-        let mut replanned = self.replanned.clone();
+        let (mut replanned, mut buses) = (self.replanned.clone(), context.buses.clone());
         loop {
             // Use one state for the poll and the pool. Otherwise a node that has just become ready could be published
             // without a check for device plugins.
             let state = states.borrow_and_update().clone();
             overrides.mark_unchanged();
+            let bus = buses.borrow_and_update().clone();
             let polled = self.polled(&state, context).await?;
             let latest = metadata.borrow_and_update().clone();
             // Read `checks` before `faults`, since a GPU counts as checked only after its faults are known.
             let (checked, known) = (checks.borrow_and_update().clone(), faults.borrow_and_update().clone());
             let wanted = match (&state, latest) {
                 (NodeState::Unknown, _) | (_, None) => None,
-                (NodeState::Unavailable(_) | NodeState::Maintenance(_), _) => Some(Pool::default()),
+                (NodeState::Maintenance(_), _) => Some(Pool::default()),
+                (NodeState::Unavailable(_), _) => {
+                    let taints = |location: &DeviceLocation| known.taints(context.store.driver, location);
+                    Some(devices::pool(
+                        Catalogue { bus: &bus, ..Default::default() },
+                        &[],
+                        &polled.held,
+                        taints,
+                    ))
+                }
                 (NodeState::Ready(node), Some(latest)) => {
-                    Some(self.pool(node, &known, &checked, &latest, &polled))
+                    Some(self.pool(node, &bus, &known, &checked, &latest, &polled))
                 }
             };
             pool.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
@@ -88,6 +98,7 @@ impl PoolBuilder<'_> {
                 changed = metadata.changed() => changed?,
                 Ok(()) = faults.changed() => {}
                 Ok(()) = checks.changed() => {}
+                Ok(()) = buses.changed() => {}
                 Ok(()) = overrides.changed() => {}
                 Ok(()) = replanned.changed() => {}
                 changed = self.change_from(&polled, context) => changed?,
@@ -117,12 +128,11 @@ impl PoolBuilder<'_> {
             return Ok(PolledInputs::default());
         };
         let grace = self.settings.device_plugin_grace;
-        // Don't reorder GPUs that are partitioned on demand, since that would rewrite every slice.
-        let has_order = !self.settings.policy.on_demand;
+        let (has_order, has_vfio) = (self.has_order(), self.settings.policy.bus_features.passthrough);
         let poll = move || {
             let gpus = node.inventory.gpus.iter();
             let groups: BTreeSet<_> = gpus.clone().filter_map(|gpu| gpu.nvlink_group.as_ref()).collect();
-            let follows_holders = has_order && groups.len() > 1;
+            let follows_holders = has_vfio || has_order && groups.len() > 1;
             let is_held = |uuid: &String| {
                 follows_holders && store.claims.holders(uuid).is_ok_and(|all| !all.is_empty())
             };
@@ -137,10 +147,16 @@ impl PoolBuilder<'_> {
         Ok(tokio::task::spawn_blocking(poll).await?)
     }
 
+    /// GPUs with counters are not reordered, since that would rewrite every slice.
+    fn has_order(&self) -> bool {
+        !self.settings.policy.on_demand && !self.settings.policy.bus_features.passthrough
+    }
+
     /// Builds the pool. An unresponsive GPU stays in it only if a fault taints the whole GPU.
     fn pool<'a>(
         &self,
         node: &'a NodeSnapshot,
+        bus: &Bus,
         faults: &Faults,
         checked: &Checked,
         metadata: &NodeMetadata,
@@ -150,7 +166,7 @@ impl PoolBuilder<'_> {
             |uuid: &str| faults.iter().any(|fault| fault.location == DeviceLocation::whole(uuid));
         let tainted = node.unresponsive.iter().filter(|gpu| is_tainted_whole(&gpu.uuid));
         let mut gpus: Vec<_> = node.inventory.gpus.iter().chain(tainted).collect();
-        sort_for_packing(&mut gpus, &polled.held);
+        sort_for_packing(&mut gpus, if self.has_order() { &polled.held } else { const { &BTreeSet::new() } });
         let layout = layout_of(&self.settings.mig_layout, metadata).unwrap_or_default();
         let usage = |gpu: &'a nvidia::Gpu| match polled.device_plugins.conflict(gpu) {
             Some(_) => (gpu, Use::Withdrawn),
@@ -166,7 +182,12 @@ impl PoolBuilder<'_> {
             None => (gpu, Use::CurrentLayout),
         };
         let taints = |location: &DeviceLocation| faults.taints(self.settings.store.driver, location);
-        let mut pool = devices::pool(node.catalogue(), &Vec::from_iter(gpus.into_iter().map(usage)), taints);
+        let mut pool = devices::pool(
+            Catalogue { bus, ..node.catalogue() },
+            &Vec::from_iter(gpus.into_iter().map(usage)),
+            &polled.held,
+            taints,
+        );
         pool.retain(|device| {
             make_shareable(device, self.settings.policy.shares);
             true

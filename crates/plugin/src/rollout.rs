@@ -37,7 +37,9 @@ pub async fn wait_for_a_driver(
             break;
         }
         let overrides = overrides::stored(&settings.store);
-        if overrides.maintenance.is_some() {
+        let needs_no_driver =
+            settings.policy.bus_features.passthrough && settings.host.kernel().has_no_gpu_for_nvml();
+        if overrides.maintenance.is_some() || needs_no_driver {
             break;
         }
         scanner.exclude(&overrides.excluded);

@@ -5,8 +5,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
 
 use model::LogOnce;
-use model::devices::gpu_name;
+use model::devices::{Bus, gpu_name};
 use model::overrides::{self, NodeOverrides};
+use node::vfio::BusScanner;
 use node::{NodeSnapshot, NodeState, Scan, Scanner};
 use nvidia::{Fabric, Inventory};
 use prepare::Context;
@@ -15,7 +16,7 @@ use tokio::sync::watch;
 
 use super::rescan_schedule::{RescanSchedule, SHORTEST_PAUSE};
 use super::retention::Retention;
-use super::takeover::Takeover;
+use super::takeover::{Hardware, Takeover};
 
 /// A scan during which a partition was created or destroyed is repeated, but only this many times in a row, so that
 /// steady churn can't block all updates.
@@ -25,6 +26,8 @@ const MAX_FAILED_SCANS: u32 = 3;
 
 pub struct ScanLoop {
     pub scanner: Scanner,
+    pub bus_scanner: BusScanner,
+    pub buses: watch::Sender<Arc<Bus>>,
     pub context: Arc<Context>,
     pub retention: Arc<Retention>,
     pub takeover: Takeover,
@@ -86,9 +89,15 @@ impl ScanLoop {
             };
             self.scanner.exclude(&excluded);
             let (begun, changes) = (Instant::now(), self.context.store.changes.latest());
+            self.scanner.leave_closed(self.bus_scanner.passed_through().unwrap_or_default());
             let Scan { node, warnings, freshness } = self.scanner.scan();
+            let bus = self.scan_bus(node.as_ref().ok(), &excluded);
+            let (bus, node) = match bus {
+                Ok(bus) => (Arc::new(bus), node.map_err(Fatal::from)),
+                Err(cause) => (self.context.bus(), Err(cause)),
+            };
             let earlier = states.borrow().clone();
-            let mut node = node.map_err(Fatal::from).and_then(|node| self.complete(node, earlier.ready()));
+            let mut node = node.and_then(|node| self.complete(node, earlier.ready(), &bus));
             if let Some(node) = node.as_mut().ok().filter(|_| self.context.store.changes.latest() != changes)
             {
                 let Some(earlier) = earlier.ready().filter(|_| discarded >= MAX_DISCARDED_SCANS) else {
@@ -98,6 +107,7 @@ impl ScanLoop {
                 assume_new_instances_are_ours(node, earlier);
             }
             discarded = 0;
+            self.buses.send_if_modified(|known| std::mem::replace(known, bus.clone()) != bus);
             let state = node.and_then(|node| self.adopt(node)).map_err(|cause| cause.to_string());
 
             self.schedule.note_scan(begun, state.as_deref().ok(), &self.context.faults.borrow());
@@ -109,7 +119,7 @@ impl ScanLoop {
                     tracing::warn!("a scan has failed, so the last one stands for now: {cause}");
                 }
                 state => {
-                    self.report(state.as_deref(), warnings, &mut reported);
+                    self.report(state.as_deref(), &bus, warnings, &mut reported);
                     states.send_replace(state.map_or_else(NodeState::Unavailable, NodeState::Ready));
                 }
             }
@@ -119,6 +129,7 @@ impl ScanLoop {
             while let Some(pause) = self.schedule.pause()
                 && self.context.store.changes.latest() == changes
                 && self.scanner.is_fresh(&freshness)
+                && self.bus_scanner.is_fresh(&bus)
             {
                 match triggers.recv_timeout(pause) {
                     Ok(()) => break,
@@ -129,12 +140,24 @@ impl ScanLoop {
         }
     }
 
-    /// Adds what a scan alone does not show: known GPUs that have stopped answering, and what claims hold. It first
-    /// adopts the Go driver's claims.
+    /// Scans the PCI bus, and adopts the Go driver's claims.
+    fn scan_bus(&self, node: Option<&NodeSnapshot>, excluded: &[String]) -> Result<Bus, Fatal> {
+        let gpus = node.map_or(&[][..], |node| &node.inventory.gpus);
+        let mut bus = self.bus_scanner.scan(gpus, (excluded, &self.scanner.excluded_addresses()))?;
+        // NVML may fail to start while VFIO has every GPU.
+        if node.is_some() || self.context.kernel.has_no_gpu_for_nvml() {
+            self.takeover.adopt_claims(&Hardware { node, bus: &bus, kernel: &self.context.kernel })?;
+        }
+        self.bus_scanner.add_holdings(&mut bus)?;
+        Ok(bus)
+    }
+
+    /// Adds what a scan alone does not show: known GPUs that have stopped answering, and what claims hold.
     fn complete(
         &self,
         mut node: NodeSnapshot,
         earlier: Option<&NodeSnapshot>,
+        bus: &Bus,
     ) -> Result<NodeSnapshot, Fatal> {
         let earlier = earlier.filter(|earlier| {
             earlier.driver_load == node.driver_load && earlier.nvml.reaches_same_gpus(&node.nvml)
@@ -143,8 +166,9 @@ impl ScanLoop {
         let now = &node.inventory;
         let is_silent =
             |gpu: &&nvidia::Gpu| now.silent.contains_key(&gpu.index) && now.gpu(&gpu.uuid).is_none();
-        node.unresponsive = known.filter(is_silent).cloned().collect();
-        self.takeover.adopt_claims(&node)?;
+        let is_for_containers =
+            |gpu: &&nvidia::Gpu| bus.gpu(&gpu.uuid).is_none_or(|own| !own.is_passed_through);
+        node.unresponsive = known.filter(is_silent).filter(is_for_containers).cloned().collect();
         Ok(node::add_holdings(&self.context.store, node)?)
     }
 
@@ -158,11 +182,15 @@ impl ScanLoop {
     fn report(
         &self,
         state: Result<&NodeSnapshot, &String>,
+        bus: &Bus,
         mut warnings: Vec<String>,
         reported: &mut Reported,
     ) {
         let mut events = Vec::new();
         match state {
+            Err(reason) if bus.is_only_for_vms() => {
+                warnings.push(format!("only VFIO devices are published: {reason}"))
+            }
             // Most nodes of a cluster have no GPU, so only log this if the node never had one.
             Err(reason) if !reported.had_gpus => warnings.push(format!("no GPU is published: {reason}")),
             Err(reason) => events.push(format!("no GPU is published: {reason}")),
@@ -198,6 +226,10 @@ impl ScanLoop {
                     )
                 }));
             }
+        }
+        for gpu in bus.gpus.iter().filter(|_| bus.offers_vfio) {
+            let Some(cause) = &gpu.obstacle else { continue };
+            events.push(format!("{} ({}) is not published: {cause}", gpu.name, gpu.pci.address));
         }
         reported.warnings.new_messages(warnings).for_each(|warning| tracing::warn!("{warning}"));
         reported

@@ -10,7 +10,8 @@ use node::containers::Containers;
 use node::device_plugins::DevicePluginFinder;
 use node::host::cri::CdiCheck;
 use node::specs::BaseSpec;
-use node::{HOOK_FILE, NodeState, Scanner};
+use node::vfio::{BusScanner, Rebinder};
+use node::{FabricManager, HOOK_FILE, NodeState, Scanner};
 use prepare::{Context, Preparer, StatusWriter};
 use process::http::listen;
 use process::{Fatal, Stop, supervisor};
@@ -103,7 +104,7 @@ async fn assemble<'a>(
         let _ = scanner.install_hook();
     }
 
-    let states = watch::Sender::new(NodeState::Unknown);
+    let (states, buses) = (watch::Sender::new(NodeState::Unknown), watch::Sender::default());
     let checked =
         watch::Sender::new(if fault_list.is_some() { Checked::default() } else { Checked::Elsewhere });
     let context = Arc::new(Context {
@@ -123,6 +124,9 @@ async fn assemble<'a>(
         device_plugins: (!settings.ignores_device_plugins)
             .then(|| Arc::new(DevicePluginFinder::new(host, store, overrides.clone()))),
         states: states.subscribe(),
+        buses: buses.subscribe(),
+        rebinder: Rebinder { host: host.clone(), locks: store.locks.directory.clone() },
+        fabric_manager: FabricManager { host: host.clone(), endpoint: settings.fabric_manager.clone() },
         faults: fault_list.as_ref().map_or_else(|| watch::channel(Faults::default()).1, FaultList::faults),
         checked: checked.subscribe(),
         claims: Claims::new(client.clone(), settings.api_timeout),
@@ -134,6 +138,12 @@ async fn assemble<'a>(
     let confirmed_at = watch::Sender::new(Instant::now());
     let scan_loop = ScanLoop {
         scanner,
+        bus_scanner: BusScanner {
+            host: host.clone(),
+            store: store.clone(),
+            features: settings.policy.bus_features,
+        },
+        buses,
         context: context.clone(),
         retention: retention.clone(),
         takeover: takeover.clone(),

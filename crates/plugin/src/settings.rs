@@ -31,6 +31,8 @@ pub struct Settings {
     /// How long a prepare waits for a device that is held or unhealthy.
     pub device_wait_time: Duration,
     pub policy: Policy,
+    /// `None` for the usual socket in the driver's root.
+    pub fabric_manager: Option<nvidia::nvfm::Endpoint>,
     pub mig_layout: MigLayout,
     /// `None` if health checks are off.
     pub health: Option<HealthSettings>,

@@ -35,6 +35,13 @@ pub fn check_device(
     {
         return Err(Unusable::Unhealthy(device.name.clone(), fault.cause.to_string()));
     }
+    if device
+        .kind
+        .vfio()
+        .is_some_and(|vfio| context.bus().at(vfio.address).is_some_and(|gpu| gpu.pci.is_off_the_bus))
+    {
+        return Err(Unusable::Unhealthy(device.name.clone(), "it has fallen off the bus".into()));
+    }
     // After a reboot, the kubelet can ask before the fabric manager has registered the GPU.
     let unregistered = node.and_then(|node| node.unregistered.get(&device.uuid).cloned());
     let conflict = || Some(device_plugins.conflict(node?.inventory.gpu(&device.uuid)?)?.to_string());
@@ -45,10 +52,18 @@ pub fn check_device(
 pub async fn check_devices(
     context: &Arc<Context>,
     record: &Record,
-    node: &Arc<NodeSnapshot>,
+    node: Option<&Arc<NodeSnapshot>>,
 ) -> Result<(), Error> {
     let mut checked = context.checked.clone();
-    for device in record.owned().filter(|device| node.inventory.gpu(&device.uuid).is_some()) {
+    // The health monitor leaves a GPU alone once a VFIO claim has begun to take it.
+    let is_watched = |device: &&HeldDevice| {
+        node.is_some_and(|node| node.inventory.gpu(&device.uuid).is_some())
+            && !context
+                .bus()
+                .gpu(&device.uuid)
+                .is_some_and(|gpu| gpu.is_passed_through && device.kind.vfio().is_some())
+    };
+    for device in record.owned().filter(is_watched) {
         let waited =
             timeout(FIRST_CHECK_LIMIT, checked.wait_for(|checked| checked.covers(&device.uuid))).await;
         if !waited.is_ok_and(|found| found.is_ok()) {
@@ -57,14 +72,15 @@ pub async fn check_devices(
             );
         }
     }
-    let (context, record, node) = (context.clone(), record.clone(), node.clone());
+    let (context, record, node) = (context.clone(), record.clone(), node.cloned());
     let check = move || {
         let device_plugins = context.find_device_plugins();
         record
             .devices
             .iter()
-            .try_for_each(|device| check_device(&context, device, &device_plugins, Some(&node)))?;
-        EFFECTS.iter().try_for_each(|effect| effect.check(&context, &record, &node))
+            .try_for_each(|device| check_device(&context, device, &device_plugins, node.as_deref()))?;
+        node.iter()
+            .try_for_each(|node| EFFECTS.iter().try_for_each(|effect| effect.check(&context, &record, node)))
     };
     spawn_blocking(check).await.map_err(|_| Error::Bug)?
 }

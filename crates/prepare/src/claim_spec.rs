@@ -20,7 +20,7 @@ pub fn cdi_ids(driver: DriverName, record: &Record, device: &HeldDevice) -> Vec<
     let base = cdi::qualified_name(&names::base_kind(driver), &names::in_base_spec(device));
     match &device.kind {
         _ if record.is_adopted() => device.adopted_ids.clone(),
-        DeviceKind::ImexChannel(_) => vec![own],
+        DeviceKind::ImexChannel(_) | DeviceKind::Vfio(_) => vec![own],
         DeviceKind::Mig(partition) if partition.on_demand.is_some() => vec![own, base],
         DeviceKind::Gpu | DeviceKind::Mig(_) => vec![base, own],
     }
@@ -30,7 +30,10 @@ pub fn cdi_ids(driver: DriverName, record: &Record, device: &HeldDevice) -> Vec<
 pub fn write(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Result<(), Error> {
     let name = names::claim_file(context.store.driver, &record.uid);
     // Keep a spec that blocks containers: without a scan, nothing shows that the cause has gone away.
-    if node.is_none() && context.specs.read(&name).ok().flatten().is_some_and(|spec| refuses(&spec)) {
+    if node.is_none()
+        && !record.is_only_vfio()
+        && context.specs.read(&name).ok().flatten().is_some_and(|spec| refuses(&spec))
+    {
         return Ok(());
     }
     let Some(spec) = spec(context, record, node) else { return Ok(()) };
@@ -84,7 +87,8 @@ pub fn device_numbers(
 /// Builds the claim's spec. Only a claim adopted from the Go driver needs `node`: its CDI IDs don't refer to the base
 /// spec, so its own spec must include those edits. Returns `None` if the scan can't provide them.
 fn spec(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Option<Spec> {
-    let (stands_alone, device_plugins) = (record.is_adopted(), context.find_device_plugins());
+    let (stands_alone, device_plugins) =
+        (record.is_adopted() && !record.is_only_vfio(), context.find_device_plugins());
     let hook = |arguments| edits::hook(&context.setup_hook, arguments);
     // Two requests may name one device if one has admin access. The owning request has more edits, so it goes last and
     // wins.
@@ -104,7 +108,7 @@ fn spec(context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Opti
         if let Err(cause) = check_device(context, held, &device_plugins, node) {
             edits.hooks.push(hook(hook::Refuse { reason: cause.to_string() }.to_arguments()));
         }
-        if stands_alone {
+        if stands_alone && held.kind.is_for_cuda() {
             edits.device_nodes.extend(edits::held(node?, held)?.device_nodes);
         }
         Some(Device::new(name, edits))
@@ -134,7 +138,7 @@ fn name_of(uid: &str, held: &HeldDevice) -> String {
 fn own_edits(device: &HeldDevice) -> ContainerEdits {
     let mut edits = ContainerEdits::default();
     EFFECTS.iter().for_each(|effect| effect.cdi_edits(device, &mut edits));
-    if device.kind.is_on_a_gpu() {
+    if device.kind.is_for_cuda() {
         // Each device gets its own variable, because a shared list would be overwritten by the next device's edits.
         let name = device.variable_suffix();
         edits.env.push(format!("GPU_DRA_UUID_{name}={}", device.own_uuid().unwrap_or(&device.uuid)));

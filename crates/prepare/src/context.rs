@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use cdi::SpecDir;
 use kubelet_plugin::{Claims, Events, OwnNode};
-use model::devices::{MpsForShares, Shares};
+use model::devices::{Bus, MpsForShares, Shares};
 use model::faults::{Checked, Faults};
 use model::record::Record;
 use node::containers::Containers;
 use node::device_plugins::{DevicePluginFinder, DevicePlugins};
 use node::specs::{BaseSpec, GrantHook};
-use node::{NodeSnapshot, NodeState};
+use node::vfio::{Features, Rebinder};
+use node::{FabricManager, NodeSnapshot, NodeState};
 use store::{DomainClaims, Lock, Store};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -44,6 +45,7 @@ pub struct Policy {
     pub checks_hand_over: bool,
     /// Whether a new claim's containers get files that describe their devices.
     pub device_metadata: bool,
+    pub bus_features: Features,
 }
 
 /// One driver's handles to the node and the cluster.
@@ -68,6 +70,10 @@ pub struct Context {
     /// `None` if the operator has chosen to ignore device plugins.
     pub device_plugins: Option<Arc<DevicePluginFinder>>,
     pub states: watch::Receiver<NodeState>,
+    /// A scan updates this before it updates `states`.
+    pub buses: watch::Receiver<Arc<Bus>>,
+    pub rebinder: Rebinder,
+    pub fabric_manager: FabricManager,
     pub faults: watch::Receiver<Faults>,
     pub checked: watch::Receiver<Checked>,
     pub claims: Claims,
@@ -88,6 +94,10 @@ impl Context {
             }
             NodeState::Unknown => Err(Error::Unavailable("the plugin is still scanning for them".into())),
         }
+    }
+
+    pub fn bus(&self) -> Arc<Bus> {
+        self.buses.borrow().clone()
     }
 
     /// Runs `work` on a blocking thread. The claim stays locked until `work` returns, even if the caller is cancelled.

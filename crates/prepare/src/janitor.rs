@@ -2,11 +2,13 @@
 //!
 //! Only the plugin instance that owns the node runs these two tasks.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use process::{Fatal, supervisor};
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
@@ -18,6 +20,7 @@ use crate::status::StatusWriter;
 use crate::steps;
 
 const RELEASE_RETRY: Duration = Duration::from_secs(2);
+const MAX_REPORTED_CAUSES: usize = 8;
 /// How often to check for pending releases that the other plugin pod of a rollout has left.
 const PEER_POLL: Duration = Duration::from_secs(10);
 /// A prepare does not wait for this sweep: it immediately checks whether a conflicting claim can be released.
@@ -25,18 +28,34 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 pub async fn finish_releases(context: &Arc<Context>) -> Result<Infallible, Fatal> {
     let mut changes = context.store.changes.subscribe();
+    let mut reported = BTreeMap::<String, Arc<Mutex<BTreeSet<String>>>>::new();
     loop {
         let pending = context.store.pending_releases.uids().unwrap_or_default();
+        reported.retain(|uid, _| pending.contains(uid));
         if pending.is_empty() {
             let _ = timeout(PEER_POLL, changes.changed()).await;
             continue;
         }
         // Each release gets its own task, so a hung GPU delays no other. The claim's lock keeps tasks from piling up.
         for uid in pending {
-            let context = context.clone();
-            supervisor::spawn("a release", async move { finish_release(&context, &uid).await });
+            let causes = reported.entry(uid.clone()).or_default().clone();
+            supervisor::spawn("a release", retry_release(context.clone(), uid, causes));
         }
         sleep(RELEASE_RETRY).await;
+    }
+}
+
+/// The unprepare has reported only its own cause, which may be just a timeout. `causes` has those reported here.
+async fn retry_release(context: Arc<Context>, uid: String, causes: Arc<Mutex<BTreeSet<String>>>) {
+    let Some(Err(error)) = finish_release(&context, &uid).await else { return };
+    let mut causes = causes.lock().await;
+    if !matches!(error, Error::StillRunning(_))
+        && causes.len() < MAX_REPORTED_CAUSES
+        && causes.insert(error.to_string())
+    {
+        context
+            .events
+            .warn("UndoPending", &format!("the release of the claim with UID {uid} still fails: {error}"));
     }
 }
 

@@ -11,6 +11,7 @@ mod claim_spec;
 mod context;
 mod effects;
 mod error;
+pub mod gpu_state;
 pub mod hand_over;
 pub mod janitor;
 mod prepare;
@@ -20,7 +21,7 @@ mod steps;
 
 pub use claim_spec::{device_numbers, refresh_hooks};
 pub use context::{Context, Policy};
-pub use effects::{FULL_EFFORT, MPS_DIRECTORY};
+pub use effects::{FULL_EFFORT, MPS_DIRECTORY, reconcile_fabric};
 pub use error::Error;
 pub use prepare::Preparer;
 pub use release::unprepare;

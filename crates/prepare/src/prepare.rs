@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kubelet_plugin::{Allocation, ClaimError, ClaimRef, PreparedDevice};
-use model::devices::is_on;
+use model::devices::{Catalogue, is_on, is_vfio};
 use model::plan::{Draft, Planner};
 use model::record::Record;
-use node::NodeSnapshot;
 use node::host::cri::CdiCheck;
+use node::{NodeSnapshot, NodeState};
 use store::Lock;
 use tokio::time::{Instant, sleep};
 
@@ -110,18 +110,21 @@ impl Preparer {
         lock: &Arc<Lock>,
         deadline: Instant,
     ) -> Result<Vec<PreparedDevice>, Error> {
-        let (context, node) = (&self.context, self.context.node().await?);
-        node.check_has_cuda().map_err(|cause| Error::Unavailable(cause.to_string()))?;
-        let mut record = self.plan(claim, allocation, &node).map_err(|error| match error {
-            // A scan in the middle of a reset lacks the GPU's partitions, which are about to be restored.
-            Error::Refused(_) if let Some(gpu) = gpu_in_reset(context, allocation, &node) => {
-                Unusable::NotNow(gpu, "its GPU is being reset".into()).into()
+        let context = &self.context;
+        let (mut record, node) = match context.node().await {
+            Ok(node) => (self.plan_with_driver(claim, allocation, &node)?, Some(node)),
+            // VFIO needs no NVIDIA driver.
+            Err(_)
+                if self.is_only_vfio(claim, allocation)
+                    && matches!(*context.states.borrow(), NodeState::Unavailable(_)) =>
+            {
+                (self.plan(claim, allocation, Catalogue::default())?, None)
             }
-            other => other,
-        })?;
-        check_devices(context, &record, &node).await?;
+            Err(cause) => return Err(cause),
+        };
+        check_devices(context, &record, node.as_ref()).await?;
         let record = context
-            .change(lock, move |context| steps::prepare(context, &mut record, &node).map(|()| record))
+            .change(lock, move |context| steps::prepare(context, &mut record, node.as_ref()).map(|()| record))
             .await?;
         self.wait_until_ready(&record, deadline).await?;
         self.statuses.add([claim.uid.clone()]);
@@ -135,19 +138,49 @@ impl Preparer {
         Ok(prepared.collect())
     }
 
-    fn plan(
+    fn is_only_vfio(&self, claim: &ClaimRef, allocation: &Result<Allocation, String>) -> bool {
+        let store = &self.context.store;
+        match allocation {
+            Ok(allocation) => {
+                store.driver.results_in(&allocation.devices).all(|result| is_vfio(&result.device))
+            }
+            Err(_) => {
+                store.claims.read(&claim.uid).ok().flatten().is_some_and(|record| record.is_only_vfio())
+            }
+        }
+    }
+
+    fn plan_with_driver(
         &self,
         claim: &ClaimRef,
         allocation: &Result<Allocation, String>,
         node: &NodeSnapshot,
     ) -> Result<Record, Error> {
-        let (context, boot_id) = (&*self.context, self.context.boot_id());
+        if !self.is_only_vfio(claim, allocation) {
+            node.check_has_cuda().map_err(|cause| Error::Unavailable(cause.to_string()))?;
+        }
+        self.plan(claim, allocation, node.catalogue()).map_err(|error| match error {
+            // A scan in the middle of a reset lacks the GPU's partitions, which are about to be restored.
+            Error::Refused(_) if let Some(gpu) = gpu_in_reset(&self.context, allocation, node) => {
+                Unusable::NotNow(gpu, "its GPU is being reset".into()).into()
+            }
+            other => other,
+        })
+    }
+
+    fn plan(
+        &self,
+        claim: &ClaimRef,
+        allocation: &Result<Allocation, String>,
+        catalogue: Catalogue<'_>,
+    ) -> Result<Record, Error> {
+        let (context, boot_id, bus) = (&*self.context, self.context.boot_id(), self.context.bus());
         let earlier = steps::repaired_record(context, &claim.uid)?.filter(|record| !record.salvaged);
         let planner = Planner {
             driver: context.store.driver,
             node_name: &context.node_name,
             boot_id: &boot_id,
-            catalogue: node.catalogue(),
+            catalogue: Catalogue { bus: &bus, ..catalogue },
             on_demand: context.policy.on_demand,
         };
         let plan_effects =

@@ -66,8 +66,11 @@ async fn interrupt(store: &Store, uid: &str) -> Result<Arc<Lock>, store::Error> 
 /// Undoes everything that was done for a claim, and removes its record.
 pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Result<(), Error> {
     // The claim may be one of the Go driver's, which get their records only in the first scan.
-    if context.store.takeover.is_due() {
-        context.node().await?;
+    if context.store.takeover.is_due()
+        && let Err(cause) = context.node().await
+        && context.store.takeover.is_due()
+    {
+        return Err(cause);
     }
     let uid = uid.to_owned();
     let Some(mut record) = steps::repaired_record(context, &uid)? else {
@@ -94,7 +97,7 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
         return Err(Error::StillRunning(process.unwrap_or("the kubelet's state can't be read".into())));
     }
     let need = EFFECTS.iter().map(|effect| effect.undo_needs(context, &record)).max().unwrap_or_default();
-    if EFFECTS.iter().any(|effect| effect.is_shared(context, &record)) {
+    if EFFECTS.iter().any(|effect| effect.needs_detach(context, &record)) {
         let leaving = record.clone();
         context.change(lock, move |context| steps::detach(context, &leaving)).await?;
     }
@@ -109,7 +112,7 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
 /// Releases a conflicting claim if its release is pending or it is abandoned. Returns whether it was released.
 pub async fn reclaim(context: &Arc<Context>, uid: &str) -> bool {
     if context.store.pending_releases.contains(uid) {
-        return finish_release(context, uid).await;
+        return matches!(finish_release(context, uid).await, Some(Ok(())));
     }
     match context.containers.running_pods().await {
         Some(pods) => release_if_abandoned(context, uid, &pods).await,
@@ -117,18 +120,12 @@ pub async fn reclaim(context: &Arc<Context>, uid: &str) -> bool {
     }
 }
 
-/// Retries a pending release, and returns whether it finished.
-pub async fn finish_release(context: &Arc<Context>, uid: &str) -> bool {
-    let Ok(Some(lock)) = context.store.locks.try_claim(uid) else { return false };
-    if !context.store.pending_releases.contains(uid) {
-        return false;
-    }
+/// Retries a pending release. Returns `None` if the release is not pending, or is being tried already.
+pub async fn finish_release(context: &Arc<Context>, uid: &str) -> Option<Result<(), Error>> {
+    let lock = context.store.locks.try_claim(uid).ok()??;
+    context.store.pending_releases.contains(uid).then_some(())?;
     let outcome = release(context, &Arc::new(lock), uid).await;
-    match &outcome {
-        Ok(()) => tracing::info!(uid, "finished the release of a claim"),
-        Err(cause) => tracing::debug!(uid, "cannot yet finish the release of a claim: {cause}"),
-    }
-    outcome.is_ok()
+    Some(outcome.inspect(|()| tracing::info!(uid, "finished the release of a claim")))
 }
 
 /// Releases a claim if none of its containers run and the API server confirms that it is gone. Returns whether it did.

@@ -14,23 +14,33 @@ use crate::effects::EFFECTS;
 use crate::error::Error;
 
 /// Prepares the claim. Every call repeats every step, which completes whatever a kill or a reboot left undone.
-pub fn prepare(context: &Context, record: &mut Record, node: &Arc<NodeSnapshot>) -> Result<(), Error> {
+/// `node` may be `None` if the claim has only VFIO devices.
+pub fn prepare(
+    context: &Context,
+    record: &mut Record,
+    node: Option<&Arc<NodeSnapshot>>,
+) -> Result<(), Error> {
     if record.withheld {
         return Ok(());
     }
-    if record.needs_set_up() {
-        record.driver_load.clone_from(&node.driver_load);
-    }
     let gpus = context.store.claims.lock_if_free(record)?;
-    EFFECTS.iter().try_for_each(|effect| effect.admit(context, record, node))?;
-    record_and_apply(context, record, node)?;
-    drop(gpus);
-    context.base.sync_for(record, node)?;
+    if let Some(node) = node {
+        if record.needs_set_up() {
+            record.driver_load.clone_from(&node.driver_load);
+        }
+        EFFECTS.iter().try_for_each(|effect| effect.admit(context, record, node))?;
+        record_and_apply(context, record, node)?;
+        drop(gpus);
+        context.base.sync_for(record, node)?;
+    } else {
+        context.store.claims.write(record)?;
+        EFFECTS.iter().try_for_each(|effect| effect.apply_without_driver(context, record))?;
+    }
     // An unprepare may have timed out during the steps above, and left a pending release.
     if context.store.pending_releases.contains(&record.uid) {
         return Err(Error::Unprepared);
     }
-    claim_spec::write(context, record, Some(node))
+    claim_spec::write(context, record, node.map(Arc::as_ref))
 }
 
 /// Writes the record and applies the effects. The caller also holds the GPUs' locks.
@@ -39,7 +49,7 @@ fn record_and_apply(context: &Context, record: &mut Record, node: &NodeSnapshot)
     EFFECTS.iter().try_for_each(|effect| effect.apply(context, record, node))
 }
 
-/// Stops counting the claim as a holder. This is the first step of a release if other claims may share its effects.
+/// Stops counting the claim as a holder. This is the first step of a release if any effect needs it.
 pub fn detach(context: &Context, record: &Record) -> Result<(), Error> {
     claim_spec::remove(context, &record.uid)?;
     context.store.pending_releases.add(&record.uid)?;
@@ -108,7 +118,7 @@ fn restore_locked(context: &Context, uid: &str, node: Option<&NodeSnapshot>) -> 
     }
     context.store.claims.refresh_copy(&record);
     claim_spec::write(context, &record, node)?;
-    node.map_or(Ok(()), |node| EFFECTS.iter().try_for_each(|effect| effect.maintain(context, &record, node)))
+    EFFECTS.iter().try_for_each(|effect| effect.maintain(context, &record, node))
 }
 
 /// Applies the claim's effects again after a driver reload. The driver can be reloaded under a pod whose containers

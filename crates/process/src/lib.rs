@@ -1,5 +1,6 @@
-//! The runtime that gpu-dra's commands share: task supervision, stop signals, the cluster connection, metrics ports and output.
+//! The runtime that gpu-dra's commands share: task supervision, stop signals, child processes, the cluster connection, metrics ports and output.
 
+pub mod child;
 pub mod cluster;
 pub mod http;
 pub mod output;

@@ -50,6 +50,9 @@ impl OpenGpus {
     /// Opens and closes GPUs as the daemon would now, and returns the minors of the open ones.
     pub fn update(&mut self) -> Result<Vec<u32>, Error> {
         for (index, gpu) in self.node.state()?.gpus.iter().enumerate() {
+            if !gpu.is_listed() {
+                continue;
+            }
             if self.daemon == Daemon::Persistenced && !gpu.persistence {
                 self.files.remove(&gpu.minor);
             } else if !self.files.contains_key(&gpu.minor) {

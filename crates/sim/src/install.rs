@@ -17,6 +17,8 @@ macro_rules! built {
     };
 }
 
+const TOO_LONG: &str = "its path is too long or not UTF-8";
+
 const LIBRARIES: [(&str, &[u8]); 3] = [built!("libnvidia-ml.so"), built!("libcuda.so"), COMPILER];
 /// It has no blank, since it needs nothing of its node.
 const COMPILER: (&str, &[u8]) = built!("libnvidia-ptxjitcompiler.so");
@@ -29,9 +31,7 @@ const DAEMONS: [(&str, &[u8]); 3] =
 /// Installs version `state.installed`, in place of any other.
 pub(crate) fn driver(root: &Path, state: &State) -> io::Result<()> {
     let version = &state.installed;
-    let fill_in = |file| {
-        identity::fill_in(file, root, state).ok_or(io::Error::other("its path is too long or not UTF-8"))
-    };
+    let fill_in = |file| identity::fill_in(file, root, state).ok_or(io::Error::other(TOO_LONG));
     // IMEX is a package of its own, for nodes with a multi-node fabric.
     let is_installed = |(name, _): &(&str, _)| !name.contains("imex") || state.fabric.cluster != 0;
     for (name, program) in DAEMONS.into_iter().filter(is_installed) {
@@ -65,4 +65,17 @@ pub(crate) fn driver(root: &Path, state: &State) -> io::Result<()> {
     let mut cache = Cache::default();
     sonames.iter().for_each(|(name, path)| cache.prefer(Library::new(name, path, Machine::NATIVE)));
     tree::write(&root.join("etc/ld.so.cache"), &cache.to_bytes())
+}
+
+/// Installs the library that acts on writes to the PCI bus.
+pub(crate) fn sysfs_library(root: &Path) -> io::Result<()> {
+    tree::write(&root.join(crate::SYSFS_LIBRARY), built!("libgpu-sim-sysfs.so").1)
+}
+
+/// Installs Fabric Manager's client library and its config file.
+pub(crate) fn fabric_manager(root: &Path, state: &State, has_partitions: bool) -> io::Result<()> {
+    let library = identity::fill_in(built!("libnvfm.so").1, root, state).ok_or(io::Error::other(TOO_LONG))?;
+    tree::write(&root.join(format!("usr/lib/{}/libnvfm.so.1", Machine::NATIVE.triplet())), &library)?;
+    let config = format!("FABRIC_MODE={}\n", u8::from(has_partitions));
+    tree::write(&root.join("usr/share/nvidia/nvswitch/fabricmanager.cfg"), config.as_bytes())
 }

@@ -5,7 +5,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use driver_volume::DriverVersion;
-use gpu_sim::{Daemon, Effect, Error, Fabric, Hardware, Latency, Node, Nvlink, Phase, Process};
+use gpu_sim::{
+    Daemon, Effect, Error, Fabric, Hardware, Iommu, Latency, Node, Nvlink, Phase, Process, Service,
+};
 
 /// A simulated NVIDIA GPU node. Changes take effect in running processes.
 #[derive(Parser)]
@@ -32,6 +34,12 @@ enum Command {
         /// The driver to install and load
         #[arg(long, default_value = gpu_sim::DEFAULT_DRIVER)]
         driver_version: DriverVersion,
+        /// What the kernel offers for passthrough: off, legacy or iommufd
+        #[arg(long, conflicts_with = "from")]
+        iommu: Option<Iommu>,
+        /// Add a Fabric Manager that has partitions
+        #[arg(long, conflicts_with = "from")]
+        fabric_manager: bool,
         /// Refuse if the host whose root is at this path has a real NVIDIA driver
         #[arg(long, value_name = "DIR")]
         host_root: Option<PathBuf>,
@@ -187,6 +195,19 @@ enum Command {
         #[arg(long)]
         channels: Option<u32>,
     },
+    /// Start or stop Fabric Manager
+    FabricManager {
+        dir: PathBuf,
+        /// running, stopped, resuming (a restart that keeps the partitions) or unpartitioned
+        service: Service,
+    },
+    /// Bind a GPU to vfio-pci, now and at each boot
+    Vfio {
+        dir: PathBuf,
+        /// The GPU's position on the bus
+        #[arg(long)]
+        gpu: usize,
+    },
     /// Make the GPUs as slow as real ones
     Latency {
         dir: PathBuf,
@@ -224,6 +245,8 @@ fn run(command: Command) -> Result<(), Error> {
             minors,
             nvlink,
             driver_version,
+            iommu,
+            fabric_manager,
             host_root,
             host_driver_root,
         } => {
@@ -236,7 +259,10 @@ fn run(command: Command) -> Result<(), Error> {
             }
             let usual = Hardware::new(&profile, gpus)?;
             let (minors, nvlink) = (minors.unwrap_or(usual.minors), nvlink.unwrap_or(usual.nvlink));
-            Node::create(&dir, &Hardware { minors, nvlink, driver_version, ..usual }).map(drop)
+            let node = Node::create(&dir, &Hardware { minors, nvlink, driver_version, ..usual })?;
+            iommu.map(|iommu| node.set_iommu(iommu)).transpose()?;
+            let is_new = fabric_manager && node.state()?.fabric_manager.is_none();
+            is_new.then(|| node.set_fabric_manager(Service::Running)).transpose().map(drop)
         }
         Command::Xid { dir, gpu, instance, recovery_action, outlasts_resets, code } => {
             let node = Node::open(&dir)?;
@@ -293,6 +319,8 @@ fn run(command: Command) -> Result<(), Error> {
             let (cluster, clique) = (cluster.unwrap_or(old.cluster), clique.unwrap_or(old.clique));
             state.fabric = Fabric { phase, cluster, clique, channels: channels.unwrap_or(old.channels) };
         }),
+        Command::FabricManager { dir, service } => Node::open(&dir)?.set_fabric_manager(service),
+        Command::Vfio { dir, gpu } => Node::open(&dir)?.reserve_for_vms(gpu),
         Command::Latency { dir, wake, mig } => {
             Node::open(&dir)?.update(|state| state.latency = Latency { wake_ms: wake, mig_ms: mig })
         }

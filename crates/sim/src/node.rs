@@ -9,7 +9,7 @@ use driver_volume::DriverVersion;
 
 use crate::limits::MAX_GPUS;
 use crate::model::events::KERNEL_LOG;
-use crate::model::mig::Mig;
+use crate::model::pci::{Iommu, NVIDIA};
 use crate::model::sharing::Nvlink;
 use crate::model::state::{self, Effect, Fault, Gpu, State};
 use crate::{Error, Phase, Profile, install, recording, xids};
@@ -63,9 +63,16 @@ impl Node {
         };
         let mut new = State::new(random_uuid(), hardware.driver_version.to_string(), hardware.profile.name);
         new.gpus = (0..).zip(&hardware.minors).map(gpu).collect();
-        let cards = |state: &State| Vec::from_iter(state.gpus.iter().map(|gpu| (gpu.profile, gpu.minor)));
-        let kept =
-            State::load(root).ok().filter(|old| old.installed == new.installed && cards(old) == cards(&new));
+        // A GPU that has been on VFIO may have another minor now.
+        let is_same = |old: &State| {
+            let same_card = |(old_gpu, gpu): (&Gpu, &Gpu)| {
+                old_gpu.profile == gpu.profile && (old_gpu.minor == gpu.minor || old.iommu != Iommu::Off)
+            };
+            old.installed == new.installed
+                && old.gpus.len() == new.gpus.len()
+                && old.gpus.iter().zip(&new.gpus).all(same_card)
+        };
+        let kept = State::load(root).ok().filter(is_same);
         Self::with_state(root, &State { nvlink: hardware.nvlink, ..kept.unwrap_or(new) })
     }
 
@@ -79,7 +86,7 @@ impl Node {
     }
 
     fn with_state(root: &Path, state: &State) -> Result<Self, Error> {
-        let minors = Vec::from_iter(state.gpus.iter().map(|gpu| gpu.minor));
+        let minors = Vec::from_iter(state.gpus.iter().filter(|gpu| gpu.is_listed()).map(|gpu| gpu.minor));
         if (0..minors.len()).any(|at| minors[at] >= MAX_GPUS || minors[..at].contains(&minors[at])) {
             return Err(Error::Refused(format!("the minors must differ, and be below {MAX_GPUS}")));
         }
@@ -169,9 +176,10 @@ impl Node {
         self.update(|state| (state.gpus[gpu].lost, state.gpus[gpu].unlisted) = (true, true))
     }
 
-    /// Makes an NVML function misbehave, for one GPU or for all.
+    /// Makes an NVML or libnvfm function misbehave, for one GPU or for all.
     pub fn fail(&self, call: &str, effect: Effect, gpu: Option<usize>) -> Result<(), Error> {
-        if !call.starts_with("nvml") || !call.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        if !["nvml", "fm"].iter().any(|prefix| call.starts_with(prefix))
+            || !call.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
         {
             return Err(Error::Refused(format!(
                 "{call:?} is not an NVML function's name, such as nvmlDeviceGetName"
@@ -192,6 +200,8 @@ impl Node {
         self.try_update(|state| {
             forget_the_driver(state);
             state.boot_id = random_uuid();
+            state.gpus.iter_mut().for_each(|gpu| gpu.pci.boot());
+            state.fabric_manager.iter_mut().for_each(|manager| manager.active.clear());
             let _ = fs::remove_file(self.root.join(KERNEL_LOG));
             load(&self.root, state)
         })
@@ -261,12 +271,7 @@ fn reset(state: &mut State) {
 
 fn forget_the_driver(state: &mut State) {
     reset(state);
-    for gpu in &mut state.gpus {
-        let enabled = gpu.mig.enabled && gpu.profile.mode_needs_reset();
-        gpu.mig = Mig { enabled, pending: enabled, ..Mig::default() };
-        gpu.forget_settings();
-        gpu.persistence = false;
-    }
+    state.gpus.iter_mut().for_each(Gpu::forget_the_driver);
     state.events.clear();
     state.extra_modules.clear();
     (state.loaded, state.uvm_loaded) = (None, false);
@@ -277,7 +282,13 @@ fn load(root: &Path, state: &mut State) -> io::Result<()> {
     if state.loaded.is_some() {
         return Ok(());
     }
-    xids::log_driver_load(root, state.loaded.insert(state.installed.clone()))
+    xids::log_driver_load(root, state.loaded.insert(state.installed.clone()))?;
+    for gpu in 0..state.gpus.len() {
+        if state.gpus[gpu].pci.functions[0].driver.is_none() {
+            state.bind(gpu, 0, NVIDIA);
+        }
+    }
+    Ok(())
 }
 
 fn random_uuid() -> String {

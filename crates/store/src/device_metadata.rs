@@ -1,12 +1,11 @@
 //! The files that describe each request's devices to its containers: `metadata/<claim UID>/<request>.json`.
 
 use std::fs::{self, Permissions};
-use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use crate::error::{Error, at};
-use crate::files::{list, replace};
+use crate::files::{list, remove_tree, replace};
 
 #[derive(Clone)]
 pub struct DeviceMetadata {
@@ -39,10 +38,6 @@ impl DeviceMetadata {
     }
 
     pub fn remove(&self, uid: &str) -> Result<(), Error> {
-        let directory = self.directory.join(uid);
-        match fs::remove_dir_all(&directory) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::Io(directory, error)),
-            _ => Ok(()),
-        }
+        remove_tree(&self.directory.join(uid))
     }
 }

@@ -5,8 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use model::DriverName;
+use model::fabric::FabricPartitions;
 use model::faults::Faults;
 use model::overrides::NodeOverrides;
+use model::vfio::KnownGpus;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +25,7 @@ use crate::repairs::Repairs;
 use crate::retired_volumes::RetiredVolumes;
 use crate::saved_settings::SavedSettings;
 use crate::takeover::Takeover;
+use crate::vfio_bindings::VfioBindings;
 
 const LIMITS_SOCKET: &str = "memory-limits";
 
@@ -47,6 +50,11 @@ pub struct Store {
     pub repairs: Repairs,
     pub hand_overs: HandOvers,
     pub device_metadata: DeviceMetadata,
+    pub vfio_bindings: VfioBindings,
+    /// A writer holds the lock [`Locks::known_gpus`].
+    pub known_gpus: StoredFile<KnownGpus>,
+    /// A writer holds the lock [`Locks::fabric`].
+    pub fabric_partitions: StoredFile<FabricPartitions>,
     pub faults: StoredFile<Faults>,
     /// The Node's overrides as last read, so that the plugin can start without the API server.
     pub overrides: StoredFile<NodeOverrides>,
@@ -56,17 +64,20 @@ pub struct Store {
 
 impl Store {
     /// The names of the entries that the store or the Go driver keeps in the directory, with the locks last.
-    pub const ENTRIES: [&str; 19] = [
+    pub const ENTRIES: [&str; 23] = [
         "adopted.json",
         "checkpoint.json",
         "claims",
         "damaged",
         "device-plugin.json",
+        "dra-device-metadata",
         "ended",
+        "fabric-partitions.json",
         "faults.json",
         "hand-over",
         "holders",
         "kernel-log.json",
+        "known-gpus.json",
         LIMITS_SOCKET,
         "metadata",
         "mig",
@@ -74,6 +85,7 @@ impl Store {
         "repairs",
         "retired",
         "settings",
+        "vfio",
         "wishes.json",
         "locks",
     ];
@@ -94,6 +106,9 @@ impl Store {
             hand_overs: HandOvers { directory: directory.join("hand-over"), changed: Default::default() },
             device_metadata: DeviceMetadata { directory: directory.join("metadata") },
             takeover: Takeover { directory: directory.clone(), claims: claims.clone() },
+            vfio_bindings: VfioBindings { directory: directory.join("vfio") },
+            known_gpus: StoredFile::new(directory.join("known-gpus.json"), true),
+            fabric_partitions: StoredFile::new(directory.join("fabric-partitions.json"), false),
             faults: StoredFile::new(directory.join("faults.json"), true),
             overrides: StoredFile::new(directory.join("wishes.json"), false),
             device_plugin: StoredFile::new(directory.join("device-plugin.json"), true),
@@ -117,6 +132,7 @@ impl Store {
             "mig",
             "repairs",
             "settings",
+            "vfio",
         ] {
             let path = self.directory.join(name);
             fs::create_dir_all(&path).map_err(at(&path))?;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use model::DriverName;
 use model::domains::DomainClaim;
 
+use crate::device_metadata::DeviceMetadata;
 use crate::envelope::StoredFile;
 use crate::error::{Error, at};
 use crate::files::{empty_if_missing, list_stems, remove};
@@ -19,16 +20,21 @@ const SERVING: &str = "serving";
 pub struct DomainClaims {
     pub directory: PathBuf,
     pub locks: Locks,
+    pub device_metadata: DeviceMetadata,
 }
 
 impl DomainClaims {
     /// The entries that the store keeps in the directory, with the locks last.
-    pub const ENTRIES: [&str; 3] = ["claims", SERVING, "locks"];
+    pub const ENTRIES: [&str; 4] = ["claims", "metadata", SERVING, "locks"];
 
     /// Returns the store under the kubelet's `plugins` directory. This does no I/O.
     pub fn new(plugins: &Path) -> Self {
         let directory = plugins.join(DriverName::COMPUTE_DOMAIN.0);
-        Self { locks: Locks { directory: directory.join("locks") }, directory }
+        Self {
+            locks: Locks { directory: directory.join("locks") },
+            device_metadata: DeviceMetadata { directory: directory.join("metadata") },
+            directory,
+        }
     }
 
     pub fn create(&self) -> Result<(), Error> {

@@ -46,7 +46,15 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
 }
 
 pub fn remove(path: &Path) -> Result<(), Error> {
-    match fs::remove_file(path) {
+    unless_missing(path, fs::remove_file(path))
+}
+
+pub fn remove_tree(path: &Path) -> Result<(), Error> {
+    unless_missing(path, fs::remove_dir_all(path))
+}
+
+fn unless_missing(path: &Path, removal: io::Result<()>) -> Result<(), Error> {
+    match removal {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::Io(path.into(), error)),
         _ => Ok(()),
     }

@@ -22,7 +22,9 @@ mod repairs;
 mod retired_volumes;
 mod saved_settings;
 mod takeover;
+mod vfio_bindings;
 
+pub use device_metadata::DeviceMetadata;
 pub use directory::{DevicePluginGpus, Store};
 pub use domain_claims::DomainClaims;
 pub use envelope::StoredFile;

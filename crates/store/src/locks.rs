@@ -1,6 +1,6 @@
 //! The lock files in `locks/`, which are all empty.
 //!
-//! Locks are taken in this order: the claim's, then its GPUs' sorted by UUID, then NVML's or the base CDI spec's.
+//! Locks are taken in this order: the claim's, then its GPUs' sorted by UUID, then a PCI device's, then any other.
 
 use std::fs::File;
 use std::io;
@@ -45,6 +45,15 @@ impl Locks {
 
     pub fn base_spec(&self) -> Result<Lock, Error> {
         self.take("base-spec", Lock::wait)
+    }
+
+    /// Serialises the calls to Fabric Manager.
+    pub fn fabric(&self) -> Result<Lock, Error> {
+        self.take("fabric", Lock::wait)
+    }
+
+    pub fn known_gpus(&self) -> Result<Lock, Error> {
+        self.take("known-gpus", Lock::wait)
     }
 
     /// Creates the claims' lock file ahead of time, because unprepare must work on a full disk.

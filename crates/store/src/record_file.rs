@@ -8,7 +8,7 @@ use crate::envelope::{Envelope, read_bytes};
 use crate::error::{Error, Unreadable};
 
 /// Increase this only for a change that an earlier release would mishandle. Added fields need no new version.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 
 /// Returns `None` if there is no such file.
 pub fn read(path: &Path, uid: &str) -> Result<Option<Record>, Error> {
@@ -23,6 +23,7 @@ pub fn to_bytes(record: &Record) -> serde_json::Result<Vec<u8>> {
 /// A record gets the lowest version whose readers handle all of its devices correctly.
 fn envelope(record: &Record) -> Envelope<&Record> {
     let version = |device: &HeldDevice| match device {
+        _ if device.kind.vfio().is_some() || record.fabric.is_some() => 4,
         _ if device.power.is_some() || device.hard_limit_mib().is_some() => 3,
         _ if device.has_sharing() => 2,
         _ => 1,
@@ -72,8 +73,8 @@ mod tests {
     #[test]
     fn a_newer_format_is_told_from_damage() {
         assert_eq!(
-            parse(br#"{"version":4,"devices":"new"}"#, "u1"),
-            Err(Unreadable::Newer { found: 4, known: 3 })
+            parse(br#"{"version":5,"devices":"new"}"#, "u1"),
+            Err(Unreadable::Newer { found: 5, known: 4 })
         );
         assert!(matches!(parse(b"", "u1"), Err(Unreadable::Damaged(_))));
         assert!(matches!(parse(FORMAT_1.as_bytes(), "u2"), Err(Unreadable::Damaged(_))));

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::claims::Claims;
 use crate::error::{Error, at};
-use crate::files::{remove, replace};
+use crate::files::{remove, remove_tree, replace};
 
 #[derive(Default, Serialize, Deserialize)]
 struct Adopted {
@@ -30,6 +30,11 @@ pub struct Takeover {
 impl Takeover {
     pub fn go_checkpoint(&self) -> PathBuf {
         self.directory.join("checkpoint.json")
+    }
+
+    /// Where the Go driver keeps its device metadata files.
+    pub fn go_metadata(&self) -> PathBuf {
+        self.directory.join("dra-device-metadata")
     }
 
     pub fn is_due(&self) -> bool {
@@ -59,6 +64,7 @@ impl Takeover {
         if self.read().is_none_or(|adopted| adopted.claims.iter().any(|uid| self.claims.has(uid))) {
             return Ok(());
         }
+        remove_tree(&self.go_metadata())?;
         let files = ["nvidia-cdi-hook", "checkpoint.json", "adopted.json"];
         files.iter().try_for_each(|name| remove(&self.directory.join(name)))
     }

@@ -121,7 +121,18 @@ impl Host {
             ]
             .map(|(variable, name)| (variable, self.path(name))),
         );
+        let sysfs = self.path("root").join(gpu_sim::SYSFS_LIBRARY);
+        if sysfs.exists() {
+            command.env("LD_PRELOAD", sysfs).env("GPU_SIM_KILL_AFTER", self.path("kill-after"));
+        }
         command
+    }
+
+    /// Has the plugin killed after this many more writes to the PCI bus. Returns how many were left of the last count.
+    pub fn kill_after_writes(&self, count: u32) -> u32 {
+        let left = fs::read_to_string(self.path("kill-after")).map_or(0, |text| text.parse().unwrap());
+        fs::write(self.path("kill-after"), count.to_string()).unwrap();
+        left
     }
 
     /// Starts a plugin, which the kubelet has not noticed yet.

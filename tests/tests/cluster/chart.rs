@@ -2,12 +2,10 @@ use e2e::{Cluster, SIMULATED, repository, test_root};
 use testkit::{assert_has, complaint_of};
 
 /// Values of the Go driver's chart.
-const NOT_HONOURED: [&str; 14] = [
+const NOT_HONOURED: [&str; 12] = [
     "altProcDevices=/tmp/devices",
     "controller.networkPolicy.enabled=true",
     "featureGates.DRAListTypeAttributes=true",
-    "featureGates.FabricManagerPartitioning=true",
-    "featureGates.PassthroughSupport=true",
     "image.repository=registry.k8s.io/dra-driver-nvidia/dra-driver-nvidia-gpu",
     "kubeletPlugin.networkPolicy.enabled=true",
     "maskNvidiaDriverParams=true",

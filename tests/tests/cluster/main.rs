@@ -16,6 +16,7 @@ mod fractions;
 mod imex;
 mod mig;
 mod nodes;
+mod passthrough;
 mod repair;
 mod restarts;
 mod rollouts;

@@ -7,3 +7,4 @@ mod containers;
 mod enforcement;
 mod engine;
 mod node;
+mod passthrough;

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use e2e::program;
 use gpu_sim::Hardware;
-use testkit::{Host, Plugin, stdout_of};
+use testkit::{Host, Kubelet, Plugin, stdout_of};
 
 /// The systemd slice that the kubelet would give a pod.
 pub fn slice_of_pod(number: u8) -> String {
@@ -14,15 +14,24 @@ pub fn slice_of_pod(number: u8) -> String {
 pub struct Node {
     /// The CDI IDs that the kubelet would pass to the runtime.
     pub cdi_ids: Vec<String>,
-    _plugin: Plugin,
+    pub plugin: Plugin,
     pub host: Host,
 }
 
 impl Node {
     /// `is_ready` is what the plugin logs once it can serve.
     pub fn start(flags: &[&str], is_ready: &str) -> Self {
+        let host = Self::host_with(2);
+        let (plugin, kubelet) = Self::start_plugin(&host, flags);
+        plugin.wait_for_log(is_ready);
+        let cdi_ids = kubelet.prepare(&host.claim("a", &["gpu-1"])).unwrap().remove(0).cdi_ids;
+        Self { cdi_ids, plugin, host }
+    }
+
+    /// A host whose plugin runs in a pod's cgroup.
+    pub fn host_with(gpus: u32) -> Host {
         let mut host = Host::bare(program("gpu-dra"));
-        host.install(&Hardware::new("h100", 2).unwrap());
+        host.install(&Hardware::new("h100", gpus).unwrap());
         // In a user namespace a runtime binds the host's nodes. The plugin makes those only for a real module.
         stdout_of(Command::new("cp").arg("-af").arg(host.path("root/dev/.")).arg("/dev"));
         testkit::link(host.path("host/sys/fs/cgroup"), "/sys/fs/cgroup");
@@ -34,11 +43,11 @@ impl Node {
         testkit::write(host.path("script"), script);
         stdout_of(Command::new("install").args([host.path("script"), host.path("in-a-pod")]));
         host.switch_to(host.path("in-a-pod"));
+        host
+    }
 
+    pub fn start_plugin(host: &Host, flags: &[&str]) -> (Plugin, Kubelet) {
         let as_in_the_chart = ["--cdi-root=/var/run/cdi", "--volume-root=/var/lib/gpu-dra"];
-        let (plugin, kubelet) = host.start(&[&as_in_the_chart, flags].concat());
-        plugin.wait_for_log(is_ready);
-        let cdi_ids = kubelet.prepare(&host.claim("a", &["gpu-1"])).unwrap().remove(0).cdi_ids;
-        Self { cdi_ids, _plugin: plugin, host }
+        host.start(&[&as_in_the_chart, flags].concat())
     }
 }

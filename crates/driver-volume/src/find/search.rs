@@ -33,6 +33,11 @@ impl Search {
         Self { root: root.into(), version: None, machine: Machine::NATIVE, extra_directories: Vec::new() }
     }
 
+    /// The directories inside the root in which installs keep the driver's libraries, with the extra ones first.
+    pub fn library_directories(&self) -> Vec<PathBuf> {
+        [self.extra_directories.clone(), super::places::libraries(self.machine)].concat()
+    }
+
     /// Finds the driver, reading only directories, ELF headers and small loader files.
     pub fn find(&self) -> Result<Driver, Box<NotFound>> {
         let not_found = |tried, other_version, unsupported, stamp| {

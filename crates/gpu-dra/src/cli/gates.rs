@@ -3,8 +3,12 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
+use node::vfio::Features;
+
 const DEVICE_METADATA: &str = "DeviceMetadata";
 const DYNAMIC_MIG: &str = "DynamicMIG";
+const FABRIC_PARTITIONS: &str = "FabricManagerPartitioning";
+const PASSTHROUGH: &str = "PassthroughSupport";
 const MPS: &str = "MPSSupport";
 /// Unlike in the Go driver, these three gates are on by default.
 const HEALTH_CHECK: &str = "NVMLDeviceHealthCheck";
@@ -12,7 +16,7 @@ const TIME_SLICING: &str = "TimeSlicingSettings";
 const CONSUMABLE_SHARES: &str = "ConsumableShares";
 
 /// Gates of features that this driver lacks. Turning one on logs a warning.
-const UNSUPPORTED: [&str; 3] = ["DRAListTypeAttributes", "FabricManagerPartitioning", "PassthroughSupport"];
+const UNSUPPORTED: [&str; 1] = ["DRAListTypeAttributes"];
 
 /// Gates that only tune the Go driver's own ComputeDomain daemons, or Kubernetes' logging library.
 const IRRELEVANT: [&str; 9] = [
@@ -38,6 +42,11 @@ impl FeatureGates {
 
     pub fn device_metadata(&self) -> bool {
         self.0.get(DEVICE_METADATA) == Some(&true)
+    }
+
+    pub fn bus_features(&self) -> Features {
+        let is_on = |gate| self.0.get(gate) == Some(&true);
+        Features { passthrough: is_on(PASSTHROUGH), fabric_partitions: is_on(FABRIC_PARTITIONS) }
     }
 
     pub fn mps(&self) -> bool {
@@ -67,10 +76,19 @@ impl FromStr for FeatureGates {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let known = || {
-            [DEVICE_METADATA, DYNAMIC_MIG, MPS, HEALTH_CHECK, TIME_SLICING, CONSUMABLE_SHARES]
-                .into_iter()
-                .chain(UNSUPPORTED)
-                .chain(IRRELEVANT)
+            [
+                DEVICE_METADATA,
+                DYNAMIC_MIG,
+                FABRIC_PARTITIONS,
+                MPS,
+                PASSTHROUGH,
+                HEALTH_CHECK,
+                TIME_SLICING,
+                CONSUMABLE_SHARES,
+            ]
+            .into_iter()
+            .chain(UNSUPPORTED)
+            .chain(IRRELEVANT)
         };
         let setting = |setting: &str| {
             let (name, value) =
@@ -113,7 +131,7 @@ mod tests {
 
         #[test]
         fn the_last_setting_wins_and_a_trailing_comma_is_fine(
-            settings in prop::collection::vec((prop::sample::select(&UNSUPPORTED[..]), any::<bool>()), 0..8),
+            settings in prop::collection::vec((prop::sample::select(&IRRELEVANT[..]), any::<bool>()), 0..8),
         ) {
             let text: String = settings.iter().map(|(gate, on)| format!("{gate}={on}, ")).collect();
             prop_assert_eq!(text.parse(), Ok(FeatureGates(settings.into_iter().collect())));

@@ -8,6 +8,7 @@ use inspect::{devices, doctor, status, validate};
 use process::Fatal;
 use process::output::Output;
 
+use super::fabric_manager::FabricManagerOptions;
 use super::node::NodeOptions;
 use super::places::PlaceOptions;
 use super::values::{absolute, output};
@@ -48,6 +49,8 @@ pub struct DoctorOptions {
     /// Where the plugin writes CDI specs [default: /var/run/cdi or /etc/cdi, whichever has them]
     #[arg(long, env = "CDI_ROOT", value_name = "DIR")]
     cdi_root: Option<PathBuf>,
+    #[command(flatten)]
+    fabric_manager: FabricManagerOptions,
     /// Seconds that the API server gets for each answer
     #[arg(long, env = "KUBE_API_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=40))]
@@ -70,6 +73,7 @@ impl DoctorOptions {
             cdi_root: self.cdi_root,
             api_timeout: Duration::from_secs(self.kube_api_timeout),
             bundle: self.bundle,
+            fabric_manager: self.fabric_manager.endpoint(),
         };
         doctor::run(&settings, self.output)
     }

@@ -4,6 +4,7 @@ mod completions;
 mod controller;
 mod domains;
 mod endpoint;
+mod fabric_manager;
 mod gates;
 mod imex;
 mod inspect;
@@ -69,6 +70,12 @@ pub enum Command {
     /// The child process that has NVML loaded
     #[command(hide = true)]
     NvmlWorker,
+    /// The child process that has libnvfm loaded
+    #[command(hide = true)]
+    FabricManagerCall { call: String },
+    /// The child process that binds, unbinds or resets a PCI device
+    #[command(hide = true)]
+    WriteToSysfs { file: PathBuf, text: String },
     /// Runs a program chrooted to the driver root
     #[command(hide = true)]
     InRoot {
@@ -107,6 +114,12 @@ impl Command {
             Self::CleanNode(flags) => flags.clean_node(),
             Self::HelmHook(hook) => hook.run(),
             Self::NvmlWorker => Ok(nvidia::serve_worker()?),
+            Self::FabricManagerCall { call } => {
+                process::output::print(&::node::FabricManager::answer(&call)?)
+            }
+            Self::WriteToSysfs { file, text } => {
+                process::output::print(&::node::vfio::write_to_sysfs(&file, &text))
+            }
             Self::InRoot { root, command } => Err(::node::exec_in_root(&root, &command).into()),
         }
     }

@@ -266,3 +266,16 @@ fn the_go_drivers_job_ends_in_peace_and_then_the_node_is_taken_over() {
     });
     assert_eq!(channels(&host, &kubelet, &new), Ok(vec![1536]));
 }
+
+#[test]
+fn a_channel_has_a_device_metadata_file_until_its_claim_ends() {
+    let (host, _running, kubelet) = ready_node(&["--feature-gates=DeviceMetadata=true"]);
+    let claim = claim(&host, "x", json!({"domainID": "a"}));
+    let mount = host.edits(&kubelet.prepare(&claim).unwrap()).unwrap()["mounts"][0].take();
+    assert_has(mount["containerPath"].to_string(), "/compute-domain.nvidia.com-metadata.json");
+    let file = mount["hostPath"].as_str().unwrap();
+    let content: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    assert_eq!(content["requests"][0]["devices"][0]["attributes"]["type"], json!({"string": "channel"}));
+    kubelet.unprepare(&claim).unwrap();
+    assert!(!std::path::Path::new(file).exists());
+}

@@ -46,11 +46,11 @@ fn a_killed_instances_sockets_are_swept_and_no_others() {
 fn the_go_drivers_flags_are_accepted() {
     let host = host_with("h100", 1);
     let flags = "-v 4 --logging-format=json --namespace=a --image-name=b --kube-api-qps=5 --kube-api-burst=10 \
-                 --healthcheck-port -1 --feature-gates=PassthroughSupport=true,ContextualLogging=true,";
+                 --healthcheck-port -1 --feature-gates=DRAListTypeAttributes=true,ContextualLogging=true,";
     let (plugin, kubelet) = host.start(&flags.split_whitespace().collect::<Vec<_>>());
     kubelet.prepare(&host.claim("a", &["gpu-0"])).unwrap();
 
-    let log = plugin.wait_for_log("PassthroughSupport is on, but this release lacks");
+    let log = plugin.wait_for_log("DRAListTypeAttributes is on, but this release lacks");
     let lines: Vec<serde_json::Value> =
         log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     assert!(

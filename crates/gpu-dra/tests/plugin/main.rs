@@ -21,6 +21,7 @@ mod interruptions;
 mod lifecycle;
 mod metrics;
 mod mig;
+mod passthrough;
 mod power;
 mod prepare;
 mod recordings;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::resource::v1::Device;
-use model::devices::{self, Allocatable, Catalogue, Holdings, Kind, gpu_name};
+use model::devices::{self, Allocatable, Catalogue, Kind, gpu_name};
 use model::faults::Faults;
 use model::record::{HeldDevice, Record, Stage};
 use nvidia::{Fabric, Gpu, Inventory, Placement, Remap};
@@ -77,7 +77,7 @@ fn links(gpu: &Gpu, fabric: &Fabric) -> BTreeMap<&'static str, String> {
 
 impl NodeView {
     pub fn new(local: &Local<'_>, inventory: &Inventory) -> Self {
-        let catalogue = Catalogue { inventory, holdings: &Holdings::default() };
+        let catalogue = Catalogue { inventory, ..Default::default() };
         let mut view = Self {
             devices: catalogue.present().map(|device| devices::device(inventory, &device)).collect(),
             problems: inventory.problems.clone(),
@@ -133,7 +133,7 @@ impl NodeView {
                 admin_access: device.admin_access,
                 release_pending,
             };
-            if !device.kind.is_on_a_gpu() {
+            if device.kind.channel().is_some() {
                 self.channel_holders.push(holder);
                 continue;
             }

@@ -9,6 +9,7 @@ mod finding;
 mod gpus;
 mod kubelet;
 mod other_drivers;
+mod passthrough;
 mod records;
 mod runtime;
 mod settings;
@@ -82,13 +83,19 @@ fn examine(
     let specs = specs::Specs::find(local.driver, settings.cdi_root.as_deref());
     let host_proc = local.node.through_host_root("/proc".as_ref());
     let runtimes = runtime::Runtimes::on(&host_proc, answers.as_ref().ok().and_then(Answers::node_info), cdi);
+    let unless_only_for_vms = |findings| match passthrough::is_only_for_vms(settings) {
+        true => vec![finding::note("not needed while every GPU is on VFIO")],
+        false => findings,
+    };
     Report::new([
-        ("driver", driver::files(local, found, volume.as_ref())),
-        ("nvml", gpus::nvml(local, gpus.as_ref())),
+        ("driver", unless_only_for_vms(driver::files(local, found, volume.as_ref()))),
+        ("nvml", unless_only_for_vms(gpus::nvml(local, gpus.as_ref()))),
+        ("passthrough", passthrough::vfio(settings, local)),
+        ("fabric-partitions", passthrough::fabric_partitions(settings, local)),
         ("health", gpus::health(local, inventory, node_name)),
-        ("device-nodes", driver::device_nodes(local, driver, inventory)),
-        ("volume", volume::volume(local, driver, volume.as_ref())),
-        ("hook", volume::hook(local)),
+        ("device-nodes", unless_only_for_vms(driver::device_nodes(local, driver, inventory))),
+        ("volume", unless_only_for_vms(volume::volume(local, driver, volume.as_ref()))),
+        ("hook", unless_only_for_vms(volume::hook(local))),
         ("disk", volume::disk(local, driver, volume.as_ref())),
         ("runtime", runtimes.cdi(specs.base_file().as_deref())),
         ("specs", specs.check(local, inventory)),

@@ -13,6 +13,7 @@ pub struct Settings {
     pub registry_directory: PathBuf,
     /// If `None`, the usual CDI directories are searched.
     pub cdi_root: Option<PathBuf>,
+    pub fabric_manager: Option<nvidia::nvfm::Endpoint>,
     pub api_timeout: Duration,
     /// Where to save a bundle for a bug report. `-` prints it in place of the findings.
     pub bundle: Option<PathBuf>,

@@ -18,6 +18,7 @@ pub struct Device {
     pub profile: Option<Rc<str>>,
     pub uuid: Option<Rc<str>>,
     pub parent_uuid: Option<Rc<str>>,
+    pub pci_address: Option<Rc<str>>,
     /// One bit for each of the GPU's memory slices that the device occupies.
     pub slots: u64,
     /// What the device consumes from each counter set.
@@ -66,8 +67,8 @@ impl<'a> Compactor<'a> {
         let [selectable, constrainable] = [&self.selected_names, &self.constrained_names].map(|names| {
             intern(&mut self.subjects, Subject::of(driver, &device, |name| names.contains(name)))
         });
-        let [product, profile, uuid, parent_uuid] =
-            ["productName", "profile", "uuid", "parentUUID"].map(|name| {
+        let [product, profile, uuid, parent_uuid, pci_address] =
+            ["productName", "profile", "uuid", "parentUUID", "resource.kubernetes.io/pciBusID"].map(|name| {
                 Some(intern(&mut self.texts, device.attributes.as_ref()?.get(name)?.string.as_deref()?))
             });
         let consumes = device.consumes_counters.into_iter().flatten().map(|consumption| {
@@ -83,6 +84,7 @@ impl<'a> Compactor<'a> {
             profile,
             uuid,
             parent_uuid,
+            pci_address,
             slots: slots
                 .chain(consumes.iter().map(|(_, counters)| counters.slots))
                 .fold(0, |all, bits| all | bits),

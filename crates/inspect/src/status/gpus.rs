@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use model::devices::is_vfio;
 use serde::Serialize;
 
 use super::cluster::Pool;
@@ -19,7 +20,7 @@ pub struct Gpu<'a> {
     pub taints: BTreeSet<String>,
     /// Empty without MIG.
     pub slots: Vec<Slot<'a>>,
-    /// How many more devices of each profile, or of `gpu`, would fit. The profiles compete for the same slots.
+    /// How many more devices of each profile, or of `gpu` or `vfio`, would fit. The profiles compete for the same slots.
     pub free: BTreeMap<&'a str, usize>,
     /// The remaining capacity of each shareable device of which some claim has a share.
     pub capacity_left: BTreeMap<&'a str, &'a Amounts>,
@@ -47,7 +48,11 @@ pub struct Slot<'a> {
 pub fn of<'a>(node: &'a str, pool: &'a Pool) -> impl Iterator<Item = Gpu<'a>> {
     let mut gpus = BTreeMap::<_, Vec<_>>::new();
     for device in &pool.devices {
-        let name = device.name.split_once("-mig-").map_or(&*device.name, |(gpu, _)| gpu);
+        // A VFIO device belongs to the GPU at its address, unless that GPU is published only for VFIO.
+        let is_twin = |other: &&Device| !is_vfio(&other.name) && other.pci_address == device.pci_address;
+        let twin = is_vfio(&device.name).then(|| pool.devices.iter().find(is_twin)).flatten();
+        let name = &*twin.unwrap_or(device).name;
+        let name = name.split_once("-mig-").map_or(name, |(gpu, _)| gpu);
         gpus.entry((name.len(), name)).or_default().push(device);
     }
     gpus.into_iter().map(move |((_, name), devices)| Gpu::new(node, name, pool, &devices))
@@ -94,7 +99,7 @@ fn room<'a>(pool: &Pool, open: &[&'a Device]) -> BTreeMap<&'a str, usize> {
     let mut counts = BTreeMap::new();
     let mut left = BTreeMap::<_, Counters>::new();
     for device in open.iter().filter(|device| device.usage == Usage::Unused) {
-        let profile = device.profile.as_deref().unwrap_or("gpu");
+        let profile = device.profile.as_deref().unwrap_or(if is_vfio(&device.name) { "vfio" } else { "gpu" });
         let fits = device.consumes.iter().all(|(name, needed)| {
             let Some(set) = pool.counter_sets.get(&**name) else { return false };
             let left = left.entry((profile, name)).or_insert_with(|| set.left.clone());

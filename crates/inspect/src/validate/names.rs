@@ -5,15 +5,16 @@ use api::{DeviceType, closest};
 use crate::gpu_driver::DRIVER_NAME;
 use crate::selector::Section;
 
-pub const CLASSES: [(&str, DeviceType); 3] = [
+pub const CLASSES: [(&str, DeviceType); 4] = [
     ("gpu.nvidia.com", DeviceType::Gpu),
     ("mig.nvidia.com", DeviceType::Mig),
     ("imex.nvidia.com", DeviceType::ImexChannel),
+    ("vfio.gpu.nvidia.com", DeviceType::Vfio),
 ];
 
 const STANDARD_DOMAIN: &str = "resource.kubernetes.io";
 const STANDARD_ATTRIBUTES: [&str; 3] = ["pciBusID", "pcieRoot", "numaNode"];
-const ATTRIBUTES: [&str; 14] = [
+const ATTRIBUTES: [&str; 18] = [
     "type",
     "uuid",
     "parentUUID",
@@ -28,9 +29,14 @@ const ATTRIBUTES: [&str; 14] = [
     "nvlinkGroup",
     "clique",
     "channel",
+    "vendorID",
+    "deviceID",
+    "iommuFDEnabled",
+    "gpuModuleID",
 ];
-const CAPACITIES: [&str; 8] = [
+const CAPACITIES: [&str; 9] = [
     "memory",
+    "addressableMemory",
     "shares",
     "multiprocessors",
     "copyEngines",
@@ -45,11 +51,13 @@ const OTHER_PRODUCTS: [&str; 2] = ["vgpu", "dpu"];
 
 /// The `known` driver or class of which `name` is a misspelling.
 pub fn misspelt<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
-    // All names under nvidia.com look alike, so compare only their first labels.
+    // All names under nvidia.com look alike, so compare only what comes before that.
     let label = name.strip_suffix(".nvidia.com").or(name.strip_prefix("nvidia.com/"));
     let meant = match label {
         Some(label) if OTHER_PRODUCTS.contains(&label) => None,
-        Some(label) => known.iter().copied().find(|known| closest(label, known.split('.').take(1)).is_some()),
+        Some(label) => known.iter().copied().find(|known| {
+            closest(label, known.split('.').take(1).chain(known.strip_suffix(".nvidia.com"))).is_some()
+        }),
         None => closest(name, known.iter().copied()),
     };
     meant.filter(|_| !known.contains(&name))
@@ -63,7 +71,10 @@ pub fn misspelt_domain(domain: &str) -> Option<&'static str> {
 /// Whether the driver has this attribute or capacity in its own domain.
 pub fn is_published(section: Section, name: &str) -> bool {
     match section {
-        Section::Attributes => ATTRIBUTES.contains(&name),
+        Section::Attributes => {
+            ATTRIBUTES.contains(&name)
+                || name.strip_prefix("partition").is_some_and(|size| size.parse::<u8>().is_ok())
+        }
         Section::Capacity => CAPACITIES.contains(&name) || name.starts_with("memorySlice"),
     }
 }

@@ -31,7 +31,7 @@ pub(super) fn check(slices: &[(String, ResourceSliceSpec)], layout: Layout) -> R
         for set in &sets {
             let mut names = std::iter::once(&set.name).chain(set.counters.keys());
             let is_valid = set_names.insert(&set.name)
-                && names.all(|name| is_label(name))
+                && names.all(|name| is_dns_label(name))
                 && set.counters.len() <= MAX_ENTRIES;
             require(is_valid, || {
                 format!("counter set {:?} is a duplicate, too large or badly named", set.name)
@@ -66,7 +66,7 @@ fn check_counts(sets: &[&CounterSet], devices: &[&Device], layout: Layout) -> Re
 }
 
 fn check_device(device: &Device) -> Result<(), String> {
-    require(is_label(&device.name), || "its name is not a DNS label".into())?;
+    require(is_dns_label(&device.name), || "its name is not a DNS label".into())?;
     let attributes = || device.attributes.iter().flatten();
     let names: Vec<_> =
         attributes().map(|(name, _)| name).chain(device.capacity.iter().flat_map(|c| c.keys())).collect();
@@ -98,7 +98,8 @@ fn consumed(device: &Device) -> usize {
     device.consumes_counters.iter().flatten().map(|used| used.counters.len()).sum()
 }
 
-fn is_label(name: &str) -> bool {
+/// Whether the name has 1 to 63 lower-case letters, digits and inner dashes.
+pub fn is_dns_label(name: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     name.len() <= 63
         && name.starts_with(is_plain)
@@ -110,7 +111,7 @@ fn is_attribute_name(name: &str) -> bool {
     let (domain, identifier) = name.split_once('/').unwrap_or(("own", name));
     let is_identifier = identifier.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
         && identifier.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    domain.len() <= 63 && domain.split('.').all(is_label) && identifier.len() <= 32 && is_identifier
+    domain.len() <= 63 && domain.split('.').all(is_dns_label) && identifier.len() <= 32 && is_identifier
 }
 
 fn is_attribute_value(value: &DeviceAttribute) -> bool {

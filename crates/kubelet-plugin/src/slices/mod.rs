@@ -15,6 +15,7 @@ mod shares;
 mod writer;
 
 pub use error::PublishError;
+pub use limits::is_dns_label;
 pub use pool::{Partitionable, Pool, Pools};
 pub use publisher::Publisher;
 pub use shares::is_placeholder;

@@ -39,7 +39,7 @@ pub struct Partitionable {
     pub counters: CounterSet,
     /// The devices. They must consume from no other counter set.
     pub devices: Vec<Device>,
-    /// The devices to publish instead if the API server drops counters. They must not overlap.
+    /// The devices to publish instead if the API server drops counters. The scheduler can't keep these apart.
     pub without_counters: Vec<Device>,
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kubelet_plugin::binary_quantity;
-use nvidia::{Fabric, Inventory, Resources};
+use nvidia::{Fabric, Inventory, PciAddress, Resources};
 
 use super::{Allocatable, Kind};
 
@@ -47,10 +47,8 @@ pub fn device(inventory: &Inventory, allocatable: &Allocatable<'_>) -> Device {
                 None
             },
         ),
-        ("resource.kubernetes.io/pciBusID", gpu.pci_address.and_then(|address| string(&address.to_string()))),
-        ("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().and_then(string)),
-        ("resource.kubernetes.io/numaNode", gpu.numa_node.map(integer)),
     ];
+    let place = topology(gpu.pci_address, gpu.pcie_root.as_deref(), gpu.numa_node);
     let capacity = match allocatable.kind {
         Kind::Whole => {
             gpu.memory_bytes.map(|bytes| BTreeMap::from([capacity("memory", binary_quantity(bytes))]))
@@ -66,12 +64,30 @@ pub fn device(inventory: &Inventory, allocatable: &Allocatable<'_>) -> Device {
     };
     Device {
         name: allocatable.name(),
-        attributes: Some(
-            attributes.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect(),
-        ),
+        attributes: Some(named(attributes.into_iter().chain(place))),
         capacity,
         ..Default::default()
     }
+}
+
+type Attribute = (&'static str, Option<DeviceAttribute>);
+
+/// The standard attributes, which other drivers' devices have too.
+pub(super) fn topology(
+    address: Option<PciAddress>,
+    root: Option<&str>,
+    numa_node: Option<u32>,
+) -> [Attribute; 3] {
+    [
+        ("resource.kubernetes.io/pciBusID", address.and_then(|address| string(&address.to_string()))),
+        ("resource.kubernetes.io/pcieRoot", root.and_then(string)),
+        ("resource.kubernetes.io/numaNode", numa_node.map(integer)),
+    ]
+}
+
+/// Leaves out the attributes that have no value.
+pub(super) fn named(attributes: impl Iterator<Item = Attribute>) -> BTreeMap<String, DeviceAttribute> {
+    attributes.filter_map(|(name, value)| Some((name.into(), value?))).collect()
 }
 
 pub fn capacities(resources: Resources) -> BTreeMap<String, DeviceCapacity> {
@@ -84,16 +100,16 @@ pub fn count(amount: u32) -> Quantity {
     Quantity(amount.to_string())
 }
 
-fn capacity(name: &str, value: Quantity) -> (String, DeviceCapacity) {
+pub(super) fn capacity(name: &str, value: Quantity) -> (String, DeviceCapacity) {
     (name.into(), DeviceCapacity { value, request_policy: None })
 }
 
-fn string(text: &str) -> Option<DeviceAttribute> {
+pub(super) fn string(text: &str) -> Option<DeviceAttribute> {
     let text = &text[..text.floor_char_boundary(MAX_ATTRIBUTE_BYTES)];
     (!text.is_empty()).then(|| DeviceAttribute { string: Some(text.into()), ..Default::default() })
 }
 
-fn integer(number: u32) -> DeviceAttribute {
+pub(super) fn integer(number: u32) -> DeviceAttribute {
     DeviceAttribute { int: Some(number.into()), ..Default::default() }
 }
 

@@ -1,10 +1,12 @@
 //! Lists the devices that each GPU can be allocated as.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
 use nvidia::{Gpu, Inventory, Placement};
 
 use super::allocatable::{Allocatable, Kind};
+use super::bus::Bus;
 use super::location::DeviceLocation;
 
 /// What the claims' records add to a scan of the hardware.
@@ -37,6 +39,15 @@ pub enum Use {
 pub struct Catalogue<'a> {
     pub inventory: &'a Inventory,
     pub holdings: &'a Holdings,
+    pub bus: &'a Bus,
+}
+
+/// A node without GPUs.
+impl Default for Catalogue<'_> {
+    fn default() -> Self {
+        static NOTHING: LazyLock<(Inventory, Holdings, Bus)> = LazyLock::new(Default::default);
+        Self { inventory: &NOTHING.0, holdings: &NOTHING.1, bus: &NOTHING.2 }
+    }
 }
 
 impl<'a> Catalogue<'a> {

@@ -1,4 +1,4 @@
-//! The counters with which the scheduler keeps on-demand partitions from overlapping.
+//! The counters with which the scheduler keeps the forms of one GPU from overlapping.
 
 use std::collections::BTreeMap;
 
@@ -16,8 +16,7 @@ const ENGINES: [&str; 6] =
 /// Builds one GPU's counter set and devices. Partitions that were not created for a claim consume no counters: their
 /// resources are left out of the set, and no overlapping device is published.
 pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocatable<'_>]) -> Partitionable {
-    let (mig, set, others) =
-        (&gpu.mig, format!("{}-counter-set", gpu_name(gpu)), catalogue.others_placements(gpu));
+    let (mig, set, others) = (&gpu.mig, set_name(gpu), catalogue.others_placements(gpu));
     let taken = mig.instances.iter().filter(|instance| others.contains(&instance.placement));
     let mut taken = taken.filter_map(|instance| Some(mig.profile(instance.profile_id)?.resources));
     let free = taken.try_fold(mig.total(), Resources::without).unwrap_or_default();
@@ -47,6 +46,21 @@ pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocat
             .collect(),
         counters: CounterSet { name: set, counters: counters(free, mig.whole()) },
     }
+}
+
+/// The group of a GPU that has no form besides the whole. One counter stands for all of it.
+pub fn undivided(gpu: &Gpu, whole: Device) -> Partitionable {
+    let (name, counters) = (set_name(gpu), BTreeMap::from([("gpu".into(), Counter { value: count(1) })]));
+    let all = DeviceCounterConsumption { counter_set: name.clone(), counters: counters.clone() };
+    Partitionable {
+        devices: vec![Device { consumes_counters: Some(vec![all]), ..whole.clone() }],
+        without_counters: vec![whole],
+        counters: CounterSet { name, counters },
+    }
+}
+
+fn set_name(gpu: &Gpu) -> String {
+    format!("{}-counter-set", gpu_name(gpu))
 }
 
 fn counters(resources: Resources, placement: Placement) -> BTreeMap<String, Counter> {

@@ -2,6 +2,7 @@
 
 mod allocatable;
 mod attributes;
+mod bus;
 mod catalogue;
 mod counters;
 mod location;
@@ -11,6 +12,7 @@ mod shares;
 
 pub use allocatable::{Allocatable, Kind, gpu_name, is_on};
 pub use attributes::device;
+pub use bus::{Bus, BusGpu, is_vfio, vfio_name, vfio_uuid};
 pub use catalogue::{Catalogue, Holdings, Use, can_partition};
 pub use location::DeviceLocation;
 pub use order::sort_for_packing;

@@ -50,7 +50,11 @@ impl FromStr for Shares {
 }
 
 /// Lets several claims share the device. With `Shares::Memory`, a device whose memory size is unknown stays exclusive.
+/// A VFIO device always does.
 pub fn make_shareable(device: &mut Device, shares: Shares) {
+    if super::is_vfio(&device.name) {
+        return;
+    }
     let capacities = device.capacity.get_or_insert_default();
     let bytes =
         capacities.get("memory").and_then(|memory| memory.value.0.parse::<api::Quantity>().ok()?.units());

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::{Pod, Record};
+use crate::record::{HeldMetadata, Pod, Record};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DomainClaim {
     pub uid: String,
@@ -17,6 +17,9 @@ pub struct DomainClaim {
     pub devices: Vec<DomainDevice>,
     /// Whether the claim was unprepared while its containers still ran.
     pub has_ended: bool,
+    /// Set if the containers get device metadata files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<HeldMetadata>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +35,11 @@ pub struct DomainDevice {
 impl DomainClaim {
     pub fn has_channels(&self) -> bool {
         self.devices.iter().any(|device| !device.channels.is_empty())
+    }
+
+    /// Whether the claim's containers get anything, and so need a CDI spec.
+    pub fn has_edits(&self) -> bool {
+        self.has_channels() || self.metadata.is_some()
     }
 
     /// Each domain with its own channel. A claim for all channels has none.

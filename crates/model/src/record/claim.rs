@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::device::{HeldDevice, HeldMps};
-use super::kind::{DeviceKind, HeldChannel, OnDemand, Stage};
+use super::effects::HeldFabric;
+use super::kind::{DeviceKind, HeldChannel, HeldVfio, OnDemand, Stage};
 use crate::DriverName;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,6 +34,8 @@ pub struct Record {
     /// left unchanged, and its GPUs are unschedulable.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withheld: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fabric: Option<HeldFabric>,
     /// Fields that a later release wrote. They are kept so that they survive a rollback.
     #[serde(flatten)]
     unknown: Map<String, Value>,
@@ -75,7 +78,20 @@ impl Record {
     /// Whether the record has everything that is needed to write the claim's CDI spec.
     pub fn is_complete(&self) -> bool {
         let is_made = |(_, on_demand): (_, &OnDemand)| matches!(on_demand.stage, Stage::Made { .. });
-        !self.salvaged && !self.withheld && self.owned().filter_map(HeldDevice::on_demand).all(is_made)
+        !self.salvaged
+            && !self.withheld
+            && self.owned().filter_map(HeldDevice::on_demand).all(is_made)
+            && self.vfio().all(|vfio| !vfio.nodes.is_empty())
+            && self.fabric.as_ref().is_none_or(|fabric| fabric.is_active)
+    }
+
+    pub fn vfio(&self) -> impl Iterator<Item = &HeldVfio> {
+        self.devices.iter().filter_map(|device| device.kind.vfio())
+    }
+
+    /// Whether the claim's containers get nothing of NVIDIA's driver.
+    pub fn is_only_vfio(&self) -> bool {
+        !self.devices.is_empty() && self.vfio().count() == self.devices.len()
     }
 
     /// Whether the claim needs set-up that is lost when the NVIDIA driver is unloaded.
@@ -84,6 +100,7 @@ impl Record {
             DeviceKind::Gpu => device.has_sharing() || device.power.is_some(),
             DeviceKind::Mig(partition) => partition.on_demand.is_some() || device.has_sharing(),
             DeviceKind::ImexChannel(_) => true,
+            DeviceKind::Vfio(_) => false,
         };
         self.owned().any(needs_it)
     }
@@ -110,7 +127,13 @@ impl Record {
     /// even if there is one at its placement.
     pub fn enter_boot(&mut self, boot_id: &str) {
         if self.boot_id != boot_id {
-            self.devices.iter_mut().for_each(|device| device.set_stage(Stage::Absent));
+            for device in &mut self.devices {
+                device.set_stage(Stage::Absent);
+                if let DeviceKind::Vfio(vfio) = &mut device.kind {
+                    vfio.nodes.clear();
+                }
+            }
+            self.fabric = self.fabric.take().map(|_| HeldFabric::default());
             self.boot_id = boot_id.into();
         }
     }

@@ -70,14 +70,9 @@ pub struct HeldMps {
 impl HeldDevice {
     pub fn pool<'a>(&'a self, node_name: &'a str) -> &'a str {
         match &self.kind {
-            DeviceKind::Gpu | DeviceKind::Mig(_) => node_name,
+            DeviceKind::Gpu | DeviceKind::Mig(_) | DeviceKind::Vfio(_) => node_name,
             DeviceKind::ImexChannel(channel) => &channel.pool,
         }
-    }
-
-    /// The request's name without its subrequest.
-    pub fn main_request(&self) -> &str {
-        self.request.split_once('/').map_or(&self.request, |(request, _)| request)
     }
 
     /// The part of the name that follows the GPU's name, such as `-mig-1g5gb-19-0`.
@@ -114,13 +109,13 @@ impl HeldDevice {
         }
     }
 
-    /// The UUID by which CUDA knows the device. `None` for an IMEX channel, or a partition that is not created yet.
+    /// The UUID by which CUDA knows the device. `None` if CUDA does not see it, as before a partition is created.
     pub fn own_uuid(&self) -> Option<&str> {
         match (&self.kind, self.on_demand()) {
             (_, Some((_, OnDemand { stage: Stage::Made { uuid, .. }, .. }))) => Some(uuid),
             (DeviceKind::Gpu, _) => Some(&self.uuid),
             (DeviceKind::Mig(partition), _) => partition.uuid.as_deref(),
-            (DeviceKind::ImexChannel(_), _) => None,
+            (DeviceKind::ImexChannel(_) | DeviceKind::Vfio(_), _) => None,
         }
     }
 
@@ -151,6 +146,11 @@ impl HeldDevice {
     /// The memory that the driver must limit each container to.
     pub fn hard_limit_mib(&self) -> Option<NonZeroU64> {
         self.share.as_ref().filter(|share| share.is_hard_limit)?.memory_mib
+    }
+
+    /// Whether the claim owns all of a GPU's NVLinks.
+    pub fn owns_nvlinks(&self) -> bool {
+        !self.admin_access && matches!(self.kind, DeviceKind::Gpu | DeviceKind::Vfio(_))
     }
 
     pub fn has_sharing(&self) -> bool {

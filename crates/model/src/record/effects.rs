@@ -1,4 +1,4 @@
-//! What a record notes about a device's power settings, its share and its metadata.
+//! What a record notes about a device's power settings, its share, its metadata and its fabric partition.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
@@ -51,6 +51,18 @@ pub struct HeldMetadata {
     pub pod_claim_name: Option<String>,
     /// The device's published attributes, as of the last prepare.
     pub attributes: BTreeMap<String, DeviceAttribute>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// The Fabric Manager partition of the claim's whole GPUs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldFabric {
+    /// Recorded before the activation. A claim that the Go driver has prepared is active without it.
+    pub partition: Option<u32>,
+    /// Recorded after the activation.
+    pub is_active: bool,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }

@@ -7,5 +7,5 @@ mod kind;
 
 pub use claim::{Pod, Record};
 pub use device::{HeldDevice, HeldMps};
-pub use effects::{FoundPower, HeldMetadata, HeldPower, HeldShare};
-pub use kind::{DeviceKind, HeldChannel, HeldPartition, OnDemand, Stage};
+pub use effects::{FoundPower, HeldFabric, HeldMetadata, HeldPower, HeldShare};
+pub use kind::{DeviceKind, HeldChannel, HeldPartition, HeldVfio, OnDemand, Stage};

@@ -75,7 +75,7 @@ impl BaseSpec {
             .map(|spec| spec.devices)
             .unwrap_or_default();
         let is_gone = |held: &&HeldDevice| {
-            held.kind.is_on_a_gpu()
+            held.kind.is_for_cuda()
                 && held.adopted_ids.is_empty()
                 && devices.iter().all(|d| d.name != in_base_spec(held))
         };

@@ -10,6 +10,7 @@ use model::DriverName;
 use model::domains::{DomainClaim, DomainDevice};
 
 use super::{edits, grants, names};
+use crate::device_metadata::ClaimMetadata;
 use crate::device_nodes::DeviceNode;
 use crate::snapshot::NodeSnapshot;
 
@@ -25,14 +26,17 @@ pub fn id(uid: &str, device: &str) -> String {
     cdi::qualified_name(&names::claim_kind(DRIVER), &names::in_claim_spec(uid, device))
 }
 
-/// `None` if the claim has no channel, or the NVIDIA driver has none.
-pub fn spec(claim: &DomainClaim, node: &NodeSnapshot) -> Option<Spec> {
-    let major = node.inventory.channels.filter(|_| claim.has_channels())?.major;
+/// `None` if the claim's containers get nothing, or the NVIDIA driver has lost its channels.
+pub fn spec(claim: &DomainClaim, metadata: Option<&ClaimMetadata<'_>>, node: &NodeSnapshot) -> Option<Spec> {
     let device = |device: &DomainDevice| {
-        let nodes = Vec::from_iter(device.channels.clone().map(|number| DeviceNode::channel(major, number)));
-        Device::new(names::in_claim_spec(&claim.uid, &device.name), edits::only_nodes(node, &nodes))
+        let channel = |number| Some(DeviceNode::channel(node.inventory.channels?.major, number));
+        let nodes: Vec<_> = device.channels.clone().map(channel).collect::<Option<_>>()?;
+        let mut edits = edits::only_nodes(node, &nodes);
+        edits.mounts.extend(metadata.map(|files| files.mount(&device.request)));
+        Some(Device::new(names::in_claim_spec(&claim.uid, &device.name), edits))
     };
-    Some(Spec::new(names::claim_kind(DRIVER), Default::default(), claim.devices.iter().map(device).collect()))
+    let devices = claim.devices.iter().map(device).collect::<Option<_>>().filter(|_| claim.has_edits())?;
+    Some(Spec::new(names::claim_kind(DRIVER), Default::default(), devices))
 }
 
 /// The claims that the Go driver has prepared.

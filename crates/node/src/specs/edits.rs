@@ -11,6 +11,8 @@ use crate::device_nodes::DeviceNode;
 use crate::snapshot::{HostFile, NodeSnapshot};
 
 const HOOK_TIMEOUT_SECONDS: u32 = 30;
+/// This stops the NVIDIA container runtime, if the node has it, from acting on an image's value of `all`.
+pub const NO_LEGACY_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES=void";
 
 /// The GPU brands that may use CUDA forward compatibility. NVIDIA's guide allows data-centre GPUs (the first two brands
 /// and the vGPU brands) and some RTX cards (the last two). Other cards use the host's `libcuda`, which runs on any
@@ -39,8 +41,7 @@ pub fn driver(node: &NodeSnapshot) -> ContainerEdits {
     };
     let nodes = [&node.device_nodes.control[..], &node.device_nodes.optional].concat();
     let mut edits = ContainerEdits {
-        // This stops the NVIDIA container runtime, if the node has it, from acting on an image's value of `all`.
-        env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
+        env: vec![NO_LEGACY_DEVICES.into()],
         device_nodes: device_nodes(node, &nodes),
         mounts: node.host_files.iter().map(stage).collect(),
         ..Default::default()
@@ -89,7 +90,7 @@ pub fn device(node: &NodeSnapshot, allocatable: &Allocatable<'_>) -> Result<Cont
 pub fn held(node: &NodeSnapshot, held: &HeldDevice) -> Option<ContainerEdits> {
     let gpu = node.inventory.gpu(&held.uuid)?;
     match &held.kind {
-        DeviceKind::ImexChannel(_) => None,
+        DeviceKind::ImexChannel(_) | DeviceKind::Vfio(_) => None,
         DeviceKind::Gpu => device(node, &Allocatable { gpu, kind: Kind::Whole }).ok(),
         DeviceKind::Mig(_) if held.on_demand().is_some() => Some(parent(node, gpu)),
         DeviceKind::Mig(_) => device(
@@ -123,15 +124,22 @@ pub fn only_nodes(node: &NodeSnapshot, nodes: &[DeviceNode]) -> ContainerEdits {
 
 fn device_nodes(node: &NodeSnapshot, devices: &[DeviceNode]) -> Vec<cdi::DeviceNode> {
     let convert = |device: &DeviceNode| cdi::DeviceNode {
-        path: Path::new("/dev").join(&device.name),
         host_path: Some(node.device_nodes.directory.join(&device.name)),
+        ..device_node(device)
+    };
+    devices.iter().map(convert).collect()
+}
+
+/// A node that has the same path on the host.
+pub fn device_node(device: &DeviceNode) -> cdi::DeviceNode {
+    cdi::DeviceNode {
+        path: Path::new("/dev").join(&device.name),
         node_type: Some(NodeType::Character),
         major: device.number.major.into(),
         minor: device.number.minor.into(),
         file_mode: Some(device.mode),
         ..Default::default()
-    };
-    devices.iter().map(convert).collect()
+    }
 }
 
 pub fn bind(source: &Path, place: &str, option: &str) -> Mount {

@@ -6,6 +6,7 @@ mod majors;
 mod pci_bus;
 mod text_files;
 mod version;
+mod vfio;
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;

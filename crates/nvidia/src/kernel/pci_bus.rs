@@ -30,7 +30,7 @@ impl PciBus {
         addresses.filter(is_a_gpu).map(|address| PciGpu { address, driver: self.driver(address) }).collect()
     }
 
-    fn driver(&self, address: PciAddress) -> Option<PciDriver> {
+    pub(super) fn driver(&self, address: PciAddress) -> Option<PciDriver> {
         let target = fs::read_link(self.device(address).join("driver")).ok()?;
         Some(PciDriver::named(&target.file_name()?.to_string_lossy()))
     }
@@ -53,12 +53,7 @@ impl PciBus {
         let names = list(&directory)
             .into_iter()
             .filter(|name| name.starts_with("card") || name.starts_with("renderD"));
-        let with_number = |name: String| {
-            let numbers = read(&directory.join(&name).join("dev"))?;
-            let (major, minor) = numbers.split_once(':')?;
-            Some((name, DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? }))
-        };
-        names.filter_map(with_number).collect()
+        names.filter_map(|name| device_number(&directory.join(&name)).map(|number| (name, number))).collect()
     }
 
     /// The device's attributes and the target of its link, for a bug report. The keys start with `sys`.
@@ -70,7 +65,14 @@ impl PciBus {
         values.into_iter().flatten().chain(link).collect()
     }
 
-    fn device(&self, address: PciAddress) -> PathBuf {
+    pub(super) fn device(&self, address: PciAddress) -> PathBuf {
         self.0.join(address.to_string())
     }
+}
+
+/// The numbers of the character device that has this directory in sysfs.
+pub(super) fn device_number(directory: &Path) -> Option<DeviceNumber> {
+    let numbers = read(&directory.join("dev"))?;
+    let (major, minor) = numbers.split_once(':')?;
+    Some(DeviceNumber { major: major.parse().ok()?, minor: minor.parse().ok()? })
 }

@@ -144,6 +144,7 @@ pub(crate) struct GpuFacts {
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) addressing_mode: Option<u32>,
     pub(crate) virtualization_mode: Option<u32>,
+    pub(crate) module_id: Option<u32>,
     pub(crate) remap: Option<Remap>,
     pub(crate) mig: Mig,
     pub(crate) failed_queries: Vec<String>,

@@ -35,6 +35,8 @@ pub struct Gpu {
     pub remap: Option<Remap>,
     /// Whether the GPU registers with a fabric manager, as on NVSwitch systems from Hopper on.
     pub has_fabric: bool,
+    /// The GPU's place on its baseboard, by which the fabric manager knows it.
+    pub module_id: Option<u32>,
     /// Set if the GPU has not registered with its NVLink fabric, so that CUDA can't start on it.
     pub unregistered: Option<Unregistered>,
     /// The MIG mode, profiles and instances.

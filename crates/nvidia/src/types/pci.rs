@@ -3,8 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 /// Where a device sits on the PCI bus. Prints as sysfs names it: `0000:1a:00.0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct PciAddress {
     domain: u32,
     bus: u32,
@@ -16,6 +19,25 @@ impl PciAddress {
     /// A unique, non-negative number for the address, used as an offset in lock files.
     pub(crate) fn to_number(self) -> i64 {
         i64::from(self.domain) << 16 | i64::from(self.bus << 8 | self.device << 3 | self.function)
+    }
+
+    /// Whether both are functions of one device, such as a GPU and its audio controller.
+    pub(crate) fn is_same_device(self, other: Self) -> bool {
+        Self { function: other.function, ..self } == other
+    }
+}
+
+impl TryFrom<String> for PciAddress {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<PciAddress> for String {
+    fn from(address: PciAddress) -> Self {
+        address.to_string()
     }
 }
 
@@ -60,11 +82,7 @@ pub struct PciGpu {
 impl PciGpu {
     /// Whether the GPU is bound to VFIO or `pci-stub`. NVML is not expected to see such a GPU.
     pub fn is_reserved_for_vms(&self) -> bool {
-        match &self.driver {
-            Some(PciDriver::Vfio(_)) => true,
-            Some(PciDriver::Other(name)) => name == "pci-stub",
-            Some(PciDriver::Nvidia) | None => false,
-        }
+        self.driver.as_ref().is_some_and(PciDriver::reserves_for_vms)
     }
 }
 
@@ -80,6 +98,19 @@ pub enum PciDriver {
 }
 
 impl PciDriver {
+    /// The name of its directory in `/sys/bus/pci/drivers`.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Nvidia => "nvidia",
+            Self::Vfio(name) | Self::Other(name) => name,
+        }
+    }
+
+    /// Whether it is a VFIO driver or `pci-stub`.
+    pub fn reserves_for_vms(&self) -> bool {
+        matches!(self, Self::Vfio(_)) || self.name() == "pci-stub"
+    }
+
     pub(crate) fn named(name: &str) -> Self {
         match name {
             "nvidia" => Self::Nvidia,

@@ -74,7 +74,7 @@ pub async fn observe(
 }
 
 /// Every ticket has the attributes that the Go driver's class selects.
-fn ticket(index: u8) -> Device {
+pub fn ticket(index: u8) -> Device {
     let attributes = [
         ("type".into(), DeviceAttribute { string: Some("channel".into()), ..Default::default() }),
         ("id".into(), DeviceAttribute { int: Some(0), ..Default::default() }),

@@ -13,7 +13,8 @@ use kubelet_plugin::{Allocation, ClaimRef, PreparedDevice, describe};
 use model::DriverName;
 use model::domains::names::DOMAIN_KEY;
 use model::domains::{Assignment, DomainClaim, DomainDevice, Shared};
-use model::record::Pod;
+use model::record::{HeldMetadata, Pod};
+use node::device_metadata::check_names;
 use node::host::cri::CdiCheck;
 use node::specs::domains::{self, GoClaims};
 use node::{DeviceNode, NodeSnapshot, NodeState};
@@ -22,6 +23,7 @@ use process::Fatal;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::announce::ticket;
 use super::context::Context;
 use super::daemon::check_hosts_daemon;
 use super::settings::Daemon;
@@ -204,6 +206,12 @@ impl Service {
         };
         let device =
             |granted: &Granted| Ok(DomainDevice { channels: channels(granted)?, ..granted.device.clone() });
+        let metadata = || {
+            let requests = granted.iter().map(|granted| granted.device.request.as_str());
+            let pod_claim_name = check_names(allocation.pod_claim_name.as_deref(), requests)?;
+            let attributes = ticket(0).attributes.unwrap_or_default();
+            Ok::<_, String>(HeldMetadata { pod_claim_name, attributes, ..Default::default() })
+        };
         Ok(DomainClaim {
             uid: claim.uid.clone(),
             namespace: claim.namespace.clone(),
@@ -216,6 +224,7 @@ impl Service {
                 .collect(),
             devices: granted.iter().map(device).collect::<Result<_, String>>()?,
             has_ended: false,
+            metadata: self.context.settings.device_metadata.then(metadata).transpose()?,
         })
     }
 
@@ -243,7 +252,7 @@ impl Service {
         let written = problem.is_none().then(|| context.write_spec(record, node)).transpose();
         if !matches!(written, Ok(Some(()))) {
             earlier.map_or_else(|| file.remove(), |earlier| file.write(&earlier))?;
-            return Ok(written.map(|_| problem)?);
+            return written.map(|_| problem);
         }
         // A runtime needs the host's node for a container in a user namespace.
         for (channels, (_, number)) in
@@ -258,7 +267,7 @@ impl Service {
 
     fn prepared(&self, record: &DomainClaim) -> Vec<PreparedDevice> {
         let device = |own: &DomainDevice| {
-            let id = record.has_channels().then(|| domains::id(&record.uid, &own.name));
+            let id = record.has_edits().then(|| domains::id(&record.uid, &own.name));
             self.device(&own.request, &own.name, id.into_iter().collect())
         };
         record.devices.iter().map(device).collect()

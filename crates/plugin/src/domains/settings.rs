@@ -35,6 +35,8 @@ pub struct Settings {
     pub tickets: u8,
     pub all_channels_namespaces: Vec<String>,
     pub checks_cdi: bool,
+    /// Whether a new claim's containers get files that describe their devices.
+    pub device_metadata: bool,
     pub labels_clique: bool,
 }
 

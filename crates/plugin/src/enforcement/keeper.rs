@@ -104,7 +104,7 @@ impl Keeper {
     ) -> Result<Duration, Error> {
         let (context, state) = (self.context.clone(), self.context.states.borrow().clone());
         let has_scanned = !matches!(state, NodeState::Unknown);
-        self.guarded = Guarded::of(&context.kernel);
+        self.guarded = Guarded::of(&context.kernel, &context.bus());
         let rules = self.rules()?;
         if matches!(self.stage, Stage::Unhooked) {
             match prepare::refresh_hooks(&context) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kubelet_plugin::{DeviceHealth, Health};
-use model::devices::{DeviceLocation, Use};
+use model::devices::{Bus, BusGpu, DeviceLocation, Use};
 use model::faults::Faults;
 use node::NodeState;
 use prepare::Context;
@@ -16,13 +16,14 @@ use tokio::task::JoinError;
 /// Spawns a task on the current runtime that updates the report whenever the node's state or its faults change.
 pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
     let (mut states, mut faults) = (context.states.clone(), context.faults.clone());
+    let mut buses = context.buses.clone();
     let (latest, report) = watch::channel(Vec::new());
     supervisor::spawn("the report of the devices' health", async move {
         loop {
             let (state, known) = (states.borrow_and_update().clone(), faults.borrow_and_update().clone());
-            let own = context.clone();
+            let (own, bus) = (context.clone(), buses.borrow_and_update().clone());
             let list = tokio::task::spawn_blocking(move || {
-                devices(&state, &known, &own.store, own.policy.on_demand)
+                devices(&state, &bus, &known, &own.store, own.policy.on_demand)
             });
             let devices = match list.await.map_err(JoinError::try_into_panic) {
                 Ok(devices) => devices,
@@ -38,6 +39,7 @@ pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
             tokio::select! {
                 changed = states.changed() => if changed.is_err() { return },
                 Ok(()) = faults.changed() => {}
+                Ok(()) = buses.changed() => {}
             }
         }
     });
@@ -45,7 +47,13 @@ pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
 }
 
 /// Returns the health of every allocatable device, and of devices that claims hold on GPUs which the scan lacks.
-fn devices(state: &NodeState, faults: &Faults, store: &Store, on_demand: bool) -> BTreeMap<String, Health> {
+fn devices(
+    state: &NodeState,
+    bus: &Bus,
+    faults: &Faults,
+    store: &Store,
+    on_demand: bool,
+) -> BTreeMap<String, Health> {
     let otherwise = |location: &DeviceLocation| match state {
         NodeState::Ready(node) if node.inventory.gpu(&location.gpu).is_some() => {
             node.unregistered.get(&location.gpu).cloned().map_or(Health::Healthy, Health::Unhealthy)
@@ -90,9 +98,19 @@ fn devices(state: &NodeState, faults: &Faults, store: &Store, on_demand: bool) -
         for record in
             store.claims.read_holders(gpu).into_iter().flatten().flatten().filter(|record| !record.salvaged)
         {
-            let held = record.owned().filter(|device| device.uuid == *gpu && device.kind.is_on_a_gpu());
+            let held = record.owned().filter(|device| device.uuid == *gpu && device.kind.is_for_cuda());
             locations.extend(held.map(|device| (device.name.clone(), device.location())));
         }
     }
-    locations.into_iter().map(|(name, location)| (name, health(location))).collect()
+    let of_vfio = |gpu: &BusGpu| match gpu {
+        _ if gpu.pci.is_off_the_bus => Health::Unhealthy("it has fallen off the bus".into()),
+        _ if gpu.is_reserved_for_vms() && faults.of(&gpu.uuid).next().is_none() => {
+            Health::Unknown("it is on the PCI bus, and only its virtual machine can tell more".into())
+        }
+        _ => health(DeviceLocation::whole(&gpu.uuid)),
+    };
+    let vfio =
+        bus.gpus.iter().filter(|gpu| gpu.is_passed_through || bus.offers_vfio && gpu.pci.group.is_some());
+    let for_cuda = locations.into_iter().map(|(name, location)| (name, health(location)));
+    for_cuda.chain(vfio.map(|gpu| (gpu.name.clone(), of_vfio(gpu)))).collect()
 }

@@ -9,7 +9,7 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use model::faults::Checked;
 use model::overrides::NodeOverrides;
 use node::{NodeSnapshot, NodeState};
-use nvidia::{GpuUsage, HealthEvent, HealthMonitor, Kernel, NvmlError};
+use nvidia::{Gpu, GpuUsage, HealthEvent, HealthMonitor, NvmlError};
 use prepare::Context;
 use process::supervisor;
 use tokio::runtime::Handle;
@@ -75,7 +75,7 @@ impl Watcher {
             tracker: FaultTracker::new(fault_list, settings, context.clone(), resets, metrics),
             closed: ClosedGpus::default(),
             samples,
-            kernel: context.kernel.clone(),
+            context,
             states: states.clone(),
             confirmed_at,
             checked,
@@ -114,7 +114,7 @@ struct Run {
     tracker: FaultTracker,
     closed: ClosedGpus,
     samples: watch::Sender<Vec<GpuUsage>>,
-    kernel: Kernel,
+    context: Arc<Context>,
     states: watch::Receiver<NodeState>,
     confirmed_at: watch::Sender<Instant>,
     checked: watch::Sender<Checked>,
@@ -139,12 +139,25 @@ impl Run {
                 }
                 continue;
             };
-            let closed = self.tracker.closed_gpus();
+            let closed = self.closed_gpus(&node);
             let monitor = self.start_watch(&node, &closed, outdated.take());
             outdated = monitor
                 .and_then(|monitor| self.watch(monitor, &node, &closed))
                 .map(|monitor| (monitor, node));
         }
+    }
+
+    /// The GPUs that the monitor must not keep open.
+    fn closed_gpus(&self, node: &NodeSnapshot) -> BTreeSet<String> {
+        &self.tracker.closed_gpus() | &self.passed_through(node)
+    }
+
+    /// The GPUs of this scan that a claim has since begun to take for VFIO.
+    fn passed_through(&self, node: &NodeSnapshot) -> BTreeSet<String> {
+        let bindings = self.context.store.vfio_bindings.all(|| node.boot_id.clone()).unwrap_or_default();
+        let is_taken =
+            |gpu: &&Gpu| gpu.pci_address.and_then(|at| bindings.get(&at)).is_some_and(|own| !own.is_undone);
+        node.known_gpus().filter(is_taken).map(|gpu| gpu.uuid.clone()).collect()
     }
 
     fn is_owner(&self) -> bool {
@@ -211,9 +224,10 @@ impl Run {
             is_unsubscribed |= events.iter().any(|event| matches!(event, HealthEvent::EventsUnavailable(_)));
             let latest =
                 self.states.borrow().shared().filter(|latest| latest.driver_load == node.driver_load);
-            events.extend(latest.into_iter().flat_map(|latest| self.closed.probe(closed, &latest)));
+            let faulty = closed - &self.passed_through(node);
+            events.extend(latest.into_iter().flat_map(|latest| self.closed.probe(&faulty, &latest)));
             self.round(events, node, Some(&mut monitor));
-            if self.tracker.closed_gpus() != *closed && self.states.borrow().ready().is_some() {
+            if self.closed_gpus(node) != *closed && self.states.borrow().ready().is_some() {
                 return Some(monitor);
             }
             if sampled_at.is_none_or(|at| at.elapsed() >= SAMPLE_INTERVAL) {
@@ -226,7 +240,7 @@ impl Run {
             // Keep this monitor while scans fail, since its worker may still receive XIDs.
             if matches!(state, NodeState::Unavailable(_))
                 && self.is_owner()
-                && self.kernel.driver_load() == node.driver_load
+                && self.context.kernel.driver_load() == node.driver_load
                 && self.overrides().excluded == excluded
             {
                 continue;
@@ -261,12 +275,17 @@ impl Run {
 
     fn round(
         &mut self,
-        events: Vec<HealthEvent>,
+        mut events: Vec<HealthEvent>,
         watched: &NodeSnapshot,
         monitor: Option<&mut HealthMonitor>,
     ) {
         let state = self.states.borrow().clone();
         let latest = state.ready().filter(|latest| latest.driver_load == watched.driver_load);
+        if events.iter().any(|event| matches!(event, HealthEvent::Probe(_, Err(_)))) {
+            // A GPU that has left for VFIO is not lost.
+            let taken = self.passed_through(watched);
+            events.retain(|event| !matches!(event, HealthEvent::Probe(gpu, Err(_)) if taken.contains(gpu)));
+        }
         let probed = |event: &HealthEvent| {
             if let HealthEvent::Probe(gpu, _) = event { Some(gpu.clone()) } else { None }
         };

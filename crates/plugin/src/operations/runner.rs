@@ -131,7 +131,11 @@ impl Attempt {
             return Err(conflict.into());
         }
         let _locks = all.keys().map(|uuid| store.claims.lock_gpu(uuid)).collect::<Result<Vec<_>, _>>()?;
-        holders.retain(|holder| all.values().any(|gpu| is_on(&holder.device, gpu)));
+        let bus = context.bus();
+        let is_vfio_of = |device: &str, gpu: &Gpu| bus.gpu(&gpu.uuid).is_some_and(|own| own.name == device);
+        holders.retain(|holder| {
+            all.values().any(|gpu| is_on(&holder.device, gpu) || is_vfio_of(&holder.device, gpu))
+        });
         // A claim that was deleted by force may still have containers.
         for uuid in all.keys() {
             for record in store.claims.records_on(uuid)? {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use backon::{BlockingRetryable, ConstantBuilder};
-use node::gpu_processes::{Process, holders_of};
+use node::gpu_processes::{PERSISTENCED, Process, WORKER, holders_of};
 use nvidia::Gpu;
 use prepare::Context;
 use process::Fatal;
@@ -11,9 +11,6 @@ use process::Fatal;
 use super::dcgm;
 use crate::operations::LockedGpu;
 
-/// The name of a process that was started as `/proc/self/exe`.
-const WORKER: &str = "exe";
-const PERSISTENCED: &str = "nvidia-persiste";
 /// A minute, because a DCGM pod has 30 s to stop.
 const CLOSING: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(500)).with_max_times(120);

@@ -7,7 +7,6 @@ mod node_writer;
 mod plan;
 mod planner;
 mod reset;
-mod restore;
 mod shared;
 mod task;
 

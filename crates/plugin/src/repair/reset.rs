@@ -10,13 +10,14 @@ use kubelet_plugin::NodeMetadata;
 use model::devices::gpu_name;
 use model::repair::{Repair, Restore};
 use nvidia::{ClosedGpus, Gpu, ResetError, verify_reset};
+use prepare::gpu_state;
 use process::Fatal;
 use tokio::runtime::Handle;
 
 use super::holders::{self, Daemons};
 use super::plan::Job;
 use super::shared::{FinishedReset, Repairer, now};
-use super::{dcgm, planner, restore};
+use super::{dcgm, planner};
 use crate::operations::{LockedGpu, Operation};
 
 pub struct Reset {
@@ -101,7 +102,7 @@ impl Reset {
         if let Some(earlier) = locked.store.repairs.get(&gpu.uuid)?.restore {
             return Ok(earlier);
         }
-        let (restore, lost) = restore::read(locked.node, gpu, daemons.has_persistenced);
+        let (restore, lost) = gpu_state::read(locked.node, gpu, daemons.has_persistenced);
         if !lost.is_empty() {
             let message = format!(
                 "{} does not tell its {}, so a reset restores the driver's default",
@@ -134,7 +135,7 @@ impl Reset {
             verify_reset(&node.nvml, &node.library(), gpu)
                 .map_err(|cause| format!("{name} fails its checks: {cause}"))?;
         }
-        restore::apply(node, gpu, restore)
+        gpu_state::apply(node, gpu, restore)
             .map_err(|cause| format!("cannot restore the partitions and settings of {name}: {cause}").into())
     }
 
@@ -160,7 +161,7 @@ impl Reset {
             store.repairs.update(&gpu.uuid, attempt).map_or_else(Fatal::from, |_| cause)
         };
         for (gpu, _) in gpus.iter().zip(restores).filter(|(_, restore)| restore.persistence) {
-            restore::settings(node, gpu)
+            gpu_state::settings(node, gpu)
                 .set_persistence(false)
                 .map_err(|cause| count(format!("cannot turn persistence mode off: {cause}").into()))?;
         }

@@ -2,13 +2,38 @@
 
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use model::DriverName;
-use model::devices::{Allocatable, Kind, is_on};
-use model::record::{DeviceKind, HeldDevice, HeldPartition, OnDemand, Pod, Record, Stage};
+use model::devices::{Allocatable, Bus, Catalogue, Kind, is_on, is_vfio};
+use model::record::{
+    DeviceKind, HeldDevice, HeldFabric, HeldPartition, HeldVfio, OnDemand, Pod, Record, Stage,
+};
 use node::NodeSnapshot;
 use node::specs::{edits, names};
-use nvidia::Gpu;
+use node::vfio::container_nodes;
+use nvidia::{Gpu, Inventory, Kernel};
 
 use super::checkpoint::{Claim, Prepared};
+
+/// The scan from which claims are adopted.
+pub struct Hardware<'a> {
+    /// `None` if NVIDIA's driver has no GPU.
+    pub node: Option<&'a NodeSnapshot>,
+    pub bus: &'a Bus,
+    pub kernel: &'a Kernel,
+}
+
+impl Hardware<'_> {
+    pub fn inventory(&self) -> &Inventory {
+        self.node.map_or_else(Catalogue::default, NodeSnapshot::catalogue).inventory
+    }
+
+    pub fn boot_id(&self) -> String {
+        self.kernel.boot_id().unwrap_or_default()
+    }
+
+    pub fn driver_load(&self) -> String {
+        self.node.map(|node| node.driver_load.clone()).unwrap_or_default()
+    }
+}
 
 /// Returns `None` for a claim with nothing to keep or to undo.
 pub fn record(
@@ -16,15 +41,18 @@ pub fn record(
     uid: &str,
     claim: &Claim,
     boot_id: &str,
-    node: &NodeSnapshot,
+    node: &Hardware<'_>,
     on_demand: bool,
 ) -> Option<Record> {
-    let results = driver.results_in(claim.status.allocation.as_ref()?.devices.as_ref()?);
-    let adoption = Adoption { driver, uid, node, on_demand, is_this_boot: boot_id == node.boot_id };
+    let allocation = claim.status.allocation.as_ref()?.devices.as_ref()?;
+    let configs =
+        api::entries(driver.0, allocation.config.as_deref().unwrap_or_default()).unwrap_or_default();
+    let (results, is_this_boot) = (driver.results_in(allocation), boot_id == node.boot_id());
+    let adoption = Adoption { driver, uid, node, on_demand, is_this_boot, configs };
     let adopt =
         |result: &DeviceRequestAllocationResult| adoption.device(result, claim.prepared(&result.device));
     let devices: Vec<_> = results.map(adopt).collect();
-    let is_understood = devices.iter().all(Result::is_ok) && !claim.uses_mps_or_vfio();
+    let is_understood = devices.iter().all(Result::is_ok) && !claim.uses_mps();
 
     let mut record = Record::new(
         uid,
@@ -32,14 +60,19 @@ pub fn record(
         devices.into_iter().map(|device| device.unwrap_or_else(|whole| *whole)).collect(),
     );
     if record.needs_set_up() {
-        record.driver_load.clone_from(&node.driver_load);
+        record.driver_load = node.driver_load();
+    }
+    if node.bus.fabric.is_some() && record.devices.iter().any(HeldDevice::owns_nvlinks) {
+        record.fabric = Some(HeldFabric { is_active: is_this_boot, ..Default::default() });
     }
     (record.namespace, record.name) = (claim.namespace.clone(), claim.name.clone());
     let pods = claim.status.reserved_for.iter().flatten().filter(|user| user.resource == "pods");
     record.pods = pods.map(|pod| Pod { name: pod.name.clone(), uid: pod.uid.clone() }).collect();
-    // The kubelet will repeat an unfinished prepare, so a record is needed only to own a partition that it left behind.
+    // The kubelet will repeat an unfinished prepare, so a record is needed only to own what it has left behind.
     if record.devices.iter().all(|device| claim.prepared(&device.name).is_none()) {
-        return Some(record).filter(|record| is_understood && record.has_something_to_undo());
+        return Some(record).filter(|record| {
+            is_understood && (record.has_something_to_undo() || record.vfio().next().is_some())
+        });
     }
     record.withheld = !is_understood;
     Some(record)
@@ -48,7 +81,8 @@ pub fn record(
 struct Adoption<'a> {
     driver: DriverName,
     uid: &'a str,
-    node: &'a NodeSnapshot,
+    node: &'a Hardware<'a>,
+    configs: Vec<api::Entry>,
     on_demand: bool,
     is_this_boot: bool,
 }
@@ -75,20 +109,46 @@ impl Adoption<'_> {
             adopted_ids: prepared.and_then(|prepared| prepared.device.cdi_ids.clone()).unwrap_or_default(),
             ..Default::default()
         };
-        if name.contains("-mig-") {
+        if let Some((uuid, vfio)) = is_vfio(name).then(|| self.vfio(result, prepared)).flatten() {
+            (held.uuid, held.kind) = (uuid, DeviceKind::Vfio(vfio));
+        } else if name.contains("-mig-") {
             held.kind = gpu
                 .and_then(|gpu| self.partition(gpu, &held, prepared))
                 .map_or(DeviceKind::Gpu, DeviceKind::Mig);
         }
         let known_ids = names::go_driver_ids(self.driver, self.uid, name);
         let is_understood = held.adopted_ids.iter().all(|id| known_ids.contains(id))
-            && (recorded.is_some() || gpu.is_some())
+            && (recorded.is_some() || gpu.is_some() || is_vfio(name))
+            && is_vfio(name) == held.kind.vfio().is_some()
             && name.contains("-mig-") == held.kind.partition().is_some();
         if is_understood { Ok(held) } else { Err(held.into()) }
     }
 
+    /// Also returns the UUID under which the GPU is held.
+    fn vfio(
+        &self,
+        result: &DeviceRequestAllocationResult,
+        prepared: Option<&Prepared>,
+    ) -> Option<(String, HeldVfio)> {
+        let bus = self.node.bus;
+        // An unfinished prepare has no address, and neither has a checkpoint of v25.12.
+        let gpu = match prepared.and_then(|prepared| prepared.info.pci_address.as_ref()) {
+            Some(address) => bus.at(address.parse().ok()?)?,
+            None => bus.gpus.iter().find(|gpu| gpu.name == result.device)?,
+        };
+        let config = match api::winner(&self.configs, &result.request, api::DeviceType::Vfio) {
+            Ok(Some(api::Entry { config: api::Config::VfioDevice(config), .. })) => *config,
+            _ => Default::default(),
+        };
+        let mut held = HeldVfio::new(gpu.pci.address, config);
+        let group = gpu.pci.group.as_ref().filter(|_| self.is_this_boot && prepared.is_some());
+        held.nodes =
+            group.and_then(|group| container_nodes(self.node.kernel, group, &held).ok()).unwrap_or_default();
+        Some((gpu.uuid.clone(), held))
+    }
+
     fn gpu_of(&self, name: &str, prepared: Option<&Prepared>) -> Option<&Gpu> {
-        let mut gpus = self.node.inventory.gpus.iter();
+        let mut gpus = self.node.inventory().gpus.iter();
         let Some(Prepared { info, .. }) = prepared else { return gpus.find(|gpu| is_on(name, gpu)) };
         let address = info.pci_address.as_ref().and_then(|address| address.parse().ok());
         gpus.find(|gpu| {
@@ -116,7 +176,7 @@ impl Adoption<'_> {
             Kind::Existing(made) => Stage::Made {
                 instance_id: made.instance_id,
                 uuid: made.compute.uuid.clone(),
-                nodes: edits::capability_nodes(self.node, made).ok()?,
+                nodes: edits::capability_nodes(self.node.node?, made).ok()?,
             },
             _ if gpu.mig.instance_at(profile.id, placement).is_some() => Stage::Filling,
             _ => Stage::Absent,

@@ -115,9 +115,8 @@ impl Claim {
         self.entries().next().is_some()
     }
 
-    pub fn uses_mps_or_vfio(&self) -> bool {
+    pub fn uses_mps(&self) -> bool {
         self.prepared_devices.iter().flatten().any(|group| !group.config_state.mps_daemon.is_empty())
-            || self.entries().any(|entry| entry.vfio.is_some())
     }
 
     /// Returns the settings that the Go driver would have restored on a whole GPU when the claim ended.

@@ -12,10 +12,12 @@ use std::time::Duration;
 use kubelet_plugin::Events;
 use model::hash::checksum;
 use model::record::Record;
-use node::NodeSnapshot;
+use model::vfio::Binding;
+use nvidia::PciDriver;
 use process::Fatal;
 use store::{GpuSettings, Store};
 
+pub use self::adoption::Hardware;
 use self::checkpoint::{Checkpoint, Claim};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -74,7 +76,7 @@ impl Takeover {
 
     /// Turns the checkpoint's claims into records, once. If the plugin is killed meanwhile, the next scan does the
     /// rest.
-    pub fn adopt_claims(&self, node: &NodeSnapshot) -> Result<(), Fatal> {
+    pub fn adopt_claims(&self, node: &Hardware<'_>) -> Result<(), Fatal> {
         if !self.store.takeover.is_due() {
             return self.reconsider_withheld(node);
         }
@@ -95,7 +97,7 @@ impl Takeover {
         let mut claims = Vec::from_iter(&checkpoint.claims);
         claims.sort_by_key(|(_, claim)| !claim.as_ref().is_ok_and(Claim::is_finished));
         for (uid, claim) in claims {
-            let boot_id = checkpoint.boot_id.as_deref().unwrap_or(&node.boot_id);
+            let boot_id = &checkpoint.boot_id.clone().unwrap_or_else(|| node.boot_id());
             let record = claim.as_ref().map(|claim| {
                 Some(claim).zip(adoption::record(
                     self.store.driver,
@@ -126,7 +128,7 @@ impl Takeover {
 
     /// Retries the claims whose GPUs are withheld: a GPU that was unresponsive or excluded at the takeover may answer
     /// now.
-    fn reconsider_withheld(&self, node: &NodeSnapshot) -> Result<(), Fatal> {
+    fn reconsider_withheld(&self, node: &Hardware<'_>) -> Result<(), Fatal> {
         let withheld = |uid: &str| self.store.claims.read(uid).ok()?.filter(|record| record.withheld);
         let mut uids = self.store.takeover.adopted();
         uids.retain(|uid| withheld(uid).is_some());
@@ -151,20 +153,32 @@ impl Takeover {
         &self,
         claim: &Claim,
         record: &Record,
-        node: &NodeSnapshot,
+        node: &Hardware<'_>,
     ) -> Result<Option<String>, store::Error> {
         let made = record.owned().filter(|device| device.on_demand().is_some());
         // The Go driver would have switched MIG mode off after the last partition, so this driver takes that over.
-        for gpu in made.filter_map(|device| node.inventory.gpu(&device.uuid)).filter(|gpu| gpu.mig.switchable)
+        for gpu in
+            made.filter_map(|device| node.inventory().gpu(&device.uuid)).filter(|gpu| gpu.mig.switchable)
         {
             self.store.mig_modes.set_ours(&gpu.uuid, true)?;
         }
         // Save the settings before the record, since a claim that has a record is not adopted again.
-        for device in record.owned().filter(|_| record.boot_id == node.boot_id) {
+        for device in record.owned().filter(|_| record.boot_id == node.boot_id()) {
             let (settings, _gpu) =
                 (claim.settings_to_restore(&device.name), self.store.claims.lock_gpu(&device.uuid)?);
             if settings != GpuSettings::default() {
-                self.store.saved_settings.set(&device.uuid, &node.driver_load, settings)?;
+                self.store.saved_settings.set(&device.uuid, &node.driver_load(), settings)?;
+            }
+        }
+        let is_taken = |address: &_| node.kernel.pci_driver(*address) != Some(PciDriver::Nvidia);
+        for address in record.vfio().map(|vfio| vfio.address).filter(is_taken) {
+            let (bindings, boot_id) = (&self.store.vfio_bindings, node.boot_id());
+            if record.boot_id == boot_id && bindings.get(address, &boot_id)?.is_none() {
+                bindings.file(address).write(&Binding {
+                    claim: record.uid.clone(),
+                    boot_id,
+                    ..Default::default()
+                })?;
             }
         }
         match self.store.claims.acquire(record) {
@@ -173,7 +187,7 @@ impl Takeover {
         }
         if record.withheld {
             let message = format!(
-                "the Go driver's claim {} uses MPS, VFIO or a device that this node does not show, so its GPUs are unschedulable until it ends",
+                "the Go driver's claim {} uses MPS or a device that this node does not show, so its GPUs are unschedulable until it ends",
                 record.title()
             );
             self.events.warn("GpuWithheld", &message);

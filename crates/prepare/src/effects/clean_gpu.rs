@@ -12,7 +12,7 @@ pub struct CleanGpu;
 
 impl Effect for CleanGpu {
     fn admit(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
-        for device in record.owned().filter(|device| device.kind.is_on_a_gpu()) {
+        for device in record.owned().filter(|device| device.kind.is_for_cuda()) {
             if let Some(cause) = obstacle(context, device, node)? {
                 return Err(Unusable::NotNow(device.name.clone(), cause).into());
             }
@@ -23,7 +23,7 @@ impl Effect for CleanGpu {
     /// A claim that never had a pod can't have left anything behind.
     fn on_release(&self, context: &Context, record: &Record) {
         if context.policy.checks_hand_over && context.containers.may_have_pods(record) {
-            for device in record.owned().filter(|device| device.kind.is_on_a_gpu()) {
+            for device in record.owned().filter(|device| device.kind.is_for_cuda()) {
                 // A full disk must not keep a pod terminating. The regular sample then finds any process.
                 let added = context.store.hand_overs.add_release(&device.uuid, &record.uid);
                 added.unwrap_or_else(|cause| {

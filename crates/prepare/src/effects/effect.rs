@@ -1,4 +1,4 @@
-//! The steps of one effect. Every step except `apply` has a default that does nothing.
+//! The steps of one effect. Every step has a default that does nothing.
 //!
 //! The caller writes the record and takes the locks. Every step must be safe to repeat after a kill at any point.
 
@@ -51,6 +51,12 @@ pub trait Effect: Sync {
         Ok(())
     }
 
+    /// Runs instead of `check`, `admit` and `apply` for a claim that has only VFIO devices, if the node has no usable
+    /// NVIDIA driver.
+    fn apply_without_driver(&self, context: &Context, record: &mut Record) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Whether containers can start. A prepare polls this after `apply`, with no GPU locked.
     fn readiness(&self, context: &Context, record: &Record) -> Result<Readiness, Error> {
         Ok(Readiness::Ready)
@@ -65,17 +71,17 @@ pub trait Effect: Sync {
     }
 
     /// Repairs state that can get lost while the claim stays prepared. This step locks the GPUs itself if it has work.
-    fn maintain(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
+    fn maintain(&self, context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Result<(), Error> {
         Ok(())
     }
 
-    /// Whether the claim uses state that depends on all the claims on its GPUs. If so, the claim's release is recorded
-    /// as pending before anything is undone, so that it no longer counts as a holder.
-    fn is_shared(&self, context: &Context, record: &Record) -> bool {
+    /// Whether `detach` has work. If so, the claim's release is recorded as pending before anything is undone, so that
+    /// the claim no longer counts as a holder, and its devices are withdrawn.
+    fn needs_detach(&self, context: &Context, record: &Record) -> bool {
         false
     }
 
-    /// Undoes the shared state that can be undone without the NVIDIA driver. It runs with the GPUs locked.
+    /// Undoes what must be undone even without a scan of NVIDIA's driver. It runs with the GPUs locked.
     fn detach(&self, context: &Context, record: &Record) -> Result<(), Error> {
         Ok(())
     }

@@ -38,12 +38,12 @@ impl Effect for GpuSettingsEffect {
         gpus.into_iter().try_for_each(|gpu| reconcile(&context.store, gpu, node))
     }
 
-    fn is_shared(&self, context: &Context, record: &Record) -> bool {
+    fn needs_detach(&self, context: &Context, record: &Record) -> bool {
         changed_gpus(context, record).next().is_some()
     }
 
     fn undo_needs(&self, context: &Context, record: &Record) -> DriverNeed {
-        if self.is_shared(context, record) { DriverNeed::Required } else { DriverNeed::None }
+        if self.needs_detach(context, record) { DriverNeed::Required } else { DriverNeed::None }
     }
 
     fn undo(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {

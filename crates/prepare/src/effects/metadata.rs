@@ -1,4 +1,4 @@
-//! Device metadata (KEP-5304): each request's containers get a file with the attributes of its devices.
+//! Gives each request's containers its device metadata file.
 //!
 //! The mounts are edits of the devices, with no CDI ID of their own. The kubelet keeps a claim's IDs, and after a
 //! rollback to a release without this effect such an ID would not resolve.
@@ -7,19 +7,15 @@ use std::collections::BTreeMap;
 
 use cdi::Mount;
 use k8s_openapi::api::resource::v1::DeviceAttribute;
-use model::devices::{self, Use};
+use model::devices::{self, Bus, Use};
 use model::plan::Draft;
 use model::record::{DeviceKind, HeldDevice, HeldMetadata, Record};
 use node::NodeSnapshot;
-use node::specs::edits;
-use serde_json::{Value, json};
+use node::device_metadata::{ClaimMetadata, Described, check_names};
 
 use super::effect::Effect;
 use crate::context::Context;
 use crate::error::Error;
-
-const IN_CONTAINER: &str = "/var/run/kubernetes.io/dra-device-attributes";
-const MAX_LABEL_BYTES: usize = 63;
 
 pub struct Metadata;
 
@@ -28,21 +24,19 @@ impl Effect for Metadata {
         if !context.policy.device_metadata {
             return Ok(());
         }
-        let pod_claim_name = draft.pod_claim_name.filter(|name| !name.is_empty());
-        if let Some(name) = pod_claim_name {
-            check_label("the annotation resource.kubernetes.io/pod-claim-name", name)?;
-        }
+        let requests = draft.devices.iter().map(|device| device.request.as_str());
+        let pod_claim_name =
+            check_names(draft.pod_claim_name, requests).map_err(|cause| Error::Refused(cause.into()))?;
         for device in draft.devices.iter_mut() {
-            check_label("the request's name", device.main_request())?;
             device.metadata =
-                Some(HeldMetadata { pod_claim_name: pod_claim_name.map(String::from), ..Default::default() });
+                Some(HeldMetadata { pod_claim_name: pod_claim_name.clone(), ..Default::default() });
         }
         Ok(())
     }
 
     /// Every prepare reads the attributes again, because a reboot may bring another driver or PCI address.
-    fn admit(&self, _: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
-        refresh(record, node);
+    fn admit(&self, context: &Context, record: &mut Record, node: &NodeSnapshot) -> Result<(), Error> {
+        refresh(context, record, Some(node));
         Ok(())
     }
 
@@ -50,10 +44,16 @@ impl Effect for Metadata {
         write(context, record)
     }
 
+    fn apply_without_driver(&self, context: &Context, record: &mut Record) -> Result<(), Error> {
+        refresh(context, record, None);
+        context.store.claims.write(record)?;
+        write(context, record)
+    }
+
     /// A container may restart after a driver upgrade, with no prepare.
-    fn maintain(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
+    fn maintain(&self, context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Result<(), Error> {
         let mut record = record.clone();
-        refresh(&mut record, node);
+        refresh(context, &mut record, node);
         write(context, &record)
     }
 
@@ -78,38 +78,36 @@ impl Effect for Metadata {
     }
 }
 
-/// Both names become part of a path.
-fn check_label(subject: &str, name: &str) -> Result<(), Error> {
-    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    if (1..=MAX_LABEL_BYTES).contains(&name.len()) && name.bytes().all(is_allowed) && !name.ends_with('-') {
-        return Ok(());
-    }
-    let shown = String::from_iter(name.chars().take(MAX_LABEL_BYTES + 1));
-    Err(Error::Refused(
-        format!(
-            "{subject} is {shown:?}, but the device metadata's path needs a DNS label; \
-             use up to {MAX_LABEL_BYTES} lower-case letters, digits and dashes"
-        )
-        .into(),
-    ))
-}
-
 /// The attributes in the device's ResourceSlice. `None` if the node does not offer the device at the moment.
-fn attributes(held: &HeldDevice, node: &NodeSnapshot) -> Option<BTreeMap<String, DeviceAttribute>> {
+fn attributes(
+    held: &HeldDevice,
+    node: Option<&NodeSnapshot>,
+    bus: &Bus,
+) -> Option<BTreeMap<String, DeviceAttribute>> {
     match &held.kind {
         DeviceKind::ImexChannel(channel) => Some(model::imex::attributes(channel.number)),
+        DeviceKind::Vfio(vfio) => bus.vfio_device(bus.at(vfio.address)?).attributes,
         DeviceKind::Gpu | DeviceKind::Mig(_) => {
-            let offered = node.catalogue().allocatable(node.inventory.gpu(&held.uuid)?, Use::OnDemand);
-            let own = offered.iter().find(|device| device.suffix() == held.suffix())?;
-            devices::device(&node.inventory, own).attributes
+            let catalogue = node?.catalogue();
+            let offered = catalogue.allocatable(catalogue.inventory.gpu(&held.uuid)?, Use::OnDemand);
+            let mut device = devices::device(
+                catalogue.inventory,
+                offered.iter().find(|own| own.suffix() == held.suffix())?,
+            );
+            if held.kind == DeviceKind::Gpu {
+                bus.add_fabric_attributes(&held.uuid, &mut device);
+            }
+            device.attributes
         }
     }
 }
 
 /// Keeps the recorded attributes of a device that the node does not offer at the moment.
-fn refresh(record: &mut Record, node: &NodeSnapshot) {
+fn refresh(context: &Context, record: &mut Record, node: Option<&NodeSnapshot>) {
     for device in record.devices.iter_mut().filter(|device| device.metadata.is_some()) {
-        if let (Some(attributes), Some(metadata)) = (attributes(device, node), &mut device.metadata) {
+        if let (Some(attributes), Some(metadata)) =
+            (attributes(device, node, &context.bus()), &mut device.metadata)
+        {
             metadata.attributes = attributes;
         }
     }
@@ -117,43 +115,35 @@ fn refresh(record: &mut Record, node: &NodeSnapshot) {
 
 /// The mount of the file of this device's request, if it has one.
 pub fn mount(context: &Context, record: &Record, device: &HeldDevice) -> Option<Mount> {
-    let claim = match &device.metadata.as_ref()?.pod_claim_name {
-        Some(name) => format!("resourceclaimtemplates/{name}"),
-        None => format!("resourceclaims/{}", record.name),
-    };
-    let (store, request) = (&context.store, device.main_request());
-    let place = format!("{IN_CONTAINER}/{claim}/{request}/{}-metadata.json", store.driver);
-    Some(edits::bind(&store.device_metadata.path(&record.uid, request), &place, "ro"))
+    Some(
+        files_of(context, record, device.metadata.as_ref()?.pod_claim_name.as_deref()).mount(&device.request),
+    )
 }
 
 fn write(context: &Context, record: &Record) -> Result<(), Error> {
-    let mut requests = BTreeMap::<_, Vec<_>>::new();
-    for (device, metadata) in record.devices.iter().filter_map(|own| Some((own, own.metadata.as_ref()?))) {
-        requests.entry(device.main_request()).or_default().push((device, metadata));
-    }
-    for (request, devices) in requests {
-        let content = format!("{:#}\n", document(context, record, &devices));
-        let file = context.store.device_metadata.write(&record.uid, request, content.as_bytes())?;
-        driver_volume::share_with_containers(&file).map_err(|cause| store::Error::Io(file, cause))?;
-    }
-    Ok(())
+    let Some(first) = record.devices.iter().find_map(|device| device.metadata.as_ref()) else {
+        return Ok(());
+    };
+    let described = record.devices.iter().filter_map(|device| {
+        let (pool, attributes) =
+            (device.pool(&context.node_name), device.metadata.as_ref()?.attributes.clone());
+        Some(Described { request: &device.request, pool, name: &device.name, attributes })
+    });
+    Ok(files_of(context, record, first.pod_claim_name.as_deref()).write(described)?)
 }
 
-/// The `DeviceMetadata` object of one request, which has at least one device.
-fn document(context: &Context, record: &Record, devices: &[(&HeldDevice, &HeldMetadata)]) -> Value {
-    let described = devices.iter().map(|(device, metadata)| {
-        json!({"driver": context.store.driver.0, "pool": device.pool(&context.node_name), "name": device.name,
-               "attributes": metadata.attributes})
-    });
-    let (first, metadata) = devices[0];
-    let mut document = json!({
-        "apiVersion": "metadata.resource.k8s.io/v1alpha1",
-        "kind": "DeviceMetadata",
-        "metadata": {"name": record.name, "namespace": record.namespace, "uid": record.uid, "generation": 1},
-        "requests": [{"name": first.request, "devices": Value::from_iter(described)}],
-    });
-    if let Some(name) = &metadata.pod_claim_name {
-        document["podClaimName"] = name.as_str().into();
+pub(super) fn files_of<'a>(
+    context: &'a Context,
+    record: &'a Record,
+    pod_claim_name: Option<&'a str>,
+) -> ClaimMetadata<'a> {
+    let (store, Record { uid, namespace, name, .. }) = (&context.store, record);
+    ClaimMetadata {
+        files: &store.device_metadata,
+        driver: store.driver,
+        uid,
+        namespace,
+        name,
+        pod_claim_name,
     }
-    document
 }

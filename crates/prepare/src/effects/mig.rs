@@ -71,7 +71,15 @@ impl<'a> Partitioner<'a> {
             let device = &record.devices[at];
             match &device.kind {
                 _ if device.admin_access => Ok(()),
-                DeviceKind::Gpu => self.make_whole(&device.uuid, FULL_EFFORT).map_err(about(&device.name)),
+                DeviceKind::Vfio(vfio)
+                    if self.store.vfio_bindings.get(vfio.address, &record.boot_id)?.is_some() =>
+                {
+                    Ok(())
+                }
+                DeviceKind::Vfio(_) if self.node.inventory.gpu(&device.uuid).is_none() => Ok(()),
+                DeviceKind::Gpu | DeviceKind::Vfio(_) => {
+                    self.make_whole(&device.uuid, FULL_EFFORT).map_err(about(&device.name))
+                }
                 DeviceKind::Mig(HeldPartition { on_demand: None, .. }) | DeviceKind::ImexChannel(_) => Ok(()),
                 DeviceKind::Mig(_) => self.make(record, at, &mut made_now),
             }

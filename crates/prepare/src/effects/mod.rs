@@ -2,6 +2,8 @@
 
 mod clean_gpu;
 mod effect;
+mod fabric_partition;
+mod go_metadata;
 mod gpu_settings;
 mod imex;
 mod metadata;
@@ -9,21 +11,26 @@ mod mig;
 mod mps;
 mod power;
 mod share;
+mod vfio;
 
 pub use effect::{DriverNeed, Effect, Readiness};
+pub use fabric_partition::reconcile as reconcile_fabric;
 pub use metadata::mount as metadata_mount;
 pub use mig::FULL_EFFORT;
 
 pub use self::mps::MPS_DIRECTORY;
 
 /// A prepare applies the effects in this order, and a release undoes them in reverse.
-pub const EFFECTS: [&dyn Effect; 8] = [
+pub const EFFECTS: [&dyn Effect; 11] = [
     &clean_gpu::CleanGpu,
+    &fabric_partition::FabricPartition,
     &metadata::Metadata,
+    &go_metadata::GoMetadata,
     &mig::Mig,
     &gpu_settings::GpuSettingsEffect,
     &power::Power,
     &share::Share,
     &self::mps::Mps,
     &imex::Imex,
+    &vfio::Vfio,
 ];

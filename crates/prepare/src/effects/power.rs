@@ -80,7 +80,8 @@ impl Effect for Power {
     }
 
     /// Without persistence mode, a GPU forgets these settings whenever no process has it open.
-    fn maintain(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
+    fn maintain(&self, context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Result<(), Error> {
+        let Some(node) = node else { return Ok(()) };
         let is_healthy = |device: &HeldDevice| context.faults.borrow().of(&device.uuid).next().is_none();
         if record.devices.iter().any(|device| device.power.is_some()) && record.devices.iter().all(is_healthy)
         {

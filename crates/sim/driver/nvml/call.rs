@@ -69,7 +69,7 @@ impl Call {
         initialised()?;
         let view = self.look(Some(device.index()))?;
         let gpu = view.state.gpus.get(device.index()).ok_or(Error::InvalidArgument)?;
-        if gpu.lost { Err(Error::GpuIsLost) } else { Ok(view) }
+        if gpu.lost || !gpu.is_listed() { Err(Error::GpuIsLost) } else { Ok(view) }
     }
 
     pub fn gpu(&self, device: Device) -> Result<Gpu> {

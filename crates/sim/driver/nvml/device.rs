@@ -25,6 +25,11 @@ export! {
 
     fn nvmlDeviceGetMinorNumber(call, device: Device, minor: Out<u32>) { minor.set(call.gpu(device)?.minor) }
 
+    fn nvmlDeviceGetModuleId(call, device: Device, id: Out<u32>) {
+        call.gpu(device)?;
+        id.set(crate::model::fabric_manager::module_id(device.index()))
+    }
+
     fn nvmlDeviceGetBrand(call, device: Device, brand: Out<u32>) {
         brand.set(call.profile(device)?.brand)
     }

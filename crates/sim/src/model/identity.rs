@@ -73,7 +73,7 @@ impl View {
     pub fn visible_gpus(&self) -> Vec<usize> {
         let has_node = |minor: u32| self.root.is_some() || Path::new(&format!("/dev/nvidia{minor}")).exists();
         let gpus = self.state.gpus.iter().enumerate();
-        gpus.filter(|(_, gpu)| !gpu.unlisted && has_node(gpu.minor)).map(|(index, _)| index).collect()
+        gpus.filter(|(_, gpu)| gpu.is_listed() && has_node(gpu.minor)).map(|(index, _)| index).collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! What `nvidia-smi -r` refuses, and what a GPU loses by it.
 
+use super::mig::Mig;
 use super::power::Power;
 use super::profile::VGPU_GUEST;
 use super::sharing::{Nvlink, Settings};
@@ -38,16 +39,7 @@ impl State {
             }
         }
         self.faults.retain(|fault| fault.call == CALL || fault.gpu.is_none_or(|gpu| !gpus.contains(&gpu)));
-        for index in gpus {
-            let gpu = &mut self.gpus[*index];
-            gpu.forget_settings();
-            gpu.mig.instances.clear();
-            (gpu.mig.enabled, gpu.remap_pending, gpu.leaked_mib) = (gpu.mig.pending, false, 0);
-            gpu.resets += 1;
-            if !gpu.outlasts_resets {
-                gpu.recovery_action = 0;
-            }
-        }
+        gpus.iter().for_each(|index| self.gpus[*index].reset());
         Ok(())
     }
 }
@@ -59,7 +51,27 @@ impl Gpu {
         self.memory_limits.clear();
     }
 
-    fn is_in_use(&self) -> bool {
+    /// Loses all that NVIDIA's driver keeps about the GPU. Only older cards store their MIG mode themselves.
+    pub fn forget_the_driver(&mut self) {
+        let enabled = self.mig.enabled && self.profile.mode_needs_reset();
+        self.mig = Mig { enabled, pending: enabled, ..Mig::default() };
+        self.forget_settings();
+        self.persistence = false;
+    }
+
+    /// Resets the hardware, as both `nvidia-smi` and the PCI bus can.
+    pub fn reset(&mut self) {
+        self.forget_settings();
+        self.mig.instances.clear();
+        (self.mig.enabled, self.remap_pending, self.leaked_mib) = (self.mig.pending, false, 0);
+        self.resets += 1;
+        if !self.outlasts_resets {
+            self.recovery_action = 0;
+        }
+    }
+
+    /// Whether a process or `nvidia-persistenced` has it open, apart from NVML's clients.
+    pub fn is_in_use(&self) -> bool {
         let has_process = !self.processes.is_empty() || !self.graphics_processes.is_empty();
         self.persistence
             || self.busy

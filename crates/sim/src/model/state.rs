@@ -6,7 +6,9 @@ use std::str::FromStr;
 
 use super::event::Event;
 use super::fabric::{Fabric, Phase};
+use super::fabric_manager::FabricManager;
 use super::mig::Mig;
+use super::pci::{Iommu, NVIDIA, Pci};
 use super::power::Power;
 use super::profile::Profile;
 use super::sharing::{MpsFaults, Nvlink, Process, Settings};
@@ -18,6 +20,8 @@ pub const DIRECTORY: &str = "gpu-sim";
 pub const CLIENTS: &str = "gpu-sim/clients";
 /// The file that has a line for each call which has begun to hang.
 pub const HANGING: &str = "gpu-sim/hanging";
+/// The file that has a line for each write to sysfs and each change of a fabric partition.
+pub const JOURNAL: &str = "gpu-sim/journal";
 /// Holds an empty file for each GPU that a process has opened, named by its index.
 pub const OPENED: &str = "gpu-sim/opened";
 /// Holds a file for each GPU, named by its index, that each process which has the GPU open keeps locked.
@@ -44,6 +48,10 @@ pub struct State {
     pub latency: Latency,
     /// Its NVLink fabric.
     pub fabric: Fabric,
+    /// Its Fabric Manager, if it has NVSwitches that one partitions.
+    pub fabric_manager: Option<FabricManager>,
+    /// Its IOMMU.
+    pub iommu: Iommu,
     /// The links between its GPUs.
     pub nvlink: Nvlink,
     /// What is wrong with its MPS programs.
@@ -80,6 +88,8 @@ pub struct Gpu {
     pub bus: u32,
     /// Its device number on that bus.
     pub slot: u32,
+    /// Its functions and their drivers.
+    pub pci: Pci,
     /// Its PCIe root and NUMA node, where they are not those of the usual board.
     pub topology: Option<(String, i32)>,
     /// Its registration with the fabric, where that differs from the node's.
@@ -128,6 +138,7 @@ impl Gpu {
             domain: 0,
             bus: 0,
             slot: 0,
+            pci: Pci::default(),
             topology: None,
             fabric_phase: None,
             lost: false,
@@ -151,7 +162,17 @@ impl Gpu {
 
     /// Its address, as sysfs spells it.
     pub fn address(&self) -> String {
-        format!("{:04x}:{:02x}:{:02x}.0", self.domain, self.bus, self.slot)
+        self.address_of(0)
+    }
+
+    /// The address of one of its functions.
+    pub fn address_of(&self, function: usize) -> String {
+        format!("{:04x}:{:02x}:{:02x}.{function}", self.domain, self.bus, self.slot)
+    }
+
+    /// Whether NVIDIA's driver has it, if that is loaded.
+    pub fn is_listed(&self) -> bool {
+        !self.unlisted && self.pci.functions[0].driver.as_deref() == Some(NVIDIA)
     }
 }
 
@@ -219,6 +240,8 @@ impl State {
             extra_modules: Vec::new(),
             latency: Latency::default(),
             fabric: Fabric::usual_for(like),
+            fabric_manager: None,
+            iommu: Iommu::Off,
             nvlink: Nvlink::usual_for(like),
             mps: MpsFaults::default(),
             gpus: Vec::new(),
@@ -234,6 +257,9 @@ impl State {
 
     /// How far a GPU has come in registering with the fabric.
     pub fn fabric_phase(&self, gpu: usize) -> Phase {
-        self.gpus[gpu].fabric_phase.unwrap_or(self.fabric.phase)
+        match self.gpus[gpu].fabric_phase.unwrap_or(self.fabric.phase) {
+            Phase::Ready if self.awaits_a_partition(gpu) => Phase::Starting,
+            phase => phase,
+        }
     }
 }

@@ -5,7 +5,9 @@ use std::str::FromStr;
 
 use super::event::Event;
 use super::fabric::Fabric;
+use super::fabric_manager::FabricManager;
 use super::mig::{Instance, Mig};
+use super::pci::{Function, Iommu, Pci};
 use super::power::Power;
 use super::profile::Profile;
 use super::sharing::{Process, Settings};
@@ -45,6 +47,26 @@ impl State {
                 }
                 ["topology", root, numa_node] => {
                     state.gpus.last_mut()?.topology = Some((root.into(), numa_node.parse().ok()?));
+                }
+                ["pci", group, virtual_functions, has_vm, boots_on_vfio, ref functions @ ..] => {
+                    let function = |pair: &[&str]| {
+                        Some(Function {
+                            driver: read_optional(pair[0])?,
+                            driver_override: read_optional(pair.get(1)?)?,
+                        })
+                    };
+                    state.gpus.last_mut()?.pci = Pci {
+                        functions: functions.chunks(2).map(function).collect::<Option<_>>()?,
+                        group: read_optional(group)?,
+                        virtual_functions: virtual_functions.parse().ok()?,
+                        has_vm: has_vm.parse().ok()?,
+                        boots_on_vfio: boots_on_vfio.parse().ok()?,
+                    };
+                }
+                ["iommu", kind] => state.iommu = kind.parse().ok()?,
+                ["fabric-manager", service, ref active @ ..] => {
+                    let active = active.iter().map(|id| id.parse().ok()).collect::<Option<_>>()?;
+                    state.fabric_manager = Some(FabricManager { service: service.parse().ok()?, active });
                 }
                 ["own-fabric", phase] => state.gpus.last_mut()?.fabric_phase = Some(phase.parse().ok()?),
                 ["latency", wake, mig] => {
@@ -146,6 +168,17 @@ impl Display for State {
         if self.latency != Latency::default() {
             writeln!(f, "latency {} {}", self.latency.wake_ms, self.latency.mig_ms)?;
         }
+        if self.iommu != Iommu::Off {
+            writeln!(f, "iommu {}", self.iommu.name())?;
+        }
+        if let Some(FabricManager { service, active }) = &self.fabric_manager {
+            writeln!(
+                f,
+                "fabric-manager {}{}",
+                service.name(),
+                String::from_iter(active.iter().map(|id| format!(" {id}")))
+            )?;
+        }
         self.extra_modules.iter().try_for_each(|name| writeln!(f, "module {name}"))?;
         for gpu in &self.gpus {
             let Gpu {
@@ -168,6 +201,13 @@ impl Display for State {
             writeln!(f, "gpu {uuid} {minor} {bus} {lost} {busy} {} {}", mig.enabled, mig.pending)?;
             if (gpu.domain, gpu.slot) != (0, 0) {
                 writeln!(f, "slot {} {}", gpu.domain, gpu.slot)?;
+            }
+            if gpu.pci != Pci::default() {
+                let Pci { functions, group, virtual_functions, has_vm, boots_on_vfio } = &gpu.pci;
+                let words =
+                    functions.iter().flat_map(|own| [&own.driver, &own.driver_override]).map(show_optional);
+                let (group, functions) = (show_optional(group), Vec::from_iter(words).join(" "));
+                writeln!(f, "pci {group} {virtual_functions} {has_vm} {boots_on_vfio} {functions}")?;
             }
             gpu.topology
                 .iter()

@@ -1,10 +1,10 @@
 //! Loads and saves a node's state.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
-use super::state::{CHANGING, CLIENTS, DIRECTORY, HOLDERS, State};
+use super::state::{CHANGING, CLIENTS, DIRECTORY, HOLDERS, JOURNAL, State};
 use super::tree;
 
 impl State {
@@ -34,4 +34,10 @@ impl State {
         }
         tree::publish(root, self)
     }
+}
+
+/// Adds a line to the journal of the node at `root`.
+pub fn journal(root: &Path, line: &str) {
+    let file = File::options().create(true).append(true).open(root.join(JOURNAL));
+    let _ = file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()));
 }

@@ -14,7 +14,7 @@ use super::mig;
 use super::state::{Gpu, State};
 
 const GPU_MAJOR: u32 = 195;
-const DRM_MAJOR: u32 = 226;
+pub(super) const DRM_MAJOR: u32 = 226;
 const FIRST_EXTRA_MAJOR: u32 = 500;
 const UVM_MAJOR: u32 = 509;
 const CAPABILITY_MAJOR: u32 = 510;
@@ -23,8 +23,9 @@ const CHANNEL_MAJOR: u32 = 511;
 /// Where the nodes of IMEX channels belong.
 pub const CHANNEL_NODES: &str = "dev/nvidia-caps-imex-channels";
 
-enum Item {
+pub(super) enum Item {
     Text(String),
+    Bytes(Vec<u8>),
     Link(String),
     Node(u32, u32),
 }
@@ -38,9 +39,7 @@ pub fn publish(root: &Path, state: &State) -> io::Result<()> {
     let mut add = |path: &str, item| drop(items.insert(path.into(), item));
     add("proc/sys/kernel/random/boot_id", Item::Text(format!("{}\n", state.boot_id)));
     add("proc/devices", Item::Text(devices(state)));
-    for (index, gpu) in (0..).zip(&state.gpus) {
-        add_pci_device(&mut add, state, index, gpu);
-    }
+    super::pci_tree::add_bus(&mut add, state);
     if let Some(version) = &state.loaded {
         add_module(&mut add, state, version);
     }
@@ -70,32 +69,6 @@ fn devices(state: &State) -> String {
     text + "\nBlock devices:\n259 blkext\n"
 }
 
-/// Two GPUs to a root complex, and four to a NUMA node.
-fn add_pci_device(add: &mut impl FnMut(&str, Item), state: &State, index: u32, gpu: &Gpu) {
-    let (address, root_bus) = (gpu.address(), gpu.bus & !7);
-    let bridge = format!("{:04x}:{root_bus:02x}", gpu.domain);
-    let (root, numa_node) = match &gpu.topology {
-        Some((root, numa_node)) => (root.clone(), numa_node.to_string()),
-        None => (format!("pci{bridge}"), (index / 4).to_string()),
-    };
-    let device = format!("devices/{root}/{bridge}:0{}.0/{address}", gpu.bus & 7);
-    add(&format!("sys/bus/pci/devices/{address}"), Item::Link(format!("../../../{device}")));
-    let id = format!("{:#06x}", gpu.profile.device_id);
-    for (name, value) in
-        [("vendor", "0x10de"), ("device", &id), ("class", "0x030200"), ("numa_node", &numa_node)]
-    {
-        add(&format!("sys/{device}/{name}"), Item::Text(format!("{value}\n")));
-    }
-    if state.loaded.is_some() && !gpu.unlisted {
-        add(&format!("sys/{device}/driver"), Item::Link("../../../../bus/pci/drivers/nvidia".into()));
-        // card0 is the board's own video output.
-        for (name, minor) in [("card", index + 1), ("renderD", index + 128)] {
-            add(&format!("sys/{device}/drm/{name}{minor}/dev"), Item::Text(format!("{DRM_MAJOR}:{minor}\n")));
-            add(&format!("dev/dri/{name}{minor}"), Item::Node(DRM_MAJOR, minor));
-        }
-    }
-}
-
 fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
     let machine = std::env::consts::ARCH;
     let banner = format!(
@@ -113,13 +86,19 @@ fn add_module(add: &mut impl FnMut(&str, Item), state: &State, version: &str) {
         let text = format!("DeviceFileMinor: {IMEX_CAPABILITY}\nDeviceFileMode: 256\nDeviceFileModify: 1\n");
         add("proc/driver/nvidia/capabilities/fabric-imex-mgmt", Item::Text(text));
     }
+    if state.fabric_manager.is_some() {
+        add(
+            "proc/driver/nvidia-nvswitch/devices/0000:05:00.0/information",
+            Item::Text("Physical location ID: 0\n".into()),
+        );
+    }
     add("dev/nvidiactl", Item::Node(GPU_MAJOR, 255));
     add("dev/nvidia-modeset", Item::Node(GPU_MAJOR, 254));
     if state.uvm_loaded {
         add("dev/nvidia-uvm", Item::Node(UVM_MAJOR, 0));
         add("dev/nvidia-uvm-tools", Item::Node(UVM_MAJOR, 1));
     }
-    for gpu in state.gpus.iter().filter(|gpu| !gpu.unlisted) {
+    for gpu in state.gpus.iter().filter(|gpu| gpu.is_listed()) {
         let (address, Gpu { uuid, minor, .. }) = (gpu.address(), gpu);
         let information = format!(
             "Model: \t\t {}\nGPU UUID: \t {uuid}\nBus Type: \t PCIe\nBus Location: \t {address}\n\
@@ -170,6 +149,10 @@ fn create(path: &Path, item: &Item) -> io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
     match item {
         Item::Text(text) => write(path, text.as_bytes()),
+        Item::Bytes(bytes) => write(path, bytes),
+        Item::Link(target) if fs::read_link(path).is_ok_and(|old| old != Path::new(target)) => {
+            fs::remove_file(path).and_then(|()| symlink(target, path))
+        }
         _ if path.symlink_metadata().is_ok() => Ok(()),
         Item::Link(target) => symlink(target, path),
         Item::Node(major, minor) => {

@@ -14,6 +14,7 @@ use store::{DomainClaims, Store};
 use super::common::{CommonOptions, namespaced_name};
 use crate::cli::domains::{ImexMode, SharedDomainOptions};
 use crate::cli::endpoint::HttpOptions;
+use crate::cli::gates::FeatureGates;
 use crate::cli::logging::Logging;
 
 #[derive(Args, Debug)]
@@ -46,6 +47,9 @@ pub struct DomainOptions {
     /// Label the node with its NVLink clique, if it has one
     #[arg(long, env = "GPU_CLIQUE_LABEL_ENABLED")]
     gpu_clique_label_enabled: bool,
+    /// The plugin's gates, as in A=true,B=false. Only DeviceMetadata matters here
+    #[arg(long, env = "FEATURE_GATES", default_value = "", value_name = "GATES")]
+    feature_gates: FeatureGates,
     #[command(flatten)]
     metrics: HttpOptions,
     #[command(flatten)]
@@ -94,6 +98,7 @@ impl DomainOptions {
             tickets: self.claims_per_node,
             all_channels_namespaces: self.shared.all_channels_namespaces,
             checks_cdi: !common.skip_cdi_check,
+            device_metadata: self.feature_gates.device_metadata(),
             labels_clique: self.gpu_clique_label_enabled,
         }
     }

@@ -27,6 +27,7 @@ use self::metrics::MetricsOptions;
 use self::mig::MigOptions;
 use self::repair::RepairOptions;
 use self::sharing::SharingOptions;
+use super::fabric_manager::FabricManagerOptions;
 use super::gates::FeatureGates;
 use super::logging::Logging;
 
@@ -73,6 +74,8 @@ pub struct PluginOptions {
     /// The highest graphics clock that a claim may lock [default: the card's highest]
     #[arg(long, env = "MAX_GRAPHICS_MHZ", value_name = "MHZ")]
     max_graphics_mhz: Option<u32>,
+    #[command(flatten)]
+    fabric_manager: FabricManagerOptions,
     #[command(flatten)]
     repair: RepairOptions,
     #[command(flatten)]
@@ -147,7 +150,9 @@ impl PluginOptions {
                 hard_memory_limits: sharing.hard_memory_limits,
                 checks_hand_over: !self.repair.skip_hand_over_check,
                 device_metadata: gates.device_metadata(),
+                bus_features: gates.bus_features(),
             },
+            fabric_manager: self.fabric_manager.endpoint(),
             mig_layout: self.mig.into(),
             health: gates.health_check().then(|| self.health.into_settings(self.repair.settings())),
             repair: self.repair.settings(),

@@ -39,11 +39,17 @@ impl Hardware {
         let whole = |gpu| Self { name: format!("gpu-{gpu}"), gpu, slices: 0..8, partition: None };
         let on_demand = (0..OPERATORS_GPU)
             .flat_map(|gpu| shapes.map(|shape| part(gpu, shape)).into_iter().chain([whole(gpu), whole(gpu)]));
-        on_demand.chain(halves.map(|shape| part(OPERATORS_GPU, shape))).collect()
+        // Only one GPU, because two could come back with each other's minors, and so with each other's names.
+        let vfio = Self { name: "gpu-vfio-0".into(), ..whole(0) };
+        on_demand.chain([vfio.clone(), vfio]).chain(halves.map(|shape| part(OPERATORS_GPU, shape))).collect()
     }
 
     pub fn is_whole(&self) -> bool {
-        self.partition.is_none()
+        self.partition.is_none() && !self.is_vfio()
+    }
+
+    pub fn is_vfio(&self) -> bool {
+        self.name.contains("vfio")
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
@@ -118,7 +124,10 @@ pub fn what_it_lacks(host: &Host, workload: &Workload) -> Option<String> {
     let daemon_specs = names_in(host.state("mps-daemons/wishes"));
     let read = |id| std::fs::read_to_string(host.state("mps-daemons/wishes").join(id)).unwrap_or_default();
     let served: String = daemon_specs.iter().map(read).collect();
-    workload.hardware.iter().find_map(|Hardware { name, gpu, slices, partition }| {
+    workload.hardware.iter().find_map(|device @ Hardware { name, gpu, slices, partition }| {
+        if state.driver_of(*gpu, 0) != Some(if device.is_vfio() { "vfio-pci" } else { "nvidia" }) {
+            return Some(format!("the driver of {name}"));
+        }
         let gpu = &state.gpus[*gpu];
         let instance =
             gpu.mig.instances.iter().find(|(_, it)| it.start == slices.start && !it.computes.is_empty());
@@ -156,7 +165,9 @@ pub fn check_running_pods_keep_their_devices(
         match host.edits(workload.devices.as_ref().unwrap()) {
             Some(mut edits) => {
                 // Ignore the `refuse` hook, which comes and goes with a fault.
-                edits["hooks"].as_array_mut().unwrap().retain(|hook| hook["args"][1] != "refuse");
+                let mut hooks = edits["hooks"].as_array().cloned().unwrap_or_default();
+                hooks.retain(|hook| hook["args"][1] != "refuse");
+                edits["hooks"] = hooks.into();
                 assert_eq!(first.get_or_insert(edits.clone()), &edits, "for {}", workload.claim.name)
             }
             None => assert!(specs_may_be_missing, "the IDs of {} don't resolve", workload.claim.name),
@@ -178,6 +189,9 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
             .any(|w| w.hardware.iter().any(is_it) && files.contains(&format!("{}.json", w.claim.uid)));
         assert!(is_recorded, "no record has {partition} on GPU {gpu}");
     }
+    let is_bound = || host.state("vfio/0000:1a:00.0.json").exists();
+    let (was_bound, drivers) = (is_bound(), crate::passthrough::drivers(host, 0));
+    assert!(drivers == "nvidia" || was_bound || is_bound(), "nothing will give back a GPU on {drivers}");
     let is_in_reset = || is_stored(host, "repairs", &[UNDER_WAY]);
     let (was_in_reset, layout) = (is_in_reset(), sim.partitions(OPERATORS_GPU).unwrap().join(" "));
     assert!(layout == OPERATORS_LAYOUT || was_in_reset || is_in_reset(), "nothing will restore {layout:?}");
@@ -205,6 +219,10 @@ pub fn wait_until_the_node_is_as_new(host: &Host) {
             .all(|gpu| (&gpu.mig, gpu.settings) == (&Default::default(), Default::default()));
         let has_no_daemon =
             ["wishes", "run"].iter().all(|name| names_in(host.state("mps-daemons").join(name)).is_empty());
-        is_whole && has_no_daemon && host.claim_files().is_empty() && names_in(host.path("cdi")).len() == 1
+        is_whole
+            && has_no_daemon
+            && crate::passthrough::drivers(host, 0) == "nvidia"
+            && host.claim_files().is_empty()
+            && names_in(host.path("cdi")).len() == 1
     });
 }

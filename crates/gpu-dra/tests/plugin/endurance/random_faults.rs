@@ -5,7 +5,7 @@
 use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
-use gpu_sim::Effect;
+use gpu_sim::{Effect, Iommu};
 use serde_json::json;
 use testkit::{Availability, Host, Kubelet, Plugin, Prepared, wait_for, wait_until};
 
@@ -33,7 +33,7 @@ const FLAGS: [&str; 6] = [
     "--repair=reset",
     "--reset-interval=1",
     "--max-resets=100000",
-    "--feature-gates=DynamicMIG=true,MPSSupport=true",
+    "--feature-gates=DynamicMIG=true,MPSSupport=true,PassthroughSupport=true",
     "--kube-api-timeout=1",
     "--device-plugin-grace-time=0",
 ];
@@ -71,6 +71,7 @@ struct Tally {
     rollouts: u64,
     unaided_recoveries: u64,
     prepared_with_mps: u64,
+    passed_through: u64,
     driver_reloads: u64,
     device_plugins: u64,
     resets: u64,
@@ -79,7 +80,13 @@ struct Tally {
 impl Tally {
     fn is_varied(&self) -> bool {
         self.kills.min(self.prepared) >= 15
-            && self.prepared_with_mps.min(self.driver_reloads).min(self.device_plugins).min(self.resets) > 0
+            && self
+                .prepared_with_mps
+                .min(self.passed_through)
+                .min(self.driver_reloads)
+                .min(self.device_plugins)
+                .min(self.resets)
+                > 0
     }
 }
 
@@ -169,7 +176,9 @@ impl Simulation {
         let (sharing, config) = match (self.dice.below(3), hardware.iter().all(Hardware::is_whole)) {
             (0, true) => (Sharing::TimeSlicing, json!([time_slicing("Long")])),
             (1, true) => (Sharing::Mps, json!([mps("GpuConfig", json!({}))])),
-            (1, false) if hardware.len() == 1 => (Sharing::Mps, json!([mps("MigDeviceConfig", json!({}))])),
+            (1, false) if hardware.len() == 1 && !hardware[0].is_vfio() => {
+                (Sharing::Mps, json!([mps("MigDeviceConfig", json!({}))]))
+            }
             _ => (Sharing::None, json!([])),
         };
         self.host.edit_claim(&claim, |claim| claim["status"]["allocation"]["devices"]["config"] = config);
@@ -249,6 +258,8 @@ impl Simulation {
                         self.is_troubled
                             || has_old_failure
                             || has_conflict && error.contains("is held by")
+                            // NVML does not show a GPU that another claim has on VFIO.
+                            || has_conflict && (error.contains("has no device") || error.contains("no longer shows") || error.contains("from VFIO"))
                             || error.contains("its GPU is being reset")
                             || self.had_device_plugin && error.contains("device plugin"),
                         "nothing explains this: {error}"
@@ -277,6 +288,7 @@ impl Simulation {
             "a device plugin has it too"
         );
         self.tally.prepared_with_mps += u64::from(workload.sharing == Sharing::Mps);
+        self.tally.passed_through += u64::from(workload.hardware.iter().any(Hardware::is_vfio));
         if let Some(pod) = pod {
             workload.phase = Phase::Running(pod, None);
             workload.resets = workload.resets_now(&self.host);
@@ -399,7 +411,9 @@ impl Simulation {
             kubelet.health("v1")
         };
         wait_for("health", read_health, |health| {
-            health.len() > 50 && health.values().all(|h| h == "Healthy")
+            let is_on_vfio = health.get("gpu-vfio-0").is_some_and(|own| own.starts_with("Unknown"));
+            health.len() > if is_on_vfio { 25 } else { 50 }
+                && health.iter().all(|(name, own)| own == "Healthy" || is_on_vfio && name == "gpu-vfio-0")
         });
         wait_until("the releases", || testkit::names_in(self.host.state("ended")).is_empty());
         let load = self.driver_load();
@@ -535,7 +549,10 @@ impl Simulation {
 #[test]
 fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
     let (seed, steps, host) = (setting("SEED", 1), setting("STEPS", 150), host_with("h100", 3));
-    host.sim().partition(OPERATORS_GPU, OPERATORS_LAYOUT).unwrap();
+    host.sim()
+        .partition(OPERATORS_GPU, OPERATORS_LAYOUT)
+        .and_then(|()| host.sim().set_iommu(Iommu::Legacy))
+        .unwrap();
     let mut simulation = Simulation {
         plugin: Some(host.start(&FLAGS)),
         mps: Some(MpsPod::start(&host)),

@@ -84,25 +84,20 @@ fn whole_gpus_and_partitions_keep_their_ids_and_are_released_at_the_end() {
 }
 
 #[test]
-fn gpus_under_mps_or_vfio_claims_are_withheld_and_their_specs_untouched() {
-    let host = host_with("h100", 3);
-    let (mps, vfio) = (host.claim("mps", &["gpu-0"]), host.claim("vfio", &["gpu-vfio-1"]));
-    let mut theirs = [
-        GoClaim::gpu(&mps.uid, "gpu-0", &host.uuid(0)),
-        GoClaim::vfio(&vfio.uid, "gpu-vfio-1", "0000:1b:00.0"),
-    ];
-    theirs[0].entry["preparedDevices"][0]["configState"] = json!({"mpsControlDaemonID": "uid-mps-1a2b3"});
-    leave(&host, &theirs.each_ref());
+fn a_gpu_under_an_mps_claim_is_withheld_and_its_spec_untouched() {
+    let host = host_with("h100", 2);
+    let mps = host.claim("mps", &["gpu-0"]);
+    let mut theirs = GoClaim::gpu(&mps.uid, "gpu-0", &host.uuid(0));
+    theirs.entry["preparedDevices"][0]["configState"] = json!({"mpsControlDaemonID": "uid-mps-1a2b3"});
+    leave(&host, &[&theirs]);
     let (_plugin, kubelet) = host.start(&[]);
 
-    host.wait_for_devices(&["gpu-2"]);
-    host.wait_for_event("uses MPS, VFIO");
-    assert_eq!(kubelet.prepare(&mps).unwrap()[0].cdi_ids, [theirs[0].cdi_id.clone()]);
-    assert_eq!(names_in(host.path("cdi")).iter().filter(|name| name.ends_with(".yaml")).count(), 2);
+    host.wait_for_devices(&["gpu-1"]);
+    host.wait_for_event("uses MPS");
+    assert_eq!(kubelet.prepare(&mps).unwrap()[0].cdi_ids, [theirs.cdi_id]);
+    assert_eq!(names_in(host.path("cdi")).iter().filter(|name| name.ends_with(".yaml")).count(), 1);
     kubelet.unprepare(&mps).unwrap();
-    host.wait_for_devices(&["gpu-0", "gpu-2"]);
-    kubelet.unprepare(&vfio).unwrap();
-    host.wait_for_devices(&["gpu-0", "gpu-1", "gpu-2"]);
+    host.wait_for_devices(&["gpu-0", "gpu-1"]);
     assert_eq!(host.claim_files(), NOTHING);
 }
 

@@ -106,6 +106,7 @@ pub(super) fn gpu(gpu: &Device<'_>) -> Result<GpuFacts, String> {
         brand: queries.ask("nvmlDeviceGetBrand", raw::brand(gpu))?,
         architecture: queries.ask("nvmlDeviceGetArchitecture", raw::architecture(gpu))?,
         addressing_mode: queries.ask("nvmlDeviceGetAddressingMode", raw::addressing_mode(gpu))?,
+        module_id: queries.ask("nvmlDeviceGetModuleId", raw::module_id(gpu))?,
         remap: queries.ask("nvmlDeviceGetRemappedRows", remap)?,
         compute_capability,
         memory_bytes,

@@ -42,6 +42,10 @@ pub(super) fn virtualization_mode(gpu: &Device<'_>) -> Result<u32, NvmlError> {
     query(gpu, &gpu.nvml().lib().nvmlDeviceGetVirtualizationMode, 0)
 }
 
+pub(super) fn module_id(gpu: &Device<'_>) -> Result<u32, NvmlError> {
+    query(gpu, &gpu.nvml().lib().nvmlDeviceGetModuleId, 0)
+}
+
 pub(super) fn total_memory(gpu: &Device<'_>) -> Result<u64, NvmlError> {
     let memory = nvmlMemory_t { total: 0, free: 0, used: 0 };
     Ok(query(gpu, &gpu.nvml().lib().nvmlDeviceGetMemoryInfo, memory)?.total)

@@ -58,7 +58,8 @@ impl Effect for Mps {
     }
 
     /// Rewrites a daemon's spec if it is missing, or if a driver swap has brought a new volume.
-    fn maintain(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
+    fn maintain(&self, context: &Context, record: &Record, node: Option<&NodeSnapshot>) -> Result<(), Error> {
+        let Some(node) = node else { return Ok(()) };
         if !record.daemons().is_empty() {
             let _gpus = context.store.claims.lock_gpus(record)?;
             Daemons(context).write_specs(record, node)?;
@@ -66,7 +67,7 @@ impl Effect for Mps {
         Ok(())
     }
 
-    fn is_shared(&self, _: &Context, record: &Record) -> bool {
+    fn needs_detach(&self, _: &Context, record: &Record) -> bool {
         !record.daemons().is_empty()
     }
 

@@ -1,10 +1,11 @@
-//! Reads what a GPU loses in a reset, and gives it back afterwards. Each step can be repeated.
+//! Reads what a GPU loses in a reset or an unbind, and gives it back afterwards. Each step can be repeated.
 
 use model::repair::Restore;
 use node::NodeSnapshot;
 use nvidia::{Gpu, GpuInstance, MigEditor, PowerChange, SettingError, Settings};
-use prepare::FULL_EFFORT;
 use process::Fatal;
+
+use crate::effects::FULL_EFFORT;
 
 /// A faulty GPU may not tell its settings. The second value names those that will be lost for that reason.
 pub fn read(node: &NodeSnapshot, gpu: &Gpu, has_persistenced: bool) -> (Restore, Vec<&'static str>) {
