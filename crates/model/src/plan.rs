@@ -144,7 +144,8 @@ impl Planner<'_> {
                 // A card that NVML had not seen when the claim began is known only by its address.
                 let bus = self.catalogue.bus;
                 let by_address = || bus.at(vfio.address).filter(|_| held.uuid == vfio_uuid(vfio.address));
-                vfio.address = bus.gpu(&held.uuid).or_else(by_address).ok_or_else(gone)?.pci.address;
+                let gpu = bus.gpu(&held.uuid).or_else(by_address).ok_or_else(gone)?;
+                (vfio.address, held.uuid) = (gpu.pci.address, gpu.uuid.clone());
                 continue;
             }
             let gpu = self.catalogue.inventory.gpu(&held.uuid).ok_or_else(gone)?;

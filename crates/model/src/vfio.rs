@@ -15,7 +15,7 @@ pub struct Binding {
     pub claim: String,
     /// No binding survives a reboot.
     pub boot_id: String,
-    /// Empty if the Go driver made the binding, or the file was damaged. The GPU then goes to NVIDIA's driver.
+    /// Empty if the drivers are unknown, as when the file was damaged.
     pub functions: Vec<Function>,
     /// Set if NVIDIA's driver had the GPU.
     pub gpu: Option<FormerGpu>,

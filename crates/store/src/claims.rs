@@ -13,6 +13,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 
+use model::devices::vfio_uuid;
 use model::record::{HeldDevice, Record};
 
 use crate::error::{Error, Unreadable, at};
@@ -105,7 +106,11 @@ impl Claims {
     /// Removes a claim's index entries and record. Without `record`, the claim is removed from every GPU's index.
     pub fn release(&self, uid: &str, record: Option<&Record>) -> Result<(), Error> {
         let gpus = match record {
-            Some(record) => record.owned().map(|device| device.uuid.clone()).collect(),
+            // A VFIO claim may have begun before NVML had told its GPU's UUID.
+            Some(record) => {
+                let by_address = record.vfio().map(|vfio| vfio_uuid(vfio.address));
+                record.owned().map(|device| device.uuid.clone()).chain(by_address).collect()
+            }
             None => self.indexed_gpus()?,
         };
         let entries = gpus.iter().map(|gpu| self.holders_of(gpu).join(uid));

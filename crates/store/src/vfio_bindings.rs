@@ -1,6 +1,6 @@
 //! `vfio/<PCI address>.json` exists from before a GPU is bound to VFIO until it has been given back.
 //!
-//! No file is synced, because a power cut gives every GPU back.
+//! A power cut gives every GPU back. Each file is synced all the same, because a torn one would count in the next boot.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -39,6 +39,6 @@ impl VfioBindings {
 
     /// The caller holds the PCI device's lock to change the file.
     pub fn file(&self, address: PciAddress) -> StoredFile<Binding> {
-        StoredFile::new(self.directory.join(format!("{address}.json")), false)
+        StoredFile::new(self.directory.join(format!("{address}.json")), true)
     }
 }

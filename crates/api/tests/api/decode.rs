@@ -43,8 +43,8 @@ fn a_mistake_names_the_field_the_value_and_what_is_allowed() {
         (json!([1]), "the config is [1], but must be an object"),
         (parameters("GpuConfig", json!({})), "sharing.strategy is missing, but must be TimeSlicing or MPS"),
         (
-            parameters("VfioDeviceConfig", Value::Null),
-            r#"kind is "VfioDeviceConfig", which this driver does not support; it takes GpuConfig, MigDeviceConfig or ImexChannelConfig"#,
+            parameters("ComputeDomainDaemonConfig", Value::Null),
+            r#"kind is "ComputeDomainDaemonConfig", which this driver does not support; it takes GpuConfig, MigDeviceConfig, ImexChannelConfig or VfioDeviceConfig"#,
         ),
         (
             parameters(

@@ -61,7 +61,7 @@ fn a_config_must_reach_the_driver_and_suit_its_request() {
         ),
         (config("gpu.nvidia.com", "GpuConfig", &["gpu"]), Some(format!("error {kind} MigDeviceConfig"))),
         (config("gpu.nvidia.com", "GpuConfig", &[]), Some(format!("warning {kind} MigDeviceConfig"))),
-        (config("gpu.nvidia.com", "VfioDeviceConfig", &[]), Some(format!("error {kind} -"))),
+        (config("gpu.nvidia.com", "ComputeDomainDaemonConfig", &[]), Some(format!("error {kind} -"))),
     ];
     for (config, expected) in cases {
         let manifest = claim(json!({"requests": [request("mig.nvidia.com")], "config": [config]}));

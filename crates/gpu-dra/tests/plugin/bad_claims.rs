@@ -33,7 +33,7 @@ fn each_bad_claim_gets_its_own_error_and_the_good_one_is_prepared() {
         (altered("other-driver", "driver", "nic.example.com"), "no device of driver gpu.nvidia.com"),
         (altered("other-node", "pool", "node-2"), "from pool node-2, but this is node node-1"),
         (host.claim("unknown", &["gpu-1", "gpu-7"]), "no device \"gpu-7\" now (it has: gpu-0, gpu-1)"),
-        (configured("vfio", json!({"apiVersion": version, "kind": "VfioDeviceConfig"})), "VfioDeviceConfig"),
+        (configured("kind", json!({"apiVersion": version, "kind": "TpuConfig"})), "TpuConfig"),
         (configured("field", json!({"apiVersion": version, "kind": "GpuConfig", "colour": 1})), "colour"),
         (configured("scalar", json!(3)), "the config is 3, but must be"),
         (named("a", "../../escape"), "is not a claim's UID"),

@@ -79,10 +79,13 @@ impl BusScanner {
         let store = &self.store;
         for gpu in &mut bus.gpus {
             let binding = store.vfio_bindings.get(gpu.pci.address, &self.boot_id())?;
-            // The binding's claim may know the GPU under another UUID.
+            // A claim may know the GPU under another UUID.
             let of_binding =
                 binding.iter().filter_map(|binding| store.claims.read(&binding.claim).transpose());
-            for record in store.claims.read_holders(&gpu.uuid)?.into_iter().chain(of_binding) {
+            let by_address = store.claims.read_holders(&vfio_uuid(gpu.pci.address))?;
+            for record in
+                store.claims.read_holders(&gpu.uuid)?.into_iter().chain(by_address).chain(of_binding)
+            {
                 let Ok(record) = record else {
                     gpu.is_withheld = true;
                     continue;

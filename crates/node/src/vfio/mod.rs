@@ -7,4 +7,4 @@ mod rebind;
 
 pub use bus::{BusScanner, Features};
 pub use nodes::container_nodes;
-pub use rebind::{LockedDevice, RebindError, Rebinder, write_to_sysfs};
+pub use rebind::{LockedDevice, RebindError, Rebinder, assumed_functions, write_to_sysfs};

@@ -10,6 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use backon::{BlockingRetryable, ConstantBuilder};
+use model::vfio::Function;
 use nvidia::{Kernel, PciAddress, PciDriver};
 use process::child::{self, Overdue};
 use rustix::io::Errno;
@@ -135,4 +136,21 @@ pub fn write_to_sysfs(file: &Path, text: &str) -> String {
         |cause| cause.raw_os_error().map_or(cause.to_string(), |errno| errno.to_string()),
         |()| "0".into(),
     ) + "\n"
+}
+
+/// Where a GPU's functions go if nobody noted their drivers: the GPU to NVIDIA's driver if that is loaded, and the other
+/// functions wherever the kernel chooses.
+pub fn assumed_functions(kernel: &Kernel, gpu: PciAddress) -> Vec<Function> {
+    let group = kernel.pci_details(gpu).and_then(|details| details.group);
+    let function = |address| {
+        let driver = match kernel.registered_pci_driver("nvidia") {
+            Some(nvidia) => (address == gpu).then_some(nvidia),
+            None => kernel
+                .pci_driver(address)
+                .map(|driver| driver.name().into())
+                .or(kernel.registered_pci_driver("vfio-pci")),
+        };
+        Function { address, driver, driver_override: String::new() }
+    };
+    group.map_or(vec![gpu], |group| group.functions).into_iter().map(function).collect()
 }

@@ -10,6 +10,7 @@ use super::text_files::{list, read, read_from_driver};
 use crate::types::{DeviceNumber, IommuGroup, PciAddress, PciDetails, PciDriver, VfioNodes};
 
 const PCI_BRIDGE_CLASS: &str = "0x0604";
+const DISPLAY_CLASS: &str = "0x03";
 const BARS: usize = 6;
 /// The bits of a BAR's flags that tell its type, and their value for a 64-bit BAR.
 const BAR_TYPE: (u64, u64) = (0x6, 0x4);
@@ -48,9 +49,11 @@ impl Kernel {
             numa_node: bus.numa_node(address),
             addressable_bytes: addressable_bytes(&read(&device.join("resource")).unwrap_or_default()),
             group: self.iommu_group(address),
-            virtual_functions: read(&device.join("sriov_numvfs"))
-                .and_then(|text| text.parse().ok())
-                .unwrap_or(0),
+            // A read of `sriov_numvfs` would wait for the device's lock, which an unbind may hold for good.
+            virtual_functions: (0..)
+                .take_while(|n| device.join(format!("virtfn{n}")).is_symlink())
+                .last()
+                .map_or(0, |n| n + 1),
             is_off_the_bus: driver != Some(PciDriver::Nvidia)
                 && vendor_on_the_bus(&device) == Some([0xff; 2]),
             driver,
@@ -129,6 +132,8 @@ impl Kernel {
         for name in list(&directory.join("devices")) {
             let class = read(&directory.join("devices").join(&name).join("class")).unwrap_or_default();
             match name.parse() {
+                // A virtual machine's slot may have several GPUs as its functions.
+                Ok(member) if member != address && class.starts_with(DISPLAY_CLASS) => foreign.push(name),
                 Ok(member) if address.is_same_device(member) => functions.push(member),
                 _ if class.starts_with(PCI_BRIDGE_CLASS) => {}
                 _ => foreign.push(name),

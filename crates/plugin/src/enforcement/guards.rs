@@ -1,8 +1,10 @@
 //! Which devices need a claim.
 
+use std::collections::BTreeSet;
+
 use device_cgroup::{Device, Guard, Kind};
 use model::devices::Bus;
-use nvidia::{Kernel, Majors};
+use nvidia::{Kernel, Majors, PciAddress};
 
 /// Linux reserves this major number for NVIDIA, so it can be guarded even before the driver loads.
 const GPU_MAJOR: u32 = 195;
@@ -19,13 +21,15 @@ pub struct Guarded {
 
 impl Guarded {
     /// Reads only from the kernel, so it needs neither the driver's files nor a responsive GPU.
-    pub fn of(kernel: &Kernel, bus: &Bus) -> Self {
+    pub fn of(kernel: &Kernel, bus: &Bus, passed_through: &[PciAddress]) -> Self {
         let drm = kernel.bound_addresses().into_iter().flat_map(|gpu| kernel.drm_nodes(gpu));
         // A GPU that this driver does not offer for VFIO may be another plugin's to hand out.
         let ours =
             bus.gpus.iter().filter(|gpu| gpu.is_passed_through || bus.offers_vfio && gpu.obstacle.is_none());
-        let groups = ours.filter_map(|gpu| gpu.pci.group.as_ref());
-        let vfio = groups.flat_map(|group| Vec::from_iter(kernel.vfio_nodes(group).all().cloned()));
+        // The bus is empty until the first scan, which waits for the end of any maintenance.
+        let addresses = BTreeSet::from_iter(ours.map(|gpu| &gpu.pci.address).chain(passed_through));
+        let groups = addresses.into_iter().filter_map(|address| kernel.pci_details(*address)?.group);
+        let vfio = groups.flat_map(|group| Vec::from_iter(kernel.vfio_nodes(&group).all().cloned()));
         let nodes = drm.map(|(name, at)| (format!("dri/{name}"), at)).chain(vfio);
         let nodes = nodes.map(|(name, at)| (Device::character(at.major, at.minor), name)).collect();
         Self { majors: kernel.majors(), nodes }
@@ -75,8 +79,11 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         gpu_sim::Node::create(root.path(), &gpu_sim::Hardware::new("l4", 2).unwrap()).unwrap();
         std::fs::remove_dir_all(root.path().join("usr")).unwrap();
-        let guarded =
-            Guarded::of(&Kernel::new(root.path().join("proc"), root.path().join("sys")), &Bus::default());
+        let guarded = Guarded::of(
+            &Kernel::new(root.path().join("proc"), root.path().join("sys")),
+            &Bus::default(),
+            &[],
+        );
         let render_node = Device::character(226, 129);
         assert!(guarded.guards().contains(&Guard::Device(render_node)));
         assert_eq!(guarded.name_of(render_node), "/dev/dri/renderD129");

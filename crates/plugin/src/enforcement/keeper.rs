@@ -104,7 +104,8 @@ impl Keeper {
     ) -> Result<Duration, Error> {
         let (context, state) = (self.context.clone(), self.context.states.borrow().clone());
         let has_scanned = !matches!(state, NodeState::Unknown);
-        self.guarded = Guarded::of(&context.kernel, &context.bus());
+        let bindings = context.store.vfio_bindings.all(|| context.kernel.boot_id().unwrap_or_default())?;
+        self.guarded = Guarded::of(&context.kernel, &context.bus(), &Vec::from_iter(bindings.into_keys()));
         let rules = self.rules()?;
         if matches!(self.stage, Stage::Unhooked) {
             match prepare::refresh_hooks(&context) {

@@ -174,9 +174,16 @@ impl Takeover {
         for address in record.vfio().map(|vfio| vfio.address).filter(is_taken) {
             let (bindings, boot_id) = (&self.store.vfio_bindings, node.boot_id());
             if record.boot_id == boot_id && bindings.get(address, &boot_id)?.is_none() {
+                // NVIDIA's driver may be unloaded when the claim ends, so note now that the node has it.
+                let has_driver = node.kernel.registered_pci_driver("nvidia").is_some();
                 bindings.file(address).write(&Binding {
                     claim: record.uid.clone(),
                     boot_id,
+                    functions: if has_driver {
+                        node::vfio::assumed_functions(&node.kernel, address)
+                    } else {
+                        Vec::new()
+                    },
                     ..Default::default()
                 })?;
             }

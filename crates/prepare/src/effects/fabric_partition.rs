@@ -56,8 +56,9 @@ impl Effect for FabricPartition {
         write(context, record, Some(HeldFabric { is_active: true, ..held }))
     }
 
-    fn needs_detach(&self, _: &Context, record: &Record) -> bool {
-        record.fabric.as_ref().is_some_and(|held| held.is_active || held.partition.is_some())
+    fn needs_detach(&self, context: &Context, record: &Record) -> bool {
+        record.salvaged && context.bus().fabric.is_some()
+            || record.fabric.as_ref().is_some_and(|held| held.is_active || held.partition.is_some())
     }
 
     fn detach(&self, context: &Context, record: &Record) -> Result<(), Error> {

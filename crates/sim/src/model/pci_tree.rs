@@ -76,10 +76,10 @@ fn add_function(add: &mut impl FnMut(&str, Item), state: &State, index: u32, fun
     );
     let only = gpu.pci.functions[function as usize].driver_override.as_deref().unwrap_or("(null)");
     let bars = "0x0000200000000000 0x0000201fffffffff 0x000000000014220c";
-    let virtual_functions = gpu.pci.virtual_functions.to_string();
-    for (name, value) in
-        [("driver_override", only), ("reset", ""), ("resource", bars), ("sriov_numvfs", &virtual_functions)]
-    {
+    for number in 0..gpu.pci.virtual_functions {
+        add(&format!("sys/{device}/virtfn{number}"), Item::Link(format!("../virtual-function-{number}")));
+    }
+    for (name, value) in [("driver_override", only), ("reset", ""), ("resource", bars)] {
         add(&format!("sys/{device}/{name}"), Item::Text(format!("{value}\n")));
     }
     if driver == Some(VFIO) {

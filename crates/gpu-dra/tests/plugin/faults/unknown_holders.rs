@@ -12,7 +12,7 @@ use crate::sharing::{MpsPod, mps, settings, share_claim_in, time_slicing};
 
 /// Each makes a record unreadable: an I/O error, and a later release's format.
 const DAMAGES: [fn(&Path); 2] =
-    [|record| testkit::link(record, record), |record| fs::write(record, r#"{"version":4}"#).unwrap()];
+    [|record| testkit::link(record, record), |record| fs::write(record, r#"{"version":99}"#).unwrap()];
 
 /// Two claims share `device`, and one ends while the other's record is unreadable. `shared` must not change.
 fn check<T: PartialEq + std::fmt::Debug>(device: &str, configs: &[Value], shared: impl Fn(&Host) -> T) {

@@ -207,3 +207,32 @@ fn a_gpu_comes_back_even_if_its_record_or_its_binding_is_lost() {
         }
     }
 }
+
+#[test]
+fn one_faulty_gpu_does_not_keep_the_other_gpus_of_its_claim() {
+    let host = host_with_iommu("h100", 2);
+    let ((_plugin, kubelet), claim) = (host.start(&[VFIO]), host.claim("vm", &["gpu-vfio-0", "gpu-vfio-1"]));
+    kubelet.prepare(&claim).unwrap();
+    host.sim().remap(0, true).unwrap();
+    kubelet.unprepare(&claim).unwrap();
+    wait_for_names(&host, "gpu-1 gpu-vfio-1");
+    kubelet.prepare(&host.claim("job", &["gpu-1"])).unwrap();
+}
+
+#[test]
+fn a_gpu_that_comes_back_during_maintenance_gets_its_settings_afterwards() {
+    let host = host_with_audio();
+    let ((plugin, kubelet), claim) = (host.start(&[VFIO]), host.claim("vm", &["gpu-vfio-0"]));
+    kubelet.prepare(&claim).unwrap();
+    drop(plugin);
+    host.annotate(serde_json::json!({"gpu.nvidia.com/maintenance": "true"}));
+    let (plugin, kubelet) = host.start(&[VFIO]);
+    kubelet.unprepare(&claim).unwrap();
+    wait_until("the claim's end", || host.claim_files().is_empty());
+    assert_eq!((drivers(&host, 0).as_str(), names_in(host.state("vfio")).len()), (AS_BEFORE, 1));
+
+    drop(plugin);
+    host.annotate(serde_json::json!({"gpu.nvidia.com/maintenance": null}));
+    let _running = host.start(&[VFIO]);
+    assert_is_back(&host);
+}

@@ -93,3 +93,21 @@ fn its_fabric_partition_is_deactivated_once_the_module_id_is_known() {
     wait_for_the_release(&host);
     assert_eq!(host.sim().take_journal().last().unwrap(), "deactivate 5");
 }
+
+#[test]
+fn an_adopted_claim_keeps_its_gpu_through_a_reboot_that_reveals_the_uuid() {
+    let host = host_with_iommu("l4", 2);
+    leave(&host, &[&pass_through(&host, 0, "vm")]);
+    let (plugin, _) = host.start(&[VFIO]);
+    host.wait_for_event("took over 1 of the Go driver's claims");
+    drop(plugin);
+    host.sim().reboot().unwrap();
+
+    let ((_plugin, kubelet), claim) = (host.start(&[VFIO]), host.claim("vm", &["gpu-vfio-0"]));
+    wait_for_names(&host, "gpu-1 gpu-vfio-0 gpu-vfio-1");
+    kubelet.prepare(&claim).unwrap();
+    testkit::assert_has(kubelet.prepare(&host.claim("job", &["gpu-0"])).unwrap_err(), "gpu-0");
+    assert_eq!(names_in(host.state("holders").join(host.uuid(0))), ["uid-vm"]);
+    kubelet.unprepare(&claim).unwrap();
+    wait_for_the_release(&host);
+}

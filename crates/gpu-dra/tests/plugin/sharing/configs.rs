@@ -56,8 +56,8 @@ fn a_bad_config_names_the_field_the_value_and_what_is_allowed_and_nothing_change
             ["defaultPerDevicePinnedMemoryLimit", "\"1\"", "an index below 1"],
         ),
         (
-            config("VfioDeviceConfig", Value::Null),
-            ["kind is \"VfioDeviceConfig\"", "does not support", "GpuConfig"],
+            config("ComputeDomainDaemonConfig", Value::Null),
+            ["kind is \"ComputeDomainDaemonConfig\"", "does not support", "GpuConfig"],
         ),
         (mps("MigDeviceConfig", json!({})), ["MigDeviceConfig", "request \"b\"", "use a GpuConfig"]),
     ] {

@@ -51,6 +51,12 @@ impl Binder<'_> {
             kernel.pci_details(self.address).ok_or(self.not_now("it is no longer on the PCI bus"))?;
         let group = details.usable_group().map_err(|cause| self.not_now(cause))?;
         let binding = match stored()? {
+            // Such a binding was damaged, and lacks what it takes to close the GPU and to restore it.
+            Some(binding) if binding.claim.is_empty() && details.driver == Some(PciDriver::Nvidia) => {
+                context.store.vfio_bindings.file(self.address).remove()?;
+                context.store.changes.note();
+                return Err(self.not_now("no scan has shown it yet"));
+            }
             Some(binding) if binding.may_be_of(self.claim) && !binding.is_undone => binding,
             Some(_) => return Err(self.not_now("it is still being given back from an earlier claim")),
             None => self.begin(&details, group)?,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use backon::{BlockingRetryable, ConstantBuilder};
 use model::vfio::{Binding, Function};
-use node::vfio::{LockedDevice, RebindError};
+use node::vfio::{LockedDevice, RebindError, assumed_functions};
 use node::{NodeSnapshot, NodeState};
 use nvidia::{PciAddress, PciDriver, verify_reset};
 use process::Fatal;
@@ -20,35 +20,44 @@ use crate::gpu_state;
 const SCAN_WAIT: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(25)).with_max_times(2400);
 
-/// One GPU's failure does not keep the others from coming back.
+/// Fails only if a GPU is still not back on its drivers. A GPU that fails its checks, or can't be checked now, keeps
+/// its binding, which withholds that GPU alone until a sweep has checked it.
 pub fn all(context: &Context, bindings: BTreeMap<PciAddress, Binding>) -> Result<(), Error> {
-    let rebound =
-        Vec::from_iter(bindings.into_keys().map(|address| Ok((address, rebind(context, address)?))));
+    let rebound = Vec::from_iter(
+        bindings.iter().map(|(address, binding)| Ok((*address, rebind(context, *address, &binding.claim)?))),
+    );
     let since = Instant::now();
     let finish = |rebound: Result<(PciAddress, Option<Binding>), Error>| {
         let (address, Some(binding)) = rebound? else { return Ok(()) };
-        if binding.gpu.is_some() || context.kernel.pci_driver(address) == Some(PciDriver::Nvidia) {
-            verify(context, address, &binding, since).map_err(|cause| {
-                Error::Gpu(format!("the GPU at {address} is back from VFIO, but {cause}").into())
-            })?;
+        let needs_checks =
+            binding.gpu.is_some() || context.kernel.pci_driver(address) == Some(PciDriver::Nvidia);
+        match needs_checks.then(|| verify(context, address, &binding, since)) {
+            None | Some(Ok(Checks::Passed)) => {
+                context.store.vfio_bindings.file(address).remove()?;
+                context.store.changes.note();
+            }
+            Some(Ok(Checks::Postponed)) => {}
+            Some(Err(cause)) => {
+                let message =
+                    format!("the GPU at {address} is back from VFIO, but is not published: {cause}");
+                context.events.warn("GpuWithheld", &message);
+            }
         }
-        context.store.vfio_bindings.file(address).remove()?;
-        context.store.changes.note();
         Ok(())
     };
     rebound.into_iter().map(finish).fold(Ok(()), Result::and)
 }
 
-/// Returns the binding, which is then undone. `None` if someone else has given the GPU back meanwhile.
-fn rebind(context: &Context, address: PciAddress) -> Result<Option<Binding>, Error> {
+/// Returns the binding, which is then undone. `None` if the claim no longer has the GPU.
+fn rebind(context: &Context, address: PciAddress, claim: &str) -> Result<Option<Binding>, Error> {
     let (store, kernel) = (&context.store, &context.kernel);
     let stored = || store.vfio_bindings.get(address, &context.boot_id());
     let open = OpenNodes::of(context, address, stored()?.and_then(|binding| binding.minor()));
     let device = context.rebinder.lock(address).map_err(|error| open.explain(context, error))?;
-    let Some(mut binding) = stored()? else { return Ok(None) };
+    let Some(mut binding) = stored()?.filter(|binding| binding.claim == claim) else { return Ok(None) };
     if !binding.is_undone {
         if binding.functions.is_empty() {
-            binding.functions = assumed_functions(context, address);
+            binding.functions = assumed_functions(kernel, address);
         }
         if let Some(PciDriver::Vfio(_)) = kernel.pci_driver(address) {
             let in_use = |cause| Error::Gpu(format!("the GPU at {address} stays on VFIO: {cause}").into());
@@ -99,30 +108,25 @@ fn restore_drivers(
     Ok(())
 }
 
-/// The GPU goes to NVIDIA's driver if the node has that, and the kernel chooses for the other functions.
-fn assumed_functions(Context { kernel, .. }: &Context, gpu: PciAddress) -> Vec<Function> {
-    let group = kernel.pci_details(gpu).and_then(|details| details.group);
-    let function = |address| {
-        let driver = match kernel.registered_pci_driver("nvidia") {
-            Some(nvidia) => (address == gpu).then_some(nvidia),
-            None => kernel
-                .pci_driver(address)
-                .map(|driver| driver.name().into())
-                .or(kernel.registered_pci_driver("vfio-pci")),
-        };
-        Function { address, driver, driver_override: String::new() }
-    };
-    group.map_or(vec![gpu], |group| group.functions).into_iter().map(function).collect()
+enum Checks {
+    Passed,
+    /// The GPU has no driver or is excluded, or the node is in maintenance. It is not published then anyway.
+    Postponed,
 }
 
 /// Waits for a scan, because the GPU may have got another minor, and no container may start with the old one.
-fn verify(context: &Context, address: PciAddress, binding: &Binding, since: Instant) -> Result<(), Fatal> {
-    // Without its driver or while it is excluded, the GPU is not published, and it is checked when it returns.
-    let is_excluded = || context.bus().at(address).is_none() && context.kernel.pci_details(address).is_some();
-    if context.kernel.pci_driver(address).is_none() || is_excluded() {
-        return Ok(());
+fn verify(
+    context: &Context,
+    address: PciAddress,
+    binding: &Binding,
+    since: Instant,
+) -> Result<Checks, Fatal> {
+    if context.kernel.pci_driver(address).is_none() {
+        return Ok(Checks::Postponed);
     }
-    let node = next_scan(context, since)?;
+    let Some(node) = next_scan(context, since)?.filter(|_| context.bus().at(address).is_some()) else {
+        return Ok(Checks::Postponed);
+    };
     let Some(gpu) = node.inventory.gpus.iter().find(|gpu| gpu.pci_address == Some(address)) else {
         return Err(format!("NVML does not show it: {}", node.inventory.problems.join("; ")).into());
     };
@@ -138,16 +142,16 @@ fn verify(context: &Context, address: PciAddress, binding: &Binding, since: Inst
         // The Go driver does the same. Some cards have no persistence mode.
         None => drop(gpu_state::settings(&node, gpu).set_persistence(true)),
     }
-    Ok(())
+    Ok(Checks::Passed)
 }
 
-fn next_scan(context: &Context, since: Instant) -> Result<Arc<NodeSnapshot>, String> {
+/// `None` during maintenance.
+fn next_scan(context: &Context, since: Instant) -> Result<Option<Arc<NodeSnapshot>>, String> {
     context.store.changes.note();
     let latest = || match &*context.states.borrow() {
-        NodeState::Ready(node) if node.scanned_at >= since => Ok(node.clone()),
-        NodeState::Unavailable(cause) | NodeState::Maintenance(cause) => {
-            Err(format!("it can't be checked: {cause}"))
-        }
+        NodeState::Ready(node) if node.scanned_at >= since => Ok(Some(node.clone())),
+        NodeState::Maintenance(_) => Ok(None),
+        NodeState::Unavailable(cause) => Err(format!("it can't be checked: {cause}")),
         _ => Err("no scan has shown it yet".into()),
     };
     latest.retry(SCAN_WAIT).sleep(std::thread::sleep).call()

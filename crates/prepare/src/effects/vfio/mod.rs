@@ -78,7 +78,8 @@ impl Effect for Vfio {
         give_back::all(context, own)
     }
 
-    /// Gives back the GPUs whose claims have no record, as after the Go driver's unfinished prepare.
+    /// Checks the GPUs that could not be checked at their release. Also gives back those whose claims have no record, as
+    /// after the Go driver's unfinished prepare.
     fn sweep(&self, context: &Context, _: Option<&NodeSnapshot>) -> Result<(), Error> {
         let store = &context.store;
         // The takeover writes each binding before its claim's record.
@@ -88,8 +89,9 @@ impl Effect for Vfio {
         let mut outcome = Ok(());
         for (address, binding) in store.vfio_bindings.all(|| context.boot_id())? {
             if let Some(_lock) = store.locks.try_claim(&binding.claim)?
-                && !store.claims.has(&binding.claim)
-                && !(binding.claim.is_empty() && is_in_any_record(context, address)?)
+                && (binding.is_undone
+                    || !(store.claims.has(&binding.claim)
+                        || binding.claim.is_empty() && is_in_any_record(context, address)?))
             {
                 outcome = outcome.and(give_back::all(context, [(address, binding)].into()));
             }
