@@ -1,5 +1,6 @@
 # The driver:     docker buildx build --platform linux/amd64,linux/arm64 -t gpu-dra .
 # The simulator:  the same, with --target simulator -t gpu-dra-sim
+# For kubectl:    the same, with --target kubectl --output DIR
 
 # Both must have the same glibc.
 ARG RUST_IMAGE=rust:1.95-bookworm
@@ -13,6 +14,13 @@ COPY hack/cross-build hack/
 RUN hack/cross-build prepare "$TARGETARCH"
 COPY . .
 RUN hack/cross-build build "$TARGETARCH" /out
+
+FROM build AS build-kubectl
+ARG TARGETARCH
+RUN hack/cross-build kubectl "$TARGETARCH" /out
+
+FROM scratch AS kubectl
+COPY --from=build-kubectl /out/kubectl-gpu_dra /
 
 # `--build-context binaries=DIR` replaces this stage with programs that are built already.
 FROM scratch AS binaries

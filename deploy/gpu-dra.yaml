@@ -494,7 +494,7 @@ spec:
         variables.after.?spec == variables.before.?spec &&
         ['ownerReferences', 'finalizers'].all(field, variables.after.metadata[?field] == variables.before.metadata[?field]) &&
         [variables.before, variables.after].all(node,
-        node.metadata.?annotations.orValue({}).all(key, key in ['gpu.nvidia.com/evict', 'gpu.nvidia.com/imex'] ||
+        node.metadata.?annotations.orValue({}).all(key, key in ['gpu.nvidia.com/evict', 'gpu.nvidia.com/imex', 'gpu.nvidia.com/withheld'] ||
           variables.after.metadata.?annotations[?key] == variables.before.metadata.?annotations[?key]) &&
         node.metadata.?labels.orValue({}).all(key, key == 'nvidia.com/gpu.clique' || key.startsWith('gpu.nvidia.com/') ||
           variables.after.metadata.?labels[?key] == variables.before.metadata.?labels[?key] ||
@@ -537,6 +537,152 @@ metadata:
     app.kubernetes.io/instance: gpu-dra
     app.kubernetes.io/name: gpu-dra
     app.kubernetes.io/version: 0.1.0
+  name: gpu-dra-configs
+spec:
+  # If the CEL fails, the plugin still checks the config.
+  failurePolicy: Ignore
+  matchConstraints:
+    # A claim's or a template's spec never changes, so an old one can always be updated and deleted.
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims, resourceclaimtemplates], operations: [CREATE]}
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [deviceclasses], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - name: has-new-configs
+      expression: request.operation == 'CREATE' || dyn(object).spec.?config != dyn(oldObject).spec.?config
+  variables:
+    - name: place
+      expression: >-
+        {'resourceclaims': 'spec.devices', 'resourceclaimtemplates': 'spec.spec.devices', 'deviceclasses': 'spec'}[request.resource.resource]
+    - name: configs
+      expression: >-
+        [dyn(object).?spec.?devices.?config, dyn(object).?spec.?spec.?devices.?config, dyn(object).?spec.?config].filter(found,
+        found.hasValue()).map(found, found.value())[?0].orValue([])
+    - name: mistakes
+      expression: |-
+        variables.configs.transformList(index, config, [config.?opaque.?parameters.orValue(null)].map(p,
+        config.?opaque.?driver.orValue('') == 'gpu.nvidia.com' ? (
+        p.?kind.orValue(null) == 'GpuConfig' ?
+          (type(p) != map ? ['parameters must be an object'] :
+          p.filter(key, !(key in ["apiVersion","kind","lockedClocks","powerLimitWatts","sharing"]) && p[key] != null).map(key,
+          'parameters.' + key + ' is an unknown field; use apiVersion, kind, lockedClocks, powerLimitWatts or sharing') +
+          (p.?apiVersion.orValue(null) == null ? ['parameters.apiVersion is missing, but must be resource.nvidia.com/v1beta1'] :
+          (type(p.apiVersion) == string && p.apiVersion in ["resource.nvidia.com/v1beta1"] ? [] : ['parameters.apiVersion must be resource.nvidia.com/v1beta1'])) +
+          (p.?lockedClocks.orValue(null) == null ? [] :
+          (type(p.lockedClocks) != map ? ['parameters.lockedClocks must be an object'] :
+          p.lockedClocks.filter(key, !(key in ["graphicsMHz","memoryMHz"]) && p.lockedClocks[key] != null).map(key,
+          'parameters.lockedClocks.' + key + ' is an unknown field; use graphicsMHz or memoryMHz') +
+          (p.lockedClocks.?graphicsMHz.orValue(null) == null ? [] :
+          (type(p.lockedClocks.graphicsMHz) != map ? ((type(p.lockedClocks.graphicsMHz) == int || type(p.lockedClocks.graphicsMHz) == double) && double(p.lockedClocks.graphicsMHz) >= 1.0 && double(p.lockedClocks.graphicsMHz) <= 100000.0 && double(int(p.lockedClocks.graphicsMHz)) == double(p.lockedClocks.graphicsMHz) ? [] : ['parameters.lockedClocks.graphicsMHz must be a whole number from 1 to 100000, without a unit or quotes']) :
+          p.lockedClocks.graphicsMHz.filter(key, !(key in ["max","min"]) && p.lockedClocks.graphicsMHz[key] != null).map(key,
+          'parameters.lockedClocks.graphicsMHz.' + key + ' is an unknown field; use max or min') +
+          (p.lockedClocks.graphicsMHz.?max.orValue(null) == null ? ['parameters.lockedClocks.graphicsMHz.max is missing, but must be a whole number from 1 to 100000, without a unit or quotes'] :
+          ((type(p.lockedClocks.graphicsMHz.max) == int || type(p.lockedClocks.graphicsMHz.max) == double) && double(p.lockedClocks.graphicsMHz.max) >= 1.0 && double(p.lockedClocks.graphicsMHz.max) <= 100000.0 && double(int(p.lockedClocks.graphicsMHz.max)) == double(p.lockedClocks.graphicsMHz.max) ? [] : ['parameters.lockedClocks.graphicsMHz.max must be a whole number from 1 to 100000, without a unit or quotes'])) +
+          (p.lockedClocks.graphicsMHz.?min.orValue(null) == null ? ['parameters.lockedClocks.graphicsMHz.min is missing, but must be a whole number from 1 to 100000, without a unit or quotes'] :
+          ((type(p.lockedClocks.graphicsMHz.min) == int || type(p.lockedClocks.graphicsMHz.min) == double) && double(p.lockedClocks.graphicsMHz.min) >= 1.0 && double(p.lockedClocks.graphicsMHz.min) <= 100000.0 && double(int(p.lockedClocks.graphicsMHz.min)) == double(p.lockedClocks.graphicsMHz.min) ? [] : ['parameters.lockedClocks.graphicsMHz.min must be a whole number from 1 to 100000, without a unit or quotes'])) +
+          (['min', 'max'].exists(end, type(p.lockedClocks.graphicsMHz[?end].orValue(null)) != int && type(p.lockedClocks.graphicsMHz[?end].orValue(null)) != double) || double(p.lockedClocks.graphicsMHz.min) <= double(p.lockedClocks.graphicsMHz.max) ? [] : ['parameters.lockedClocks.graphicsMHz has a min above its max; swap them']))) +
+          (p.lockedClocks.?memoryMHz.orValue(null) == null ? [] :
+          (type(p.lockedClocks.memoryMHz) != map ? ((type(p.lockedClocks.memoryMHz) == int || type(p.lockedClocks.memoryMHz) == double) && double(p.lockedClocks.memoryMHz) >= 1.0 && double(p.lockedClocks.memoryMHz) <= 100000.0 && double(int(p.lockedClocks.memoryMHz)) == double(p.lockedClocks.memoryMHz) ? [] : ['parameters.lockedClocks.memoryMHz must be a whole number from 1 to 100000, without a unit or quotes']) :
+          p.lockedClocks.memoryMHz.filter(key, !(key in ["max","min"]) && p.lockedClocks.memoryMHz[key] != null).map(key,
+          'parameters.lockedClocks.memoryMHz.' + key + ' is an unknown field; use max or min') +
+          (p.lockedClocks.memoryMHz.?max.orValue(null) == null ? ['parameters.lockedClocks.memoryMHz.max is missing, but must be a whole number from 1 to 100000, without a unit or quotes'] :
+          ((type(p.lockedClocks.memoryMHz.max) == int || type(p.lockedClocks.memoryMHz.max) == double) && double(p.lockedClocks.memoryMHz.max) >= 1.0 && double(p.lockedClocks.memoryMHz.max) <= 100000.0 && double(int(p.lockedClocks.memoryMHz.max)) == double(p.lockedClocks.memoryMHz.max) ? [] : ['parameters.lockedClocks.memoryMHz.max must be a whole number from 1 to 100000, without a unit or quotes'])) +
+          (p.lockedClocks.memoryMHz.?min.orValue(null) == null ? ['parameters.lockedClocks.memoryMHz.min is missing, but must be a whole number from 1 to 100000, without a unit or quotes'] :
+          ((type(p.lockedClocks.memoryMHz.min) == int || type(p.lockedClocks.memoryMHz.min) == double) && double(p.lockedClocks.memoryMHz.min) >= 1.0 && double(p.lockedClocks.memoryMHz.min) <= 100000.0 && double(int(p.lockedClocks.memoryMHz.min)) == double(p.lockedClocks.memoryMHz.min) ? [] : ['parameters.lockedClocks.memoryMHz.min must be a whole number from 1 to 100000, without a unit or quotes'])) +
+          (['min', 'max'].exists(end, type(p.lockedClocks.memoryMHz[?end].orValue(null)) != int && type(p.lockedClocks.memoryMHz[?end].orValue(null)) != double) || double(p.lockedClocks.memoryMHz.min) <= double(p.lockedClocks.memoryMHz.max) ? [] : ['parameters.lockedClocks.memoryMHz has a min above its max; swap them']))))) +
+          (p.?powerLimitWatts.orValue(null) == null ? [] :
+          ((type(p.powerLimitWatts) == int || type(p.powerLimitWatts) == double) && double(p.powerLimitWatts) >= 1.0 && double(p.powerLimitWatts) <= 10000.0 && double(int(p.powerLimitWatts)) == double(p.powerLimitWatts) ? [] : ['parameters.powerLimitWatts must be a whole number from 1 to 10000, without a unit or quotes'])) +
+          (p.?sharing.orValue(null) == null ? [] :
+          (type(p.sharing) != map ? ['parameters.sharing must be an object'] :
+          p.sharing.filter(key, !(key in ["mpsConfig","strategy","timeSlicingConfig"]) && p.sharing[key] != null).map(key,
+          'parameters.sharing.' + key + ' is an unknown field; use mpsConfig, strategy or timeSlicingConfig') +
+          (p.sharing.?mpsConfig.orValue(null) == null ? [] :
+          (type(p.sharing.mpsConfig) != map ? ['parameters.sharing.mpsConfig must be an object'] :
+          p.sharing.mpsConfig.filter(key, !(key in ["defaultActiveThreadPercentage","defaultPerDevicePinnedMemoryLimit","defaultPinnedDeviceMemoryLimit","multiUser"]) && p.sharing.mpsConfig[key] != null).map(key,
+          'parameters.sharing.mpsConfig.' + key + ' is an unknown field; use defaultActiveThreadPercentage, defaultPerDevicePinnedMemoryLimit, defaultPinnedDeviceMemoryLimit or multiUser') +
+          (p.sharing.mpsConfig.?defaultActiveThreadPercentage.orValue(null) == null ? [] :
+          ((type(p.sharing.mpsConfig.defaultActiveThreadPercentage) == int || type(p.sharing.mpsConfig.defaultActiveThreadPercentage) == double) && double(p.sharing.mpsConfig.defaultActiveThreadPercentage) >= 0.0 && double(p.sharing.mpsConfig.defaultActiveThreadPercentage) <= 100.0 && double(int(p.sharing.mpsConfig.defaultActiveThreadPercentage)) == double(p.sharing.mpsConfig.defaultActiveThreadPercentage) ? [] : ['parameters.sharing.mpsConfig.defaultActiveThreadPercentage must be a whole number from 0 to 100, without a unit or quotes'])) +
+          (p.sharing.mpsConfig.?defaultPerDevicePinnedMemoryLimit.orValue(null) == null ? [] :
+          (type(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit) != map ? ['parameters.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit must be an object'] : p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit.filter(key, p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key] != null && !key.matches('^((GPU|MIG)-[!-~]{1,64}|[+]?[0-9]+)$')).map(key,
+          'parameters.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit.' + key + ' names no device; a key must be an index, or a UUID that starts with GPU- or MIG-') +
+          p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit.filter(key, p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key] != null && !((type(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]) == string || type(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]) == int || type(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]) == double) && isQuantity(string(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]).trim()) && quantity(string(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]).trim()).isGreaterThan(quantity('1048575')))).map(key,
+          'parameters.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit.' + key + ' must be a quantity of at least 1Mi, such as 10Gi'))) +
+          (p.sharing.mpsConfig.?defaultPinnedDeviceMemoryLimit.orValue(null) == null ? [] :
+          ((type(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit) == string || type(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit) == int || type(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit) == double) && isQuantity(string(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit).trim()) && quantity(string(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit).trim()).isGreaterThan(quantity('1048575')) ? [] : ['parameters.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit must be a quantity of at least 1Mi, such as 10Gi'])) +
+          (p.sharing.mpsConfig.?multiUser.orValue(null) == null ? [] :
+          (type(p.sharing.mpsConfig.multiUser) == bool ? [] : ['parameters.sharing.mpsConfig.multiUser must be true or false'])))) +
+          (p.sharing.?strategy.orValue(null) == null ? ['parameters.sharing.strategy is missing, but must be TimeSlicing or MPS'] :
+          (type(p.sharing.strategy) == string && p.sharing.strategy in ["TimeSlicing","MPS"] ? [] : ['parameters.sharing.strategy must be TimeSlicing or MPS'])) +
+          (p.sharing.?timeSlicingConfig.orValue(null) == null ? [] :
+          (type(p.sharing.timeSlicingConfig) != map ? ['parameters.sharing.timeSlicingConfig must be an object'] :
+          p.sharing.timeSlicingConfig.filter(key, !(key in ["interval"]) && p.sharing.timeSlicingConfig[key] != null).map(key,
+          'parameters.sharing.timeSlicingConfig.' + key + ' is an unknown field; use interval') +
+          (p.sharing.timeSlicingConfig.?interval.orValue(null) == null ? [] :
+          (type(p.sharing.timeSlicingConfig.interval) == string && p.sharing.timeSlicingConfig.interval in ["Default","Short","Medium","Long"] ? [] : ['parameters.sharing.timeSlicingConfig.interval must be Default, Short, Medium or Long'])))) +
+          (p.sharing.?strategy.orValue(null) != 'TimeSlicing' || p.sharing.?mpsConfig.orValue(null) == null ? [] : ['parameters.sharing.mpsConfig does not go with the strategy TimeSlicing; remove it, or change the strategy']) +
+          (p.sharing.?strategy.orValue(null) != 'MPS' || p.sharing.?timeSlicingConfig.orValue(null) == null ? [] : ['parameters.sharing.timeSlicingConfig does not go with the strategy MPS; remove it, or change the strategy'])))) :
+        p.?kind.orValue(null) == 'ImexChannelConfig' ?
+          (type(p) != map ? ['parameters must be an object'] :
+          p.filter(key, !(key in ["apiVersion","kind"]) && p[key] != null).map(key,
+          'parameters.' + key + ' is an unknown field; use apiVersion or kind') +
+          (p.?apiVersion.orValue(null) == null ? ['parameters.apiVersion is missing, but must be resource.nvidia.com/v1beta1 or gpu.nvidia.com/v1alpha1'] :
+          (type(p.apiVersion) == string && p.apiVersion in ["resource.nvidia.com/v1beta1","gpu.nvidia.com/v1alpha1"] ? [] : ['parameters.apiVersion must be resource.nvidia.com/v1beta1 or gpu.nvidia.com/v1alpha1']))) :
+        p.?kind.orValue(null) == 'MigDeviceConfig' ?
+          (type(p) != map ? ['parameters must be an object'] :
+          p.filter(key, !(key in ["apiVersion","kind","sharing"]) && p[key] != null).map(key,
+          'parameters.' + key + ' is an unknown field; use apiVersion, kind or sharing') +
+          (p.?apiVersion.orValue(null) == null ? ['parameters.apiVersion is missing, but must be resource.nvidia.com/v1beta1'] :
+          (type(p.apiVersion) == string && p.apiVersion in ["resource.nvidia.com/v1beta1"] ? [] : ['parameters.apiVersion must be resource.nvidia.com/v1beta1'])) +
+          (p.?sharing.orValue(null) == null ? [] :
+          (type(p.sharing) != map ? ['parameters.sharing must be an object'] :
+          p.sharing.filter(key, !(key in ["mpsConfig","strategy"]) && p.sharing[key] != null).map(key,
+          'parameters.sharing.' + key + ' is an unknown field; use mpsConfig or strategy') +
+          (p.sharing.?mpsConfig.orValue(null) == null ? [] :
+          (type(p.sharing.mpsConfig) != map ? ['parameters.sharing.mpsConfig must be an object'] :
+          p.sharing.mpsConfig.filter(key, !(key in ["defaultActiveThreadPercentage","defaultPerDevicePinnedMemoryLimit","defaultPinnedDeviceMemoryLimit","multiUser"]) && p.sharing.mpsConfig[key] != null).map(key,
+          'parameters.sharing.mpsConfig.' + key + ' is an unknown field; use defaultActiveThreadPercentage, defaultPerDevicePinnedMemoryLimit, defaultPinnedDeviceMemoryLimit or multiUser') +
+          (p.sharing.mpsConfig.?defaultActiveThreadPercentage.orValue(null) == null ? [] :
+          ((type(p.sharing.mpsConfig.defaultActiveThreadPercentage) == int || type(p.sharing.mpsConfig.defaultActiveThreadPercentage) == double) && double(p.sharing.mpsConfig.defaultActiveThreadPercentage) >= 0.0 && double(p.sharing.mpsConfig.defaultActiveThreadPercentage) <= 100.0 && double(int(p.sharing.mpsConfig.defaultActiveThreadPercentage)) == double(p.sharing.mpsConfig.defaultActiveThreadPercentage) ? [] : ['parameters.sharing.mpsConfig.defaultActiveThreadPercentage must be a whole number from 0 to 100, without a unit or quotes'])) +
+          (p.sharing.mpsConfig.?defaultPerDevicePinnedMemoryLimit.orValue(null) == null ? [] :
+          (type(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit) != map ? ['parameters.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit must be an object'] : p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit.filter(key, p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key] != null && !key.matches('^((GPU|MIG)-[!-~]{1,64}|[+]?[0-9]+)$')).map(key,
+          'parameters.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit.' + key + ' names no device; a key must be an index, or a UUID that starts with GPU- or MIG-') +
+          p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit.filter(key, p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key] != null && !((type(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]) == string || type(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]) == int || type(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]) == double) && isQuantity(string(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]).trim()) && quantity(string(p.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit[key]).trim()).isGreaterThan(quantity('1048575')))).map(key,
+          'parameters.sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit.' + key + ' must be a quantity of at least 1Mi, such as 10Gi'))) +
+          (p.sharing.mpsConfig.?defaultPinnedDeviceMemoryLimit.orValue(null) == null ? [] :
+          ((type(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit) == string || type(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit) == int || type(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit) == double) && isQuantity(string(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit).trim()) && quantity(string(p.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit).trim()).isGreaterThan(quantity('1048575')) ? [] : ['parameters.sharing.mpsConfig.defaultPinnedDeviceMemoryLimit must be a quantity of at least 1Mi, such as 10Gi'])) +
+          (p.sharing.mpsConfig.?multiUser.orValue(null) == null ? [] :
+          (type(p.sharing.mpsConfig.multiUser) == bool ? [] : ['parameters.sharing.mpsConfig.multiUser must be true or false'])))) +
+          (p.sharing.?strategy.orValue(null) == null ? ['parameters.sharing.strategy is missing, but must be TimeSlicing or MPS'] :
+          (type(p.sharing.strategy) == string && p.sharing.strategy in ["TimeSlicing","MPS"] ? [] : ['parameters.sharing.strategy must be TimeSlicing or MPS'])) +
+          (p.sharing.?strategy.orValue(null) != 'TimeSlicing' || p.sharing.?mpsConfig.orValue(null) == null ? [] : ['parameters.sharing.mpsConfig does not go with the strategy TimeSlicing; remove it, or change the strategy'])))) :
+        p.?kind.orValue(null) == 'VfioDeviceConfig' ?
+          (type(p) != map ? ['parameters must be an object'] :
+          p.filter(key, !(key in ["apiVersion","iommu","kind"]) && p[key] != null).map(key,
+          'parameters.' + key + ' is an unknown field; use apiVersion, iommu or kind') +
+          (p.?apiVersion.orValue(null) == null ? ['parameters.apiVersion is missing, but must be resource.nvidia.com/v1beta1'] :
+          (type(p.apiVersion) == string && p.apiVersion in ["resource.nvidia.com/v1beta1"] ? [] : ['parameters.apiVersion must be resource.nvidia.com/v1beta1'])) +
+          (p.?iommu.orValue(null) == null ? [] :
+          (type(p.iommu) != map ? ['parameters.iommu must be an object'] :
+          p.iommu.filter(key, !(key in ["backendPolicy","enableAPIDevice"]) && p.iommu[key] != null).map(key,
+          'parameters.iommu.' + key + ' is an unknown field; use backendPolicy or enableAPIDevice') +
+          (p.iommu.?backendPolicy.orValue(null) == null ? [] :
+          (type(p.iommu.backendPolicy) == string && p.iommu.backendPolicy in ["LegacyOnly","PreferIommuFD",""] ? [] : ['parameters.iommu.backendPolicy must be LegacyOnly or PreferIommuFD'])) +
+          (p.iommu.?enableAPIDevice.orValue(null) == null ? [] :
+          (type(p.iommu.enableAPIDevice) == bool ? [] : ['parameters.iommu.enableAPIDevice must be true or false']))))) :
+        ['parameters.kind must be GpuConfig, ImexChannelConfig, MigDeviceConfig or VfioDeviceConfig']) :
+        [])[0].map(mistake, variables.place + '.config[' + string(index) + '].opaque.' + mistake).join('. ')).filter(text, text != '').join('. ')
+  validations:
+    - expression: variables.mistakes == ''
+      messageExpression: "variables.mistakes.size() > 1000 ? variables.mistakes.substring(0, 1000) + '...' : variables.mistakes"
+      message: a config is invalid; `kubectl gpu-dra validate` names the field
+      reason: Invalid
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  labels:
+    app.kubernetes.io/instance: gpu-dra
+    app.kubernetes.io/name: gpu-dra
+    app.kubernetes.io/version: 0.1.0
   name: gpu-dra-uninstall
 spec:
   failurePolicy: Fail
@@ -561,6 +707,18 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: gpu-dra-own-node
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: gpu-dra
+    app.kubernetes.io/name: gpu-dra
+    app.kubernetes.io/version: 0.1.0
+  name: gpu-dra-configs
+spec:
+  policyName: gpu-dra-configs
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

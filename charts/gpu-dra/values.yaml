@@ -11,12 +11,14 @@ driverSearchPath: []
 hostSockets: []
 # Kernel modules whose device nodes containers also get: gdrcopy, and gds for GPUDirect Storage.
 extraDeviceNodes: []
+# Uses only the GPUs whose device nodes exist, for nodes that share one machine, as with nvkind.
+maskNvidiaDriverParams: false
 
 # The declared MIG layout. The node annotation gpu.nvidia.com/mig-layout overrides `layout` on a node.
 # To create partitions on demand instead, set featureGates.DynamicMIG.
 mig:
   # One profile for all GPUs, as many times as it fits:   1g.10gb
-  # Or a list for each GPU, by minor or UUID:             {"0": [3g.40gb, 1g.10gb*4], "1": none}
+  # Or a list for each GPU, by minor, name, UUID or PCI address:   {"0": [3g.40gb, 1g.10gb*4], "1": none}
   layout:
   # `verify` reports a GPU that differs from the layout. `apply` repartitions the GPU once it is idle.
   mode: verify
@@ -80,7 +82,7 @@ resources:
     enabled: true
   # Multi-node NVLink jobs. Adds the CRD, the controller, a second container in the plugin's pod, and the IMEX pods.
   computeDomains:
-    # If unset, ComputeDomains are on only if the cluster has any during the install or upgrade.
+    # If unset, ComputeDomains are on only if the GPUs are off, or the cluster has any during the install or upgrade.
     enabled:
     # The namespaces that may use allocationMode All. Their pods can reach the memory of every job in a clique.
     allChannelsNamespaces: []
@@ -128,6 +130,16 @@ enforcement:
 # Without the policy, the plugin gets no permission to replace MPS pods, to finish a migration, or to set Node conditions.
 admissionPolicy:
   enabled: true
+  # Also refuses a new claim, template or class whose config the plugin would refuse. The Go chart's webhook.enabled=true
+  # has the same effect.
+  checkConfigs: true
+
+# Lets tenants run `kubectl gpu-dra status`, which shows them their claims and what is free, and nothing of other tenants.
+# Adds the controller, and lets whoever may view a namespace read its claims.
+tenantStatus:
+  enabled: false
+  # The groups that get the ClusterRole <the chart's full name>-tenant. Bind the role yourself for single users.
+  groups: [system:authenticated]
 
 # The namespace of the Go driver's MPS Deployments. The plugin deletes each Deployment after its claim ends.
 # Helm detects the namespace during an install or upgrade, but `helm template` cannot.
@@ -145,6 +157,13 @@ prometheus:
   # Alerting rules. The rules expect the labels `job` and `node`, which the PodMonitor adds.
   rules:
     enabled: false
+    # Where you serve docs/runbooks.md. Each alert then links to its section.
+    runbookURL: ""
+  # A ConfigMap with a Grafana dashboard. It needs no CRD.
+  dashboard:
+    enabled: false
+    # The labels by which Grafana's sidecar finds the ConfigMap. Defaults to grafana_dashboard: "1".
+    labels: {}
   # Labels for the PodMonitor and the rules, so that your Prometheus selects them.
   labels: {}
 
@@ -171,6 +190,8 @@ image:
   repository: gpu-dra
   # Defaults to the chart's appVersion.
   tag: ""
+  # Pins the image, as in sha256:….
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -229,6 +250,12 @@ kubeletPlugin:
       effect: NoSchedule
   priorityClassName: system-node-critical
   podAnnotations: {}
+  podLabels: {}
+  # How long a new pod must be ready before a rollout goes on.
+  minReadySeconds: 0
+  # Lets the plugin's pods connect only to the ports 443 and 6443, on which API servers listen.
+  networkPolicy:
+    enabled: false
   podSecurityContext: {}
   # Replaces a plugin pod that serves GPUs even if the new pod finds no driver. Also lets maxUnavailable stop the
   # old pod before the new pod starts.
@@ -262,7 +289,7 @@ kubeletPlugin:
       # Labels each Node with its clique. With the GPU plugin, ComputeDomains and imex.enabled do that anyway.
       gpuCliqueLabelEnabled: false
 
-# The controller, which is installed only with ComputeDomains, imex.enabled or repair.mode=evict.
+# The controller, which is installed only with ComputeDomains, imex.enabled, repair.mode=evict or tenantStatus.enabled.
 controller:
   # Two or more replicas turn leader election on.
   replicas: 1
@@ -281,6 +308,11 @@ controller:
   tolerations: []
   priorityClassName: ""
   podAnnotations: {}
+  podLabels: {}
+  minReadySeconds: 0
+  # The same policy as the plugin's.
+  networkPolicy:
+    enabled: false
   podSecurityContext: {}
   # If empty, the controller requests 10m of CPU and 64Mi.
   resources: {}

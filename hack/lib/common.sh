@@ -63,6 +63,7 @@ download_debs() {
 }
 
 # unpack_debs ROOT ARCH PACKAGE/SUITE...: a root with a merged /usr and just these packages' files.
+# ROOT.packages lists their names and versions.
 unpack_debs() {
   local root=$1 deb directory
   download_debs "$root.debs" "${@:2}"
@@ -70,6 +71,7 @@ unpack_debs() {
     mkdir -p "$root/usr/$directory" && ln -sfn "usr/$directory" "$root/$directory"
   done
   for deb in "$root.debs"/*.deb; do dpkg-deb --fsys-tarfile "$deb" | tar -x --keep-directory-symlink -C "$root"; done
+  for deb in "$root.debs"/*.deb; do dpkg-deb --show "$deb"; done >"$root.packages"
   rm -rf "$root.debs"
 }
 

@@ -8,11 +8,12 @@
 {{- merge (deepCopy ((.Values.resources).computeDomains | default dict)) (dict "imex" dict "claimsPerNode" 32) | toYaml }}
 {{- end }}
 
-{{/* Not empty if ComputeDomains are served. Unset, that depends on whether any exist. Helm is asked only once. */}}
+{{/* Not empty if ComputeDomains are served. Unset, they are if the GPUs are not, or if any exist. Helm is asked only once. */}}
 {{- define "gpu-dra.domains" -}}
 {{- $enabled := ((.Values.resources).computeDomains).enabled }}
 {{- if kindIs "bool" $enabled }}
 {{- if $enabled }}on{{ end }}
+{{- else if not (include "gpu-dra.gpus" .) }}on
 {{- else if .Capabilities.APIVersions.Has "resource.nvidia.com/v1beta1/ComputeDomain" }}
 {{- if not (hasKey .Values "foundDomains") }}
 {{- $found := lookup "resource.nvidia.com/v1beta1" "ComputeDomain" "" "" | dig "items" list | empty | not }}

@@ -35,7 +35,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{- end }}
 
 {{- define "gpu-dra.image" -}}
-{{ .Values.image.repository }}:{{ include "gpu-dra.tag" . }}
+{{ .Values.image.repository }}:{{ include "gpu-dra.tag" . }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
 {{- define "gpu-dra.tag" -}}
@@ -204,4 +204,10 @@ metadata: {{- toYaml $metadata | nindent 2 }}
 {{/* Empty for `observe`, which is also what an upgrade with --reuse-values gets. */}}
 {{- define "gpu-dra.repairs" -}}
 {{- if has (.Values.repair).mode (list "reset" "evict") }}{{ .Values.repair.mode }}{{ end }}
+{{- end }}
+
+{{/* The annotation that leads from an alert to its runbook. Takes the root context and the alert's name. */}}
+{{- define "gpu-dra.runbook" -}}
+{{- $page := (first .).Values.prometheus.rules.runbookURL -}}
+{{ $page | empty | ternary "runbook" "runbook_url" }}: {{ printf "%s#%s" ($page | default "docs/runbooks.md") (lower (last .)) | quote }}
 {{- end }}

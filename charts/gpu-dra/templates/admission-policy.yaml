@@ -63,7 +63,7 @@ spec:
         variables.after.?spec == variables.before.?spec &&
         ['ownerReferences', 'finalizers'].all(field, variables.after.metadata[?field] == variables.before.metadata[?field]) &&
         [variables.before, variables.after].all(node,
-        node.metadata.?annotations.orValue({}).all(key, key in ['gpu.nvidia.com/evict', 'gpu.nvidia.com/imex'] ||
+        node.metadata.?annotations.orValue({}).all(key, key in ['gpu.nvidia.com/evict', 'gpu.nvidia.com/imex', 'gpu.nvidia.com/withheld'] ||
           variables.after.metadata.?annotations[?key] == variables.before.metadata.?annotations[?key]) &&
         node.metadata.?labels.orValue({}).all(key, key == 'nvidia.com/gpu.clique' || key.startsWith('gpu.nvidia.com/') ||
           variables.after.metadata.?labels[?key] == variables.before.metadata.?labels[?key] ||

@@ -5,6 +5,23 @@
 {{- $domainMode := (($values.resources).computeDomains | default dict).imex | default dict | dig "mode" "" }}
 {{- $withPluginSelector := merge (include "gpu-dra.pluginSelector" . | fromYaml) $mpsLabels }}
 
+{{- /* The plugin would refuse such a layout only when it starts. */}}
+{{- $profile := `[0-9][a-z0-9.+-]*` }}
+{{- $item := printf `%s(\*(1[0-6]|[1-9]))?` $profile }}
+{{- $gpu := `(\*|[0-9]{1,9}|gpu-[0-9a-z-]{1,64}|([0-9a-f]{1,8}:)?[0-9a-f]{1,2}:[01]?[0-9a-f]\.[0-7])` }}
+{{- $badEntries := list }}
+{{- $gpus := list }}
+{{- range regexSplit "[;\n]" (include "gpu-dra.migLayout" . | lower) -1 }}
+{{- $entry := regexReplaceAll `\s*([=,*])\s*` (trim .) "$1" | trimAll "," }}
+{{- if $entry }}
+{{- $key := contains "=" $entry | ternary (splitList "=" $entry | first | trimPrefix "gpu-") "*" }}
+{{- if or (has $key $gpus) (not (regexMatch (printf `^(%s=,*)?(none|%s\*|%s(,%s)*)$` $gpu $profile $item $item) $entry)) }}
+{{- $badEntries = append $badEntries $entry }}
+{{- end }}
+{{- $gpus = append $gpus $key }}
+{{- end }}
+{{- end }}
+
 {{- /* Each is a condition and its message. The Go chart's values come first. */}}
 {{- $checks := list
   (list (and (not (include "gpu-dra.gpus" .)) (not (include "gpu-dra.domains" .)))
@@ -18,21 +35,14 @@
     "imex.mode: resources.computeDomains.imex.mode says something else, and a node has one nvidia-imex. Remove one")
   (list (regexMatch "(dra-driver-nvidia-gpu|k8s-dra-driver-gpu)$" $values.image.repository)
     "image.repository: that is the Go driver's image. Name this driver's, and its tag")
-  (list (dig "webhook" "enabled" false $values)
-    "webhook.enabled: there is no webhook. Check manifests with `gpu-dra validate`")
-  (list (dig "kubeletPlugin" "networkPolicy" "enabled" false $values)
-    "kubeletPlugin.networkPolicy.enabled: this chart makes no NetworkPolicy for the plugin. Write one that allows the API server and both metrics ports")
-  (list (dig "controller" "networkPolicy" "enabled" false $values)
-    "controller.networkPolicy.enabled: this chart makes no NetworkPolicy for the controller. Write one that allows the API server")
-  (list $values.nvidiaCDIHookPath "nvidiaCDIHookPath: this driver brings its own hook. Remove the value")
   (list $values.nvidiaCtkPath "nvidiaCtkPath: this driver needs no container toolkit. Remove the value")
   (list $values.altProcDevices "altProcDevices: for a node without GPUs, set simulation.enabled")
-  (list $values.maskNvidiaDriverParams "maskNvidiaDriverParams: the plugin always sees the host's driver parameters. Remove the value")
   (list $values.namespace "namespace: use Helm's --namespace, or namespaceOverride")
-  (list (not (has ($values.resourceApiVersion | default "v1") (list "v1" "resource.k8s.io/v1")))
-    "resourceApiVersion: this driver speaks only resource.k8s.io/v1")
   (list $gates.DRAListTypeAttributes "featureGates.DRAListTypeAttributes: every attribute has one value here. Remove the gate")
 
+  (list $badEntries
+    (printf "mig.layout: %q is no layout, or repeats a GPU. Give a profile such as 1g.10gb, or lists such as 0=3g.40gb,1g.10gb*4;1=none" (join ";" $badEntries)))
+  (list (and (.Values.tenantStatus).enabled (not (include "gpu-dra.gpus" .))) "tenantStatus.enabled: it needs resources.gpus.enabled")
   (list (and $values.mps.enabled (not (dig "MPSSupport" true $gates)))
     "mps.enabled: featureGates.MPSSupport=false says the opposite. Remove one")
   (list (and (include "gpu-dra.mpsForShares" .) (not (and (include "gpu-dra.mps" .) (include "gpu-dra.shares" .))))
@@ -48,7 +58,7 @@
     "health.xids: an empty list would turn every XID off. Remove the value for the defaults, or set it to none")
   (list (and (or (include "gpu-dra.mps" .) (include "gpu-dra.ownImex" .)) (deepEqual $withPluginSelector $mpsLabels))
     "selectorLabelsOverride: it selects the MPS pods or the IMEX pods too. Add a label that only the plugin's have")
-  (list (and (or $values.prometheus.podMonitor.enabled $values.prometheus.rules.enabled) (not $values.kubeletPlugin.metrics.enabled))
+  (list (and (or $values.prometheus.podMonitor.enabled ($values.prometheus.dashboard).enabled $values.prometheus.rules.enabled) (not $values.kubeletPlugin.metrics.enabled))
     "prometheus: it needs kubeletPlugin.metrics.enabled") }}
 
 {{- $refusals := list }}

@@ -1,6 +1,7 @@
 {{- $evicts := eq (include "gpu-dra.repairs" .) "evict" }}
 {{- $servesDomains := include "gpu-dra.domains" . | empty | not }}
-{{- if or .Values.imex.enabled $evicts $servesDomains }}
+{{- $publishesUsage := (.Values.tenantStatus).enabled }}
+{{- if or .Values.imex.enabled $evicts $servesDomains $publishesUsage }}
 {{- $domains := include "gpu-dra.domainValues" . | fromYaml }}
 {{- $metrics := include "gpu-dra.controllerMetrics" . }}
 {{- $name := printf "%s-controller" (include "gpu-dra.fullname" .) }}
@@ -16,13 +17,16 @@ metadata:
   labels: {{- include "gpu-dra.labels" . | nindent 4 }}
 spec:
   replicas: {{ $controller.replicas }}
+  {{- with $controller.minReadySeconds }}
+  minReadySeconds: {{ . }}
+  {{- end }}
   strategy:
     type: {{ $elects | ternary "RollingUpdate" "Recreate" }}
   selector:
     matchLabels: {{- toYaml $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (include "gpu-dra.labels" . | fromYaml) $selector | toYaml | nindent 8 }}
+      labels: {{- merge (include "gpu-dra.labels" . | fromYaml) $selector ($controller.podLabels | default dict) | toYaml | nindent 8 }}
       {{- with $controller.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -55,6 +59,7 @@ spec:
               "ALL_CHANNELS_NAMESPACES" (join "," $domains.allChannelsNamespaces)
               "HTTP_ENDPOINT" $metrics
               "METRICS_PATH" ($controller.metrics).metricsPath
+              "PUBLISH_USAGE" $publishesUsage
               "EVICT_PODS" $evicts
               "MAX_FAULTY_NODES" (.Values.repair).maxFaultyNodes
               "LOG_VERBOSITY" .Values.logVerbosity) | trim | nindent 12 }}
@@ -102,6 +107,11 @@ metadata:
   (list "resource.k8s.io" "resourceslices" "list")
   (list "apps" "daemonsets" (.Values.admissionPolicy.enabled | ternary "list, watch, patch, delete" "list, watch"))
   (list "events.k8s.io" "events" "create, patch")) }}
+{{- end }}
+{{- if $publishesUsage }}
+{{- $rules = append $rules (list "resource.k8s.io" "resourceclaims" "list, watch") }}
+{{- include "gpu-dra.role" (list . (dict "kind" "Role" "name" (printf "%s-usage" $name) "namespace" $namespace "account" $name "rules" (list
+  (list "" "configmaps" "patch" "gpu-dra-usage")))) }}
 {{- end }}
 {{- if $evicts }}
 {{- $rules = concat $rules (list (list "" "pods" "get") (list "" "pods/eviction" "create") (list "events.k8s.io" "events" "create, patch")) }}

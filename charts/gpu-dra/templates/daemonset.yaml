@@ -30,6 +30,7 @@
   "CDI_ROOT" "/var/run/cdi"
   "CDI_FORMAT" $plugin.cdiFormat
   "METRICS_PATH" $plugin.metrics.metricsPath
+  "MASK_NVIDIA_DRIVER_PARAMS" (eq (toString .Values.maskNvidiaDriverParams | lower) "true")
   "SKIP_CDI_CHECK" $plugin.skipCdiCheck
   "LOG_VERBOSITY" .Values.logVerbosity
   "NVIDIA_VISIBLE_DEVICES" "void" }}
@@ -109,10 +110,13 @@ spec:
   {{- $_ := set $strategy "rollingUpdate" ($plugin.forceRollout | default false | ternary
     (dict "maxSurge" 0 "maxUnavailable" $pace) (dict "maxSurge" $pace "maxUnavailable" 0)) }}
   {{- end }}
+  {{- with $plugin.minReadySeconds }}
+  minReadySeconds: {{ . }}
+  {{- end }}
   updateStrategy: {{- toYaml $strategy | nindent 4 }}
   template:
     metadata:
-      labels: {{- merge (include "gpu-dra.pluginSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) | toYaml | nindent 8 }}
+      labels: {{- merge (include "gpu-dra.pluginSelector" . | fromYaml) (include "gpu-dra.labels" . | fromYaml) ($plugin.podLabels | default dict) | toYaml | nindent 8 }}
       {{- with $plugin.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}

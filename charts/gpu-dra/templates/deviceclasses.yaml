@@ -15,6 +15,10 @@ kind: DeviceClass
 metadata:
   name: {{ .name }}.nvidia.com
   labels: {{- include "gpu-dra.labels" $ | nindent 4 }}
+  {{- if and (eq .name "gpu") ($.Values.tenantStatus).enabled }}
+  annotations:
+    gpu.nvidia.com/usage-namespace: {{ include "gpu-dra.namespace" $ | quote }}
+  {{- end }}
 spec:
   {{- with .resource }}
   extendedResourceName: nvidia.com/{{ . }}

@@ -5,8 +5,11 @@
 //! - [`MpsConfig::memory_limit_of`] resolves the limit for one device of a group.
 //! - [`ChannelConfig`] is the config of a claim for a ComputeDomain.
 //! - [`Quantity`] is an exact Kubernetes quantity.
+//!
+//! [`cluster`] has the rest of what the driver puts into a cluster's API. The crate works on Linux, macOS and Windows.
 
 mod channel;
+pub mod cluster;
 mod config;
 mod decode;
 mod fields;

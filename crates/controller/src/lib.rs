@@ -1,4 +1,4 @@
-//! The cluster-wide work: the pools of IMEX channels, ComputeDomains, the evictions from faulty GPUs, and what Helm's hooks run.
+//! The cluster-wide work: the pools of IMEX channels, ComputeDomains, the evictions from faulty GPUs, the usage for tenants, and what Helm's hooks run.
 
 #![expect(missing_docs, reason = "only this workspace uses the crate, so a comment must add something")]
 
@@ -10,5 +10,6 @@ mod reconciler;
 mod run;
 mod slices;
 pub mod uninstall;
+mod usage;
 
 pub use run::{Lease, Settings, run};

@@ -14,7 +14,7 @@ use process::supervisor::Group;
 use tokio::sync::watch;
 
 use crate::domains::Counts;
-use crate::{domains, evictions, reconciler};
+use crate::{domains, evictions, reconciler, usage};
 
 const LEASE_SECONDS: u64 = 15;
 /// How long before it expires the Lease is renewed.
@@ -30,6 +30,8 @@ pub struct Settings {
     pub max_faulty_nodes: Option<usize>,
     /// `None` if there are neither ComputeDomains nor daemons of gpu-dra's own.
     pub domains: Option<domains::Settings>,
+    /// The namespace of the ConfigMap that tells tenants what is free. `None` if there is none.
+    pub usage_namespace: Option<String>,
     /// The metrics' address and path.
     pub metrics: Option<(Endpoint, String)>,
     /// `None` without leader election.
@@ -105,6 +107,9 @@ async fn lead(
     }
     if let Some(domains) = &settings.domains {
         tasks.add("the ComputeDomains", domains::run(client.clone(), domains, counts));
+    }
+    if let Some(namespace) = &settings.usage_namespace {
+        tasks.add("the usage for tenants", usage::run(client.clone(), namespace));
     }
     if let Some(max_nodes) = settings.max_faulty_nodes {
         tasks.add("the evictions", evictions::run(client, settings.driver, max_nodes));

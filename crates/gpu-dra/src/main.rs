@@ -2,14 +2,15 @@
 
 mod cli;
 
+use std::path::Path;
 use std::process::ExitCode;
 
+use clap::Parser;
+
 fn main() -> ExitCode {
-    match cli::Command::from_arguments().run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("gpu-dra: {error}");
-            ExitCode::FAILURE
-        }
+    // A link with this name makes the program a kubectl plugin.
+    if Path::new(&std::env::args_os().next().unwrap_or_default()).ends_with("kubectl-gpu_dra") {
+        return output::exit_code(kubectl::cli::Command::parse().run());
     }
+    output::exit_code(cli::Command::parse().run())
 }

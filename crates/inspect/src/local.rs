@@ -21,6 +21,7 @@ pub struct Installation {
     /// With health checks off, the plugin records no faults and ignores the stored ones.
     pub checks_health: bool,
     pub bus_features: Features,
+    pub partitions_on_demand: bool,
 }
 
 pub struct Local<'a> {
@@ -111,7 +112,7 @@ impl<'a> Local<'a> {
                 Some(store) => self.node.nvml().locking_in(store.locks.directory.clone()),
                 None => self.node.nvml(),
             };
-            let mut exclusions = Exclusions::default();
+            let mut exclusions = Exclusions::on(self.node);
             exclusions.entries.clone_from(&self.overrides.excluded);
             exclusions.passed_through = self.passed_through();
             let (_, inventory) = exclusions

@@ -11,8 +11,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::backoff;
 use crate::claim_error::ClaimError;
 use crate::claim_ref::ClaimRef;
+use crate::describe;
 use crate::device_status::{self, DeviceStatus};
-use crate::request::{RequestError, Step, describe};
+use crate::request::{RequestError, Step};
 
 const POD_CLAIM_NAME: &str = "resource.kubernetes.io/pod-claim-name";
 const FIRST_PAUSE: Duration = Duration::from_millis(50);

@@ -12,7 +12,8 @@ use prost::{DecodeError, Message};
 
 use crate::claim_error::ClaimError;
 use crate::claim_ref::ClaimRef;
-use crate::request::{describe, is_retryable_status};
+use crate::describe;
+use crate::request::is_retryable_status;
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: &[u8] = b"k8s\0";

@@ -44,7 +44,7 @@ impl OwnNode {
     /// Starts the watch on the current runtime.
     pub fn watch(client: &Client, driver: &str, name: &str) -> Self {
         let (latest, metadata) = watch::channel(None);
-        let nodes = crate::client::watch(Api::<Node>::all(client.clone()), &format!("metadata.name={name}"))
+        let nodes = client::watch(Api::<Node>::all(client.clone()), &format!("metadata.name={name}"))
             .applied_objects();
         tokio::spawn(nodes.for_each(move |node| {
             match node.map(|node| {

@@ -1,5 +1,6 @@
 //! One request to the API server, and how it can fail.
 
+use client::describe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -86,16 +87,6 @@ impl Step {
             .await
             .unwrap_or(Err(RequestError::Timeout { step: self }))
     }
-}
-
-/// The root cause of a client error, in one line. kube's own messages either stop at
-/// `ServiceError: client error (Connect)` or print a whole `Status`.
-pub fn describe(error: &kube::Error) -> String {
-    if let kube::Error::Api(status) = error {
-        return format!("{} ({})", status.message, status.code);
-    }
-    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use api::cluster::{FAULT_KINDS, tolerates};
 use k8s_openapi::api::resource::v1::{DeviceTaint, DeviceToleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use nvidia::{Inventory, NvmlError, RecoveryAction};
@@ -20,7 +21,6 @@ pub const DEFAULT_XIDS: [u64; 16] = [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 
 /// The default XIDs of the first release, which clears any stored XID that is not on its list. To survive a rollback, other
 /// XIDs are stored under one of these as a stand-in. The best stand-in comes first.
 const FIRST_DEFAULT_XIDS: [u64; 8] = [120, 119, 140, 95, 74, 48, 79, 64];
-const KINDS: [&str; 4] = ["xid", "gpu-lost", "hung", "unknown-fault"];
 const EFFECT: &str = "NoSchedule";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,7 +100,7 @@ impl Cause {
 
     /// The part of the taint's key that follows the driver name.
     pub fn kind(&self) -> &'static str {
-        let [xid, lost, hung, unknown] = KINDS;
+        let [xid, lost, hung, unknown] = FAULT_KINDS;
         match self {
             Self::Xid { .. } => xid,
             Self::Lost(_) => lost,
@@ -177,22 +177,6 @@ impl Fault {
     pub fn concerns(&self, inventory: &Inventory) -> bool {
         inventory.lacks_devices || inventory.unlisted > 0 || inventory.gpu(&self.location.gpu).is_some()
     }
-}
-
-/// Whether this driver added the taint because of a fault.
-pub fn is_about_health(driver: DriverName, taint: &DeviceTaint) -> bool {
-    taint.key.split_once('/').is_some_and(|(domain, kind)| domain == driver.0 && KINDS.contains(&kind))
-}
-
-pub fn tolerates(toleration: &DeviceToleration, taint: &DeviceTaint) -> bool {
-    let allows = |wanted: &Option<String>, actual: &str| {
-        wanted.as_ref().is_none_or(|it| it.is_empty() || it == actual)
-    };
-    let has_value =
-        toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
-    allows(&toleration.key, &taint.key)
-        && allows(&toleration.effect, &taint.effect)
-        && (has_value || toleration.operator.as_deref() == Some("Exists"))
 }
 
 /// The GPUs whose health has been checked. Other GPUs are not published or prepared, since they may have failed

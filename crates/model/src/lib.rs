@@ -6,10 +6,10 @@
 
 pub mod devices;
 pub mod domains;
-mod driver_name;
 pub mod eviction;
 pub mod fabric;
 pub mod faults;
+mod gpu_id;
 pub mod hand_over;
 pub mod hash;
 pub mod imex;
@@ -21,5 +21,6 @@ pub mod record;
 pub mod repair;
 pub mod vfio;
 
-pub use driver_name::DriverName;
+pub use api::cluster::DriverName;
+pub use gpu_id::GpuId;
 pub use log_once::LogOnce;

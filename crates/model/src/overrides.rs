@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use kubelet_plugin::NodeMetadata;
+use nvidia::Gpu;
 use serde::{Deserialize, Serialize};
+
+use crate::GpuId;
 
 const MAINTENANCE: &str = "gpu.nvidia.com/maintenance";
 pub const EXCLUDE: &str = "gpu.nvidia.com/exclude";
@@ -27,17 +30,17 @@ const UPGRADING: [&str; 5] = [
 const PAUSED: (&str, [&str; 2]) =
     ("nvidia.com/gpu.deploy.", ["paused-for-driver-upgrade", "paused-for-mig-change"]);
 
-/// The limit on entries in each list annotation. A node has at most 32 GPUs.
-const MAX_ENTRIES: usize = 256;
+/// How many of an annotation's entries that match no GPU are reported.
+pub const MAX_REPORTED_ENTRIES: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeOverrides {
     /// Names the annotation or label that tells the plugin to stop using the NVIDIA driver.
     pub maintenance: Option<String>,
-    /// The excluded GPUs, as UUIDs or PCI addresses.
+    /// The entries that name the excluded GPUs.
     pub excluded: Vec<String>,
-    /// The repaired GPUs, as names or UUIDs. A suffix of `@` and any text makes an entry count as a new repair.
+    /// The entries that name the repaired GPUs. A suffix of `@` and any text makes an entry count as a new repair.
     pub repaired: Vec<String>,
     /// Whether the [`DEVICE_PLUGIN`] label says that no device plugin may run on this node.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -63,26 +66,27 @@ impl NodeOverrides {
     }
 
     /// The entries of the `repaired` annotation that name this GPU.
-    pub fn repairs_of(&self, name: &str, uuid: &str) -> Vec<String> {
-        self.repaired.iter().filter(|entry| names_gpu(entry, name, uuid)).cloned().collect()
+    pub fn repairs_of(&self, gpu: &Gpu) -> Vec<String> {
+        self.repaired.iter().filter(|entry| names_gpu(entry, gpu)).cloned().collect()
     }
 }
 
-/// The entries of an annotation that holds a list.
+/// The entries of an annotation that holds a list. Kubernetes limits a Node's annotations to 256 KiB.
 pub fn entries(annotations: &BTreeMap<String, String>, key: &str) -> Vec<String> {
     let words = annotations
         .get(key)
         .into_iter()
         .flat_map(|text| text.split(|c: char| ",;".contains(c) || c.is_whitespace()));
-    words.filter(|entry| !entry.is_empty()).take(MAX_ENTRIES).map(String::from).collect()
+    words.filter(|entry| !entry.is_empty()).map(String::from).collect()
 }
 
-/// Whether an entry such as `gpu-0@1` has this device name or UUID before its `@`.
-pub fn names_gpu(entry: &str, name: &str, uuid: &str) -> bool {
-    entry
-        .split('@')
-        .next()
-        .is_some_and(|gpu| gpu.eq_ignore_ascii_case(name) || gpu.eq_ignore_ascii_case(uuid))
+/// The GPU of an entry such as `gpu-0` or `gpu-0@1`.
+pub fn id_in(entry: &str) -> Option<GpuId> {
+    entry.split('@').next()?.parse().ok()
+}
+
+pub fn names_gpu(entry: &str, gpu: &Gpu) -> bool {
+    id_in(entry).is_some_and(|id| id.is_of(gpu))
 }
 
 #[cfg(test)]

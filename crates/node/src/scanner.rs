@@ -63,7 +63,7 @@ impl Scanner {
             volume_root: volume_root.into(),
             hook_source: hook_source()?,
             nvml,
-            exclusions: Exclusions::default(),
+            exclusions: Exclusions::on(host),
         })
     }
 
@@ -83,7 +83,7 @@ impl Scanner {
             && scan.kernel == self.host.kernel().fingerprint()
     }
 
-    /// Makes later scans skip these GPUs without opening them. Each entry is a UUID or a PCI address.
+    /// Makes later scans skip these GPUs without opening them.
     pub fn exclude(&mut self, gpus: &[String]) {
         self.exclusions.entries = gpus.into();
     }
@@ -165,6 +165,8 @@ impl Scanner {
             scanned_at,
             driver_load,
             unresponsive: Vec::new(),
+            excluded: self.exclusions.addresses(),
+            foreign: self.exclusions.foreign().into(),
             boot_id: kernel.boot_id().unwrap_or_default(),
             unregistered: fabric::unregistered(&inventory, &self.host, files),
             inventory,

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use driver_volume::Volume;
 use model::devices::{Catalogue, Holdings};
-use nvidia::{Fabric, Gpu, Inventory, Nvml};
+use nvidia::{Fabric, Gpu, Inventory, Nvml, PciAddress};
 
 use crate::device_nodes::{DeviceNode, DeviceNodes};
 use crate::host_dev;
@@ -36,6 +36,10 @@ pub struct NodeSnapshot {
     pub inventory: Inventory,
     /// The GPUs that did not answer, as an earlier scan saw them. The scanner leaves this empty for the plugin to fill.
     pub unresponsive: Vec<Gpu>,
+    /// The GPUs that were left out on purpose.
+    pub excluded: Vec<PciAddress>,
+    /// Those of them that belong to other nodes of the same machine.
+    pub foreign: Vec<PciAddress>,
     /// Why the NVLink fabric keeps CUDA from starting on a GPU, by GPU UUID.
     pub unregistered: BTreeMap<String, String>,
     /// What claims hold. Empty until the plugin has read the claims' records.

@@ -65,6 +65,14 @@ async fn clean(settings: &Settings) -> Result<Option<String>, Fatal> {
         .unwrap_or(vec!["cannot read this Node".into()])
         .iter()
         .for_each(|failure| tracing::warn!("{failure}"));
+    if own_node
+        .metadata
+        .borrow()
+        .as_ref()
+        .is_some_and(|own| own.annotations.contains_key(api::cluster::withheld::ANNOTATION))
+    {
+        crate::withheld::write(&own_node, &[]).await?;
+    }
     if let Some(reason) = reason_to_keep(store, &host.kernel())? {
         return Ok(Some(format!("{reason}, so the records, specs and volumes stay")));
     }

@@ -65,7 +65,9 @@ impl Owner<'_> {
         let (published, (replan, replanned)) = (self.publisher.published(), watch::channel(()));
         repair::withdraw_interrupted(&self.repairer).await?;
         let (pool, wanted) = watch::channel(None);
+        let (withheld, lists) = watch::channel(None);
         let builder = PoolBuilder {
+            withheld,
             settings,
             operations: &operations,
             overrides: self.overrides,
@@ -79,6 +81,7 @@ impl Owner<'_> {
             };
             builder.run(context, pool).await
         });
+        tasks.add("the list of withheld GPUs", crate::withheld::annotate(context.own_node.clone(), lists));
         tasks.add("the publisher", async { Ok(self.publisher.run(wanted).await) });
         tasks.add(
             "the keeper of CDI specs",
@@ -103,7 +106,9 @@ impl Owner<'_> {
         );
         tasks.add("the fabric partitions", fabric_partitions::follow(context));
         tasks.add("the memory limits", memory_limits::serve(context, &settings.host.host_root));
-        tasks.add("the watch on the load", load::follow(context, self.idle, self.samples.subscribe()));
+        let usages = load::Usages::new(self.statuses.clone(), settings.idle_time);
+        tasks
+            .add("the watch on the load", load::follow(context, self.idle, usages, self.samples.subscribe()));
         if settings.policy.checks_hand_over {
             tasks.add("the hand-over checks", hand_over::run(context, self.samples.subscribe()));
         } else if let Err(cause) = context.store.hand_overs.clear().map(|()| context.store.changes.note()) {

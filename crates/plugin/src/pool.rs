@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use api::cluster::withheld::{Withheld, WithheldGpu};
 use driver_volume::Stamp;
 use kubelet_plugin::{NodeMetadata, Pool};
 use model::LogOnce;
@@ -21,6 +22,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::operations::{Operation, layout_of};
 use crate::settings::Settings;
+use crate::withheld::{Lister, Sources, Withdrawals};
 
 /// How often to poll what no channel announces: device plugins, and which NVLink groups are in use.
 const POLL: Duration = Duration::from_secs(3);
@@ -33,6 +35,8 @@ pub struct PoolBuilder<'s> {
     pub overrides: watch::Receiver<Option<NodeOverrides>>,
     /// Tells when an operation has become due or is done.
     pub replanned: watch::Receiver<()>,
+    /// Gets the GPUs that each pool leaves out or taints.
+    pub withheld: watch::Sender<Option<Vec<WithheldGpu>>>,
 }
 
 /// The pool's inputs that have to be polled.
@@ -55,6 +59,7 @@ impl PoolBuilder<'_> {
         let (mut checks, mut overrides) = (context.checked.clone(), self.overrides.clone());
         let (mut metadata, mut conflicts) = (context.own_node.metadata.clone(), LogOnce::default());
         let (mut replanned, mut buses) = (self.replanned.clone(), context.buses.clone());
+        let mut lister = Lister::default();
         loop {
             // Use one state for the poll and the pool. Otherwise a node that has just become ready could be published
             // without a check for device plugins.
@@ -65,7 +70,12 @@ impl PoolBuilder<'_> {
             let latest = metadata.borrow_and_update().clone();
             // Read `checks` before `faults`, since a GPU counts as checked only after its faults are known.
             let (checked, known) = (checks.borrow_and_update().clone(), faults.borrow_and_update().clone());
-            let wanted = match (&state, latest) {
+            let withdrawals = state
+                .ready()
+                .zip(latest.as_ref())
+                .map(|(node, latest)| self.withdrawals(node, &known, &checked, latest, &polled));
+            let withdrawals = withdrawals.unwrap_or_default();
+            let wanted = match (&state, &latest) {
                 (NodeState::Unknown, _) | (_, None) => None,
                 (NodeState::Maintenance(_), _) => Some(Pool::default()),
                 (NodeState::Unavailable(_), _) => {
@@ -78,9 +88,16 @@ impl PoolBuilder<'_> {
                     ))
                 }
                 (NodeState::Ready(node), Some(latest)) => {
-                    Some(self.pool(node, &bus, &known, &checked, &latest, &polled))
+                    Some(self.pool(node, &bus, &known, &withdrawals, latest, &polled))
                 }
             };
+            let withheld =
+                wanted.as_ref().zip(latest.as_ref()).map(|(pool, NodeMetadata { annotations, .. })| {
+                    let (kernel, state, bus, faults, withdrawals) =
+                        (&context.kernel, &state, &*bus, &known, &withdrawals);
+                    lister.list(&Sources { kernel, state, bus, faults, pool, withdrawals, annotations })
+                });
+            self.withheld.send_if_modified(|current| std::mem::replace(current, withheld) != *current);
             pool.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
 
             let gpus = state.ready().into_iter().flat_map(|node| &node.inventory.gpus);
@@ -152,30 +169,47 @@ impl PoolBuilder<'_> {
         !self.settings.policy.on_demand && !self.settings.policy.bus_features.passthrough
     }
 
+    fn withdrawals(
+        &self,
+        node: &NodeSnapshot,
+        faults: &Faults,
+        checked: &Checked,
+        metadata: &NodeMetadata,
+        polled: &PolledInputs,
+    ) -> Withdrawals {
+        let cause = |gpu: &nvidia::Gpu| match polled.device_plugins.conflict(gpu) {
+            Some(conflict) => Some((Withheld::Unavailable, conflict.to_string())),
+            None if !checked.covers(&gpu.uuid) && !is_tainted_whole(faults, &gpu.uuid) => {
+                Some((Withheld::Unavailable, "its health has not been checked yet".into()))
+            }
+            None if let Some(cause) = node.unregistered.get(&gpu.uuid) => {
+                Some((Withheld::Unhealthy, cause.clone()))
+            }
+            // Withdraw the GPU from the very first slice on, so that no claim is allocated to it before the operation.
+            None => {
+                let due = self.operations.iter().find(|operation| operation.is_due(gpu, metadata))?;
+                Some((Withheld::Maintenance, format!("it waits to be {}", due.outcome())))
+            }
+        };
+        node.known_gpus().filter_map(|gpu| Some((gpu.uuid.clone(), cause(gpu)?))).collect()
+    }
+
     /// Builds the pool. An unresponsive GPU stays in it only if a fault taints the whole GPU.
     fn pool<'a>(
         &self,
         node: &'a NodeSnapshot,
         bus: &Bus,
         faults: &Faults,
-        checked: &Checked,
+        withdrawals: &Withdrawals,
         metadata: &NodeMetadata,
         polled: &PolledInputs,
     ) -> Pool {
-        let is_tainted_whole =
-            |uuid: &str| faults.iter().any(|fault| fault.location == DeviceLocation::whole(uuid));
-        let tainted = node.unresponsive.iter().filter(|gpu| is_tainted_whole(&gpu.uuid));
+        let tainted = node.unresponsive.iter().filter(|gpu| is_tainted_whole(faults, &gpu.uuid));
         let mut gpus: Vec<_> = node.inventory.gpus.iter().chain(tainted).collect();
         sort_for_packing(&mut gpus, if self.has_order() { &polled.held } else { const { &BTreeSet::new() } });
         let layout = layout_of(&self.settings.mig_layout, metadata).unwrap_or_default();
-        let usage = |gpu: &'a nvidia::Gpu| match polled.device_plugins.conflict(gpu) {
+        let usage = |gpu: &'a nvidia::Gpu| match withdrawals.get(&gpu.uuid) {
             Some(_) => (gpu, Use::Withdrawn),
-            None if !checked.covers(&gpu.uuid) && !is_tainted_whole(&gpu.uuid) => (gpu, Use::Withdrawn),
-            None if node.unregistered.contains_key(&gpu.uuid) => (gpu, Use::Withdrawn),
-            // Withdraw the GPU from the very first slice on, so that no claim is allocated to it before the operation.
-            None if self.operations.iter().any(|operation| operation.is_due(gpu, metadata)) => {
-                (gpu, Use::Withdrawn)
-            }
             None if self.settings.policy.on_demand && layout.verdict(gpu) == Verdict::Undeclared => {
                 (gpu, Use::OnDemand)
             }
@@ -194,4 +228,8 @@ impl PoolBuilder<'_> {
         });
         pool
     }
+}
+
+fn is_tainted_whole(faults: &Faults, gpu: &str) -> bool {
+    faults.iter().any(|fault| fault.location == DeviceLocation::whole(gpu))
 }

@@ -219,12 +219,16 @@ impl ScanLoop {
                 let renamed =
                     |gpu| format!("{gpu} is not published while a claim holds it under its earlier name");
                 warnings.extend(holdings.renamed.iter().map(renamed));
-                events.extend(self.scanner.unmatched_exclusions().iter().map(|entry| {
-                    format!(
-                        "{} has {entry:.80?}, which is the UUID or PCI address of no GPU here",
-                        overrides::EXCLUDE
-                    )
-                }));
+                events.extend(
+                    self.scanner.unmatched_exclusions().iter().take(overrides::MAX_REPORTED_ENTRIES).map(
+                        |entry| {
+                            format!(
+                                "{} has {entry:.80?}, which is the name, UUID or PCI address of no GPU here",
+                                overrides::EXCLUDE
+                            )
+                        },
+                    ),
+                );
             }
         }
         for gpu in bus.gpus.iter().filter(|_| bus.offers_vfio) {

@@ -30,6 +30,8 @@ pub struct Settings {
     pub api_timeout: Duration,
     /// How long a prepare waits for a device that is held or unhealthy.
     pub device_wait_time: Duration,
+    /// How long a device must have done no work for its claim's status to call it idle.
+    pub idle_time: Duration,
     pub policy: Policy,
     /// `None` for the usual socket in the driver's root.
     pub fabric_manager: Option<nvidia::nvfm::Endpoint>,

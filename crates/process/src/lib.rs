@@ -1,9 +1,8 @@
-//! The runtime that gpu-dra's commands share: task supervision, stop signals, child processes, the cluster connection, metrics ports and output.
+//! The runtime that gpu-dra's commands share: task supervision, stop signals, child processes, the cluster connection and metrics ports.
 
 pub mod child;
 pub mod cluster;
 pub mod http;
-pub mod output;
 mod signals;
 pub mod supervisor;
 

@@ -7,8 +7,8 @@ use cdi::{ContainerEdits, Device, Format, Spec, SpecDir};
 use model::devices::Use;
 use node::specs::edits;
 use node::{Host, NodeSnapshot, Scanner};
-use process::Fatal;
-use process::output::{print, warn};
+use output::Fatal;
+use output::{print, warn};
 
 const KIND: &str = "nvidia.com/gpu";
 

@@ -6,8 +6,8 @@ use std::io::Read;
 use std::path::Path;
 
 use driver_volume::{ImageConfig, MAX_IMAGE_CONFIG_BYTES, Search, Store};
-use process::Fatal;
-use process::output::{Output, print, warn};
+use output::Fatal;
+use output::{Output, print, warn};
 use serde_json::json;
 
 /// Builds the library volume and prints its path. With `explains`, also lists the driver files that are left out.

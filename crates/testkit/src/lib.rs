@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod configs;
 mod containerd;
 pub mod domains;
 pub mod elf;
@@ -19,6 +20,7 @@ mod runtime;
 mod wait;
 
 pub use api::{ApiServer, Availability};
+pub use configs::{ConfigCase, config_cases};
 pub use containerd::Containerd;
 pub use files::{link, names_in, write};
 pub use go_driver::{GoClaim, GoDriver};
@@ -55,4 +57,9 @@ pub fn assert_has(text: impl AsRef<str>, part: impl AsRef<str>) {
 pub fn listed_by_ldconfig(cache: &std::path::Path) -> Vec<String> {
     let listing = stdout_of(std::process::Command::new("/sbin/ldconfig").args(["-p", "-C"]).arg(cache));
     listing.lines().filter_map(|line| line.strip_prefix('\t')).map(String::from).collect()
+}
+
+/// A table's text with one space between its columns.
+pub fn single_spaced(text: &str) -> String {
+    Vec::from_iter(text.split(' ').filter(|word| !word.is_empty())).join(" ")
 }

@@ -1,20 +1,14 @@
 use e2e::{Cluster, SIMULATED, repository, test_root};
 use testkit::{assert_has, complaint_of};
 
-/// Values of the Go driver's chart.
-const NOT_HONOURED: [&str; 12] = [
+/// Values that the Go driver's chart has, or refuses as well.
+const NOT_HONOURED: [&str; 6] = [
     "altProcDevices=/tmp/devices",
-    "controller.networkPolicy.enabled=true",
     "featureGates.DRAListTypeAttributes=true",
     "image.repository=registry.k8s.io/dra-driver-nvidia/dra-driver-nvidia-gpu",
-    "kubeletPlugin.networkPolicy.enabled=true",
-    "maskNvidiaDriverParams=true",
     "namespace=nvidia",
-    "nvidiaCDIHookPath=/usr/bin/nvidia-cdi-hook",
     "nvidiaCtkPath=/usr/bin/nvidia-ctk",
-    "resourceApiVersion=resource.k8s.io/v1beta1",
-    "resources.gpus.enabled=false",
-    "webhook.enabled=true",
+    "resources.gpus.enabled=false,resources.computeDomains.enabled=false",
 ];
 
 #[test]
@@ -84,6 +78,8 @@ fn values_are_checked_and_the_go_charts_are_honoured() {
         ("nvidiaDriverRoot=run", "nvidiaDriverRoot"),
         ("simulation.profile=h1", "h100"),
         ("enforcement.mode=true", "audit"),
+        ("mig.layout=bogus", "is no layout"),
+        ("image.digest=latest", "digest"),
         ("consumableShares=half", "unlimited"),
         ("extendedResources.migProfiles={10gb}", "migProfiles"),
         ("mps.enabled=true,mps.forShares=multi-user", "needs mps.enabled and consumableShares"),
@@ -225,4 +221,69 @@ fn shares_need_their_feature_gate_at_the_install() {
         cluster.devices(8);
     }
     cluster.uninstall();
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_chart_and_the_plugin_accept_the_same_layouts() {
+    let cluster = Cluster::empty();
+    let program = e2e::program("gpu-dra").display().to_string();
+    for (layout, is_valid) in [
+        ("1G.10GB+me", true),
+        ("None", true),
+        (" GPU-0 = 3g.40gb, 1g.10gb * 4, ; 1=none;GPU-ab-1=2g.20gb*; 1A:00.0=7g.80gb; *=1g.10gb;", true),
+        ("bogus", false),
+        ("all-1g.5gb", false),
+        ("first=1g.5gb", false),
+        ("0=1g.5gb*0", false),
+        ("0=1g.5gb*,2g.10gb", false),
+        ("0=none;gpu-0=none", false),
+    ] {
+        let chart = format!(
+            "helm template a charts/gpu-dra --kube-version 1.34.0 --set-literal 'mig.layout={layout}'"
+        );
+        // The flags are parsed in their order, and --help ends that.
+        let accepts = [chart, format!("{program} plugin --mig-layout='{layout}' --help")];
+        assert_eq!(
+            accepts.map(|line| cluster.command(&line).output().unwrap().status.success()),
+            [is_valid; 2],
+            "{layout}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_go_charts_other_values_and_the_usual_ones_give_objects_that_the_server_accepts() {
+    let cluster = Cluster::empty();
+    let digest = format!("sha256:{}", "a".repeat(64));
+    let created = |values: &str| {
+        let template =
+            format!("helm template a charts/gpu-dra -n default --kube-version 1.34.0 --set {values}");
+        cluster
+            .run(&format!("{template} | kubectl create --dry-run=server -o json -f -"))
+            .replace([' ', '\n'], "")
+    };
+    let all = created(&format!(
+        "resources.gpus.enabled=false,webhook.enabled=true,admissionPolicy.enabled=false,maskNvidiaDriverParams=true,\
+         nvidiaCDIHookPath=/bin/hook,resourceApiVersion=resource.k8s.io/v1beta1,image.digest={digest},\
+         kubeletPlugin.networkPolicy.enabled=true,kubeletPlugin.podLabels.team=a,kubeletPlugin.minReadySeconds=7,\
+         controller.networkPolicy.enabled=true,controller.podLabels.team=b,controller.minReadySeconds=8,\
+         resources.computeDomains.imex.mode=hostManaged,prometheus.dashboard.enabled=true"
+    ));
+    for part in [
+        "compute-domain-plugin",
+        "a-gpu-dra-configs",
+        "MASK_NVIDIA_DRIVER_PARAMS",
+        &format!("@{digest}"),
+        r#""team":"a""#,
+        r#""team":"b""#,
+        r#""minReadySeconds":7"#,
+        r#""minReadySeconds":8"#,
+        "grafana_dashboard",
+    ] {
+        assert_has(&all, part);
+    }
+    assert_eq!(all.matches(r#"{"port":6443,"protocol":"TCP"}"#).count(), 2);
+    assert!(!created("admissionPolicy.enabled=false").contains("a-gpu-dra-configs"));
 }

@@ -39,7 +39,7 @@ fn a_healthy_node_passes_and_each_breakage_is_named() {
     assert_eq!(failures(&cluster), "");
     let unchecked = findings(&cluster, &format!("{IN_POD} doctor"), "unchecked");
     assert!(
-        matches!(&unchecked[..], [only] if only.starts_with("classes: ") && only.ends_with("(403)")),
+        matches!(&unchecked[..], [only] if only.starts_with("classes: ") && only.contains("lacks the permission")),
         "{unchecked:?}"
     );
     // On the host, an administrator reads the classes too, and the defaults find the chart's directories.

@@ -16,6 +16,7 @@ mod fractions;
 mod imex;
 mod mig;
 mod nodes;
+mod operator;
 mod passthrough;
 mod repair;
 mod restarts;

@@ -43,9 +43,7 @@ fn a_held_gpu_has_its_pod_and_the_waiting_claims_have_their_reasons() {
     ask(&cluster, "huge", "gpu.nvidia.com", &at_least("1Ti"));
     assert_eq!([reason(&cluster, "second"), reason(&cluster, "huge")], ["allTaken", "noMatch"]);
 
-    let directory = tempfile::tempdir().unwrap();
-    testkit::link(directory.path().join("kubectl-gpu_dra"), program("gpu-dra"));
-    let path = directory.path().display();
+    let path = program("").display().to_string();
     let tables = cluster.run(&format!("PATH={path}:$PATH kubectl gpu-dra status --context local"));
     assert_has(tables, "1 GPU, 1 held; 2 pending claims");
 }

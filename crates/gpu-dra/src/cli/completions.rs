@@ -1,8 +1,8 @@
 //! `gpu-dra completions`.
 
 use clap_complete::Shell;
+use output::print;
 use process::Fatal;
-use process::output::print;
 
 #[derive(clap::Args)]
 pub struct CompletionsOptions {

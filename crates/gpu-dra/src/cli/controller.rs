@@ -53,6 +53,9 @@ pub struct ControllerOptions {
     /// Evict no pod if GPUs fail on more nodes than this within ten minutes
     #[arg(long, env = "MAX_FAULTY_NODES", default_value_t = 5, value_name = "COUNT")]
     max_faulty_nodes: usize,
+    /// Keep the ConfigMap from which `status` tells tenants what is free
+    #[arg(long, env = "PUBLISH_USAGE")]
+    publish_usage: bool,
     /// Serve ComputeDomains
     #[arg(long, env = "COMPUTE_DOMAINS")]
     compute_domains: bool,
@@ -89,6 +92,7 @@ impl ControllerOptions {
             name: self.leader_election_lease_lock_name,
             identity: self.pod_name,
         };
+        let usage_namespace = self.publish_usage.then(|| self.shared.namespace.clone());
         let domains = controller::domains::Settings {
             namespace: self.shared.namespace,
             channels: self.compute_domains.then_some(self.domain_channels),
@@ -100,6 +104,7 @@ impl ControllerOptions {
         };
         controller::run(&controller::Settings {
             domains: Some(domains).filter(|own| own.channels.is_some() || own.clique_size.is_some()),
+            usage_namespace,
             metrics: self.metrics.endpoint(),
             driver: DriverName::GPU,
             kubeconfig: self.kubeconfig,

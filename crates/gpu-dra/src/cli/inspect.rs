@@ -1,17 +1,19 @@
-//! Flags of `devices`, `doctor`, `status` and `validate`.
+//! Flags of `devices` and `doctor`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use inspect::{devices, doctor, status, validate};
+use inspect::{devices, doctor};
+use kubectl::cli::output;
+use output::Output;
 use process::Fatal;
-use process::output::Output;
 
 use super::fabric_manager::FabricManagerOptions;
 use super::node::NodeOptions;
 use super::places::PlaceOptions;
-use super::values::{absolute, output};
+use super::plugin::EnforcementOptions;
+use super::values::absolute;
 
 #[derive(Args)]
 pub struct DevicesOptions {
@@ -32,6 +34,9 @@ impl DevicesOptions {
 
 #[derive(Args)]
 pub struct DoctorOptions {
+    /// Check the whole cluster from here, as `kubectl gpu-dra doctor` does
+    #[arg(long, conflicts_with = "bundle")]
+    cluster: bool,
     /// This node's name in the cluster [default: its host name]
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
@@ -51,6 +56,8 @@ pub struct DoctorOptions {
     cdi_root: Option<PathBuf>,
     #[command(flatten)]
     fabric_manager: FabricManagerOptions,
+    #[command(flatten)]
+    enforcement: EnforcementOptions,
     /// Seconds that the API server gets for each answer
     #[arg(long, env = "KUBE_API_TIMEOUT", default_value_t = 10, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=40))]
@@ -65,7 +72,14 @@ pub struct DoctorOptions {
 
 impl DoctorOptions {
     pub fn run(self) -> Result<(), Fatal> {
+        if self.cluster {
+            return kubectl::doctor::run(
+                &kubectl::Access { kubeconfig: self.kubeconfig, context: None },
+                self.output,
+            );
+        }
         let settings = doctor::Settings {
+            enforcement: self.enforcement.mode(),
             installation: self.places.on(self.node.into()),
             node_name: self.node_name,
             kubeconfig: self.kubeconfig,
@@ -76,47 +90,5 @@ impl DoctorOptions {
             fabric_manager: self.fabric_manager.endpoint(),
         };
         doctor::run(&settings, self.output)
-    }
-}
-
-#[derive(Args)]
-pub struct StatusOptions {
-    /// A kubeconfig file [default: $KUBECONFIG, else ~/.kube/config, else the pod's service account]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context to use [default: its current one]
-    #[arg(long, value_name = "NAME")]
-    context: Option<String>,
-    /// Show only this node, and why pending claims don't fit on it
-    #[arg(long, value_name = "NAME")]
-    node: Option<String>,
-    /// Show only this namespace's claims. What others hold still counts as held
-    #[arg(short, long, value_name = "NAME")]
-    namespace: Option<String>,
-    /// How the status is written
-    #[arg(short, long, default_value = "text", value_name = "FORMAT", value_parser = output())]
-    output: Output,
-}
-
-impl StatusOptions {
-    pub fn run(self) -> Result<(), Fatal> {
-        let Self { kubeconfig, context, node, namespace, output } = self;
-        status::run(&status::Query { kubeconfig, context, node, namespace }, output)
-    }
-}
-
-#[derive(Args)]
-pub struct ValidateOptions {
-    /// YAML or JSON manifests of up to 8 MiB each; - for standard input
-    #[arg(required = true, value_name = "FILE")]
-    files: Vec<PathBuf>,
-    /// How the findings are written
-    #[arg(short, long, default_value = "text", value_name = "FORMAT", value_parser = output())]
-    output: Output,
-}
-
-impl ValidateOptions {
-    pub fn run(self) -> Result<(), Fatal> {
-        validate::run(&self.files, self.output)
     }
 }

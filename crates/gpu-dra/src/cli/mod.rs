@@ -17,15 +17,16 @@ mod standalone;
 mod values;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{CommandFactory, Parser};
+use kubectl::cli::{PreflightOptions, StatusOptions, ValidateOptions};
 use process::Fatal;
 
 use self::completions::CompletionsOptions;
 use self::controller::{ControllerOptions, HelmHook};
 use self::imex::ImexOptions;
-use self::inspect::{DevicesOptions, DoctorOptions, StatusOptions, ValidateOptions};
+use self::inspect::{DevicesOptions, DoctorOptions};
 use self::mps::MpsOptions;
 use self::plugin::{DomainOptions, PluginOptions};
 use self::standalone::{CdiCommand, VolumeCommand};
@@ -52,6 +53,8 @@ pub enum Command {
     Status(StatusOptions),
     /// Check the claims, device classes and configs in manifests, without a cluster
     Validate(ValidateOptions),
+    /// Show what a move to gpu-dra would break in this cluster, and the commands for the move
+    Preflight(PreflightOptions),
     /// Print a completion script for a shell
     Completions(CompletionsOptions),
     /// The library volume, for hosts without Kubernetes
@@ -86,16 +89,6 @@ pub enum Command {
 }
 
 impl Command {
-    /// Parses this process's arguments, or exits. When run as a kubectl plugin, the help says `kubectl gpu-dra`.
-    pub fn from_arguments() -> Self {
-        let program = std::env::args_os().next().unwrap_or_default();
-        let mut definition = Self::command();
-        if Path::new(&program).ends_with("kubectl-gpu_dra") {
-            definition = definition.bin_name("kubectl gpu-dra");
-        }
-        Self::from_arg_matches(&definition.get_matches()).unwrap_or_else(|error| error.exit())
-    }
-
     pub fn run(self) -> Result<(), Fatal> {
         match self {
             Self::Plugin(flags) => flags.run(),
@@ -108,18 +101,15 @@ impl Command {
             Self::Doctor(flags) => flags.run(),
             Self::Status(flags) => flags.run(),
             Self::Validate(flags) => flags.run(),
+            Self::Preflight(flags) => flags.run(),
             Self::Completions(flags) => completions::run(&flags, &Self::command()),
             Self::Volume(command) => command.run(),
             Self::Cdi(command) => command.run(),
             Self::CleanNode(flags) => flags.clean_node(),
             Self::HelmHook(hook) => hook.run(),
             Self::NvmlWorker => Ok(nvidia::serve_worker()?),
-            Self::FabricManagerCall { call } => {
-                process::output::print(&::node::FabricManager::answer(&call)?)
-            }
-            Self::WriteToSysfs { file, text } => {
-                process::output::print(&::node::vfio::write_to_sysfs(&file, &text))
-            }
+            Self::FabricManagerCall { call } => output::print(&::node::FabricManager::answer(&call)?),
+            Self::WriteToSysfs { file, text } => output::print(&::node::vfio::write_to_sysfs(&file, &text)),
             Self::InRoot { root, command } => Err(::node::exec_in_root(&root, &command).into()),
         }
     }
@@ -135,7 +125,7 @@ mod tests {
         let flags = |name| program.find_subcommand(name).unwrap().get_arguments();
         for flag in flags("doctor")
             .chain(flags("devices"))
-            .filter(|flag| !["output", "bundle"].contains(&flag.get_id().as_str()))
+            .filter(|flag| !["output", "bundle", "cluster"].contains(&flag.get_id().as_str()))
         {
             let plugins = flags("plugin").find(|other| other.get_long() == flag.get_long()).unwrap();
             assert_eq!(flag.get_env(), plugins.get_env());

@@ -45,6 +45,9 @@ pub struct NodeOptions {
         ("gds", "/dev/nvidia-fs*, for GPUDirect Storage", ExtraModule::Gds),
     ]))]
     extra_device_nodes: Vec<ExtraModule>,
+    /// Use only the GPUs whose device nodes exist, as on the nodes of nvkind
+    #[arg(long, env = "MASK_NVIDIA_DRIVER_PARAMS")]
+    mask_nvidia_driver_params: bool,
     /// Seconds that one GPU's NVML queries may take. Initialisation and MIG changes get six times as long
     #[arg(long, env = "NVML_TIMEOUT", default_value_t = 20, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=600))]
@@ -69,6 +72,7 @@ impl From<NodeOptions> for Host {
             driver_search_path: flags.driver_search_path,
             host_sockets: flags.host_sockets,
             extra_device_nodes: flags.extra_device_nodes,
+            only_gpus_with_nodes: flags.mask_nvidia_driver_params,
             nvml_timeout: Duration::from_secs(flags.nvml_timeout),
         }
     }

@@ -59,6 +59,7 @@ impl PlaceOptions {
             domain_claims,
             volume_root,
             checks_health: self.feature_gates.health_check(),
+            partitions_on_demand: self.feature_gates.dynamic_mig(),
             bus_features: self.feature_gates.bus_features(),
         }
     }

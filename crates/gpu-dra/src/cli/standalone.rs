@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use cdi::Format;
 use clap::{Args, Subcommand};
 use driver_volume::{DriverVersion, Search};
+use kubectl::cli::output;
+use output::Output;
 use process::Fatal;
-use process::output::Output;
 
 use super::node::NodeOptions;
-use super::values::{absolute, output};
+use super::values::absolute;
 
 #[derive(Subcommand)]
 pub enum VolumeCommand {

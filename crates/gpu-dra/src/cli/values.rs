@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, Resettable, StyledStr, TypedValueParser};
-use process::output::Output;
 
 /// A parser for one of several choices. Each choice is a name, its help text and its value.
 pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
@@ -16,10 +15,6 @@ pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
         let choice = choices.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&given));
         choice.map(|(.., value)| *value).ok_or("it is none of the possible values")
     })
-}
-
-pub fn output() -> impl TypedValueParser<Value = Output> {
-    one_of([("text", "", Output::Text), ("json", "", Output::Json)])
 }
 
 /// Makes a path absolute, since these paths end up in CDI specs, which other processes read.

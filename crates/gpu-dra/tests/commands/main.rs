@@ -6,6 +6,7 @@ mod completions;
 mod devices;
 mod doctor;
 mod manifests;
+mod preflight;
 mod status;
 mod validate;
 

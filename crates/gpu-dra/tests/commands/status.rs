@@ -20,7 +20,7 @@ fn file(kubeconfig: &Value) -> NamedTempFile {
 
 fn status(kubeconfig: &NamedTempFile) -> Command {
     let mut command = gpu_dra("status");
-    command.arg("--kubeconfig").arg(kubeconfig.path());
+    command.args(["--by", "gpu,claim", "--kubeconfig"]).arg(kubeconfig.path());
     command
 }
 
@@ -52,7 +52,7 @@ fn cluster(pod: &str) -> ApiServer {
 }
 
 /// A server that gives `answer`'s status and body for each request line.
-fn scripted(answer: fn(&str) -> (u16, Value)) -> NamedTempFile {
+pub fn scripted(answer: fn(&str) -> (u16, Value)) -> NamedTempFile {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut kubeconfig = ApiServer::start().kubeconfig();
     kubeconfig["clusters"][0]["cluster"]["server"] =
@@ -79,6 +79,9 @@ fn report(command: &mut Command) -> Value {
 fn the_tables_show_gpus_holders_and_pending_claims_and_nothing_is_written() {
     let api = cluster("trainer");
     let expected = "\
+MODEL      TOTAL  FREE  HELD  IDLE  UNHEALTHY  MAINTENANCE  UNAVAILABLE
+NVIDIA L4  2      1     1     0     0          0            0
+
 NODE  GPU    PRODUCT    STATE  ROOM FOR
 a     gpu-0  NVIDIA L4  held   -
 b     gpu-0  NVIDIA L4  free   gpu*1
@@ -99,7 +102,7 @@ fn filters_narrow_the_view_but_not_what_counts_as_held() {
     let kubeconfig = file(&cluster("trainer").kubeconfig());
     let of_y = report(status(&kubeconfig).args(["--node", "a", "-n", "y"]));
     let gpu = json!({
-        "node": "a", "name": "gpu-0", "product": "NVIDIA L4", "uuid": "GPU-a", "state": "held",
+        "node": "a", "name": "gpu-0", "product": "NVIDIA L4", "uuid": "GPU-a", "state": "held", "reason": null, "idle": false,
         "taints": [], "slots": [], "free": {}, "capacityLeft": {},
     });
     assert_eq!(
@@ -111,6 +114,7 @@ fn filters_narrow_the_view_but_not_what_counts_as_held() {
     let holding = json!({
         "pool": "a", "device": "gpu-0", "published": true, "profile": null, "uuid": "GPU-a", "namespace": "x", "claim": "job",
         "request": "gpu", "pods": ["trainer"], "adminAccess": false, "shareID": null, "consumedCapacity": {},
+        "since": null, "memoryBytes": null, "memoryUsedBytes": null, "idleSince": null,
     });
     assert_eq!([&of_x["holdings"], &of_x["pending"]], [&json!([holding]), &json!([])]);
     assert_has(report(status(&kubeconfig).args(["--node", "c"]))["warnings"].to_string(), "no GPU in node c");
@@ -128,7 +132,7 @@ fn as_a_kubectl_plugin_it_honours_the_variable_and_the_context() {
         command
             .env_clear()
             .env("KUBECONFIG", std::env::join_paths(files.iter().map(NamedTempFile::path)).unwrap());
-        command.arg("status").args(flags);
+        command.args(["status", "--by", "claim"]).args(flags);
         command
     };
     assert_has(stdout_of(&mut plugin(&[])), "first");
@@ -151,10 +155,15 @@ fn every_page_is_read() {
 
 #[test]
 fn a_failure_names_its_fix() {
-    let forbidden = scripted(|_| (403, json!({"kind": "Status", "code": 403, "message": "not \u{1b}you"})));
+    let broken = scripted(|_| (500, json!({"kind": "Status", "code": 500, "message": "not \u{1b}now"})));
+    assert_has(
+        complaint_of(&mut status(&broken)),
+        r"cannot list deviceclasses: not \u001bnow (500); try again",
+    );
+    let forbidden = scripted(|_| (403, json!({"kind": "Status", "code": 403, "message": "raw"})));
     assert_has(
         complaint_of(&mut status(&forbidden)),
-        r"cannot list deviceclasses: not \u001byou (403); this command needs to list",
+        "may not list deviceclasses in the whole cluster; an administrator can",
     );
     let api = ApiServer::start();
     assert_has(complaint_of(&mut status(&file(&api.kubeconfig()))), "from Kubernetes 1.34");
@@ -168,4 +177,25 @@ fn the_cluster_cannot_write_to_the_terminal() {
     for format in ["text", "json"] {
         assert_has(stdout_of(status(&kubeconfig).args(["-o", format])), r"\u001b[2J\u009b");
     }
+}
+
+#[test]
+fn a_tenant_is_not_told_that_anything_is_free_while_the_controller_is_silent() {
+    let kubeconfig = scripted(|request| {
+        let class = json!({"metadata": {"name": "gpu", "annotations": {"gpu.nvidia.com/usage-namespace": "ours"}}, "spec": {}});
+        let old = api::cluster::usage::Usage::of(
+            [].iter(),
+            serde_json::from_value(json!("2020-01-01T00:00:00Z")).unwrap(),
+        );
+        let bytes = k8s_openapi::ByteString(old.encode().unwrap());
+        match request {
+            _ if request.contains("/deviceclasses") => (200, json!({"metadata": {}, "items": [class]})),
+            _ if request.contains("/v1/resourceclaims") => (403, json!({"kind": "Status", "code": 403})),
+            _ if request.contains("/ours/configmaps/") => {
+                (200, json!({"metadata": {}, "binaryData": {"usage.json.gz": bytes}}))
+            }
+            _ => (200, json!({"metadata": {}, "items": []})),
+        }
+    });
+    assert_has(complaint_of(&mut status(&kubeconfig)), "cannot tell what is free");
 }

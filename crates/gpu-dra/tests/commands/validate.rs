@@ -101,7 +101,7 @@ fn each_version_has_its_own_layout_of_requests() {
     let in_version = |version: &str, request: &Value| {
         let mut manifest = claim(json!({"requests": [request]}));
         manifest["apiVersion"] = format!("resource.k8s.io/{version}").into();
-        findings(&manifest).concat()
+        findings(&manifest).concat().replace("warning apiVersion resource.k8s.io/v1", "")
     };
     let nested = request("gpu.nvidia.com");
     assert_eq!([in_version("v1beta1", &flat), in_version("v1beta2", &nested)], ["", ""]);
@@ -190,4 +190,85 @@ fn bare_configs_are_checked_and_other_kinds_are_counted() {
         validate(others.to_string(), &[]),
         (true, "0 errors and 0 warnings in 0 objects; 4 others skipped\n".into())
     );
+}
+
+#[test]
+fn the_shared_cases_are_judged_as_by_the_policy_and_by_prepare() {
+    for case in testkit::config_cases() {
+        let mut errors =
+            findings(&claim(json!({"requests": [request("any")], "config": [{"opaque": case.opaque}]})));
+        errors.retain(|finding| finding.starts_with("error"));
+        let fields = Vec::from_iter(
+            errors
+                .iter()
+                .filter_map(|error| error.split(' ').nth(1)?.strip_prefix("config[0].opaque.parameters.")),
+        );
+        assert_eq!((fields.first().copied(), errors.len()), (case.field, fields.len()), "{}", case.opaque);
+    }
+}
+
+#[test]
+fn a_selector_that_can_never_match_is_an_error_with_its_working_form() {
+    let expand = |text: &str| {
+        text.replace("C.", "device.capacity['gpu.nvidia.com'].")
+            .replace("A.", "device.attributes['gpu.nvidia.com'].")
+    };
+    let found = |class: &str, expression: &str| {
+        let selectors = json!([{"cel": {"expression": expand(expression)}}]);
+        let all = findings(&claim(
+            json!({"requests": [{"name": "gpu", "exactly": {"deviceClassName": class, "selectors": selectors}}]}),
+        ));
+        all.join("; ").replace("requests[0].exactly.selectors[0].cel.expression ", "")
+    };
+    for (wrong, right) in [
+        ("C.memory >= 80", "C.memory.compareTo(quantity('80Gi')) >= 0"),
+        ("C.memory >= quantity('40Gi')", "C.memory.compareTo(quantity('40Gi')) >= 0"),
+        ("'40Gi' < C.memory", "C.memory.compareTo(quantity('40Gi')) > 0"),
+        ("C.memory.isGreaterThan('40Gi')", "C.memory.isGreaterThan(quantity('40Gi'))"),
+        ("C.memory.isGreaterThan(quantity('40GB'))", "quantity('40Gi')"),
+        ("A.cudaComputeCapability >= '8.0'", "A.cudaComputeCapability.compareTo(semver('8.0.0')) >= 0"),
+        ("A.cudaComputeCapability in ['9.0']", "A.cudaComputeCapability.compareTo(semver('9.0.0')) == 0"),
+        ("A.cudaComputeCapability.isGreaterThan(semver('8.0'))", "semver('8.0.0')"),
+        ("cel.bind(g, device.attributes['gpu.nvidia.com'], g.gpuModuleID == '1')", "A.gpuModuleID == 1"),
+        ("A.driverVersion.startsWith('580')", "-"),
+        ("A.profile == '1g.5gb'", "-"),
+    ] {
+        assert_eq!(found("gpu.nvidia.com", wrong), format!("error {}", expand(right)), "{wrong}");
+    }
+    for (class, sound) in [
+        ("mig.nvidia.com", "A.profile == '1g.5gb'"),
+        ("our-own", "A.profile == '1g.5gb'"),
+        ("gpu.nvidia.com", "!has(A.profile) || A.profile == '1g.5gb'"),
+        ("gpu.nvidia.com", "C.memory.compareTo(quantity('40G')) >= 0 && C.memory == quantity('80Gi')"),
+        ("gpu.nvidia.com", "A.cudaComputeCapability.major() >= 8 && A.productName < 'Z'"),
+        ("gpu.nvidia.com", "A.cudaComputeCapability.isGreaterThan(semver('8.0', true))"),
+    ] {
+        assert_eq!(found(class, sound), "", "{sound}");
+    }
+}
+
+#[test]
+fn a_beta_version_is_a_warning() {
+    let mut old = claim(json!({"requests": [{"name": "gpu", "deviceClassName": "gpu.nvidia.com"}]}));
+    old["apiVersion"] = "resource.k8s.io/v1beta1".into();
+    assert_eq!(findings(&old), ["warning apiVersion resource.k8s.io/v1"]);
+}
+
+#[test]
+fn a_no_break_space_is_named_with_its_line_unless_it_is_text() {
+    let clean = "apiVersion: resource.k8s.io/v1\nkind: DeviceClass\nmetadata:\n  name: a\n  labels:\n    b: c\nspec:\n  selectors:\n  - cel: {expression: 'true'}\n";
+    for (plain, odd, line) in [
+        ("  name", "\u{a0}\u{a0}name", 4),
+        ("kind: ", "kind:\u{a0}", 2),
+        ("    b", "  \u{a0} b", 6),
+        ("- cel", "-\u{a0}cel", 9),
+        ("b: c", "b:\u{a0}c", 6),
+    ] {
+        let (is_valid, output) = validate(clean.replace(plain, odd), &[]);
+        assert!(
+            !is_valid && output.starts_with(&format!("in:{line}: error: the line has a no-break space")),
+            "{odd}: {output}"
+        );
+    }
+    assert!(validate(clean.replace("b: c", "b: 10\u{a0}GB # see:\u{a0}there"), &[]).0);
 }

@@ -103,3 +103,29 @@ fn a_later_releases_record_is_left_alone() {
     assert_has(kubelet.unprepare(&claim).unwrap_err(), "run the later release");
     assert_eq!(host.claim_files(), files);
 }
+
+#[test]
+fn the_shared_cases_are_judged_as_by_the_policy_and_by_validate() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&[]);
+    for (number, case) in testkit::config_cases().into_iter().enumerate() {
+        // The config is for another request, so that a valid one needs no feature of this node.
+        let config = json!([{"source": "FromClaim", "requests": ["other"], "opaque": case.opaque}]);
+        let refusal = if case.opaque["driver"] == "gpu.nvidia.com" {
+            let claim = host.claim_with(
+                &format!("c{number}"),
+                json!({"results": [result("gpu", "gpu-0")], "config": config}),
+            );
+            kubelet.prepare(&claim).map(|_| kubelet.unprepare(&claim).unwrap()).err()
+        } else {
+            let configs: Vec<_> = serde_json::from_value(config).unwrap();
+            api::ChannelConfig::for_request("compute-domain.nvidia.com", &configs, "gpu")
+                .err()
+                .map(|cause| cause.to_string())
+        };
+        match case.field.zip(refusal.as_ref()) {
+            Some((field, refusal)) => assert_has(refusal, format!("{field} ")),
+            None => assert_eq!(case.field, refusal.as_deref(), "{}", case.opaque),
+        }
+    }
+}

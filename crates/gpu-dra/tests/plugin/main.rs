@@ -30,6 +30,7 @@ mod sharing;
 mod slices;
 mod slow_gpus;
 mod specs;
+mod withheld;
 
 use gpu_sim::Hardware;
 use serde_json::Value;

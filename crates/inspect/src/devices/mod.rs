@@ -5,12 +5,12 @@ mod view;
 
 use node::Unavailable;
 use nvidia::Inventory;
-use process::Fatal;
-use process::output::{Output, print, warn};
+use output::Fatal;
+use output::{Output, print, warn};
 
 use self::view::NodeView;
 use super::local::{Installation, Local};
-use super::text::{self, printable};
+use output::text::{self, printable};
 
 pub fn run(installation: &Installation, output: Output) -> Result<(), Fatal> {
     let local = Local::open(installation)?;

@@ -1,7 +1,7 @@
 //! Renders the node's devices as a text tree.
 
 use super::view::{GpuView, Holder, NodeView, Part};
-use crate::text::{counted, printable};
+use output::text::{counted, printable};
 
 struct Branch(String, Vec<Branch>);
 

@@ -88,6 +88,9 @@ async fn ask<T>(limit: Duration, call: impl Future<Output = kube::Result<T>>) ->
     let answer = tokio::time::timeout(limit, call).await;
     answer.map_err(|_| Refusal::Other(format!("no answer within {limit:?}")))?.map_err(|error| match &error {
         kube::Error::Api(status) if status.code == 404 => Refusal::NotFound(kubelet_plugin::describe(&error)),
+        kube::Error::Api(status) if status.code == 403 => {
+            Refusal::Other("this account lacks the permission".into())
+        }
         _ => Refusal::Other(kubelet_plugin::describe(&error)),
     })
 }

@@ -68,9 +68,9 @@ pub fn classes(access: &Access, is_installed: bool) -> Vec<Finding> {
             Refusal::NotFound(_) => {
                 note(format!("the DeviceClass {name} does not exist yet; the chart makes it"))
             }
-            refusal => {
-                unchecked(format!("run `kubectl get deviceclasses`, since this account can't: {refusal}"))
-            }
+            refusal => unchecked(format!(
+                "cannot read the DeviceClasses: {refusal}; `kubectl gpu-dra doctor` checks them"
+            )),
         })
     });
     or_ok(finding, format!("{} exist", CLASSES.join(" and ")))

@@ -4,7 +4,7 @@ use imex::Status;
 
 use super::finding::{Finding, failed, note, ok, unchecked};
 use crate::local::Installation;
-use crate::text::counted;
+use output::text::counted;
 
 const FIX: &str =
     "see `kubectl logs` of this node's imex pod, and of its plugin pod's container compute-domains";

@@ -7,8 +7,9 @@ use node::{Unavailable, fabric};
 use nvidia::{Fabric, Inventory, NvmlError, Remap};
 
 use super::finding::{Finding, failed, not_installed, note, ok, or_ok, unchecked};
+use super::settings::Settings;
 use crate::local::{Gpus, Local};
-use crate::text::counted;
+use output::text::counted;
 
 const DRAIN: &str = "drain the node and reset the GPU, or reboot; `dmesg` has the driver's account";
 
@@ -56,6 +57,24 @@ fn answers(Gpus { inventory, unmatched_exclusions }: &Gpus, local: &Local<'_>) -
         findings.push(note(format!("{}. Only IMEX claims need it", inventory.fabric)));
     }
     findings
+}
+
+/// The plugin can't switch MIG mode on a card that needs a reset for that.
+pub fn mig_mode(settings: &Settings, inventory: Option<&Inventory>, node_name: &str) -> Vec<Finding> {
+    let gpus = inventory.iter().flat_map(|inventory| &inventory.gpus);
+    let off =
+        gpus.filter(|gpu| gpu.mig.supported && !gpu.mig.enabled && !gpu.mig.switchable && !gpu.mig.is_vgpu);
+    let names = Vec::from_iter(off.map(gpu_name)).join(", ");
+    let detail = format!("MIG mode is off on {names}, and this model needs a reset to switch it");
+    let fix = format!(
+        "for partitions, run `nvidia-smi -i UUID -mig 1` on the node, and then \
+         `kubectl annotate --overwrite node {node_name} {RESET}=UUID@$(date +%s)`"
+    );
+    vec![match settings.installation.partitions_on_demand {
+        _ if names.is_empty() => ok("no GPU needs a reset to use MIG"),
+        true => failed(format!("{detail}, so no partition is made on demand there"), fix),
+        false => note(format!("{detail}; {fix}")),
+    }]
 }
 
 pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str) -> Vec<Finding> {

@@ -10,7 +10,7 @@ use super::api_server::Access;
 use super::finding::{Finding, failed, not_installed, ok, unchecked};
 use super::settings::Settings;
 use crate::local::Local;
-use crate::text::counted;
+use output::text::counted;
 
 const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const SET_ROOT: &str = "kubeletPlugin.kubeletRootDirectoryPath";

@@ -5,6 +5,7 @@ mod bundle;
 mod cluster;
 mod domains;
 mod driver;
+mod enforcement;
 mod finding;
 mod gpus;
 mod kubelet;
@@ -21,13 +22,13 @@ use kube::ResourceExt;
 use kubelet_plugin::NodeMetadata;
 use model::overrides::NodeOverrides;
 use node::host::cri::Cdi;
-use process::Fatal;
-use process::output::{Output, print};
+use output::Fatal;
+use output::{Output, print};
 
 use self::api_server::Answers;
 use self::finding::Report;
 use super::local::Local;
-use super::text;
+use output::text;
 
 pub use self::settings::Settings;
 
@@ -60,11 +61,7 @@ pub fn run(settings: &Settings, output: Output) -> Result<(), Fatal> {
         Output::Json => print(&text::json(&report)?)?,
         Output::Text => print(&report.to_text())?,
     }
-    if report.failures == 0 {
-        Ok(())
-    } else {
-        Err(format!("found {}", text::counted(report.failures, "failure")).into())
-    }
+    report.outcome()
 }
 
 /// Runs the checks from the hardware up, so that the first failure is likely the cause of the others.
@@ -93,6 +90,7 @@ fn examine(
         ("passthrough", passthrough::vfio(settings, local)),
         ("fabric-partitions", passthrough::fabric_partitions(settings, local)),
         ("health", gpus::health(local, inventory, node_name)),
+        ("mig-mode", gpus::mig_mode(settings, inventory, node_name)),
         ("device-nodes", unless_only_for_vms(driver::device_nodes(local, driver, inventory))),
         ("volume", unless_only_for_vms(volume::volume(local, driver, volume.as_ref()))),
         ("hook", unless_only_for_vms(volume::hook(local))),
@@ -105,6 +103,7 @@ fn examine(
         ("classes", cluster::classes(answers, local.store.is_some())),
         ("features", cluster::features(answers)),
         ("records", records::check(local)),
+        ("enforcement", enforcement::check(settings)),
         ("compute-domains", domains::check(&settings.installation)),
         ("device-plugin", other_drivers::device_plugin(local, inventory)),
         ("go-driver", other_drivers::go_driver(local)),

@@ -7,7 +7,7 @@ use nvidia::nvfm::{Error, Request};
 use super::finding::{Finding, failed, note, ok, or_ok, unchecked};
 use super::settings::Settings;
 use crate::local::Local;
-use crate::text::counted;
+use output::text::counted;
 
 /// Whether the node needs no NVIDIA driver.
 pub fn is_only_for_vms(settings: &Settings) -> bool {

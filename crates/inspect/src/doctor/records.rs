@@ -4,7 +4,7 @@ use store::{Store, Unreadable};
 
 use super::finding::{Finding, RESTART, failed, not_installed, note, or_ok, unchecked};
 use crate::local::Local;
-use crate::text::counted;
+use output::text::counted;
 
 pub fn check(local: &Local<'_>) -> Vec<Finding> {
     let Some(store) = &local.store else { return not_installed() };

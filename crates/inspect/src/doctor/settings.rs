@@ -14,6 +14,8 @@ pub struct Settings {
     /// If `None`, the usual CDI directories are searched.
     pub cdi_root: Option<PathBuf>,
     pub fabric_manager: Option<nvidia::nvfm::Endpoint>,
+    /// `None` if enforcement is off.
+    pub enforcement: Option<device_cgroup::Mode>,
     pub api_timeout: Duration,
     /// Where to save a bundle for a bug report. `-` prints it in place of the findings.
     pub bundle: Option<PathBuf>,

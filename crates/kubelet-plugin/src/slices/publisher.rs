@@ -12,9 +12,9 @@ use tokio::time::{sleep, timeout};
 use super::error::PublishError;
 use super::pool::{Pool, Pools};
 use super::writer::{Progress, SliceWriter};
+use crate::backoff;
 use crate::events::Events;
 use crate::request::{RequestError, Step};
-use crate::{backoff, client};
 
 const PASS_LIMIT: Duration = Duration::from_secs(30);
 /// The pause after each pass. It limits the rate of writes if another writer keeps undoing them.

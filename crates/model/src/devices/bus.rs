@@ -1,5 +1,7 @@
 //! The GPUs as the PCI bus shows them, and their VFIO devices. Names and attributes match the Go driver's.
 
+use api::cluster::VFIO_PREFIX;
+pub use api::cluster::is_vfio;
 use k8s_openapi::api::resource::v1::{Device, DeviceAttribute};
 use kubelet_plugin::binary_quantity;
 use nvidia::{PciAddress, PciDetails, PciDriver};
@@ -7,8 +9,6 @@ use uuid::Uuid;
 
 use super::attributes::{capacity, integer, named, string, topology};
 use crate::fabric::FabricPartitions;
-
-const VFIO_PREFIX: &str = "gpu-vfio-";
 
 /// One scan of the PCI bus. Unlike NVML's inventory, it has the GPUs on VFIO, and needs no NVIDIA driver.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,10 +42,6 @@ pub struct BusGpu {
 /// The name of the VFIO device of the GPU at this position on the bus.
 pub fn vfio_name(position: usize) -> String {
     format!("{VFIO_PREFIX}{position}")
-}
-
-pub fn is_vfio(device: &str) -> bool {
-    device.starts_with(VFIO_PREFIX)
 }
 
 /// The `uuid` attribute of a VFIO device.

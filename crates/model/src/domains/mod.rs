@@ -4,15 +4,13 @@ mod assignment;
 mod claim;
 mod clique;
 mod config_map;
-pub mod names;
 mod node_report;
-mod resource;
 mod serving;
 
+pub use api::cluster::{ComputeDomain, DomainStatus, NodeStatus, Readiness, domain_names as names};
 pub use assignment::{Assignment, Owner};
 pub use claim::{DomainClaim, DomainDevice};
 pub use clique::{Clique, Peer, Slot};
 pub use config_map::Shared;
 pub use node_report::NodeReport;
-pub use resource::{ComputeDomain, DomainStatus, NodeStatus, Readiness};
 pub use serving::Serving;

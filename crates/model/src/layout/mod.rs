@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! 1g.10gb                               every GPU, as many as fit
-//! 0=3g.40gb,1g.10gb*4; 1=none; *=2g.20gb*    by minor or UUID; `*` alone is "the rest", or "as many as fit"
+//! 0=3g.40gb,1g.10gb*4; 1=none; *=2g.20gb*    by minor, name, UUID or PCI address; `*` alone is "the rest", or "as many as fit"
 //! ```
 
 mod verdict;
@@ -13,6 +13,8 @@ use nvidia::Gpu;
 use verdict::Declared;
 pub use verdict::{Target, Verdict};
 
+use crate::GpuId;
+
 pub const ANNOTATION: &str = "gpu.nvidia.com/mig-layout";
 
 const MAX_BYTES: usize = 8 << 10;
@@ -21,23 +23,21 @@ const MAX_PARTITIONS: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
-    /// Each entry's key is a GPU's minor number, its UUID or `*`.
-    entries: Vec<(String, Declared)>,
+    /// The key `None` stands for `*`.
+    entries: Vec<(Option<GpuId>, Declared)>,
 }
 
 impl Layout {
     pub fn verdict(&self, gpu: &Gpu) -> Verdict {
-        let keys = [gpu.uuid.clone(), gpu.minor.to_string(), "*".into()];
-        let declared = keys.iter().find_map(|key| self.entries.iter().find(|(entry, _)| entry == key));
+        let mut keys = GpuId::all_of(gpu).map(Some).chain([None]);
+        let declared = keys.find_map(|key| self.entries.iter().find(|(entry, _)| *entry == key));
         declared.map_or(Verdict::Undeclared, |(_, declared)| verdict::compare(declared, gpu))
     }
 
     /// The keys that match no GPU on the node. They may be typos.
-    pub fn unmatched<'a>(&'a self, gpus: &'a [Gpu]) -> impl Iterator<Item = &'a str> {
-        let is_unmatched = |key: &&str| {
-            *key != "*" && gpus.iter().all(|gpu| gpu.uuid != *key && gpu.minor.to_string() != *key)
-        };
-        self.entries.iter().map(|(key, _)| key.as_str()).filter(is_unmatched)
+    pub fn unmatched<'a>(&'a self, gpus: &'a [Gpu]) -> impl Iterator<Item = &'a GpuId> {
+        let keys = self.entries.iter().filter_map(|(key, _)| key.as_ref());
+        keys.filter(|key| !gpus.iter().any(|gpu| key.is_of(gpu)))
     }
 }
 
@@ -48,30 +48,39 @@ impl FromStr for Layout {
         if text.len() > MAX_BYTES {
             return Err(format!("a MIG layout is at most {MAX_BYTES} bytes"));
         }
-        let mut entries: Vec<(String, Declared)> = Vec::new();
-        for entry in text.split([';', '\n']).map(str::trim).filter(|entry| !entry.is_empty()) {
+        let mut entries: Vec<(Option<GpuId>, Declared)> = Vec::new();
+        for entry in text.split([';', '\n']).map(trim_list).filter(|entry| !entry.is_empty()) {
             let (key, declared) = match entry.split_once('=') {
-                Some((key, list)) => (key.trim().trim_start_matches("gpu-"), parse_declared(list)?),
-                None if entry.contains([',', '*']) || entry == "none" => ("*", parse_declared(entry)?),
+                Some((key, list)) => (key.trim(), parse_declared(list)?),
+                None if entry.contains([',', '*']) || entry.eq_ignore_ascii_case("none") => {
+                    ("*", parse_declared(entry)?)
+                }
                 None => ("*", Declared::Filled(profile_name(entry)?)),
             };
-            if key != "*" && !key.starts_with("GPU-") && key.parse::<u8>().is_err() {
-                return Err(format!("{key:?} is not a GPU's minor, its UUID or `*`"));
-            }
-            if entries.iter().any(|(earlier, _)| earlier == key) {
+            let id = match key.parse() {
+                _ if key == "*" => None,
+                Ok(minor) => Some(GpuId::Minor(minor)),
+                Err(_) => Some(key.parse().map_err(|cause| format!("{cause}, nor its minor or `*`"))?),
+            };
+            if entries.iter().any(|(earlier, _)| *earlier == id) {
                 return Err(format!(
                     "there are two entries for {key:?}; separate a GPU's profiles with commas"
                 ));
             }
-            entries.push((key.into(), declared));
+            entries.push((id, declared));
         }
         Ok(Self { entries })
     }
 }
 
+fn trim_list(text: &str) -> &str {
+    text.trim_matches(|c: char| c == ',' || c.is_whitespace())
+}
+
 fn parse_declared(list: &str) -> Result<Declared, String> {
-    match list.trim() {
-        "none" => return Ok(Declared::Whole),
+    let list = trim_list(list);
+    match list {
+        _ if list.eq_ignore_ascii_case("none") => return Ok(Declared::Whole),
         only if only.ends_with('*') && !only.contains(',') => {
             return profile_name(&only[..only.len() - 1]).map(Declared::Filled);
         }
@@ -111,14 +120,17 @@ mod tests {
     fn each_form_is_read() {
         let listed = |names: &[&str]| Declared::Listed(names.iter().map(|name| (*name).into()).collect());
         let layout: Layout =
-            " gpu-0 = 3g.20gb, 1G.5GB * 2 ;1=none\r\nGPU-a=7g.40gb; 1g.5gb+me".parse().unwrap();
+            " GPU-0 = 3g.20gb, 1G.5GB * 2, ;1=None,\r\ngpu-A=7g.40gb; 1A:00.0=none; 1g.5gb+me,"
+                .parse()
+                .unwrap();
         let expected = [
-            ("0", listed(&["3g.20gb", "1g.5gb", "1g.5gb"])),
-            ("1", Declared::Whole),
+            ("gpu-0", listed(&["3g.20gb", "1g.5gb", "1g.5gb"])),
+            ("gpu-1", Declared::Whole),
             ("GPU-a", listed(&["7g.40gb"])),
+            ("0000:1a:00.0", Declared::Whole),
             ("*", Declared::Filled("1g.5gb+me".into())),
         ];
-        assert_eq!(layout.entries, expected.map(|(key, declared)| (key.to_owned(), declared)));
+        assert_eq!(layout.entries, expected.map(|(key, declared)| (key.parse().ok(), declared)));
         assert_eq!("*=1g.5gb*".parse::<Layout>(), "1g.5gb".parse());
     }
 
@@ -126,7 +138,7 @@ mod tests {
     fn mistakes_are_named() {
         for (text, message) in [
             ("all-1g.5gb", "not a MIG profile"),
-            ("first=1g.5gb", "not a GPU's minor"),
+            ("first=1g.5gb", "not a GPU's name"),
             ("1g.5gb;2g.10gb", "two entries"),
             ("0=1g.5gb*0", "needs a count"),
             ("0=1g.5gb*,2g.10gb", "needs a count"),

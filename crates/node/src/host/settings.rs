@@ -23,6 +23,8 @@ pub struct Host {
     pub driver_search_path: Vec<PathBuf>,
     pub host_sockets: Vec<HostSocket>,
     pub extra_device_nodes: Vec<ExtraModule>,
+    /// Whether the GPUs without a device node belong to another node, as when several kind nodes share a machine.
+    pub only_gpus_with_nodes: bool,
     /// The time limit for one GPU's NVML queries.
     pub nvml_timeout: Duration,
 }

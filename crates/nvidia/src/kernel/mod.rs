@@ -23,10 +23,13 @@ use crate::types::{Capability, DeviceNumber, PciAddress};
 
 /// A GPU as `/proc/driver/nvidia/gpus` describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct BoundGpu {
-    pub(crate) address: PciAddress,
-    pub(crate) uuid: Option<String>,
-    pub(crate) minor: Option<u32>,
+pub struct BoundGpu {
+    /// Its place on the PCI bus.
+    pub address: PciAddress,
+    /// `None` until something has opened the GPU.
+    pub uuid: Option<String>,
+    /// The `N` of its `/dev/nvidiaN`.
+    pub minor: Option<u32>,
 }
 
 /// Reads a host's `/proc` and `/sys`.
@@ -126,12 +129,8 @@ impl Kernel {
         self.bound_gpus().filter_map(|gpu| gpu.minor).collect()
     }
 
-    /// The address of the GPU with this UUID, found without NVML.
-    pub fn address_of(&self, uuid: &str) -> Option<PciAddress> {
-        self.bound_gpus().find(|gpu| gpu.uuid.as_deref() == Some(uuid)).map(|gpu| gpu.address)
-    }
-
-    pub(crate) fn bound_gpus(&self) -> impl Iterator<Item = BoundGpu> {
+    /// What the driver says about each of its GPUs. Asking wakes them.
+    pub fn bound_gpus(&self) -> impl Iterator<Item = BoundGpu> {
         self.bound_addresses().into_iter().map(|address| self.bound_gpu(address))
     }
 

@@ -23,7 +23,12 @@ impl Kernel {
 
     /// NVIDIA's GPUs on the PCI bus, in the order of their addresses.
     pub fn pci_gpus(&self) -> Vec<PciDetails> {
-        self.pci_bus().gpus().iter().filter_map(|gpu| self.pci_details(gpu.address)).collect()
+        self.pci_addresses().into_iter().filter_map(|address| self.pci_details(address)).collect()
+    }
+
+    /// The addresses of NVIDIA's GPUs on the PCI bus.
+    pub fn pci_addresses(&self) -> Vec<PciAddress> {
+        self.pci_bus().gpus().iter().map(|gpu| gpu.address).collect()
     }
 
     /// Whether the node has GPUs, and all of them are bound to VFIO or `pci-stub`.

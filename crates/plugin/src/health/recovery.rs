@@ -84,7 +84,7 @@ impl Recovery {
             let restored = reset.and_then(|reset| reset.restored.as_ref());
             let mut is_repaired = restored.is_some();
             if let Cause::Xid { driver_load, earlier_repairs, .. } = &mut fault.cause {
-                let repairs = overrides.repairs_of(&name, &gpu.uuid);
+                let repairs = overrides.repairs_of(gpu);
                 earlier_repairs.retain(|entry| repairs.contains(entry));
                 is_repaired |= *driver_load != node.driver_load
                     || repairs.iter().any(|entry| !earlier_repairs.contains(entry));

@@ -192,7 +192,7 @@ impl FaultTracker {
         answers: &Answers,
         overrides: &NodeOverrides,
     ) -> bool {
-        let repairs = overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
+        let repairs = overrides.repairs_of(gpu);
         let is_unrepaired = repairs.iter().all(|entry| xid.earlier_repairs.contains(entry));
         let action =
             answers.get(&gpu.uuid).copied().flatten().filter(|action| *action != RecoveryAction::UNKNOWN);
@@ -289,7 +289,7 @@ impl FaultTracker {
             });
         }
         self.recovery.note_xid(gpu);
-        let repairs = round.overrides.repairs_of(&gpu_name(gpu), &gpu.uuid);
+        let repairs = round.overrides.repairs_of(gpu);
         self.raise(
             gpu,
             placement,

@@ -16,6 +16,7 @@ use tokio::task::spawn_blocking;
 
 use super::attribution::devices_of;
 use super::idle::IdleTimes;
+use super::usages::Usages;
 
 /// Each of these samples starts NVML, so they are rarer than the health monitor's.
 const OWN_INTERVAL: Duration = Duration::from_secs(30);
@@ -28,6 +29,7 @@ type Warned = HashMap<(String, String), Instant>;
 pub async fn follow(
     context: &Arc<Context>,
     idle: Arc<IdleTimes>,
+    mut usages: Usages,
     mut samples: watch::Receiver<Vec<GpuUsage>>,
 ) -> Result<Infallible, Fatal> {
     let mut warned = Warned::new();
@@ -38,22 +40,35 @@ pub async fn follow(
             continue;
         };
         let (context, idle) = (context.clone(), idle.clone());
-        warned = spawn_blocking(move || {
+        (warned, usages) = spawn_blocking(move || {
             warned.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
             idle.retain_claims(|uid| context.store.claims.has(uid));
-            sample.iter().for_each(|usage| note(&context, &node, usage, &idle, &mut warned));
-            warned
+            usages.retain_claims(|uid| context.store.claims.has(uid));
+            sample.iter().for_each(|usage| note(&context, &node, usage, &idle, &mut usages, &mut warned));
+            (warned, usages)
         })
         .await?;
     }
 }
 
-fn note(context: &Context, node: &NodeSnapshot, usage: &GpuUsage, idle: &IdleTimes, warned: &mut Warned) {
+fn note(
+    context: &Context,
+    node: &NodeSnapshot,
+    usage: &GpuUsage,
+    idle: &IdleTimes,
+    usages: &mut Usages,
+    warned: &mut Warned,
+) {
     let holders = context.holders_of(&usage.uuid).unwrap_or_default();
     for device in devices_of(usage, node) {
         for load in device.claims(&holders, &context.containers.proc) {
             let record = load.record;
-            idle.note(&record.uid, &device);
+            usages.note(
+                &record.uid,
+                device.uuid,
+                load.pod_bytes.iter().sum(),
+                idle.note(&record.uid, &device),
+            );
             let Some((excess, share)) =
                 load.excess_bytes().filter(|excess| *excess > 0).zip(load.share_bytes)
             else {

@@ -3,7 +3,9 @@
 mod attribution;
 mod follow;
 mod idle;
+mod usages;
 
 pub use attribution::devices_of;
 pub use follow::{follow, sample_without_a_monitor};
 pub use idle::IdleTimes;
+pub use usages::Usages;

@@ -58,7 +58,7 @@ impl Operation for Repartition {
         reports.extend(
             layout
                 .unmatched(gpus)
-                .map(|key| format!("the MIG layout names GPU {key}, which this node does not show")),
+                .map(|key| format!("the MIG layout names {key}, which this node does not show")),
         );
         reports.extend(gpus.iter().filter_map(|gpu| match layout.verdict(gpu) {
             Verdict::Impossible(report) | Verdict::Differs(report, _) => Some(report),
@@ -93,7 +93,14 @@ impl Operation for Repartition {
         }
         // Trigger a rescan, even after a change that failed halfway.
         locked.store.changes.note();
-        Ok(changed.inspect(|()| tracing::info!("{} has been repartitioned", gpu_name(locked.gpu)))?)
+        changed?;
+        let message = format!(
+            "{} has been repartitioned, and has {}",
+            gpu_name(locked.gpu),
+            Vec::from_iter(coming).join(", ")
+        );
+        locked.events.note("MigLayoutApplied", &message);
+        Ok(())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubelet_plugin::NodeMetadata;
+use kubelet_plugin::{Events, NodeMetadata};
 use node::NodeSnapshot;
 use nvidia::Gpu;
 use process::Fatal;
@@ -29,6 +29,7 @@ pub struct LockedGpu<'a> {
     pub node: &'a NodeSnapshot,
     pub metadata: &'a NodeMetadata,
     pub store: &'a Store,
+    pub events: &'a Events,
 }
 
 impl LockedGpu<'_> {

@@ -147,6 +147,6 @@ impl Attempt {
                 }));
             }
         }
-        operation.act(&LockedGpu { gpu, peers, holders, node, metadata, store })
+        operation.act(&LockedGpu { gpu, peers, holders, node, metadata, store, events: &context.events })
     }
 }

@@ -8,7 +8,7 @@ use kubelet_plugin::NodeMetadata;
 use model::devices::gpu_name;
 use model::eviction::{EvictionRequest, MAX_PODS, PodId, simultaneous};
 use model::faults::{Cause, Fault, Faults};
-use model::overrides::{RESET, entries, names_gpu};
+use model::overrides::{MAX_REPORTED_ENTRIES, REPAIRED, RESET, entries, names_gpu};
 use model::record::HeldDevice;
 use model::repair::{Moment, Need, Repair, RepairMode, reset_peers};
 use node::NodeSnapshot;
@@ -39,13 +39,17 @@ pub fn plan(repairer: &Repairer, node: &NodeSnapshot, metadata: &NodeMetadata) -
     let last = repairer.plan.borrow().clone();
     let mut gpus = last.withdrawn.clone();
     gpus.extend(repairer.context.store.repairs.gpus().unwrap_or_default());
-    for entry in &planner.requests {
-        match node.known_gpus().find(|gpu| names_gpu(entry, &gpu_name(gpu), &gpu.uuid)) {
-            Some(gpu) => drop(gpus.replace(gpu.uuid.clone())),
-            None => planner.plan.reports.push(format!(
-                "{RESET} has {entry:.80?}, which is the name or UUID of no GPU here that answers"
-            )),
-        }
+    let is_requested = |gpu: &&Gpu| planner.requests.iter().any(|entry| names_gpu(entry, gpu));
+    gpus.extend(node.known_gpus().filter(is_requested).map(|gpu| gpu.uuid.clone()));
+    for key in [RESET, REPAIRED] {
+        let unmatched = entries(&metadata.annotations, key)
+            .into_iter()
+            .filter(|entry| !node.known_gpus().any(|gpu| names_gpu(entry, gpu)));
+        planner.plan.reports.extend(unmatched.take(MAX_REPORTED_ENTRIES).map(|entry| {
+            format!(
+                "{key} has {entry:.80?}, which is the name, UUID or PCI address of no GPU here that answers"
+            )
+        }));
     }
     let mut fault_times = repairer.fault_times.lock().unwrap_or_else(PoisonError::into_inner);
     for fault in faults.iter().filter(|fault| is_current(fault, node)) {
@@ -203,7 +207,7 @@ impl Planner<'_> {
 
     fn add_job(&mut self, gpu: &Gpu, repair: &Repair, needs_reset: bool) -> Result<(), Fatal> {
         let (name, last) = (gpu_name(gpu), self.repairer.last_reset(&gpu.uuid));
-        let is_new = |entry: &&String| names_gpu(entry, &name, &gpu.uuid) && !repair.served.contains(entry);
+        let is_new = |entry: &&String| names_gpu(entry, gpu) && !repair.served.contains(entry);
         let requests = Vec::from_iter(self.requests.iter().filter(is_new).cloned());
         if !needs_reset && requests.is_empty() && repair.restore.is_none() {
             return Ok(());

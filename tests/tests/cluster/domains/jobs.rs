@@ -61,7 +61,7 @@ fn two_domains_share_two_nodes_on_their_own_channels_and_end_without_a_trace() {
 }
 
 fn the_commands_and_metrics_show_them(cluster: &Cluster) {
-    let status = cluster.run(&format!("{} status | tr -s ' '", program("gpu-dra").display()));
+    let status = cluster.run(&format!("{} status --by domain | tr -s ' '", program("gpu-dra").display()));
     assert_has(status, "default/training Ready 1536 2");
     assert_has(cluster.run("kubectl get computedomain training | tr -s ' '"), "training Ready 1536");
     let doctor = "kubectl -n gpu-dra exec daemonset/gpu-dra-kubelet-plugin -- gpu-dra doctor | tr -s ' '";

@@ -84,6 +84,21 @@ fn each_metric_and_label_that_an_alert_uses_is_in_a_scrape() {
     };
     wait_for("the alerts' series", missing, Vec::is_empty);
 
+    super::prometheus::check_on_a_faulty_node(
+        &cluster,
+        &format!("{}:8443", pod["status"]["podIP"].as_str().unwrap()),
+        &token,
+    );
+    let in_pod = "kubectl -n gpu-dra exec daemonset/gpu-dra-kubelet-plugin -c gpus -- gpu-dra doctor";
+    assert_has(
+        cluster.run(&format!("{in_pod} | tr -s ' '")),
+        "ok enforcement the kernel has the rules for enforce",
+    );
+    assert_has(
+        cluster.run(&format!("{in_pod} --enforcement audit | tr -s ' '")),
+        "FAILED enforcement the kernel has the rules for enforce, not",
+    );
+
     let name = pod["metadata"]["name"].as_str().unwrap();
     let anonymous =
         cluster.run(&format!("kubectl get --raw /api/v1/namespaces/gpu-dra/pods/{name}:8080/proxy/metrics"));

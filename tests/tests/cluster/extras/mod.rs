@@ -4,6 +4,7 @@ mod admission;
 mod alerts;
 mod mps;
 mod placement;
+mod prometheus;
 mod time_slicing;
 
 use e2e::{Cluster, SIMULATED};

@@ -17,6 +17,10 @@ pub struct MetricsOptions {
     /// Holds tls.crt and tls.key for that port [default: a self-signed certificate]
     #[arg(long, env = "METRICS_TLS_DIRECTORY", value_name = "DIR")]
     metrics_tls_directory: Option<PathBuf>,
+    /// Seconds without work after which a claim's status calls its device idle
+    #[arg(long, env = "IDLE_TIME", default_value_t = 600, value_name = "SECONDS")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=604_800))]
+    pub idle_time: u64,
     /// Show the names of namespaces, claims and pods to any caller
     #[arg(long, env = "ANONYMOUS_TENANT_LABELS")]
     anonymous_tenant_labels: bool,

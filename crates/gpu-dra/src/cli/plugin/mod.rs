@@ -21,7 +21,7 @@ use store::{DomainClaims, Store};
 
 use self::common::{CommonOptions, namespaced_name};
 pub use self::domains::DomainOptions;
-use self::enforcement::EnforcementOptions;
+pub use self::enforcement::EnforcementOptions;
 use self::health::HealthOptions;
 use self::metrics::MetricsOptions;
 use self::mig::MigOptions;
@@ -125,6 +125,7 @@ impl PluginOptions {
         let mps_daemon_set =
             |(namespace, name)| DaemonPods { namespace, name, checksum: self.mps_pod_checksum };
         Settings {
+            idle_time: Duration::from_secs(self.metrics.idle_time),
             kubelet_state: common.kubelet_state(),
             imex_daemon: self.own_imex_daemon.then(|| common.imex.open()),
             domain_claims: DomainClaims::new(&common.kubelet_plugins_directory_path),

@@ -133,3 +133,12 @@ fn the_fault_of_a_card_that_was_replaced_is_no_failure() {
     host.sim().update(|state| state.gpus[1].uuid = "GPU-new".into()).unwrap();
     Report::of(&host).says("health", "ok", "no fault");
 }
+
+#[test]
+fn an_a100_outside_mig_mode_fails_only_where_partitions_are_made_on_demand() {
+    let host = crate::host_with("a100", 2);
+    host.sim().partition(1, "7g.40gb").unwrap();
+    Report::of(&host).says("mig-mode", "note", "MIG mode is off on gpu-0, and");
+    Report::from(super::doctor(&host).arg("--feature-gates=DynamicMIG=true"))
+        .fails("mig-mode", "gpu-0", "-mig 1");
+}

@@ -31,7 +31,7 @@ fn verify_reports_each_difference_with_its_counts_and_changes_nothing() {
         "gpu-2 can't have its declared MIG layout: its MIG mode changes only with a GPU reset",
         "it has no size 1g.7gb, only 1g.5gb, 1g.5gb+me, 1g.10gb, 2g.10gb, 3g.20gb, 4g.20gb, 7g.40gb",
         "gpu-4 can't have its declared MIG layout: those partitions don't fit",
-        "names GPU 9, which this node does not show",
+        "names gpu-9, which this node does not show",
     ];
     for report in reports {
         host.wait_for_event(report);

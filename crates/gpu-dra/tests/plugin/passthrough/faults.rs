@@ -232,7 +232,7 @@ fn a_gpu_that_comes_back_during_maintenance_gets_its_settings_afterwards() {
     assert_eq!((drivers(&host, 0).as_str(), names_in(host.state("vfio")).len()), (AS_BEFORE, 1));
 
     drop(plugin);
-    host.annotate(serde_json::json!({"gpu.nvidia.com/maintenance": null}));
+    host.annotate(serde_json::json!({}));
     let _running = host.start(&[VFIO]);
     assert_is_back(&host);
 }

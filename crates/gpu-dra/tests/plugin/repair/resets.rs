@@ -86,7 +86,9 @@ fn the_annotation_resets_an_idle_gpu_once_in_any_mode() {
     kubelet.prepare(&claim).unwrap();
     let entries = format!("GPU-0@1,\r\n {}@1; gpu-9", host.uuid(1));
     ask_for_reset(&host, &entries);
-    host.wait_for_event("gpu.nvidia.com/reset has \"gpu-9\", which is the name or UUID of no GPU");
+    host.wait_for_event(
+        "gpu.nvidia.com/reset has \"gpu-9\", which is the name, UUID or PCI address of no GPU",
+    );
     host.wait_for_event("gpu-1 is not yet reset: claim default/a (UID uid-a) holds it");
     host.wait_for_event("the reset of gpu-0 has succeeded");
     host.wait_for_devices(&["gpu-0"]);

@@ -1,6 +1,0 @@
-//! The driver whose attributes, classes and configs `status` and `validate` know.
-
-use model::DriverName;
-
-pub const DRIVER: DriverName = DriverName::GPU;
-pub const DRIVER_NAME: &str = DRIVER.0;
