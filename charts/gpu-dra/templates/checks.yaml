@@ -15,7 +15,12 @@
 {{- $entry := regexReplaceAll `\s*([=,*])\s*` (trim .) "$1" | trimAll "," }}
 {{- if $entry }}
 {{- $key := contains "=" $entry | ternary (splitList "=" $entry | first | trimPrefix "gpu-") "*" }}
-{{- if or (has $key $gpus) (not (regexMatch (printf `^(%s=,*)?(none|%s\*|%s(,%s)*)$` $gpu $profile $item $item) $entry)) }}
+{{- $key = regexReplaceAll `^0:(.*:)` (regexReplaceAll `(^|:)0+([0-9a-f])` $key "$1$2") "$1" }}
+{{- $count := 0 }}
+{{- range splitList "=" $entry | last | splitList "," }}
+{{- $count = add $count (regexFind `\*[0-9]+$` . | trimPrefix "*" | default "1" | atoi) }}
+{{- end }}
+{{- if or (has $key $gpus) (gt $count 16) (not (regexMatch (printf `^(%s=,*)?(none|%s\*|%s(,%s)*)$` $gpu $profile $item $item) $entry)) }}
 {{- $badEntries = append $badEntries $entry }}
 {{- end }}
 {{- $gpus = append $gpus $key }}

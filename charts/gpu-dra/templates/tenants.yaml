@@ -15,7 +15,8 @@ metadata: {{- toYaml $metadata | nindent 2 }}
 rules:
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [list]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-dra-usage], verbs: [get]}
-{{- with .Values.tenantStatus.groups }}
+{{- /* An upgrade with --reuse-values lacks the default. */}}
+{{- with dig "groups" (list "system:authenticated") .Values.tenantStatus }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

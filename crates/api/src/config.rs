@@ -145,6 +145,16 @@ impl Kind {
 }
 
 impl DeviceType {
+    /// The value of the `type` attribute.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gpu => "gpu",
+            Self::Mig => "mig",
+            Self::ImexChannel => "imex-channel",
+            Self::Vfio => "vfio",
+        }
+    }
+
     /// The only config kind that applies to this device type.
     pub fn kind(self) -> Kind {
         match self {

@@ -19,6 +19,7 @@ pub mod overrides;
 pub mod plan;
 pub mod record;
 pub mod repair;
+pub mod usage;
 pub mod vfio;
 
 pub use api::cluster::DriverName;

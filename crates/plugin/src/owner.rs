@@ -106,7 +106,7 @@ impl Owner<'_> {
         );
         tasks.add("the fabric partitions", fabric_partitions::follow(context));
         tasks.add("the memory limits", memory_limits::serve(context, &settings.host.host_root));
-        let usages = load::Usages::new(self.statuses.clone(), settings.idle_time);
+        let usages = load::Usages::new(&context.store, self.statuses.clone(), settings.idle_time);
         tasks
             .add("the watch on the load", load::follow(context, self.idle, usages, self.samples.subscribe()));
         if settings.policy.checks_hand_over {

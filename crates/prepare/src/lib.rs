@@ -25,5 +25,5 @@ pub use effects::{FULL_EFFORT, MPS_DIRECTORY, reconcile_fabric};
 pub use error::Error;
 pub use prepare::Preparer;
 pub use release::unprepare;
-pub use status::{DeviceUsage, StatusWriter};
+pub use status::StatusWriter;
 pub use steps::restore;

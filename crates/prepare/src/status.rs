@@ -1,15 +1,14 @@
 //! Writes each prepared device's UUID and usage into its claim's status, in the background so that prepare does not wait.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
 use kubelet_plugin::{ClaimError, ClaimRef, DeviceStatus};
 use model::record::HeldDevice;
+use model::usage::DeviceUsage;
 use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -27,41 +26,19 @@ struct Warnings {
     refusal: Once,
 }
 
-/// What a claim does with one device.
-#[derive(Clone, Default)]
-pub struct DeviceUsage {
-    pub memory_mib: u64,
-    pub idle_since: Option<Timestamp>,
-}
-
 pub struct StatusWriter {
     context: Arc<Context>,
     /// The UIDs of the claims whose status may be out of date.
     due: Mutex<BTreeSet<String>>,
     grown: Notify,
-    /// By the claim's UID and the device's UUID.
-    usages: Mutex<BTreeMap<(String, String), DeviceUsage>>,
 }
 
 impl StatusWriter {
     pub fn new(context: Arc<Context>) -> Self {
-        Self { context, due: Mutex::default(), grown: Notify::new(), usages: Mutex::default() }
+        Self { context, due: Mutex::default(), grown: Notify::new() }
     }
 
-    pub fn set_usage(&self, claim: &str, device: &str, usage: DeviceUsage) {
-        self.usages().insert((claim.into(), device.into()), usage);
-        self.add([claim.into()]);
-    }
-
-    pub fn retain_usages(&self, is_prepared: impl Fn(&str) -> bool) {
-        self.usages().retain(|(claim, _), _| is_prepared(claim));
-    }
-
-    fn usages(&self) -> MutexGuard<'_, BTreeMap<(String, String), DeviceUsage>> {
-        self.usages.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn add(&self, uids: impl IntoIterator<Item = String>) {
+    pub fn add(&self, uids: impl IntoIterator<Item = String>) {
         self.due().extend(uids);
         self.grown.notify_one();
     }
@@ -124,7 +101,10 @@ impl StatusWriter {
             .owned()
             .chain(&record.devices)
             .filter(|device| seen.insert((&device.name, &device.share_id)));
-        let devices: Vec<_> = devices.filter_map(|device| self.status_of(uid, device)).collect();
+        let usages =
+            store.usages.read().ok().flatten().and_then(|mut all| all.claims.remove(uid)).unwrap_or_default();
+        let devices: Vec<_> =
+            devices.filter_map(|device| self.status_of(device, usages.get(device.own_uuid()?))).collect();
         if devices.is_empty() || store.pending_releases.contains(uid) {
             return Ok(());
         }
@@ -132,12 +112,11 @@ impl StatusWriter {
         self.context.claims.set_device_status(&claim, store.driver.0, devices).await
     }
 
-    fn status_of(&self, claim: &str, device: &HeldDevice) -> Option<DeviceStatus> {
-        let uuid = device.own_uuid()?;
-        let mut data = json!({"uuid": uuid});
-        if let Some(usage) = self.usages().get(&(claim.into(), uuid.into())) {
+    fn status_of(&self, device: &HeldDevice, usage: Option<&DeviceUsage>) -> Option<DeviceStatus> {
+        let mut data = json!({"uuid": device.own_uuid()?});
+        if let Some(usage) = usage {
             data["memoryUsedMiB"] = usage.memory_mib.into();
-            usage.idle_since.iter().for_each(|since| data["idleSince"] = json!(Time(*since)));
+            usage.idle_since.iter().for_each(|since| data["idleSince"] = json!(since));
         }
         if device.kind.partition().is_some() {
             data["parentUUID"] = device.uuid.clone().into();

@@ -8,6 +8,7 @@ use model::DriverName;
 use model::fabric::FabricPartitions;
 use model::faults::Faults;
 use model::overrides::NodeOverrides;
+use model::usage::Usages;
 use model::vfio::KnownGpus;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -50,6 +51,8 @@ pub struct Store {
     pub repairs: Repairs,
     pub hand_overs: HandOvers,
     pub device_metadata: DeviceMetadata,
+    /// Only the instance that owns the node writes it.
+    pub usages: StoredFile<Usages>,
     pub vfio_bindings: VfioBindings,
     /// A writer holds the lock [`Locks::known_gpus`].
     pub known_gpus: StoredFile<KnownGpus>,
@@ -106,6 +109,7 @@ impl Store {
             hand_overs: HandOvers { directory: directory.join("hand-over"), changed: Default::default() },
             device_metadata: DeviceMetadata { directory: directory.join("metadata") },
             takeover: Takeover { directory: directory.clone(), claims: claims.clone() },
+            usages: StoredFile::new(directory.join("usages.json"), false),
             vfio_bindings: VfioBindings { directory: directory.join("vfio") },
             known_gpus: StoredFile::new(directory.join("known-gpus.json"), true),
             fabric_partitions: StoredFile::new(directory.join("fabric-partitions.json"), false),

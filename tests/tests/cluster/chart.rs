@@ -237,7 +237,9 @@ fn the_chart_and_the_plugin_accept_the_same_layouts() {
         ("first=1g.5gb", false),
         ("0=1g.5gb*0", false),
         ("0=1g.5gb*,2g.10gb", false),
-        ("0=none;gpu-0=none", false),
+        ("00=none;gpu-0=none", false),
+        ("1A:00.0=none;0000:1a:00.0=none", false),
+        ("1g.10gb*9,1g.10gb*9", false),
     ] {
         let chart = format!(
             "helm template a charts/gpu-dra --kube-version 1.34.0 --set-literal 'mig.layout={layout}'"

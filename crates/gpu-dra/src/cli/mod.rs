@@ -48,7 +48,7 @@ pub enum Command {
     /// Show this node's GPUs and partitions, with their links, health and holders
     Devices(DevicesOptions),
     /// Check this node and its cluster, and name the fix for each failure
-    Doctor(DoctorOptions),
+    Doctor(Box<DoctorOptions>),
     /// Show who holds which GPUs across the cluster, what is free, and why claims wait
     Status(StatusOptions),
     /// Check the claims, device classes and configs in manifests, without a cluster

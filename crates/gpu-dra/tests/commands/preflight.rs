@@ -33,7 +33,15 @@ fn preflight(answer: fn(&str) -> (u16, Value)) -> (bool, String) {
         .output()
         .unwrap();
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    (output.status.success(), testkit::single_spaced(&text))
+    let flag = format!(" --kubeconfig={}", kubeconfig.path().display());
+    let commands = text.lines().filter(|line| line.starts_with("  helm") || line.starts_with("  kubectl"));
+    assert!(
+        commands
+            .clone()
+            .all(|line| line.contains(&flag) && (line.ends_with(" &&") || line.contains("doctor"))),
+        "{text}"
+    );
+    (output.status.success(), testkit::single_spaced(&text.replace(&flag, "")))
 }
 
 #[test]
@@ -68,9 +76,10 @@ fn with_the_device_plugin_it_names_what_breaks_and_keeps_the_daemon_sets_own_ter
         "runtime class is named by 2 pods",
         "FAILED kubelet the kubelet is older than 1.34.2\n on 1 node: a\n",
         "FAILED runtime containerd has no CDI before 1.7\n on 1 node: a\n",
-        "--set image.repository=r/gpu-dra --set nvidiaDriverRoot=/run/nvidia/driver --set 'extendedResources.migProfiles={1g.24gb}'\n",
+        "--set image.repository=r/gpu-dra --set nvidiaDriverRoot=/run/nvidia/driver --set 'extendedResources.migProfiles={1g.24gb}' &&\n",
         r#"[{"key":"pool","operator":"Exists"},{"key":"nvidia.com/gpu.deploy.device-plugin","operator":"NotIn""#,
-        "kubectl label --overwrite node a nvidia.com/gpu.deploy.device-plugin=false\n kubectl label --overwrite node b ",
+        "kubectl label --overwrite node a nvidia.com/gpu.deploy.device-plugin=false &&\n kubectl gpu-dra doctor\n # Once",
+        "# kubectl label --overwrite node b ",
     ] {
         assert_has(&text, part);
     }
@@ -86,13 +95,18 @@ fn with_the_go_driver_it_prints_that_release_and_keeps_its_name_out_of_the_shell
             json!({"containers": [container]}),
         );
         let domain = json!({"metadata": {"namespace": "ml", "name": "all"}, "spec": {"channel": {"allocationMode": "All"}}});
-        answer(request, &[("daemonsets", json!([set])), ("computedomains", json!([domain]))])
+        let pod = json!({"metadata": {"name": "a"}, "spec": {"containers": [{"name": "a", "resources": {"limits": {"nvidia.com/gpu": "1"}}}]}});
+        let node = json!({"metadata": {"name": "a"}, "status": {"allocatable": {"nvidia.com/gpu": "8"}}});
+        let lists = [("daemonsets", set), ("computedomains", domain), ("pods", pod), ("nodes", node)];
+        answer(request, &lists.map(|(resource, object)| (resource, json!([object]))))
     });
-    assert!(passed, "{text}");
+    assert!(passed && !text.contains("kubectl label"), "{text}");
     for part in [
         "the Go driver runs as nvidia/go",
         r"helm get values 'a'\''; b' -n nvidia -o yaml > values.yaml",
         "--set image.tag= --set resources.computeDomains.enabled=true --set 'resources.computeDomains.allChannelsNamespaces={ml}' -f values.yaml --take-ownership",
+        r"=Running' --timeout=10m &&",
+        "stays with the device plugin",
         r"helm uninstall 'a'\''; b' -n nvidia",
     ] {
         assert_has(&text, part);

@@ -221,22 +221,27 @@ fn a_selector_that_can_never_match_is_an_error_with_its_working_form() {
         all.join("; ").replace("requests[0].exactly.selectors[0].cel.expression ", "")
     };
     for (wrong, right) in [
-        ("C.memory >= 80", "C.memory.compareTo(quantity('80Gi')) >= 0"),
+        ("C.memory >= 80", "C.memory.compareTo(quantity('80G')) >= 0"),
         ("C.memory >= quantity('40Gi')", "C.memory.compareTo(quantity('40Gi')) >= 0"),
         ("'40Gi' < C.memory", "C.memory.compareTo(quantity('40Gi')) > 0"),
         ("C.memory.isGreaterThan('40Gi')", "C.memory.isGreaterThan(quantity('40Gi'))"),
-        ("C.memory.isGreaterThan(quantity('40GB'))", "quantity('40Gi')"),
+        ("C.memory.isGreaterThan(quantity('40GB'))", "quantity('40G')"),
+        ("C.memory.isGreaterThan(quantity('40 GiB'))", "quantity('40Gi')"),
         ("A.cudaComputeCapability >= '8.0'", "A.cudaComputeCapability.compareTo(semver('8.0.0')) >= 0"),
         ("A.cudaComputeCapability in ['9.0']", "A.cudaComputeCapability.compareTo(semver('9.0.0')) == 0"),
         ("A.cudaComputeCapability.isGreaterThan(semver('8.0'))", "semver('8.0.0')"),
         ("cel.bind(g, device.attributes['gpu.nvidia.com'], g.gpuModuleID == '1')", "A.gpuModuleID == 1"),
         ("A.driverVersion.startsWith('580')", "-"),
         ("A.profile == '1g.5gb'", "-"),
+        ("A.type == 'mig' && A.productName == 'a'", "-"),
+        ("A.type == 'gpu' && has(A.profile) && A.profile == '1g.5gb'", "-"),
     ] {
         assert_eq!(found("gpu.nvidia.com", wrong), format!("error {}", expand(right)), "{wrong}");
     }
     for (class, sound) in [
         ("mig.nvidia.com", "A.profile == '1g.5gb'"),
+        ("gpu.nvidia.com", "A.productName.contains('H100') || A.profile == '1g.5gb'"),
+        ("gpu.nvidia.com", "A.type.upperAscii() == 'GPU' && !(A.type == 'mig' && A.profile == '1g.5gb')"),
         ("our-own", "A.profile == '1g.5gb'"),
         ("gpu.nvidia.com", "!has(A.profile) || A.profile == '1g.5gb'"),
         ("gpu.nvidia.com", "C.memory.compareTo(quantity('40G')) >= 0 && C.memory == quantity('80Gi')"),

@@ -106,12 +106,21 @@ fn with_masked_parameters_a_node_has_only_the_gpus_whose_device_nodes_exist() {
 #[test]
 fn a_claims_status_has_its_memory_and_says_when_its_gpu_is_idle() {
     let host = host_with("h100", 1);
-    let ((_plugin, kubelet), claim) = (host.start(&["--idle-time=1"]), host.claim("job", &["gpu-0"]));
+    let ((plugin, kubelet), claim) = (host.start(&["--idle-time=1"]), host.claim("job", &["gpu-0"]));
     let pod = host.run_pod(&claim);
     kubelet.prepare(&claim).unwrap();
     let path = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims/job";
     let data = || host.api.get(path).unwrap()["status"]["devices"][0]["data"].clone();
     wait_for("the idle time", data, |data| data["idleSince"].is_string());
+
+    drop(plugin);
+    let calls = |verb: &str| {
+        host.api.requests().iter().filter(|line| line.starts_with(verb) && line.contains(path)).count()
+    };
+    let (reads, writes) = (calls("GET"), calls("PUT"));
+    let _running = host.start(&["--idle-time=1"]);
+    testkit::wait_until("the check of the status", || calls("GET") > reads);
     run_on_gpu(&host, 0, None, &pod, 2048);
     wait_for("the work", data, |data| data["idleSince"].is_null() && data["memoryUsedMiB"] == 2048);
+    assert_eq!(calls("PUT"), writes + 1, "the restart has written nothing");
 }

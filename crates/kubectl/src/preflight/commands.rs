@@ -7,11 +7,13 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::stack::Stack;
+use crate::access::Access;
 
 /// Helm's annotations on each object of a release.
 pub const RELEASE: &str = "meta.helm.sh/release-name";
 const RELEASE_NAMESPACE: &str = "meta.helm.sh/release-namespace";
 const DEPLOY_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
+const NODES_AT_ONCE: usize = 20;
 const MIG_RESOURCE: &str = "nvidia.com/mig-";
 
 #[derive(clap::Args)]
@@ -24,33 +26,64 @@ pub struct Target {
     chart: String,
 }
 
-pub fn of(stack: &Stack, Target { image, chart }: &Target) -> Vec<String> {
-    let mut commands = Vec::new();
-    let go_release = stack
-        .go_driver()
-        .and_then(|set| Some((set.annotations().get(RELEASE)?, set.annotations().get(RELEASE_NAMESPACE)?)));
-    let values = values(stack, image, go_release.is_some());
-    let mut install =
-        vec!["helm", "upgrade", "--install", "gpu-dra", chart, "-n", "gpu-dra", "--create-namespace"];
+/// Shell lines that are safe to paste at once: a failure stops the rest, and what needs a look first is a comment.
+pub fn of(stack: &Stack, access: &Access, Target { image, chart }: &Target) -> Vec<String> {
+    let kubeconfig = access.kubeconfig.as_ref().map(|path| format!("--kubeconfig={}", path.display()));
+    let line = |context_flag: &str, words: &[&str]| {
+        let place = kubeconfig
+            .clone()
+            .into_iter()
+            .chain(access.context.as_ref().map(|name| format!("{context_flag}={name}")));
+        Vec::from_iter(words.iter().map(|word| quoted(word)).chain(place.map(|flag| quoted(&flag)))).join(" ")
+    };
+    let helm = |words: &[&str]| format!("helm {}", line("--kube-context", words));
+    let kubectl = |words: &[&str]| format!("kubectl {}", line("--context", words));
+    let values = values(stack, image);
+    let mut install = vec!["upgrade", "--install", "gpu-dra", chart, "-n", "gpu-dra", "--create-namespace"];
     install.extend(values.iter().flat_map(|value| ["--set", value]));
-    if let Some((release, namespace)) = go_release {
-        commands.push(
-            line(&["helm", "get", "values", release, "-n", namespace, "-o", "yaml"]) + " > values.yaml",
-        );
-        commands.push(line(
-            &[&install[..], &["-f", "values.yaml", "--take-ownership", "--force-conflicts"]].concat(),
-        ));
-        commands.push(line(&["helm", "uninstall", release, "-n", namespace]));
-        commands.push(line(&["helm", "upgrade", "gpu-dra", chart, "-n", "gpu-dra", "--reuse-values"]));
+    // The pods are not ready while another driver serves, but they must run before that one goes.
+    let wait = kubectl(&[
+        "-n",
+        "gpu-dra",
+        "wait",
+        "pods",
+        "-l",
+        "app.kubernetes.io/instance=gpu-dra",
+        "--for=jsonpath={.status.phase}=Running",
+        "--timeout=10m",
+    ]);
+    let exist = kubectl(&[
+        "-n",
+        "gpu-dra",
+        "wait",
+        "pods",
+        "-l",
+        "app.kubernetes.io/instance=gpu-dra",
+        "--for=create",
+    ]);
+
+    let (mut steps, mut later) = (Vec::new(), Vec::new());
+    if let Some(annotations) = stack.go_driver().map(ResourceExt::annotations) {
+        let Some((release, namespace)) = annotations.get(RELEASE).zip(annotations.get(RELEASE_NAMESPACE))
+        else {
+            return steps;
+        };
+        steps = vec![
+            helm(&["get", "values", release, "-n", namespace, "-o", "yaml"]) + " > values.yaml",
+            helm(&[&install[..], &["-f", "values.yaml", "--take-ownership", "--force-conflicts"]].concat()),
+            exist,
+            wait,
+            helm(&["uninstall", release, "-n", namespace]),
+            helm(&["upgrade", "gpu-dra", chart, "-n", "gpu-dra", "--reuse-values"]),
+        ];
     } else if stack.gpu_dra().is_none() {
-        commands.push(line(&install));
+        steps = vec![helm(&install), exist, wait];
     }
-    // A cluster whose Go driver serves only ComputeDomains keeps its values, and so its device plugin.
-    if let Some(set) = stack.device_plugin().filter(|_| go_release.is_none()) {
-        if let Some(patch) = avoidance(set) {
+    let served = stack.nodes.iter().filter(|node| !node.resources.is_empty() && !stack.keeps_device_plugin());
+    if let [trial, rest @ ..] = &Vec::from_iter(served.map(|node| node.name.as_str()))[..] {
+        for (set, patch) in stack.device_plugins().filter_map(|set| Some((set, avoidance(set)?))) {
             let namespace = set.namespace().unwrap_or_default();
-            commands.push(line(&[
-                "kubectl",
+            steps.push(kubectl(&[
                 "-n",
                 &namespace,
                 "patch",
@@ -60,23 +93,22 @@ pub fn of(stack: &Stack, Target { image, chart }: &Target) -> Vec<String> {
                 &patch.to_string(),
             ]));
         }
-        let served = Vec::from_iter(
-            stack.nodes.iter().filter(|node| !node.resources.is_empty()).map(|node| node.name.as_str()),
+        let label = |nodes: &[&str]| {
+            kubectl(&[&["label", "--overwrite", "node"], nodes, &[&format!("{DEPLOY_LABEL}=false")]].concat())
+        };
+        steps.push(label(&[trial]));
+        later.extend(
+            (!rest.is_empty())
+                .then(|| format!("# Once a new pod has had a GPU on {trial}, move the other nodes:")),
         );
-        // One node comes first, as a trial.
-        let (trial, rest) = served.split_at(served.len().min(1));
-        for nodes in [trial].into_iter().chain(rest.chunks(20)).filter(|nodes| !nodes.is_empty()) {
-            commands.push(line(
-                &[&["kubectl", "label", "--overwrite", "node"], nodes, &[&format!("{DEPLOY_LABEL}=false")]]
-                    .concat(),
-            ));
-        }
+        later.extend(rest.chunks(NODES_AT_ONCE).map(|nodes| format!("# {}", label(nodes))));
     }
-    commands.push(line(&["kubectl", "gpu-dra", "doctor"]));
-    commands
+    let chained = steps.into_iter().map(|step| step + " &&");
+    chained.chain([kubectl(&["gpu-dra", "doctor"])]).chain(later).collect()
 }
 
-fn values(stack: &Stack, image: &str, has_go_values: bool) -> Vec<String> {
+fn values(stack: &Stack, image: &str) -> Vec<String> {
+    let has_go_values = stack.go_driver().is_some();
     let list = |name: &str, items: BTreeSet<String>| {
         (!items.is_empty()).then(|| format!("{name}={{{}}}", Vec::from_iter(items).join(",")))
     };
@@ -88,7 +120,6 @@ fn values(stack: &Stack, image: &str, has_go_values: bool) -> Vec<String> {
         Some(format!("image.repository={image}")),
         has_go_values.then(|| "image.tag=".into()),
         stack.driver_root().filter(|_| !has_go_values).map(|root| format!("nvidiaDriverRoot={root}")),
-        stack.replicas().filter(|_| !has_go_values).map(|replicas| format!("consumableShares={replicas}")),
         list("extendedResources.migProfiles", profiles.map(String::from).collect()),
         stack.go_driver_serves_domains().then(|| "resources.computeDomains.enabled=true".into()),
         list(
@@ -116,10 +147,6 @@ fn avoidance(set: &DaemonSet) -> Option<Value> {
     Some(
         json!({"spec": {"template": {"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}}}}),
     )
-}
-
-fn line(words: &[&str]) -> String {
-    Vec::from_iter(words.iter().map(|word| quoted(word))).join(" ")
 }
 
 /// A word of a POSIX shell.

@@ -26,13 +26,9 @@ pub fn of(stack: &Stack) -> Report {
 }
 
 fn present(stack: &Stack) -> Vec<Finding> {
-    let parts = [
-        ("NVIDIA's device plugin", stack.device_plugin()),
-        ("the Go driver", stack.go_driver()),
-        ("gpu-dra", stack.gpu_dra()),
-    ];
-    let parts =
-        parts.into_iter().filter_map(|(name, set)| Some(ok(format!("{name} runs as {}", title(set?)))));
+    let drivers = [("the Go driver", stack.go_driver()), ("gpu-dra", stack.gpu_dra())];
+    let parts = stack.device_plugins().map(|set| ("NVIDIA's device plugin", Some(set))).chain(drivers);
+    let parts = parts.filter_map(|(name, set)| Some(ok(format!("{name} runs as {}", title(set?)))));
     let version = match stack.minor {
         Some(minor @ 34..) => ok(format!(
             "the cluster has Kubernetes 1.{minor}, and {}",
@@ -51,6 +47,7 @@ fn resources(stack: &Stack) -> Vec<Finding> {
     let finding = |(name, pods): (&String, &Vec<String>)| {
         let detail = format!("{name} is requested by {}", some_pods(pods));
         match &stack.serves_resources {
+            _ if stack.keeps_device_plugin() => ok(format!("{detail}, and stays with the device plugin")),
             _ if name.ends_with(".shared") => failed(
                 format!("{detail}, and gpu-dra has no such resource"),
                 "have them claim a fraction of a GPU",
@@ -110,9 +107,8 @@ fn go_driver(stack: &Stack) -> Vec<Finding> {
         }));
     }
     if !set.annotations().contains_key(super::commands::RELEASE) {
-        findings.push(unchecked(
-            "Helm did not install the Go driver, so its values are unknown; remove it the way it came",
-        ));
+        let fix = "follow the migration guide with the values that you installed it with";
+        findings.push(failed("Helm did not install the Go driver, so no command can be printed", fix));
     }
     if !stack.domains.is_empty() {
         let domains = counted(stack.domains.len(), "ComputeDomain");
@@ -159,7 +155,7 @@ fn nodes(stack: &Stack) -> Vec<Entry> {
             "sharing",
             &|node| node.labels.get("nvidia.com/gpu.replicas").is_some_and(|replicas| replicas != "1"),
             note(
-                "GPUs are time-sliced. consumableShares replaces that, and needs the cluster's gate DRAConsumableCapacity",
+                "GPUs are time-sliced, and each pod would get a whole one instead. consumableShares shares them again, but on every node, and needs the gate DRAConsumableCapacity",
             ),
         ),
     ];

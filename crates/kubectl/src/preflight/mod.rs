@@ -22,7 +22,8 @@ struct Preflight {
 
 pub fn run(access: &Access, target: &Target, output: Output) -> Result<(), Fatal> {
     let stack = access.run(async |client| Ok(Stack::read(&client).await?))?;
-    let preflight = Preflight { report: findings::of(&stack), commands: commands::of(&stack, target) };
+    let preflight =
+        Preflight { report: findings::of(&stack), commands: commands::of(&stack, access, target) };
     match output {
         Output::Json => print(&text::json(&preflight)?)?,
         Output::Text => {

@@ -90,17 +90,23 @@ impl Stack {
         })
     }
 
+    /// A Go driver that serves only ComputeDomains passes that setting on, so the GPUs stay with the device plugin.
+    pub fn keeps_device_plugin(&self) -> bool {
+        self.go_driver().is_some()
+            && self.running(|container| starts(container, "gpu-kubelet-plugin")).is_none()
+    }
+
     pub fn go_driver_serves_domains(&self) -> bool {
         self.running(|container| starts(container, "compute-domain-kubelet-plugin")).is_some()
     }
 
-    pub fn device_plugin(&self) -> Option<&DaemonSet> {
+    pub fn device_plugins(&self) -> impl Iterator<Item = &DaemonSet> {
         let is_named = |name: &str| {
             name.contains("nvidia")
                 && name.contains("device-plugin")
                 && !["mps", "sandbox", "discovery"].iter().any(|other| name.contains(other))
         };
-        self.daemon_sets.iter().find(|set| is_named(&set.name_any()))
+        self.daemon_sets.iter().filter(move |set| is_named(&set.name_any()))
     }
 
     /// The host directory of the NVIDIA driver, unless that is `/`.
@@ -109,13 +115,6 @@ impl Stack {
         let is_gke =
             self.nodes.iter().any(|node| node.labels.contains_key("cloud.google.com/gke-accelerator"));
         by_operator.map(|_| "/run/nvidia/driver").or(is_gke.then_some("/home/kubernetes/bin/nvidia"))
-    }
-
-    /// The most replicas into which the device plugin splits a GPU by time-slicing.
-    pub fn replicas(&self) -> Option<u16> {
-        let replicas =
-            self.nodes.iter().filter_map(|node| node.labels.get("nvidia.com/gpu.replicas")?.parse().ok());
-        replicas.max().filter(|replicas| *replicas > 1)
     }
 }
 

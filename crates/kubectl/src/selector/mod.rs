@@ -14,7 +14,7 @@ mod types;
 mod value;
 
 use cel::common::ast::Expr;
-use cel::common::ast::operators::{EQUALS, IN, OPT_INDEX, OPT_SELECT};
+use cel::common::ast::operators::{CONDITIONAL, EQUALS, LOGICAL_AND, LOGICAL_OR, OPT_INDEX, OPT_SELECT};
 use cel::parser::PrattParser;
 
 use self::patterns::Patterns;
@@ -70,18 +70,36 @@ impl Selector {
             .filter_map(move |node| Self::domain(node).or_else(|| Self::reference(node, &bindings)))
     }
 
-    /// Whether the selector tests if a property exists, or what a device's type is, before it reads anything.
-    pub fn has_guard(&self) -> bool {
-        let is_guard = |node: &Expr| match node {
-            Expr::Select(select) => select.test || select.field == "type",
-            Expr::Call(call) => {
-                [OPT_SELECT, OPT_INDEX].contains(&call.func_name.as_str())
-                    || call.func_name == IN
-                        && call.args.first().is_some_and(|key| literal(&key.expr).is_some())
-            }
-            _ => literal(node) == Some("type"),
+    /// The attributes and capacities that a device must have to match, each with the string that it must equal, if any.
+    pub fn requirements(&self) -> Vec<(Reference<'_>, Option<&str>)> {
+        let (bindings, mut open, mut found) = (bindings(&self.root), vec![&self.root], Vec::new());
+        let may_skip_a_part = |node: &Expr| match node {
+            Expr::Select(select) => select.test,
+            Expr::Call(call) => [LOGICAL_AND, LOGICAL_OR, CONDITIONAL, OPT_SELECT, OPT_INDEX, "bind"]
+                .contains(&call.func_name.as_str()),
+            other => matches!(other, Expr::Comprehension(_)),
         };
-        nodes(&self.root).any(is_guard)
+        while let Some(condition) = open.pop() {
+            if let Some(parts) = arguments(condition, LOGICAL_AND) {
+                open.extend(parts.into_iter().rev());
+            } else if let Some(parts) = arguments(condition, "bind") {
+                open.extend(parts.last());
+            } else if !nodes(condition).any(may_skip_a_part) {
+                let sides = arguments(condition, EQUALS).unwrap_or_default();
+                let value = |node| {
+                    sides
+                        .iter()
+                        .copied()
+                        .find_map(literal)
+                        .filter(|_| sides.iter().any(|side| std::ptr::eq(*side, node)))
+                };
+                found.extend(
+                    nodes(condition)
+                        .filter_map(|node| Some((Self::reference(node, &bindings)?, value(node)))),
+                );
+            }
+        }
+        found
     }
 
     /// The domain that a node such as `device.attributes['gpu.nvidia.com']` names.

@@ -155,11 +155,11 @@ impl Property<'_> {
         })
     }
 
-    /// The constant as a value of this property's type. Nobody means a GPU with 80 bytes.
+    /// The constant as a value of this property's type. Nobody means a GPU with 80 bytes, and one with 80 GB has less than 80Gi.
     fn value_from(&self, other: &Constant) -> Option<String> {
-        let is_gibibytes = self.name.to_lowercase().ends_with("memory")
+        let is_gigabytes = self.name.to_lowercase().ends_with("memory")
             && other.text.parse::<f64>().is_ok_and(|number| number < 1024.0);
-        self.its_type.source_of(&format!("{}{}", other.text, if is_gibibytes { "Gi" } else { "" }))
+        self.its_type.source_of(&format!("{}{}", other.text, if is_gigabytes { "G" } else { "" }))
     }
 }
 
@@ -168,10 +168,9 @@ impl Constant {
         let text = &self.text;
         let problem = match self.its_type {
             Type::Quantity => format!("has quantity({text:.40?}), but {}", text.parse::<Quantity>().err()?),
-            Type::Version => text
-                .parse::<semver::Version>()
-                .err()
-                .map(|_| format!("has semver({text:.40?}), but a version has three numbers"))?,
+            Type::Version => text.parse::<semver::Version>().err().map(|_| {
+                format!("has semver({text:.40?}), but a version has three numbers with no leading zeros")
+            })?,
             _ => return None,
         };
         Some(TypeError { problem, suggestion: self.its_type.source_of(text) })
@@ -207,12 +206,12 @@ impl Type {
             }
             Self::Quantity => {
                 let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-                let binary =
-                    format!("{}{}i", number.trim(), unit.get(..1).unwrap_or_default().to_uppercase());
-                [text.into(), binary]
-                    .into_iter()
-                    .find(|own: &String| own.parse::<Quantity>().is_ok())
-                    .map(|own| format!("quantity('{own}')"))
+                let letter = unit.get(..1).unwrap_or_default().to_uppercase();
+                let meant =
+                    format!("{}{letter}{}", number.trim(), if unit.contains(['i', 'I']) { "i" } else { "" });
+                let valid =
+                    [text.into(), meant].into_iter().find(|own: &String| own.parse::<Quantity>().is_ok());
+                valid.map(|own| format!("quantity('{own}')"))
             }
         }
     }

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use super::gpus::{Gpu, State};
+use crate::workloads::is_labelled_for_gpus;
 
 /// Only the Nodes that say anything.
 #[derive(Default)]
@@ -14,12 +15,15 @@ pub struct Nodes {
     withheld: BTreeMap<String, Vec<WithheldGpu>>,
     /// Why no pod gets onto a node.
     closed: BTreeMap<String, (State, &'static str)>,
+    /// The Nodes whose labels say that they have GPUs.
+    pub labelled: Vec<String>,
     pub warnings: Vec<String>,
 }
 
 impl Nodes {
     pub fn add(&mut self, node: &Node) {
         let name = node.name_any();
+        self.labelled.extend(is_labelled_for_gpus(node).then(|| name.clone()));
         match withheld::read(node.annotations()) {
             Ok(gpus) => self.withheld.extend((!gpus.is_empty()).then(|| (name.clone(), gpus))),
             Err(cause) => self

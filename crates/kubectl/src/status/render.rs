@@ -31,13 +31,21 @@ pub fn tables(report: &Report, query: &Query) -> String {
         ]
     });
     let knows_idle = report.models.iter().any(|model| model.idle.is_some());
+    let silence = (!report.silent_nodes.is_empty()).then(|| {
+        let reason = "its plugin publishes nothing, so its GPUs are not counted; run doctor";
+        ["silent node".into(), "?".into(), some_of(&report.silent_nodes, 3), reason.into()]
+    });
+    let summarised = if query.shows(Detail::Gpu) { &[] } else { &report.gpus[..] };
     let sections = [
         tallies("MODEL", &report.models),
         shown(Detail::Node, &|| tallies("NODE", &tally::by(&report.gpus, knows_idle, |gpu| gpu.node))),
-        match query.shows(Detail::Gpu) {
-            true => details::gpus(&report.gpus),
-            false => capped(["PROBLEM", "GPUS", "NODES", "REASON"], problems(&report.gpus), MAX_ROWS, "gpu"),
-        },
+        shown(Detail::Gpu, &|| details::gpus(&report.gpus)),
+        capped(
+            ["PROBLEM", "GPUS", "NODES", "REASON"],
+            silence.into_iter().chain(problems(summarised)),
+            MAX_ROWS,
+            "gpu",
+        ),
         shown(Detail::Domain, &|| details::imex_pools(&report.imex_pools)),
         capped(
             ["COMPUTE DOMAIN", "STATUS", "CHANNEL", "NODES", "DETAIL"],

@@ -1,5 +1,7 @@
 //! Everything that the command shows, as a pure function of what it read. This is the JSON output's shape.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::claims::{Claims, Holder};
@@ -17,6 +19,8 @@ use crate::gpu_driver::DRIVER_NAME;
 pub struct Report<'a> {
     pub models: Vec<Tally<'a>>,
     pub gpus: Vec<Gpu<'a>>,
+    /// The nodes that have GPUs by their labels or their claims, but show none, as when the plugin is down.
+    pub silent_nodes: Vec<&'a str>,
     pub imex_pools: Vec<ImexPool<'a>>,
     pub compute_domains: Vec<Domain>,
     pub holdings: Vec<Holding<'a>>,
@@ -77,6 +81,13 @@ impl<'a> Report<'a> {
             }
         }
         nodes.complete(&mut report.gpus);
+        let with_claims =
+            report.holdings.iter().filter(|own| own.device.starts_with("gpu-")).map(|own| own.pool);
+        let mut silent = BTreeSet::from_iter(nodes.labelled.iter().map(String::as_str).chain(with_claims));
+        for gpu in &report.gpus {
+            silent.remove(gpu.node);
+        }
+        report.silent_nodes = silent.into_iter().collect();
         report.models =
             tally::by(&report.gpus, claims.usage.is_none(), |gpu| gpu.product.unwrap_or("unknown"));
         if report.gpus.is_empty() {

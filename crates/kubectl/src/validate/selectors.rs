@@ -39,16 +39,27 @@ fn check_types(check: &mut Check, expression: &Field, selector: &Selector, devic
     for error in selector.type_errors(|reference| Some(names::published(reference)?.0)) {
         check.error(expression.mistake(error.problem).suggesting(error.suggestion));
     }
-    // Reading what a device lacks is an error to the scheduler.
-    let Some(device) = device.filter(|_| !selector.has_guard()) else { return };
-    let lacking = selector.references().find_map(|reference| {
-        let (_, owners) = names::published(&reference).filter(|(_, owners)| !owners.contains(&device))?;
-        Some((reference.name?, names::CLASSES.iter().find(|(_, its)| owners.contains(its))?.0))
+    let Some(device) = device else { return };
+    let obstacle = selector.requirements().into_iter().find_map(|(reference, value)| {
+        let (name, (_, owners)) = (reference.name?, names::published(&reference)?);
+        let class_for = |is_it: &dyn Fn(DeviceType) -> bool| {
+            names::CLASSES.iter().find(|(_, its)| is_it(*its)).map(|(class, _)| class)
+        };
+        match value {
+            Some(wanted) if name == "type" && wanted != device.name() => {
+                Some((format!("asks for the type {wanted:.40?}"), class_for(&|its| its.name() == wanted)))
+            }
+            _ => (!owners.contains(&device))
+                .then(|| (format!("reads {name}"), class_for(&|its| owners.contains(&its)))),
+        }
     });
-    if let Some((name, class)) = lacking {
-        check.error(expression.mistake(format!(
-            "reads {name}, but the request's class is for {device}, which has none; use the class {class}"
-        )));
+    if let Some((what, class)) = obstacle {
+        let fix = class.map(|class| format!("; use the class {class}")).unwrap_or_default();
+        check.error(
+            expression.mistake(format!(
+                "{what}, but the request's class is for {device}, so it never matches{fix}"
+            )),
+        );
     }
 }
 

@@ -43,8 +43,8 @@ pub async fn follow(
         (warned, usages) = spawn_blocking(move || {
             warned.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
             idle.retain_claims(|uid| context.store.claims.has(uid));
-            usages.retain_claims(|uid| context.store.claims.has(uid));
             sample.iter().for_each(|usage| note(&context, &node, usage, &idle, &mut usages, &mut warned));
+            usages.save(&context.store);
             (warned, usages)
         })
         .await?;
@@ -63,12 +63,7 @@ fn note(
     for device in devices_of(usage, node) {
         for load in device.claims(&holders, &context.containers.proc) {
             let record = load.record;
-            usages.note(
-                &record.uid,
-                device.uuid,
-                load.pod_bytes.iter().sum(),
-                idle.note(&record.uid, &device),
-            );
+            usages.note(&record.uid, &device, load.pod_bytes.iter().sum(), idle.note(&record.uid, &device));
             let Some((excess, share)) =
                 load.excess_bytes().filter(|excess| *excess > 0).zip(load.share_bytes)
             else {

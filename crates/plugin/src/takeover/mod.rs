@@ -180,7 +180,7 @@ impl Takeover {
                     claim: record.uid.clone(),
                     boot_id,
                     functions: if has_driver {
-                        node::vfio::assumed_functions(&node.kernel, address)
+                        node::vfio::assumed_functions(node.kernel, address)
                     } else {
                         Vec::new()
                     },

@@ -96,7 +96,7 @@ pub fn check_on_a_faulty_node(cluster: &Cluster, address: &str, token: &str) {
     testkit::write(directory.path().join("rules"), rules.to_string());
     testkit::write(directory.path().join("prometheus.yml"), config.to_string());
     let start = format!(
-        "{} --web.listen-address 127.0.0.1:19090 >log 2>&1 </dev/null & echo $! >pid",
+        "{} --config.file prometheus.yml --storage.tsdb.path data --web.listen-address 127.0.0.1:19090 >log 2>&1 </dev/null & echo $! >pid",
         program("prometheus")
     );
     cluster.run(&format!("cd {}; {start}", directory.path().display()));

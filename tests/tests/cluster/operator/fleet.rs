@@ -18,7 +18,7 @@ fn a_broken_node_shows_each_of_its_gpus_with_the_reason() {
         text.contains("4 GPUs, 2 free, 1 unhealthy, 1 excluded") && text.contains("XID")
     }));
     for row in [
-        "GB200 4 2 0 0 1 1 0",
+        "HBM3 4 2 0 0 1 1 0",
         "unhealthy 1 node-1/gpu-1 XID 79 (fell off the bus)",
         "excluded 1 node-1/gpu-3 the annotation",
     ] {

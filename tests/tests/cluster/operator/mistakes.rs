@@ -5,7 +5,8 @@ use testkit::{assert_has, config_cases, wait_for};
 
 use super::{attempt, claim, cluster, list, plugin, pod};
 
-const DRY_RUN: &str = "create --dry-run=server";
+/// kubectl's own check of a list refuses any null.
+const DRY_RUN: &str = "create --dry-run=server --validate=false";
 
 fn with_config(kind: &str, name: &str, opaque: &Value) -> Value {
     let other = json!({"driver": "other.example.com", "parameters": {"kind": 1}});
@@ -59,7 +60,7 @@ fn the_shared_cases_are_judged_as_by_validate_and_by_prepare_and_old_objects_can
             };
             let refusal = |field| format!("denied request: {place}.config[1].opaque.parameters.{field} ");
             assert_has(
-                answers.lines().find(is_about_it).unwrap(),
+                answers.lines().find(is_about_it).unwrap_or(&answers),
                 case.field.map_or("created".into(), refusal),
             );
         }

@@ -8,9 +8,7 @@ use e2e::{Cluster, SIMULATED, program};
 use serde_json::{Value, json};
 
 fn cluster() -> Cluster {
-    let cluster = Cluster::with(&format!(
-        "{SIMULATED} --set simulation.profile=gb200,simulation.gpus=4,tenantStatus.enabled=true"
-    ));
+    let cluster = Cluster::with(&format!("{SIMULATED} --set simulation.gpus=4,tenantStatus.enabled=true"));
     cluster.devices(4);
     cluster
 }

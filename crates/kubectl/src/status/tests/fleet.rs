@@ -70,3 +70,12 @@ fn the_details_have_each_node_namespace_and_holder() {
         testkit::assert_has(&text, row);
     }
 }
+
+#[test]
+fn a_node_whose_slices_are_gone_is_a_problem_if_a_label_or_a_claim_shows_its_gpus() {
+    let mut scene = fleet(4).held(&["claimed/gpu-0"]);
+    let labelled = |name| json!({"metadata": {"name": name, "labels": {"nvidia.com/gpu.present": "true"}}});
+    scene.nodes.extend([labelled("labelled"), labelled("n0000"), json!({"metadata": {"name": "plain"}})]);
+    let text = testkit::single_spaced(&scene.report_by(&[], &[]).1);
+    testkit::assert_has(text, "REASON\nsilent node ? claimed, labelled its plugin publishes nothing");
+}
