@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::operations::{Operation, layout_of};
 use crate::settings::Settings;
-use crate::withheld::{Lister, Sources, Withdrawals};
+use crate::withheld::{Lister, Sources, UNCHECKED, Withdrawals};
 
 /// How often to poll what no channel announces: device plugins, and which NVLink groups are in use.
 const POLL: Duration = Duration::from_secs(3);
@@ -180,7 +180,7 @@ impl PoolBuilder<'_> {
         let cause = |gpu: &nvidia::Gpu| match polled.device_plugins.conflict(gpu) {
             Some(conflict) => Some((Withheld::Unavailable, conflict.to_string())),
             None if !checked.covers(&gpu.uuid) && !is_tainted_whole(faults, &gpu.uuid) => {
-                Some((Withheld::Unavailable, "its health has not been checked yet".into()))
+                Some((Withheld::Unavailable, UNCHECKED.into()))
             }
             None if let Some(cause) = node.unregistered.get(&gpu.uuid) => {
                 Some((Withheld::Unhealthy, cause.clone()))

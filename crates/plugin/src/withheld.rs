@@ -18,6 +18,9 @@ use tokio::time::sleep;
 
 /// A list must have lasted this long, so that a start or a hand-over costs no write. It also paces the retries.
 const SETTLE_TIME: Duration = Duration::from_secs(3);
+/// The first health check may take that long on GPUs that are not in persistence mode.
+const FIRST_CHECK_TIME: Duration = Duration::from_secs(60);
+pub const UNCHECKED: &str = "its health has not been checked yet";
 const MAX_REASON_CHARS: usize = 300;
 
 /// Why a GPU that answers is kept out of the pool, by its UUID.
@@ -182,9 +185,10 @@ pub async fn annotate(
             }
             continue;
         };
+        let is_starting = wanted.iter().any(|gpu| gpu.reason == UNCHECKED);
         tokio::select! {
             changed = lists.changed() => changed?,
-            () = sleep(SETTLE_TIME) => {
+            () = sleep(if is_starting { FIRST_CHECK_TIME } else { SETTLE_TIME }) => {
                 let failure = write(&own_node, &wanted).await.err().map(|cause| cause.to_string());
                 for cause in failures.new_messages(failure.iter().cloned().collect()) {
                     tracing::warn!("`status` will miss this node's withheld GPUs: {cause}");

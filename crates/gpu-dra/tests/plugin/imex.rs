@@ -100,12 +100,14 @@ fn the_label_follows_the_fabric_from_a_start_while_it_registers() {
     wait_for("the labels to go", || host.labels(), |now| *now == json!({}));
     plugin.wait_for_log("the NVLink fabric is broken");
     wait_for("the attribute to go", cliques, |now| now == &[json!(null)]);
-    let writes = host
-        .api
-        .requests()
-        .into_iter()
-        .filter(|request| !request.starts_with("GET") && !request.contains("/events"));
-    assert_eq!(writes.count(), 5, "one slice, and then it and the labels twice");
+    let writes = |kind| {
+        host.api.requests().iter().filter(|line| !line.starts_with("GET") && line.contains(kind)).count()
+    };
+    assert_eq!(writes("/resourceslices"), 3);
+    assert!(
+        (2..=5).contains(&writes("/nodes/")),
+        "the labels twice, and each list of withheld GPUs that has lasted"
+    );
 }
 
 #[test]
