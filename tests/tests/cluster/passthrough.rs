@@ -77,26 +77,38 @@ fn a_pod_finds_its_gpu_as_kubevirt_does_and_a_pair_gets_its_fabric_partition() {
     };
     wait_for("the partitions", || cluster.published(), has_partitions);
     cluster.run("kubectl apply -f deploy/passthrough/one-gpu.yaml");
-    assert_eq!(cluster.exec("vfio", "ls /dev/vfio | xargs; ls /dev | grep -c nvidia || true"), "40 vfio\n0");
+    // Before 1.36, the scheduler tries the slices in any order.
+    let gpu = cluster.exec("vfio", "ls /dev/vfio | head -1").parse::<usize>().unwrap() - 40;
+    assert_eq!(
+        cluster.exec("vfio", "ls /dev/vfio | xargs; ls /dev | grep -c nvidia || true"),
+        format!("4{gpu} vfio\n0")
+    );
     let file = cluster.exec(
         "vfio",
         "cat /var/run/kubernetes.io/dra-device-attributes/resourceclaimtemplates/gpu/gpu/*-metadata.json",
     );
     let request = &serde_json::from_str::<Value>(&file).unwrap()["requests"][0];
     let address = &request["devices"][0]["attributes"]["resource.kubernetes.io/pciBusID"]["string"];
-    assert_eq!((&request["name"], address), (&json!("gpu"), &json!("0000:1a:00.0")));
+    let own =
+        cluster.published().into_iter().find(|device| device["name"] == format!("gpu-vfio-{gpu}")).unwrap();
+    assert_eq!(
+        (&request["name"], address),
+        (&json!("gpu"), &own["attributes"]["resource.kubernetes.io/pciBusID"]["string"])
+    );
 
-    // GPU 0 is taken, so the pair must be GPUs 1 and 3.
+    // The pairs are GPUs 0 and 2, and GPUs 1 and 3. Only one of them is still whole.
     let request = json!({"name": "gpus", "exactly": {"deviceClassName": "vfio.gpu.nvidia.com", "count": 2}});
     let pair =
         json!({"requests": [request], "constraints": [{"matchAttribute": "gpu.nvidia.com/partition2"}]});
     cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": workload("pair", pair)}));
-    assert_eq!(cluster.exec("pair", "ls /dev/vfio | xargs"), "41 43");
+    assert_eq!(cluster.exec("pair", "ls /dev/vfio | xargs"), ["41 43", "40 42"][gpu % 2]);
     let state = "grep ^fabric-manager /var/lib/gpu-sim/gpu-sim/state";
-    assert_eq!(cluster.run(state).trim(), "fabric-manager running 2 3");
+    assert_eq!(cluster.run(state).split_whitespace().skip(2).count(), 2, "two partitions are active");
     let status = cluster.run(&format!("{} status -o json", e2e::program("gpu-dra").display()));
     let states = serde_json::from_str::<Value>(&status).unwrap()["gpus"].take();
-    let states = Vec::from_iter(states.as_array().unwrap().iter().map(|gpu| gpu["state"].as_str().unwrap()));
+    let mut states =
+        Vec::from_iter(states.as_array().unwrap().iter().map(|gpu| gpu["state"].as_str().unwrap()));
+    states.sort_unstable();
     assert_eq!(states, ["free", "held", "held", "held"]);
     assert_has(status, r#""vfio": 1"#);
 

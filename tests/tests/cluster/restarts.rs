@@ -54,16 +54,15 @@ fn a_rollout_to_yaml_specs_rewrites_no_slice_and_a_container_restarts_after_it()
 #[ignore = "needs the cluster: run hack/test"]
 fn a_refused_claim_shows_its_cause_in_the_pods_event() {
     let cluster = Cluster::with(SIMULATED);
-    let parameters = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "VfioDeviceConfig"});
-    cluster.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "vfio"},
+    let parameters =
+        json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "powerLimitWatts": 300});
+    cluster.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "power"},
         "spec": {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}],
                              "config": [{"opaque": {"driver": "gpu.nvidia.com", "parameters": parameters}}]}}}));
     cluster.start_pod("refused", |spec| {
-        spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": "vfio"}])
+        spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": "power"}])
     });
-    cluster.wait_for("kubectl events --for pod/refused", |events| {
-        events.contains("is \"VfioDeviceConfig\", which this driver does not support")
-    });
+    cluster.wait_for("kubectl events --for pod/refused", |events| events.contains("powerSettings.enabled"));
     cluster.delete_workloads();
     cluster.assert_no_claim_is_left();
 }
