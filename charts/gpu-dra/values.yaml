@@ -22,6 +22,8 @@ mig:
   layout:
   # `verify` reports a GPU that differs from the layout. `apply` repartitions the GPU once it is idle.
   mode: verify
+  # With featureGates.DynamicMIG, the only profiles to offer. Fewer profiles mean smaller slices and a faster scheduler.
+  profiles: []
 
 # Lets claims from any namespace share a device. The value says what the scheduler counts: `memory`, a number of
 # shares, or `unlimited`. The cluster needs the feature gate DRAConsumableCapacity.

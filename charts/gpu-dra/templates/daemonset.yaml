@@ -58,6 +58,7 @@
   "REMOVE_DEVICE_PLUGIN_RESOURCES" (include "gpu-dra.removesResources" . | empty | not)
   "GO_DRIVER_NAMESPACES" (include "gpu-dra.goDriverNamespaces" .)
   "MIG_LAYOUT" (include "gpu-dra.migLayout" .)
+  "MIG_PROFILES" (join "," .Values.mig.profiles)
   "MIG_LAYOUT_MODE" .Values.mig.mode
   "CONSUMABLE_SHARES" .Values.consumableShares
   "MPS_FOR_SHARES" (include "gpu-dra.mpsForShares" .)

@@ -84,6 +84,7 @@ impl PoolBuilder<'_> {
                         Catalogue { bus: &bus, ..Default::default() },
                         &[],
                         &polled.held,
+                        &[],
                         taints,
                     ))
                 }
@@ -220,6 +221,7 @@ impl PoolBuilder<'_> {
             Catalogue { bus, ..node.catalogue() },
             &Vec::from_iter(gpus.into_iter().map(usage)),
             &polled.held,
+            &self.settings.mig_layout.on_demand_profiles,
             taints,
         );
         pool.retain(|device| {

@@ -73,6 +73,8 @@ pub struct MigLayout {
     pub applies: bool,
     /// The time between withdrawing a GPU and changing it, during which the scheduler's last allocations arrive.
     pub settle_time: Duration,
+    /// The profiles to offer on the GPUs that have no layout. Empty for all.
+    pub on_demand_profiles: Vec<String>,
 }
 
 #[derive(Clone)]

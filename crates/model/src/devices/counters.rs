@@ -21,6 +21,17 @@ pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocat
     let mut taken = taken.filter_map(|instance| Some(mig.profile(instance.profile_id)?.resources));
     let free = taken.try_fold(mig.total(), Resources::without).unwrap_or_default();
 
+    let usage = |candidate: &Allocatable<'_>| match candidate.kind {
+        Kind::Existing(_) => None,
+        Kind::OnDemand(profile, placement) => Some((profile.resources, placement)),
+        Kind::Whole => Some((free, mig.whole())),
+    };
+    // The scheduler pays for each counter, so leave out an engine that the memory slices already keep from running out.
+    let usages = Vec::from_iter(allocatable.iter().filter_map(usage));
+    let is_scarce =
+        std::array::from_fn(|engine| most_in_use(&usages, engine, mig.whole()) > free.engines[engine]);
+    let counters = |resources, placement| counters(resources, placement, is_scarce);
+
     let consuming = |candidate: &Allocatable<'_>| {
         let mut device = device(catalogue.inventory, candidate);
         let mut counters = match candidate.kind {
@@ -63,9 +74,30 @@ fn set_name(gpu: &Gpu) -> String {
     format!("{}-counter-set", gpu_name(gpu))
 }
 
-fn counters(resources: Resources, placement: Placement) -> BTreeMap<String, Counter> {
+/// The most of one engine that devices can use at once without overlapping.
+fn most_in_use(usages: &[(Resources, Placement)], engine: usize, whole: Placement) -> u32 {
+    // For each slice, the most that fits before it.
+    let mut most = BTreeMap::<u32, u32>::new();
+    let mut so_far = 0;
+    for end in whole.slices().map(|slice| slice + 1) {
+        for (resources, placement) in usages.iter().filter(|(_, placement)| placement.slices().end == end) {
+            let before = most.get(&placement.start).copied().unwrap_or(0);
+            so_far = so_far.max(before.saturating_add(resources.engines[engine]));
+        }
+        most.insert(end, so_far);
+    }
+    so_far
+}
+
+/// `memory` always stays, because Kueue and the Cluster Autoscaler measure a partition by it.
+fn counters(
+    resources: Resources,
+    placement: Placement,
+    is_scarce: [bool; ENGINES.len()],
+) -> BTreeMap<String, Counter> {
     let engines =
-        ENGINES.into_iter().zip(resources.engines).map(|(name, amount)| (name.into(), count(amount)));
+        ENGINES.into_iter().zip(resources.engines).zip(is_scarce).filter(|(_, is_scarce)| *is_scarce);
+    let engines = engines.map(|((name, amount), _)| (name.into(), count(amount)));
     let slices = placement.slices().map(|slice| (format!("memory-slice-{slice}"), count(1)));
     let memory = ("memory".into(), binary_quantity(resources.memory_mib << 20));
     engines.chain(slices).chain([memory]).map(|(name, value)| (name, Counter { value })).collect()

@@ -6,7 +6,7 @@ use k8s_openapi::api::resource::v1::{Device, DeviceTaint};
 use kubelet_plugin::{Partitionable, Pool};
 use nvidia::Gpu;
 
-use super::allocatable::{Kind, gpu_name};
+use super::allocatable::{Allocatable, Kind, gpu_name};
 use super::attributes::device;
 use super::bus::{Bus, is_vfio};
 use super::catalogue::{Catalogue, Use};
@@ -14,11 +14,12 @@ use super::counters;
 use super::location::DeviceLocation;
 
 /// Builds the pool of these GPUs' devices, and of the GPUs that only the bus shows. `held` has the UUIDs of the GPUs
-/// that claims hold, and `taints` returns the taints for a device's location.
+/// that claims hold, `profiles` limits the partitions on demand unless it is empty, and `taints` returns the taints for a device's location.
 pub fn pool(
     catalogue: Catalogue<'_>,
     gpus: &[(&Gpu, Use)],
     held: &BTreeSet<String>,
+    profiles: &[String],
     taints: impl Fn(&DeviceLocation) -> Vec<DeviceTaint>,
 ) -> Pool {
     let (bus, mut pool, mut locations) = (catalogue.bus, Pool::default(), HashMap::new());
@@ -27,7 +28,8 @@ pub fn pool(
             && bus.gpu(&gpu.uuid).is_none_or(|own| !own.is_passed_through && !own.is_withheld)
     };
     for (gpu, usage) in gpus.iter().filter(|(gpu, _)| is_for_containers(gpu)) {
-        let allocatable = catalogue.allocatable(gpu, *usage);
+        let mut allocatable = catalogue.allocatable(gpu, *usage);
+        allocatable.retain(|candidate| is_offered(candidate, profiles));
         locations.extend(
             allocatable
                 .iter()
@@ -60,6 +62,18 @@ pub fn pool(
         !catalogue.holdings.withheld.iter().any(|withheld| withheld.overlaps(location))
     });
     pool
+}
+
+/// A partition that a claim has stays published, or the scheduler would not count what it uses.
+fn is_offered(candidate: &Allocatable<'_>, profiles: &[String]) -> bool {
+    let Kind::OnDemand(profile, placement) = candidate.kind else { return true };
+    let exists = candidate
+        .gpu
+        .mig
+        .instances
+        .iter()
+        .any(|own| own.profile_id == profile.id && own.placement == placement);
+    profiles.is_empty() || profiles.contains(&profile.name) || exists
 }
 
 /// The VFIO device consumes what the whole GPU does. Without counters, only its withdrawal keeps the two apart.

@@ -100,7 +100,7 @@ fn parse_declared(list: &str) -> Result<Declared, String> {
 }
 
 /// Checks only the syntax of a profile name, because the valid profiles differ from card to card.
-fn profile_name(text: &str) -> Result<String, String> {
+pub fn profile_name(text: &str) -> Result<String, String> {
     let name = text.trim().to_lowercase();
     let is_name = name.starts_with(|c: char| c.is_ascii_digit())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || ".+-".contains(c));

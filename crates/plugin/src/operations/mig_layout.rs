@@ -66,6 +66,19 @@ impl Operation for Repartition {
                 format!("{} has a MIG mode change pending, which its next reset applies", gpu_name(gpu))
             }),
         }));
+        let listed = &self.0.on_demand_profiles;
+        let has_none = |gpu: &&Gpu| {
+            !listed.is_empty()
+                && !gpu.mig.profiles.is_empty()
+                && !gpu.mig.profiles.iter().any(|own| listed.contains(&own.name))
+        };
+        reports.extend(gpus.iter().find(has_none).map(|gpu| {
+            let own = Vec::from_iter(gpu.mig.profiles.iter().map(|profile| profile.name.as_str())).join(", ");
+            format!(
+                "{} has none of the MIG profiles to offer on demand; add one of {own} to mig.profiles",
+                gpu_name(gpu)
+            )
+        }));
         reports
     }
 

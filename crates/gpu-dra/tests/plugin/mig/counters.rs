@@ -122,8 +122,7 @@ fn the_counters_have_the_go_drivers_names_and_the_layout_follows_the_servers_ver
     };
     assert_eq!(sizes(), [(1, 26); 9]);
     let one = |amount: &str| json!({"value": amount});
-    let counters = json!({"memory": one("9984Mi"), "multiprocessors": one("16"), "copy-engines": one("1"),
-                          "decoders": one("1"), "jpeg-engines": one("1"), "memory-slice-6": one("1")});
+    let counters = json!({"memory": one("9984Mi"), "memory-slice-6": one("1")});
     assert_eq!(
         devices[1]["consumesCounters"],
         json!([{"counterSet": "gpu-0-counter-set", "counters": counters}])
@@ -150,4 +149,23 @@ fn a_server_that_drops_counters_never_gets_overlapping_devices() {
     host.wait_for_event("the API server drops their counters");
     std::thread::sleep(std::time::Duration::from_secs(2));
     assert_eq!(host.api.writes(), 3, "one dry run, the one slice that it led to, and the Event");
+}
+
+#[test]
+fn only_the_listed_profiles_are_offered_but_a_held_partition_stays_until_its_claim_ends() {
+    let host = host_with("h100", 1);
+    let ((plugin, kubelet), claim) = (host.start(&[ON_DEMAND]), host.claim("old", &[&small(6)]));
+    kubelet.prepare(&claim).unwrap();
+    drop(plugin);
+
+    let (plugin, kubelet) = host.start(&[ON_DEMAND, "--mig-profiles= 3G.40GB, 1g.5gb,"]);
+    let larger = ["gpu-0-mig-3g40gb-9-4", "gpu-0-mig-3g40gb-9-0"];
+    host.wait_for_devices(&["gpu-0", &small(6), larger[0], larger[1]]);
+    kubelet.unprepare(&claim).unwrap();
+    host.wait_for_devices(&["gpu-0", larger[0], larger[1]]);
+    drop(plugin);
+
+    let _running = host.start(&[ON_DEMAND, "--mig-profiles=1g.5gb"]);
+    host.wait_for_devices(&["gpu-0"]);
+    host.wait_for_event("gpu-0 has none of the MIG profiles to offer on demand; add one of 1g.10gb");
 }
