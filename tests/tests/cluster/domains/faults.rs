@@ -34,7 +34,13 @@ fn a_crash_a_new_address_a_new_controller_and_a_lost_node_each_end_in_the_right_
     cluster.run(&format!("{} --field-selector spec.nodeName=node-2", IMEX_PODS.replace("get", "delete")));
     cluster.run("kubectl delete computedomain gone --wait=false");
     cluster.apply(&domain("new", "Single"));
-    cluster.run("kubectl -n gpu-dra scale deployment gpu-dra-controller --replicas 1");
+    // node-2 is lost below, and Kubernetes takes five minutes to move a pod off a lost node.
+    cluster.run("kubectl cordon node-2; kubectl -n gpu-dra scale deployment gpu-dra-controller --replicas 1");
+    cluster.wait_for(
+        "kubectl -n gpu-dra get pods -l gpu-dra-component=controller -o jsonpath={..nodeName}",
+        |node| node.trim() == "node-1",
+    );
+    cluster.run("kubectl uncordon node-2");
     let moved =
         |domain: &Value| ![node_2(&before, "ipAddress"), "".into()].contains(&node_2(domain, "ipAddress"));
     let after = wait_for("the new address", || cluster.get("computedomain job"), moved);
