@@ -42,7 +42,7 @@ fn a_request_for_the_extended_resource_fails_doctor_and_preflight_without_the_ga
     let container = json!({"name": "main", "image": "debian:stable-slim", "resources": {"limits": {"nvidia.com/gpu": 1}}});
     let spec = json!({"containers": [container], "terminationGracePeriodSeconds": 0});
     cluster.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "old"}, "spec": spec}));
-    let versions = "kubectl get deviceclasses -o jsonpath='{..resourceVersion}'";
+    let versions = "kubectl get deviceclasses -o jsonpath='{.items[*].metadata.resourceVersion}'";
     let before = cluster.run(versions);
     let [doctor, preflight] = ["doctor", "preflight"]
         .map(|command| single_spaced(&cluster.run(&format!("{} {command} || true", plugin()))));
