@@ -41,26 +41,11 @@ pub fn of(stack: &Stack, access: &Access, Target { image, chart }: &Target) -> V
     let values = values(stack, image);
     let mut install = vec!["upgrade", "--install", "gpu-dra", chart, "-n", "gpu-dra", "--create-namespace"];
     install.extend(values.iter().flat_map(|value| ["--set", value]));
+    let pods = ["-n", "gpu-dra", "wait", "pods", "-l", "app.kubernetes.io/instance=gpu-dra"];
+    let wait_for = |flags: &[&str]| kubectl(&[&pods[..], flags].concat());
+    let exist = wait_for(&["--for=create"]);
     // The pods are not ready while another driver serves, but they must run before that one goes.
-    let wait = kubectl(&[
-        "-n",
-        "gpu-dra",
-        "wait",
-        "pods",
-        "-l",
-        "app.kubernetes.io/instance=gpu-dra",
-        "--for=jsonpath={.status.phase}=Running",
-        "--timeout=10m",
-    ]);
-    let exist = kubectl(&[
-        "-n",
-        "gpu-dra",
-        "wait",
-        "pods",
-        "-l",
-        "app.kubernetes.io/instance=gpu-dra",
-        "--for=create",
-    ]);
+    let wait = wait_for(&["--for=jsonpath={.status.phase}=Running", "--timeout=10m"]);
 
     let (mut steps, mut later) = (Vec::new(), Vec::new());
     if let Some(annotations) = stack.go_driver().map(ResourceExt::annotations) {
