@@ -95,7 +95,7 @@ extern "C" fn fmConnect(params: Option<&ConnectParams>, handle: Option<&mut usiz
         _ => address.ends_with("/run/nvidia-fabricmanager/socket"),
     };
     *handle = HANDLE;
-    let is_up = view.root.is_some() && view.state.fabric_manager.is_some_and(|own| own.service != Service::Stopped);
+    let is_up = view.root.is_some() && view.state.fabric_manager.as_ref().is_some_and(|own| own.service != Service::Stopped);
     if is_right && is_up { 0 } else { NO_CONNECTION }
 }
 

@@ -287,7 +287,7 @@ impl Host {
         Some(merged.into())
     }
 
-    /// Whatever on disk belongs to a claim: specs, records, marks and index entries.
+    /// Whatever on disk belongs to a claim: specs, records, pending releases and index entries.
     pub fn claim_files(&self) -> Vec<String> {
         let holders = names_in(self.state("holders"))
             .into_iter()

@@ -9,6 +9,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
@@ -37,9 +38,13 @@ fn front_end() -> io::Result<()> {
 
 fn run_in_background(options: &[&str]) -> io::Result<()> {
     let mut daemon = Command::new(std::env::current_exe()?);
-    let mut daemon = daemon.arg("-f").args(options).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let logs =
+        PathBuf::from(std::env::var_os("CUDA_MPS_LOG_DIRECTORY").unwrap_or("/var/log/nvidia-mps".into()));
+    let log = File::options().create(true).append(true).open(logs.join("control.log"));
+    let log = log.map_or(Stdio::null(), Stdio::from);
+    let mut daemon = daemon.arg("-f").args(options).stdout(log).stderr(Stdio::null()).spawn()?;
     loop {
-        std::thread::sleep(POLL);
+        std::thread::sleep(POLL / 20);
         match daemon.try_wait()? {
             Some(_) => return Err(io::Error::other("the daemon did not start; run it with -f to see why")),
             None if connect().is_ok() => return Ok(()),
@@ -49,7 +54,7 @@ fn run_in_background(options: &[&str]) -> io::Result<()> {
 }
 
 fn run_in_foreground() -> io::Result<()> {
-    let faults = || View::now().map(|view| view.state.mps);
+    let faults = || View::now().map(|view| view.state.mps.clone());
     let at_start = faults().unwrap_or_default();
     if let Some(message) = at_start.refusal {
         return Err(io::Error::other(message));

@@ -32,7 +32,7 @@ pub struct Call(pub &'static str);
 
 impl Call {
     /// The node, for a call that needs no initialisation.
-    pub fn look(&self, gpu: Option<usize>) -> Result<View> {
+    pub fn view(&self, gpu: Option<usize>) -> Result<View> {
         let (mut has_waited, mut is_hanging) = (false, false);
         loop {
             let view = View::now().ok_or(Error::DriverNotLoaded)?;
@@ -61,19 +61,19 @@ impl Call {
     /// The node, for a call about no GPU in particular.
     pub fn node(&self) -> Result<View> {
         initialised()?;
-        self.look(None)
+        self.view(None)
     }
 
     /// The node, for a call about one of its GPUs.
     pub fn node_of(&self, device: Device) -> Result<View> {
         initialised()?;
-        let view = self.look(Some(device.index()))?;
+        let view = self.view(Some(device.index()))?;
         let gpu = view.state.gpus.get(device.index()).ok_or(Error::InvalidArgument)?;
         if gpu.lost || !gpu.is_listed() { Err(Error::GpuIsLost) } else { Ok(view) }
     }
 
     pub fn gpu(&self, device: Device) -> Result<Gpu> {
-        Ok(self.node_of(device)?.state.gpus.swap_remove(device.index()))
+        Ok(self.node_of(device)?.state.gpus[device.index()].clone())
     }
 
     /// Changes a whole GPU. A workload's container may not.

@@ -49,7 +49,7 @@ export! {
     fn nvmlEventSetWait_v2(call, set: Option<&EventSet>, event: Out<Event>, milliseconds: u32) {
         let deadline = Instant::now() + Duration::from_millis(milliseconds.into());
         loop {
-            let all = call.node()?.state.events;
+            let all = call.node()?.state.events.clone();
             if let Some(events::Event { gpu, kind, code, instance }) = next(&mut subscriptions(set)?, &all) {
                 let (gpu_instance, compute_instance) = instance.map_or((WHOLE_GPU, WHOLE_GPU), |id| (id, 0));
                 return event.set(Event { device: Device::of(gpu), kind, data: code, gpu_instance, compute_instance });

@@ -106,6 +106,11 @@ export! {
         list.set(count, computes.into_iter().filter(|(_, slices)| *slices == wanted).map(|(id, _)| handle.compute(id)))
     }
 
+    fn nvmlGpuInstanceGetComputeInstanceById(call, handle: Device, id: u32, found: Out<Device>) {
+        instance(&call, handle)?.0.computes.get(&id).ok_or(Error::NotFound)?;
+        found.set(handle.compute(id))
+    }
+
     fn nvmlComputeInstanceGetInfo_v2(call, handle: Device, info: Out<ComputeInfo>) {
         let (id, computes) = (handle.compute_id()?, instance(&call, handle)?.0.computes);
         let size = *computes.get(&id).ok_or(Error::InvalidArgument)?;
@@ -126,12 +131,8 @@ export! {
 }
 
 pub fn mig_of(call: &Call, device: Device) -> Result<Mig> {
-    let mut state = call.node_of(device)?.state;
-    if state.gpus[device.index()].profile.shapes.is_empty() {
-        Err(Error::NotSupported)
-    } else {
-        Ok(state.gpus.swap_remove(device.index()).mig)
-    }
+    let gpu = &call.node_of(device)?.state.gpus[device.index()];
+    if gpu.profile.shapes.is_empty() { Err(Error::NotSupported) } else { Ok(gpu.mig.clone()) }
 }
 
 pub fn instance(call: &Call, handle: Device) -> Result<(Instance, &'static Shape)> {
@@ -163,7 +164,7 @@ fn change<T>(
     let is_guest = view.state.gpus[gpu].profile.virtualization_mode == VGPU_GUEST;
     let root = view.root.as_ref().filter(|_| !is_guest).ok_or(Error::NoPermission)?;
     latency::spend_on_change(&view, gpu);
-    let outcome = State::update(root, |state| edit(state.gpus[gpu].profile, &mut state.gpus[gpu]));
+    let outcome = State::update_mig(root, gpu, |own| edit(own.profile, own));
     outcome.or(Err(Error::NoPermission))?.map_err(|refusal| match refusal {
         Refusal::ModeIsOff => Error::NotSupported,
         Refusal::NoSuchThing => Error::InvalidArgument,

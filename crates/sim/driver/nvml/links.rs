@@ -1,5 +1,7 @@
 //! NVLink within the node.
 
+use std::sync::Arc;
+
 use crate::abi::{Device, Error, Out, PciInfo, Result};
 use crate::call::Call;
 use crate::device::pci_info;
@@ -43,9 +45,9 @@ export! {
 }
 
 /// The node, if the GPU has this link.
-fn wired(call: &Call, device: Device, link: u32) -> Result<State> {
+fn wired(call: &Call, device: Device, link: u32) -> Result<Arc<State>> {
     match call.node_of(device)?.state {
-        State { nvlink: Nvlink::None, .. } => Err(Error::NotSupported),
+        state if state.nvlink == Nvlink::None => Err(Error::NotSupported),
         _ if link >= LINKS => Err(Error::InvalidArgument),
         state => Ok(state),
     }

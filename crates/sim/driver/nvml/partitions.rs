@@ -16,6 +16,16 @@ export! {
         found.set(device.instance(instance).compute(compute))
     }
 
+    fn nvmlDeviceIsMigDeviceHandle(call, device: Device, answer: Out<u32>) {
+        call.node_of(device)?;
+        answer.set(device.compute_id().is_ok().into())
+    }
+
+    fn nvmlDeviceGetDeviceHandleFromMigDeviceHandle(call, device: Device, parent: Out<Device>) {
+        call.node_of(device)?;
+        device.compute_id().and_then(|_| parent.set(Device::of(device.index())))
+    }
+
     fn nvmlDeviceGetGpuInstanceId(call, device: Device, id: Out<u32>) {
         call.gpu(device)?;
         id.set(device.instance_id()?)

@@ -82,7 +82,7 @@ extern "C" fn nvmlErrorString(code: u32) -> *const c_char {
 }
 
 fn initialise(call: &Call, flags: u32) -> Result {
-    let view = call.look(None)?;
+    let view = call.view(None)?;
     if !view.matches_module() {
         return Err(Error::ModuleMismatch);
     }

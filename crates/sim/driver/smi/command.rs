@@ -1,4 +1,4 @@
-//! What `compute-policy` and `--gpu-reset` share: choosing GPUs, and the real program's exit codes.
+//! What the commands that change GPUs share: choosing GPUs, and the real program's exit codes.
 
 use std::process::ExitCode;
 

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod command;
+mod compute_mode;
 mod compute_policy;
 mod nvml;
 mod reset;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     match arguments[..] {
         ["compute-policy", ref options @ ..] => command::exit_code(compute_policy::run(options)),
+        ["-i", ids, "-c", mode] => command::exit_code(compute_mode::run(ids, mode)),
         ["-r" | "--gpu-reset"] => command::exit_code(reset::run(None)),
         ["-r" | "--gpu-reset", "-i", ids] | ["-i", ids, "-r" | "--gpu-reset"] => {
             command::exit_code(reset::run(Some(ids)))

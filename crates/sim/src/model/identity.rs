@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use super::mig::{Instance, Mig, capability_minor};
 use super::state::{DIRECTORY, State};
@@ -37,7 +37,7 @@ pub struct View {
     /// The node's root. A workload's container has none, and no fault reaches it.
     pub root: Option<PathBuf>,
     /// The node.
-    pub state: State,
+    pub state: Arc<State>,
 }
 
 impl View {
@@ -61,7 +61,7 @@ impl View {
         let mut state =
             State { loaded: Some(version.clone()), faults: Vec::new(), events: Vec::new(), ..then.clone() };
         state.gpus.iter_mut().for_each(|gpu| gpu.mig = partitions_in_container(gpu.minor));
-        Path::new("/dev/nvidiactl").exists().then_some(Self { version, root: None, state })
+        Path::new("/dev/nvidiactl").exists().then_some(Self { version, root: None, state: state.into() })
     }
 
     /// Whether the library is the one for the loaded module.
@@ -79,14 +79,14 @@ impl View {
 
 /// Every call comes here, and benchmarks count that time as the plugin's. So a state is parsed only once: each change
 /// replaces its file, which leaves the one that is open here without a name.
-fn current_state(root: &Path) -> Option<State> {
-    static LAST: Mutex<Option<(PathBuf, File, State)>> = Mutex::new(None);
+fn current_state(root: &Path) -> Option<Arc<State>> {
+    static LAST: Mutex<Option<(PathBuf, File, Arc<State>)>> = Mutex::new(None);
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
     let has_a_name = |file: &File| file.metadata().is_ok_and(|file| file.nlink() > 0);
     if !last.as_ref().is_some_and(|(at, file, _)| at == root && has_a_name(file)) {
         let file = File::open(root.join(DIRECTORY).join("state")).ok()?;
         let state = State::parse(&std::io::read_to_string(&file).ok()?)?;
-        *last = Some((root.into(), file, state));
+        *last = Some((root.into(), file, state.into()));
     }
     last.as_ref().map(|(.., state)| state.clone())
 }

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use super::shapes::{self, Shape};
 
 /// The brand of data-centre GPUs since Turing.
-pub const BRAND_NVIDIA: u32 = 14;
+const BRAND_NVIDIA: u32 = 14;
 const BRAND_TESLA: u32 = 2;
 /// The virtualization mode of a vGPU, as its guest sees it.
 pub const VGPU_GUEST: u32 = 2;

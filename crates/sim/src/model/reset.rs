@@ -46,7 +46,7 @@ impl State {
 
 impl Gpu {
     /// Restores the defaults of all settings that a reset or a driver reload loses.
-    pub fn forget_settings(&mut self) {
+    fn forget_settings(&mut self) {
         (self.settings, self.power) = (Settings::default(), Power::default());
         self.memory_limits.clear();
     }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use super::state::{CHANGING, CLIENTS, DIRECTORY, HOLDERS, JOURNAL, State};
+use super::state::{CHANGING, CLIENTS, DIRECTORY, Gpu, HOLDERS, JOURNAL, State};
 use super::tree;
 
 impl State {
@@ -16,17 +16,30 @@ impl State {
 
     /// Changes the state under a lock, and brings `/proc`, `/sys` and `/dev` into line.
     pub fn update<T>(root: &Path, change: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
-        let lock = File::open(root.join(DIRECTORY))?;
-        lock.lock()?;
+        let _lock = lock(root)?;
         let mut state = Self::load(root)?;
         let result = change(&mut state);
         state.save(root)?;
         Ok(result)
     }
 
+    /// Like [`Self::update`] for one GPU's MIG state. It leaves the other GPUs' files alone, because benchmarks count
+    /// this time as the plugin's.
+    pub fn update_mig<T>(root: &Path, gpu: usize, change: impl FnOnce(&mut Gpu) -> T) -> io::Result<T> {
+        let _lock = lock(root)?;
+        let mut state = Self::load(root)?;
+        let result = change(&mut state.gpus[gpu]);
+        state.write(root)?;
+        tree::publish_capabilities(root, &state.gpus[gpu]).map(|()| result)
+    }
+
+    fn write(&self, root: &Path) -> io::Result<()> {
+        tree::write(&root.join(DIRECTORY).join("state"), self.to_string().as_bytes())
+    }
+
     /// Makes this the state of the node at `root`.
     pub fn save(&self, root: &Path) -> io::Result<()> {
-        tree::write(&root.join(DIRECTORY).join("state"), self.to_string().as_bytes())?;
+        self.write(root)?;
         tree::write(&root.join(CLIENTS), b"")?;
         for directory in [HOLDERS, CHANGING] {
             (0..self.gpus.len())
@@ -34,6 +47,11 @@ impl State {
         }
         tree::publish(root, self)
     }
+}
+
+fn lock(root: &Path) -> io::Result<File> {
+    let directory = File::open(root.join(DIRECTORY))?;
+    directory.lock().map(|()| directory)
 }
 
 /// Adds a line to the journal of the node at `root`.

@@ -52,6 +52,20 @@ pub fn publish(root: &Path, state: &State) -> io::Result<()> {
     items.iter().try_for_each(|(path, item)| create(&root.join(path), item))
 }
 
+/// Like [`publish`], for the capability files of one GPU's partitions.
+pub fn publish_capabilities(root: &Path, gpu: &Gpu) -> io::Result<()> {
+    let (mut items, directory) = (Items::new(), capability_directory(gpu));
+    add_capabilities(&mut |path, item| drop(items.insert(path.into(), item)), gpu);
+    if root.join(&directory).exists() {
+        prune(root, directory.as_ref(), &items)?;
+    }
+    items.iter().try_for_each(|(path, item)| create(&root.join(path), item))
+}
+
+fn capability_directory(gpu: &Gpu) -> String {
+    format!("proc/driver/nvidia/capabilities/gpu{}", gpu.minor)
+}
+
 fn devices(state: &State) -> String {
     let mut text = "Character devices:\n  1 mem\n  5 /dev/tty\n 10 misc\n".to_owned();
     if state.loaded.is_some() {
@@ -120,7 +134,7 @@ fn add_capabilities(add: &mut impl FnMut(&str, Item), gpu: &Gpu) {
         let below = compute.map(|id| format!("ci{id}/")).unwrap_or_default();
         let minor = mig::capability_minor(gpu.minor, instance, compute);
         add(
-            &format!("proc/driver/nvidia/capabilities/gpu{}/mig/gi{instance}/{below}access", gpu.minor),
+            &format!("{}/mig/gi{instance}/{below}access", capability_directory(gpu)),
             Item::Text(format!("DeviceFileMinor: {minor}\nDeviceFileMode: 292\nDeviceFileModify: 1\n")),
         );
     }
