@@ -54,24 +54,43 @@ class Api:
         """Those of the real node."""
         return list(self.send("GET", f"{SLICES}?fieldSelector=spec.nodeName={NODE}")["items"])
 
-    def whole_gpus(self) -> list[str]:
-        devices = (device for item in self.slices() for device in item["spec"].get("devices", []))
-        return sorted(device["name"] for device in devices if device["attributes"]["type"]["string"] == "gpu")
+    def has_whole_pool(self) -> bool:
+        pools = [item["spec"]["pool"] for item in self.slices()]
+        return all(pool["resourceSliceCount"] == len(pools) for pool in pools)
 
-    def allocate(self, gpu: str, admin_access: bool = False, node: str = NODE) -> Object:
+    def devices(self, attribute: str, value: str) -> list[str]:
+        devices = (device for item in self.slices() for device in item["spec"].get("devices", []))
+        return sorted(own["name"] for own in devices if own["attributes"].get(attribute) == {"string": value})
+
+    def whole_gpus(self) -> list[str]:
+        return self.devices("type", "gpu")
+
+    def allocate(
+        self,
+        device: str,
+        node: str = NODE,
+        result: Object | None = None,
+        config: Object | None = None,
+        pod: Object | None = None,
+    ) -> Object:
         """Does the scheduler's part for a new claim, and returns what the kubelet would tell a plugin of it."""
-        access = {"adminAccess": True} if admin_access else {}
+        access = {key: value for key, value in (result or {}).items() if key == "adminAccess"}
         requests = [{"name": "gpu", "exactly": {"deviceClassName": DRIVER} | access}]
-        wish = {"metadata": {"generateName": "bench-"}, "spec": {"devices": {"requests": requests}}}
-        metadata = self.send("POST", CLAIMS, wish)["metadata"]
-        results = [{"request": "gpu", "driver": DRIVER, "pool": node, "device": gpu} | access]
+        claim = {"metadata": {"generateName": "bench-"}, "spec": {"devices": {"requests": requests}}}
+        metadata = self.send("POST", CLAIMS, claim)["metadata"]
+        results = [{"request": "gpu", "driver": DRIVER, "pool": node, "device": device} | (result or {})]
+        configs = (
+            [{"source": "FromClaim", "opaque": {"driver": DRIVER, "parameters": config}}] if config else []
+        )
         # A claim that is reserved for nothing would be deallocated.
         user = {"apiGroup": "example.com", "resource": "benchmarks", "name": "bench", "uid": "bench"}
-        status = {"allocation": {"devices": {"results": results}}, "reservedFor": [user]}
+        if pod:
+            user = {"resource": "pods", "name": pod["name"], "uid": pod["uid"]}
+        status = {"allocation": {"devices": {"results": results, "config": configs}}, "reservedFor": [user]}
         self.send("PATCH", f"{CLAIMS}/{metadata['name']}/status", {"status": status})
         return {key: metadata[key] for key in ("namespace", "name", "uid")}
 
-    def writes_so_far(self) -> int:
+    def writes_so_far(self, *only: str) -> int:
         """Of the kinds that a plugin writes, by anyone. The kubelet's own reports of its Node are left out."""
         total, metrics = 0, self.raw("GET", "/metrics").decode()
         for labels, count in re.findall(r"\napiserver_request_total{(.*)} (\S+)", metrics):
@@ -79,6 +98,7 @@ class Api:
             is_ours = label["resource"] in ("resourceslices", "resourceclaims", "events") or (
                 (label["resource"], label["subresource"]) == ("nodes", "")
             )
-            if is_ours and label["verb"] not in ("GET", "LIST", "WATCH"):
+            is_write = label["verb"] not in ("GET", "LIST", "WATCH") and not label["dry_run"]
+            if is_ours and is_write and (not only or label["resource"] in only):
                 total += int(float(count))
         return total

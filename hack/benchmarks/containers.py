@@ -1,4 +1,4 @@
-"""What a claim's CDI edits add to a container's start under runc."""
+"""What a claim's CDI edits add to a container's start under an OCI runtime."""
 
 import json
 import os
@@ -13,7 +13,8 @@ from .api import Object
 from .drivers import CDI, SCRATCH
 from .figures import milliseconds
 
-PAIRS = 60
+PAIRS = 30
+RUNTIMES = {"runc": "runc", "crun": f"{os.environ['TOOLS']}/crun/bin/crun"}
 SMALL_IMAGE = Path(os.environ["TOOLS"]) / "base"
 
 
@@ -47,21 +48,24 @@ def edits_of(cdi_ids: list[str]) -> list[Object]:
     return edits
 
 
-def added_milliseconds(image: Path, edits: list[Object]) -> float:
+def added_milliseconds(runtime: str, image: Path, edits: list[Object]) -> float:
     """The median over pairs of runs, one with the edits and one without."""
     # Edits that did nothing would be fast.
-    _run(image, edits, "sh", "-c", "ldconfig -p | grep -q libcuda.so.1")
-    return statistics.median(_run(image, edits, "true") - _run(image, [], "true") for _ in range(PAIRS))
+    _run(runtime, image, edits, "sh", "-c", "ldconfig -p | grep -q libcuda.so.1")
+    return statistics.median(
+        _run(runtime, image, edits, "true") - _run(runtime, image, [], "true") for _ in range(PAIRS)
+    )
 
 
-def _run(image: Path, edits: list[Object], *command: str) -> float:
+def _run(runtime: str, image: Path, edits: list[Object], *command: str) -> float:
     bundle = SCRATCH / "bundle"
     for part in ("changes", "work", "rootfs"):
         (bundle / part).mkdir(parents=True)
     subprocess.run(["runc", "spec", "--bundle", bundle], check=True)
     config = json.loads((bundle / "config.json").read_text())
     config["process"] |= {"args": command, "terminal": False, "rlimits": []}
-    config["root"]["path"] = f"{bundle}/rootfs"
+    # A pod's root is writable by default, and under this crun the Go driver's hook needs that.
+    config["root"] = {"path": f"{bundle}/rootfs", "readonly": False}
     for edit in edits:
         _apply(edit, config)
     (bundle / "config.json").write_text(json.dumps(config))
@@ -69,7 +73,7 @@ def _run(image: Path, edits: list[Object], *command: str) -> float:
     options = f"volatile,lowerdir={image},upperdir={bundle}/changes,workdir={bundle}/work"
     subprocess.run(["mount", "--types=overlay", "--options", options, "image", bundle / "rootfs"], check=True)
     try:
-        start = ["runc", "run", "--bundle", str(bundle), "bench"]
+        start = [RUNTIMES[runtime], "run", "--bundle", str(bundle), "bench"]
         return milliseconds(
             lambda: subprocess.run(start, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
         )

@@ -6,37 +6,43 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import grpc
 
 from .api import CLAIMS, DRIVER, NODE, SLICES, Api, Object
-from .figures import wait_for
+from .figures import Figures, wait_for
 
 PROGRAMS = Path(os.environ["PROGRAMS"])
 SCRATCH = Path(os.environ["STATE"])
 CDI = Path("/var/run/cdi")
 REGISTRY = Path("/var/lib/kubelet/plugins_registry")
 PLUGIN_STATE = Path("/var/lib/kubelet/plugins") / DRIVER
+SIMULATED = SCRATCH / "simulated"
+LOG = SCRATCH / "log/driver.log"
+VOLUME_ROOT = Path("/var/lib/gpu-dra")
 
 PROBE_PORT = 51516
+NO_RATE_LIMIT = ["--kube-api-qps=10000", "--kube-api-burst=10000"]
 
 _compile: Any = grpc.protos_and_services
 _dra, _dra_services = _compile("dra.proto")
 _registration, _registration_services = _compile("registration.proto")
 
 
-def simulated_root() -> Path:
-    root = SCRATCH / "simulated"
-    if not root.exists():
-        subprocess.run(
-            [PROGRAMS / "gpu-sim", "create", root, "--profile=h100", "--gpus=8"],
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
-    return root
+def simulator(*arguments: str | Path) -> None:
+    subprocess.run([PROGRAMS / "gpu-sim", *arguments], check=True, stdout=subprocess.DEVNULL)
+
+
+def simulated_root(gpus: int = 8) -> Path:
+    """A new node, with H100s that no earlier driver has changed."""
+    shutil.rmtree(SIMULATED, ignore_errors=True)
+    simulator("create", SIMULATED, "--profile=h100", f"--gpus={gpus}")
+    return SIMULATED
 
 
 def _shared_flags(root: Path) -> list[str]:
@@ -50,26 +56,32 @@ def _shared_flags(root: Path) -> list[str]:
     return [f"--node-name={NODE}", "--http-endpoint=:8080", f"--healthcheck-port={PROBE_PORT}", *places]
 
 
-def our_command(root: Path) -> list[str]:
+def our_command(root: Path, *flags: str, program: Path = PROGRAMS / "gpu-dra") -> list[str]:
     kernel = [f"--proc-root={root}/proc", f"--sys-root={root}/sys"] if (root / "gpu-sim").exists() else []
-    return [
-        f"{PROGRAMS}/gpu-dra",
-        "plugin",
-        "--volume-root=/var/lib/gpu-dra",
-        "--gpu-clique-label-enabled=false",
-        *_shared_flags(root),
-        *kernel,
-    ]
+    own = [f"--volume-root={VOLUME_ROOT}", "--gpu-clique-label-enabled=false"]
+    return [str(program), "plugin", *own, *_shared_flags(root), *kernel, *flags]
 
 
-def go_command(root: Path, plugin: Path, hook: Path) -> list[str]:
-    return [
-        str(plugin),
-        "--image-name=unused",
-        f"--nvidia-cdi-hook-path={hook}",
-        f"--kubeconfig={os.environ['KUBECONFIG']}",
-        *_shared_flags(root),
-    ]
+@dataclass
+class GoDriver:
+    plugin: Path
+    hook: Path
+
+    def command(self, root: Path, *flags: str) -> list[str]:
+        # It has no flag for another /proc.
+        script = (
+            'mount --bind "$0/proc/driver" /proc/driver && ALT_PROC_DEVICES_PATH=$0/proc/devices exec "$@"'
+        )
+        in_simulator = (
+            ["unshare", "--mount", "sh", "-c", script, str(root)] if (root / "gpu-sim").exists() else []
+        )
+        own = [
+            # Its MPS daemons run in this image.
+            "--image-name=debian:stable-slim",
+            f"--nvidia-cdi-hook-path={self.hook}",
+            f"--kubeconfig={os.environ['KUBECONFIG']}",
+        ]
+        return [*in_simulator, str(self.plugin), *own, *_shared_flags(root), *flags]
 
 
 class Driver:
@@ -78,13 +90,12 @@ class Driver:
         self.start()
 
     def start(self) -> None:
-        log = SCRATCH / "log/driver.log"
-        with log.open("w") as output:
+        with LOG.open("w") as output:
             self._process = subprocess.Popen(self._command, stdout=output, stderr=output)
 
         def listening() -> Path | None:
             if self._process.poll() is not None:
-                raise RuntimeError(f"the driver has ended:\n{log.read_text()}")
+                raise RuntimeError(f"the driver has ended:\n{self.log()}")
             return next(filter(_is_listening, REGISTRY.glob(f"{DRIVER}*.sock")), None)
 
         with _dial(wait_for("the driver's socket", listening)) as channel:
@@ -94,6 +105,9 @@ class Driver:
             registration.NotifyRegistrationStatus(_registration.RegistrationStatus(plugin_registered=True))
         self._channel = _dial(info.endpoint)
         self._service = _dra_services.DRAPluginStub(self._channel)
+
+    def log(self) -> str:
+        return LOG.read_text()
 
     def stop(self) -> None:
         self._channel.close()
@@ -107,6 +121,14 @@ class Driver:
         if answer.error or not answer.devices:
             raise RuntimeError(f"prepare failed: {answer.error}")
         return [name for device in answer.devices for name in device.cdi_device_ids]
+
+    def prepare_at_once(self, claims: list[Object]) -> None:
+        with ThreadPoolExecutor(len(claims)) as threads:
+            list(threads.map(self.prepare, claims))
+
+    def unprepare_at_once(self, claims: list[Object]) -> None:
+        with ThreadPoolExecutor(len(claims)) as threads:
+            list(threads.map(self.unprepare, claims))
 
     def prepare_nothing(self) -> None:
         self._service.NodePrepareResources(_dra.NodePrepareResourcesRequest(), timeout=45)
@@ -124,14 +146,20 @@ class Driver:
             if check(liveness, timeout=10) != serving:
                 raise RuntimeError("the driver has failed its probe")
 
-    def mebibytes(self) -> float:
-        """The proportional set size of all its processes."""
+    def memory(self) -> Figures:
+        return {
+            "Memory at rest, MiB": self._mebibytes("Pss:"),
+            "Of that, not backed by files": self._mebibytes("Pss_Anon:"),
+        }
+
+    def _mebibytes(self, field: str) -> float:
+        """The sum over all its processes."""
         lines = (
             line
             for pid in _family(self._process.pid)
             for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
         )
-        return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+        return sum(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
     def cpu_seconds(self) -> tuple[float, float]:
         """Of its first process, and of the others, those that have ended included."""
@@ -147,13 +175,17 @@ def running(api: Api, command: list[str]) -> Iterator[Driver]:
     """A driver that has published its GPUs. It leaves nothing for the next one but our library volume."""
     driver = Driver(command)
     try:
-        wait_for("the driver's slices", api.whole_gpus, pause=0.2)
+        wait_for("the driver's slices", lambda: api.has_whole_pool() and api.whole_gpus(), pause=0.2)
         yield driver
     finally:
         driver.stop()
+    clear(api)
+
+
+def clear(api: Api) -> None:
     for directory in (CDI, PLUGIN_STATE):
-        shutil.rmtree(directory)
-        directory.mkdir()
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir(parents=True)
     api.raw("DELETE", CLAIMS)
     api.raw("DELETE", f"{SLICES}?fieldSelector=spec.nodeName={NODE}")
 

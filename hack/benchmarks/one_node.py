@@ -1,164 +1,93 @@
 """The drivers in turns on one node, with the same NVML and the same driver files."""
 
+import shutil
 import subprocess
-import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import cycle, islice
+from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
-from . import containers, drivers, rest
-from .api import CLAIMS, PODS, Api, Object
-from .drivers import Driver
-from .figures import Figures, in_turns, milliseconds, print_table, progress, wait_for
+from . import calls, containers, drivers, rest
+from .api import Api
+from .drivers import NO_RATE_LIMIT, Driver, GoDriver
+from .figures import Figures, in_turns, joined, milliseconds, print_runs, progress
 
-CALLS = 60
-ROUNDS = 9
-BURSTS = 5
-# For a driver's own work in the background, and the API server's, to end.
-SETTLE_SECONDS = 5
-NO_RATE_LIMIT = ["--kube-api-qps=10000", "--kube-api-burst=10000"]
+TURNS = 3
+PARTS = ["calls", "containers", "rest", "files"]
+HEALTH_CHECK = "--feature-gates=NVMLDeviceHealthCheck=true"
 
 
-def run(root: Path | None, go: tuple[Path, Path] | None) -> None:
+def run(root: Path | None, go: GoDriver | None, parts: list[str], runs: int) -> None:
     api, root = Api(), root or drivers.simulated_root()
-    labels = {"resource.kubernetes.io/admin-access": "true"}
-    api.send("PATCH", "/api/v1/namespaces/default", {"metadata": {"labels": labels}})
+    ours = drivers.our_command(root)
+    commands = [ours, *([go.command(root, *NO_RATE_LIMIT)] if go else [])]
 
-    commands = [drivers.our_command(root), *([drivers.go_command(root, *go) + NO_RATE_LIMIT] if go else [])]
-    with drivers.running(api, commands[0]) as driver:
-        ours = _measure(api, driver, drivers.PROGRAMS / "gpu-dra", drivers.PROGRAMS / "gpu-dra-hook")
-        ours |= _with_held_claims(api, driver, [0, 200, 2000], ROUNDS)
-    ours |= _pod_start(api)
-    calls = _calls_in_turns(api, commands)
-    ours = calls[0] | ours
-    if not go:
-        return print_table(["Median", "gpu-dra"], ours.items())
+    def each(measure: Callable[[Driver], Figures], cases: list[list[str]], turns: int = 1) -> list[Figures]:
+        def turn(command: list[str]) -> Figures:
+            with drivers.running(api, command) as driver:
+                return measure(driver)
 
-    with drivers.running(api, commands[1]) as driver:
-        # Its time grows with each claim that it holds, so that 2,000 would take hours.
-        lifted = calls[1] | _measure(api, driver, *go) | _with_held_claims(api, driver, [200], rounds=1)
-    with drivers.running(api, drivers.go_command(root, *go)) as driver:
-        shipped = _calls(api, driver)
-    ratios = {name: lifted[name] / ours[name] for name in lifted if ours[name] > 0 and lifted[name] > 0}
-    print_table(
-        ["Median", "gpu-dra", "Go, no rate limit", "Ratio", "Go, as shipped"],
-        ([name, *(column.get(name) for column in (ours, lifted, ratios, shipped))] for name in ours),
-    )
+        return in_turns(turn, cases, turns)
 
+    def timed_calls(driver: Driver) -> Figures:
+        return calls.back_to_back(api, driver) | calls.at_once(api, driver) | calls.restart(api, driver)
 
-def _measure(api: Api, driver: Driver, *programs: Path) -> Figures:
-    size = {"Plugin and hook, MB": sum(map(_stripped_bytes, programs)) / 1e6}
-    return rest.figures(api, driver) | _container_start(api, driver) | size
+    def part(name: str) -> list[Figures]:
+        progress(name)
+        match name:
+            case "calls":
+                return each(timed_calls, commands, TURNS) + each(
+                    timed_calls, [go.command(root)] if go else []
+                )
+            case "containers":
+                return each(lambda driver: _container_start(api, driver), commands)
+            case "rest":
+                checking = [ours, *([[*commands[1], HEALTH_CHECK]] if go else [])]
+                with_checks = each(lambda driver: rest.figures(api, driver), checking)
+                return with_checks + each(rest.memory, [go.command(root)] if go else [])
+            case _:
+                programs = [[drivers.PROGRAMS / "gpu-dra", drivers.PROGRAMS / "gpu-dra-hook"]]
+                programs += [[go.plugin, go.hook]] if go else []
+                return joined([[_size(own) for own in programs], in_turns(_volume, [root], TURNS)])
 
-
-def _stripped_bytes(program: Path) -> int:
-    copy = drivers.SCRATCH / "stripped"
-    subprocess.run(["strip", "-o", copy, program], check=True)
-    return copy.stat().st_size
-
-
-def _calls_in_turns(api: Api, commands: list[list[str]]) -> list[Figures]:
-    progress("prepares, unprepares and restarts")
-
-    def turn(command: list[str]) -> Figures:
-        with drivers.running(api, command) as driver:
-            return _calls(api, driver) | _restart(api, driver)
-
-    return in_turns(turn, commands, ROUNDS)
-
-
-def _back_to_back(api: Api, driver: Driver) -> list[float]:
-    """Reading a claim, preparing it and unpreparing it."""
-    claims = [api.allocate(gpu) for gpu in islice(cycle(api.whole_gpus()), CALLS)]
-    reads = [milliseconds(partial(api.send, "GET", f"{CLAIMS}/{claim['name']}")) for claim in claims]
-    calls = [
-        [milliseconds(partial(call, claim)) for call in (driver.prepare, driver.unprepare)]
-        for claim in claims
-    ]
-    return [median(times) for times in (reads, *zip(*calls, strict=True))]
-
-
-def _calls(api: Api, driver: Driver) -> Figures:
-    names = ["One API read, ms", "Prepare, ms", "Unprepare, ms"]
-    figures = dict(zip(names, _back_to_back(api, driver), strict=True))
-    figures["A prepare of no claim, ms"] = median(milliseconds(driver.prepare_nothing) for _ in range(CALLS))
-    gpus = api.whole_gpus()
-    with ThreadPoolExecutor(len(gpus)) as threads:
-
-        def burst() -> float:
-            claims = [api.allocate(gpu) for gpu in gpus]
-            took = milliseconds(lambda: list(threads.map(driver.prepare, claims)))
-            for claim in claims:
-                driver.unprepare(claim)
-            return took
-
-        return figures | {f"{len(gpus)} prepares at once, ms": median(burst() for _ in range(BURSTS))}
+    results = [joined(map(part, parts)) for _ in range(runs)]
+    print_runs(["gpu-dra", "Go, no rate limit", "Go, as shipped"][: len(results[0])], results)
 
 
 def _container_start(api: Api, driver: Driver) -> Figures:
-    progress("container starts")
-    claim = api.allocate(api.whole_gpus()[0])
-    edits = containers.edits_of(driver.prepare(claim))
+    edits = containers.edits_of(driver.prepare(api.allocate(api.whole_gpus()[0])))
     figures = {
-        "Added to a container's start, ms": containers.added_milliseconds(containers.SMALL_IMAGE, edits),
-        "The same with 2,000 libraries, ms": containers.added_milliseconds(
-            containers.image_with_libraries(2000), edits
-        ),
+        f"Added to a container's start under {runtime}, ms": containers.added_milliseconds(
+            runtime, containers.SMALL_IMAGE, edits
+        )
+        for runtime in containers.RUNTIMES
+    }
+    large = containers.image_with_libraries(2000)
+    return figures | {
+        "The same under runc with 2,000 libraries, ms": containers.added_milliseconds("runc", large, edits),
         "Mounts and hooks": sum(len(edit.get(kind, [])) for edit in edits for kind in ("mounts", "hooks")),
     }
-    driver.unprepare(claim)
-    return figures
 
 
-def _pod_start(api: Api) -> Figures:
-    """For scale: a pod with no claim and no image to pull, from its creation until it is reported as running."""
-    progress("pod starts")
-    spec = {"containers": [{"name": "main", "image": "debian:stable-slim"}]}
+def _size(programs: list[Path]) -> Figures:
+    def stripped_bytes(program: Path) -> int:
+        copy = drivers.SCRATCH / "stripped"
+        subprocess.run(["strip", "-o", copy, program], check=True)
+        return copy.stat().st_size
 
-    def create_and_wait() -> None:
-        name = api.send("POST", PODS, {"metadata": {"generateName": "bench-"}, "spec": spec})["metadata"][
-            "name"
-        ]
-        wait_for(
-            "a pod", lambda: api.send("GET", f"{PODS}/{name}")["status"]["phase"] == "Running", pause=0.02
-        )
-
-    took = median(milliseconds(create_and_wait) for _ in range(ROUNDS))
-    api.raw("DELETE", PODS)
-    wait_for("the pods' end", lambda: not api.send("GET", PODS)["items"], pause=0.5)
-    return {"A whole pod's start without a claim, ms": took}
+    return {"Plugin and hook, stripped, MB": sum(map(stripped_bytes, programs)) / 1e6}
 
 
-def _restart(api: Api, driver: Driver) -> Figures:
-    claim = api.allocate(api.whole_gpus()[0])
-    driver.stop()
-    took = milliseconds(driver.start) + milliseconds(partial(driver.prepare, claim))
-    driver.unprepare(claim)
-    return {"Restart to serving, ms": took}
+def _volume(root: Path) -> Figures:
+    """Both read their files from the page cache, and start on a disk with nothing left to write."""
+    built, copied = drivers.SCRATCH / "built", drivers.SCRATCH / "copied"
 
+    def timed(*command: str | Path) -> float:
+        subprocess.run(["sync"], check=True)
+        return milliseconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
 
-def _with_held_claims(api: Api, driver: Driver, counts: list[int], rounds: int) -> Figures:
-    """The last claims stay prepared, so this comes last."""
-    progress("claims held")
-    gpu = api.whole_gpus()[0]
-    # Admin access lets any number of claims have one GPU.
-    claims = [api.allocate(gpu, admin_access=True) for _ in range(max(counts))]
-    held: list[Object] = []
-
-    def turn(count: int) -> Figures:
-        while len(held) > count:
-            driver.unprepare(held.pop())
-        for claim in claims[len(held) : count]:
-            driver.prepare(claim)
-            held.append(claim)
-        time.sleep(SETTLE_SECONDS)
-        read, prepare, _ = _back_to_back(api, driver)
-        return {
-            f"Prepare with {count:,} claims held, ms": prepare,
-            # It shows whether the cores were slower then.
-            f"One API read with {count:,} held, ms": read,
-        }
-
-    return {name: figure for own in in_turns(turn, counts, rounds) for name, figure in own.items()}
+    build = timed(
+        drivers.PROGRAMS / "gpu-dra", "volume", "build", f"--driver-root={root}", f"--output={built}"
+    )
+    copy = timed("sh", "-c", 'cp -a "$0" "$1" && find "$1" -type f,d -exec sync {} +', built, copied)
+    for directory in (built, copied):
+        shutil.rmtree(directory)
+    return {"Building the volume, ms": build, "The same, in copies and syncs of its files": build / copy}

@@ -5,9 +5,8 @@ from functools import partial
 
 from .api import Api
 from .drivers import Driver
-from .figures import Figures, medians, milliseconds, progress
+from .figures import Figures, milliseconds
 
-ROUNDS = 3
 SECONDS = 60
 # As many as our chart asks of the kubelet in that time.
 PROBES = 18
@@ -15,27 +14,16 @@ PROBES = 18
 SECONDS_BEFORE = 35
 
 
+def memory(driver: Driver) -> Figures:
+    time.sleep(SECONDS_BEFORE)
+    return driver.memory()
+
+
 def figures(api: Api, driver: Driver) -> Figures:
+    """Half of the GPUs have a claim meanwhile."""
     gpus = api.whole_gpus()
-
-    def rest_and_prepare() -> Figures:
-        cost, claim = _rest(api, driver, "At rest"), api.allocate(gpus[0])
-        took = milliseconds(partial(driver.prepare, claim))
-        driver.unprepare(claim)
-        return cost | {"The first prepare after that, ms": took}
-
-    empty = medians([rest_and_prepare() for _ in range(ROUNDS)])
-    claims = [api.allocate(gpu) for gpu in gpus]
-    for claim in claims:
-        driver.prepare(claim)
-    full = _rest(api, driver, f"At rest with {len(claims)} claims")
-    for claim in claims:
-        driver.unprepare(claim)
-    return empty | full
-
-
-def _rest(api: Api, driver: Driver, title: str) -> Figures:
-    progress(title)
+    for gpu in gpus[1::2]:
+        driver.prepare(api.allocate(gpu))
     time.sleep(SECONDS_BEFORE)
     writes, cpu = api.writes_so_far(), driver.cpu_seconds()
     for _ in range(PROBES):
@@ -45,8 +33,9 @@ def _rest(api: Api, driver: Driver, title: str) -> Figures:
         100 * (now - then) / SECONDS for now, then in zip(driver.cpu_seconds(), cpu, strict=True)
     )
     return {
-        f"{title}: % of a core": first + others,
-        f"{title}: of that, in NVML's own processes": others,
-        f"{title}: memory, MiB": driver.mebibytes(),
-        f"{title}: API writes in {SECONDS} s": api.writes_so_far() - writes,
+        "CPU at rest, % of a core": first + others,
+        "Of that, in NVML's own processes": others,
+        **driver.memory(),
+        f"API writes at rest, in {SECONDS} s": api.writes_so_far() - writes,
+        "The first prepare after that, ms": milliseconds(partial(driver.prepare, api.allocate(gpus[0]))),
     }
