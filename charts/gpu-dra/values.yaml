@@ -129,7 +129,8 @@ enforcement:
   exemptNamespaces: []
 
 # Lets each plugin pod change only its own node's ResourceSlices, claims and Node, which RBAC cannot express.
-# Without the policy, the plugin gets no permission to replace MPS pods, to finish a migration, or to set Node conditions.
+# Without the policy, the plugin gets no permission to replace MPS or IMEX pods, to finish a migration, or to set Node
+# conditions. Turning the policy off also disables checkConfigs.
 admissionPolicy:
   enabled: true
   # Also refuses a new claim, template or class whose config the plugin would refuse. The Go chart's webhook.enabled=true
@@ -307,6 +308,7 @@ controller:
   nodeSelector:
     kubernetes.io/os: linux
   affinity: {}
+  # The pod leaves a lost node after 60 s. To change that, tolerate node.kubernetes.io/not-ready and unreachable here.
   tolerations: []
   priorityClassName: ""
   podAnnotations: {}

@@ -1,5 +1,5 @@
-# A monitor for shared GPUs. The scheduler checks even an admin's request against what is left of a GPU, and
-# one that names no memory asks for all of it. So this one names the least, and waits if a GPU is quite full.
+# A monitor for shared GPUs. The scheduler checks even an admin's request against a GPU's free memory, and a request
+# that names no memory asks for all of it. This request therefore asks for 1Mi, and waits only while a GPU is fully claimed.
 apiVersion: v1
 kind: Namespace
 metadata:

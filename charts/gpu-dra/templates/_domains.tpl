@@ -8,7 +8,10 @@
 {{- merge (deepCopy ((.Values.resources).computeDomains | default dict)) (dict "imex" dict "claimsPerNode" 32) | toYaml }}
 {{- end }}
 
-{{/* Not empty if ComputeDomains are served. Unset, they are if the GPUs are not, or if any exist. Helm is asked only once. */}}
+{{/*
+Not empty if ComputeDomains are served. If resources.computeDomains.enabled is unset, they are served when the GPUs are
+not, or when the cluster has a domain. The lookup's result is kept in .Values, so that the cluster is asked only once.
+*/}}
 {{- define "gpu-dra.domains" -}}
 {{- $enabled := ((.Values.resources).computeDomains).enabled }}
 {{- if kindIs "bool" $enabled }}

@@ -34,6 +34,27 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{ dict (printf "%s-component" (include "gpu-dra.name" .)) "mps" | toYaml }}
 {{- end }}
 
+{{- define "gpu-dra.controllerSelector" -}}
+{{ dict (printf "%s-component" (include "gpu-dra.name" .)) "controller" | toYaml }}
+{{- end }}
+
+{{/* The user's tolerations, and a shorter stay on a lost node than Kubernetes' 300 s, unless the user has chosen one. */}}
+{{- define "gpu-dra.controllerTolerations" -}}
+{{- $own := .Values.controller.tolerations | default list }}
+{{- $all := $own }}
+{{- range $key := list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+{{- $isChosen := false }}
+{{- range $own }}
+{{- $isForAll := and (not .key) (eq (.effect | default "NoExecute") "NoExecute") }}
+{{- $isChosen = or $isChosen $isForAll (eq (.key | default "") $key) }}
+{{- end }}
+{{- if not $isChosen }}
+{{- $all = append $all (dict "key" $key "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 60) }}
+{{- end }}
+{{- end }}
+{{- dict "tolerations" $all | toYaml }}
+{{- end }}
+
 {{- define "gpu-dra.image" -}}
 {{ .Values.image.repository }}:{{ include "gpu-dra.tag" . }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}

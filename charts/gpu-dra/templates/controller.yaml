@@ -8,7 +8,7 @@
 {{- $namespace := include "gpu-dra.namespace" . }}
 {{- $controller := .Values.controller }}
 {{- $elects := or $controller.leaderElection.enabled (gt (int $controller.replicas) 1) }}
-{{- $selector := dict (printf "%s-component" (include "gpu-dra.name" .)) "controller" -}}
+{{- $selector := include "gpu-dra.controllerSelector" . | fromYaml -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,7 +32,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ $name }}
-      {{- include "gpu-dra.podSettings" (list . $controller) | trim | nindent 6 }}
+      {{- include "gpu-dra.podSettings" (list . (merge (include "gpu-dra.controllerTolerations" . | fromYaml) $controller)) | trim | nindent 6 }}
       containers:
         - name: controller
           image: {{ include "gpu-dra.image" . | quote }}

@@ -3,7 +3,7 @@
 {{- $_ := set $selectors "kubelet-plugin" (include "gpu-dra.pluginSelector" . | fromYaml) }}
 {{- end }}
 {{- if (.Values.controller.networkPolicy).enabled }}
-{{- $_ := set $selectors "controller" (dict (printf "%s-component" (include "gpu-dra.name" .)) "controller") }}
+{{- $_ := set $selectors "controller" (include "gpu-dra.controllerSelector" . | fromYaml) }}
 {{- end }}
 {{- range $component, $selector := $selectors }}
 ---

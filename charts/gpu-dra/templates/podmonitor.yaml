@@ -49,7 +49,7 @@ metadata:
   labels: {{- merge (include "gpu-dra.labels" . | fromYaml) .Values.prometheus.labels | toYaml | nindent 4 }}
 spec:
   selector:
-    matchLabels: {{ dict (printf "%s-component" (include "gpu-dra.name" .)) "controller" | toJson }}
+    matchLabels: {{ include "gpu-dra.controllerSelector" . | fromYaml | toJson }}
   podMetricsEndpoints:
     - port: metrics
       path: {{ (.Values.controller.metrics).metricsPath | default "/metrics" | quote }}

@@ -45,6 +45,9 @@ pub enum ConnectError {
 /// A client for this kubeconfig, or else for `$KUBECONFIG` or the pod's service account.
 ///
 /// The client has no rate limit and does not retry, so that each caller can retry within its own deadline.
+///
+/// With a kubeconfig, the client uses its `proxy-url` or `$HTTPS_PROXY`. If the server's certificate is its own CA, the
+/// client connects directly instead, and a warning goes to standard error. A service account's client has no proxy.
 pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client, ConnectError> {
     connect_in_context(kubeconfig, None).await
 }
@@ -61,9 +64,13 @@ pub async fn connect_in_context(
         (None, None) => Config::infer().await?,
     };
     // kube's own connector supports proxies, but would reject a self-signed server.
-    if config.proxy_url.is_some() && SelfSignedServer::of(&config).is_none() {
-        (config.default_retry, config.read_timeout) = (false, Some(READ_TIMEOUT));
-        return Ok(Client::try_from(config)?);
+    if config.proxy_url.is_some() {
+        if SelfSignedServer::of(&config).is_none() {
+            (config.default_retry, config.read_timeout) = (false, Some(READ_TIMEOUT));
+            return Ok(Client::try_from(config)?);
+        }
+        // The commands for people have no logger. The proxy's URL is left out, because it may have a password.
+        eprintln!("warning: the proxy is not used, because the API server's certificate is its own CA");
     }
     let connections = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())

@@ -18,9 +18,10 @@ pub(crate) struct SelfSignedServer {
 }
 
 impl SelfSignedServer {
-    /// `None` unless a trusted certificate has the server's own name.
+    /// `None` unless a trusted certificate has the server's own name, which `tls-server-name` overrides.
     pub(crate) fn of(config: &Config) -> Option<Self> {
-        let name = ServerName::try_from(config.cluster_url.host()?.trim_matches(['[', ']'])).ok()?;
+        let host = config.tls_server_name.as_deref().or(config.cluster_url.host())?;
+        let name = ServerName::try_from(host.trim_matches(['[', ']'])).ok()?;
         let trusted: Vec<_> = config.root_cert.iter().flatten().cloned().map(CertificateDer::from).collect();
         let has_name = |certificate: &&CertificateDer| {
             (*certificate).try_into().is_ok_and(|parsed| verify_server_name(&parsed, &name).is_ok())
@@ -95,6 +96,15 @@ mod tests {
             .output()
             .unwrap()
             .stdout
+    }
+
+    #[test]
+    fn the_configured_server_name_picks_the_certificate() {
+        let (by_url, by_name) = (self_signed("127.0.0.1"), self_signed("127.0.0.2"));
+        let mut config = Config::new("https://127.0.0.1".parse().unwrap());
+        config.root_cert = Some(vec![by_url, by_name.clone()]);
+        config.tls_server_name = Some("127.0.0.2".into());
+        assert_eq!(SelfSignedServer::of(&config).unwrap().certificate, CertificateDer::from(by_name));
     }
 
     #[test]

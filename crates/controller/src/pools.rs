@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use kubelet_plugin::is_dns_label;
 use model::imex::{self, CHANNELS_LABEL, CLIQUE_LABEL, DOMAIN_LABEL, NOT_READY_LABEL};
 
 /// The number of channels for one clique, which is as many devices as one slice can hold.
@@ -158,12 +159,7 @@ fn selector(name: &str, nodes: &[&Member], moved_to: Option<BTreeSet<String>>) -
 
 /// A pool's name is stricter than a label's value, which may also have capitals and underscores.
 fn is_pool_name(name: &str) -> bool {
-    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    name.split('.').all(|part| {
-        part.starts_with(is_plain)
-            && part.ends_with(is_plain)
-            && part.chars().all(|c| is_plain(c) || c == '-')
-    })
+    name.split('.').all(is_dns_label)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use api::cluster::GPU_CONTAINER;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceSlice};
@@ -12,6 +13,7 @@ use kube::{Api, Client, ResourceExt};
 use kubelet_plugin::{Claims, Events, describe};
 use model::DriverName;
 use model::domains::names::PLUGIN_CONTAINER;
+use model::imex::channel_of;
 use process::Fatal;
 use process::cluster::{Mirror, mirror};
 use serde_json::json;
@@ -20,7 +22,8 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 /// The annotation that forces an uninstall. It goes on the DaemonSet, since `helm uninstall` takes no new values.
 const FORCE: &str = "gpu.nvidia.com/force-uninstall";
 /// Each of the plugin pod's containers, with the command that cleans up after it.
-const CLEANERS: [(&str, &str); 2] = [("gpus", "clean-node"), (PLUGIN_CONTAINER, "clean-compute-domains")];
+const CLEANERS: [(&str, &str); 2] =
+    [(GPU_CONTAINER, "clean-node"), (PLUGIN_CONTAINER, "clean-compute-domains")];
 const UNREACHED: &str = "it could not be reached in time";
 /// How long to wait for claims to be released. A claim stays reserved for a moment after its pod has gone.
 const RELEASE_LIMIT: Duration = Duration::from_secs(5);
@@ -65,7 +68,7 @@ async fn uninstall(driver: DriverName, name: &str, limit: Duration, has_domains:
     let serves_domains =
         has_domains && crate::domains::serves_domains(&client).await.map_err(failed("read a ConfigMap"))?;
     if plugin.annotations().get(FORCE).is_none_or(|value| !value.trim().eq_ignore_ascii_case("true")) {
-        let serves_gpus = containers_of(&plugin).any(|container| container.name == CLEANERS[0].0);
+        let serves_gpus = containers_of(&plugin).any(|container| container.name == GPU_CONTAINER);
         let drivers = [serves_gpus.then_some(driver), serves_domains.then_some(DriverName::COMPUTE_DOMAIN)];
         refuse_while_claims_are_held(
             &client,
@@ -131,7 +134,7 @@ async fn refuse_while_claims_are_held(
     // The Go driver may serve other nodes under the same name.
     let is_ours = |result: &DeviceRequestAllocationResult| {
         drivers.iter().any(|driver| result.driver == driver.0)
-            && (nodes.contains_key(&result.pool) || result.device.starts_with("imex-channel-"))
+            && (nodes.contains_key(&result.pool) || channel_of(&result.device).is_some())
     };
     loop {
         let users =

@@ -47,7 +47,7 @@ impl Entry {
         key
     }
 
-    /// `None` for a tag that only a later release has_id.
+    /// `None` for a tag that only a later release knows.
     pub(crate) fn parse(key: &[u8]) -> Option<(CgroupId, Self)> {
         let (major, minor) = (number(key, MAJOR)?, number(key, MINOR)?);
         let entry = match number(key, TAG)? {

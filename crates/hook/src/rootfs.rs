@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use driver_volume::{Entry, Root};
-use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
@@ -183,6 +183,13 @@ pub(crate) fn is_same(one: &Entry, other: &Entry) -> bool {
 /// The ID of the mount that a descriptor is on. The device number would not do, because a bind mount shares
 /// its source's.
 pub(crate) fn mount_of(descriptor: BorrowedFd<'_>) -> io::Result<u64> {
+    if let Ok(found) =
+        statx(descriptor, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID)
+        && found.stx_mask & StatxFlags::MNT_ID.bits() != 0
+    {
+        return Ok(found.stx_mnt_id);
+    }
+    // Before Linux 5.8, only this slower file has it.
     let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", descriptor.as_raw_fd()))?;
     let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
     id.ok_or_else(|| io::Error::other("the kernel gives no mount ID"))

@@ -25,14 +25,14 @@ pub struct Installation {
 }
 
 pub struct Local<'a> {
-    pub node: &'a Host,
+    pub host: &'a Host,
     pub driver: DriverName,
     /// The plugin's store, even if its files don't exist.
-    pub files: &'a Store,
+    pub store: &'a Store,
     pub directory: &'a Path,
     pub volume_root: &'a Path,
     /// `None` if no plugin has ever run here.
-    pub store: Option<Store>,
+    pub used_store: Option<Store>,
     /// The Node's overrides, as the plugin last saved them.
     pub overrides: NodeOverrides,
     /// With health checks off, the plugin records no faults and ignores the stored ones.
@@ -58,11 +58,11 @@ impl<'a> Local<'a> {
         let has_run = has_run
             .map_err(|cause| format!("cannot read {}: {cause}; run this as root", directory.display()))?;
         Ok(Self {
-            node: host,
+            host,
             driver: store.driver,
-            files: store,
+            store,
             volume_root,
-            store: has_run.then(|| store.clone()),
+            used_store: has_run.then(|| store.clone()),
             // Like the plugin, treat a damaged copy as no overrides.
             overrides: store.overrides.read().ok().flatten().unwrap_or_default(),
             checks_health,
@@ -77,7 +77,7 @@ impl<'a> Local<'a> {
 
     /// Returns `None` if the volumes' directory does not exist, since opening it would create it.
     pub fn volumes(&self) -> Option<driver_volume::Store> {
-        Some(self.volume_root.join("volumes"))
+        Some(self.volume_root.join(node::VOLUMES))
             .filter(|path| path.is_dir())
             .and_then(|path| driver_volume::Store::open(path).ok())
     }
@@ -88,19 +88,19 @@ impl<'a> Local<'a> {
     }
 
     pub fn version(&self, driver: Option<&Driver>) -> Option<DriverVersion> {
-        driver.map(|driver| driver.version().clone()).or_else(|| self.node.search().version)
+        driver.map(|driver| driver.version().clone()).or_else(|| self.host.search().version)
     }
 
     /// The path of the NVML library that the plugin uses, or else of the one that it would copy.
     pub fn library(&self, volume: Option<&Volume>, driver: Option<&Driver>) -> Option<PathBuf> {
         let installed =
-            || Some(self.node.driver_root.join(driver?.source_of(NVML_LIBRARY)?.strip_prefix("/").ok()?));
+            || Some(self.host.driver_root.join(driver?.source_of(NVML_LIBRARY)?.strip_prefix("/").ok()?));
         volume.map(|volume| volume.path().join(NVML_LIBRARY)).or_else(installed)
     }
 
     /// The GPUs that claims have taken for VFIO.
     pub fn passed_through(&self) -> Vec<nvidia::PciAddress> {
-        let bindings = self.files.vfio_bindings.all(|| self.node.kernel().boot_id().unwrap_or_default());
+        let bindings = self.store.vfio_bindings.all(|| self.host.kernel().boot_id().unwrap_or_default());
         bindings.unwrap_or_default().into_keys().collect()
     }
 
@@ -108,15 +108,15 @@ impl<'a> Local<'a> {
     /// maintenance, when an open handle would keep the kernel module from being unloaded.
     pub fn gpus(&self, library: &Path) -> Option<Result<Gpus, Unavailable>> {
         self.overrides.maintenance.is_none().then(|| {
-            let nvml = match &self.store {
-                Some(store) => self.node.nvml().locking_in(store.locks.directory.clone()),
-                None => self.node.nvml(),
+            let nvml = match &self.used_store {
+                Some(store) => self.host.nvml().locking_in(store.locks.directory.clone()),
+                None => self.host.nvml(),
             };
-            let mut exclusions = Exclusions::on(self.node);
+            let mut exclusions = Exclusions::on(self.host);
             exclusions.entries.clone_from(&self.overrides.excluded);
             exclusions.passed_through = self.passed_through();
             let (_, inventory) = exclusions
-                .discover(&nvml.recording_in(&self.transcript), library, &self.node.kernel())
+                .discover(&nvml.recording_in(&self.transcript), library, &self.host.kernel())
                 .map_err(|error| Unavailable::Nvml(library.into(), error))?;
             Ok(Gpus {
                 inventory,

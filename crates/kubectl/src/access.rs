@@ -5,10 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use kube::api::ListParams;
+use kube::core::{ListMeta, Request};
 use kube::{Api, Client, Resource};
 use output::Fatal;
 use output::text::printable;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const PAGE_SIZE: u32 = 500;
@@ -26,7 +29,8 @@ pub struct Access {
 impl Access {
     /// Connects, and runs `work`. An error may have the cluster's text, so it is made safe for a terminal.
     pub(crate) fn run<T>(&self, work: impl AsyncFnOnce(Client) -> Result<T, Fatal>) -> Result<T, Fatal> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        // The worker receives a list's next page while this thread decodes the last.
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let outcome = runtime.block_on(async {
             let client =
                 client::connect_in_context(self.kubeconfig.as_deref(), self.context.as_deref()).await;
@@ -97,21 +101,41 @@ pub async fn ask<T>(
 pub trait Listable: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Listable for K {}
 
-/// Lists one page at a time, so that `take` can keep only what it needs.
+/// A page of a list, whose objects are not decoded yet.
+#[derive(Deserialize)]
+struct Page {
+    #[serde(default)]
+    metadata: ListMeta,
+    items: Option<Vec<Box<RawValue>>>,
+}
+
+/// Lists in pages and decodes one object at a time, so that `take` can keep only what it needs.
 pub async fn list<K: Listable>(
     api: &Api<K>,
     mut request: ListParams,
     mut take: impl FnMut(K),
 ) -> Result<(), Refusal> {
     request.limit.get_or_insert(PAGE_SIZE);
-    loop {
-        let page = ask(format!("list {}", K::plural(&())), api.list(&request)).await?;
-        page.items.into_iter().for_each(&mut take);
+    let action = format!("list {}", K::plural(&()));
+    let (client, lists) = (api.clone().into_client(), Request::new(api.resource_url()));
+    let fetch = |request: &ListParams| {
+        let (client, built) = (client.clone(), lists.list(request).map_err(kube::Error::BuildRequest));
+        tokio::spawn(async move { client.request::<Page>(built?).await })
+    };
+    let mut next = Some(fetch(&request));
+    while let Some(fetching) = next {
+        let page =
+            ask(&action, async { fetching.await.map_err(|cause| kube::Error::Service(cause.into()))? })
+                .await?;
         request.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if request.continue_token.is_none() {
-            return Ok(());
+        next = request.continue_token.is_some().then(|| fetch(&request));
+        for item in page.items.into_iter().flatten() {
+            let object =
+                serde_json::from_str(item.get()).map_err(|cause| kube::Error::SerdeError(cause).into());
+            take(object.map_err(|cause| Refusal { action: action.clone(), cause: Some(cause) })?);
         }
     }
+    Ok(())
 }
 
 /// What `keep` makes of each of the cluster's objects of one kind.

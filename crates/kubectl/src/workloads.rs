@@ -1,5 +1,7 @@
 //! What `doctor` and `preflight` look for in nodes and pods.
 
+use api::cluster::GPU_CONTAINER;
+use api::cluster::domain_names::PLUGIN_CONTAINER;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Container, Node, Pod, PodSpec};
 use kube::ResourceExt;
@@ -50,7 +52,7 @@ pub fn variable<'a>(container: &'a Container, name: &str) -> Option<&'a str> {
 /// Whether the container runs one of gpu-dra's kubelet plugins, as the chart names and starts them.
 pub fn is_plugin(container: &Container) -> bool {
     let command = container.args.iter().flatten().next().map(String::as_str);
-    [("gpus", Some("plugin")), ("compute-domains", Some("compute-domain-plugin"))]
+    [(GPU_CONTAINER, Some("plugin")), (PLUGIN_CONTAINER, Some("compute-domain-plugin"))]
         .contains(&(&container.name, command))
 }
 

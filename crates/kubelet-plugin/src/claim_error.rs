@@ -13,10 +13,10 @@ pub enum ClaimError {
     #[error("the claim is not allocated; let the scheduler place the pod, without setting its nodeName")]
     Unallocated,
     /// The API server rejected the request, for this reason.
-    #[error("the API server refused to show the claim: {0}; check the plugin's RBAC")]
+    #[error("the API server refused a request for the claim: {0}; check the plugin's RBAC")]
     Refused(String),
     /// The API server did not answer, for this reason. The claim may or may not exist.
-    #[error("cannot reach the API server to read the claim: {0}; the kubelet will try again")]
+    #[error("cannot reach the API server for the claim: {0}; a later attempt may succeed")]
     Unreachable(String),
 }
 
@@ -24,5 +24,18 @@ impl ClaimError {
     /// Whether the same call may succeed later with no change to the claim or to RBAC.
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Unreachable(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_messages_suit_a_write_as_well_as_a_read() {
+        for error in [ClaimError::Refused("why".into()), ClaimError::Unreachable("why".into())] {
+            let message = error.to_string();
+            assert!(!["show", "read", "kubelet"].iter().any(|word| message.contains(word)), "{message}");
+        }
     }
 }

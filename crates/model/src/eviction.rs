@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub const ANNOTATION: &str = "gpu.nvidia.com/evict";
 /// Faults that begin within this many seconds of each other count as simultaneous.
-pub const SIMULTANEOUS_SECONDS: u64 = 600;
+const SIMULTANEOUS_SECONDS: u64 = 600;
 /// Keeps the annotation small. The remaining pods follow once these are gone.
 pub const MAX_PODS: usize = 128;
 

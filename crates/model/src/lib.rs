@@ -19,6 +19,8 @@ pub mod overrides;
 pub mod plan;
 pub mod record;
 pub mod repair;
+#[cfg(test)]
+mod tests;
 pub mod usage;
 pub mod vfio;
 

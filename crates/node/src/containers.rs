@@ -1,7 +1,7 @@
 //! Finds out from the node itself whether a claim's containers still run. The API server may have forgotten them.
 
 use std::cell::LazyCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
@@ -10,9 +10,10 @@ use kubelet_plugin::ClaimRef;
 use model::record::{Pod, Record};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use tokio::task::spawn_blocking;
 
 use crate::host::pod_logs::{POD_LOGS, pods_in};
-use crate::host::{Host, pod_of, processes};
+use crate::host::{Host, pod_cgroups, pods_of_processes};
 
 const MAX_STATE_BYTES: u64 = 64 << 20;
 
@@ -21,6 +22,8 @@ const MAX_STATE_BYTES: u64 = 64 << 20;
 pub struct Containers {
     /// The host's `/proc`.
     pub proc: PathBuf,
+    /// The host's `/sys/fs/cgroup`.
+    pub cgroups: PathBuf,
     /// The kubelet's `dra_manager_state` file. Only this file lists the pods that join a claim after it is prepared.
     pub kubelet_state: PathBuf,
     /// The kubelet's pod log directory, which gives the names of those pods.
@@ -29,8 +32,8 @@ pub struct Containers {
 
 /// The node's running pods and the kubelet's claims at one moment.
 pub struct RunningPods {
-    /// One process of each pod that has any, by the pod's UID.
-    running: BTreeMap<String, u32>,
+    /// The UIDs of the pods that have a process.
+    running: BTreeSet<String>,
     /// The claims in the kubelet's state file, by claim UID.
     kubelet: io::Result<BTreeMap<String, KubeletClaim>>,
 }
@@ -61,29 +64,47 @@ impl Containers {
     pub fn on(host: &Host, kubelet_state: &Path) -> Self {
         Self {
             proc: host.through_host_root("/proc".as_ref()),
+            cgroups: host.through_host_root("/sys/fs/cgroup".as_ref()),
             kubelet_state: host.through_host_root(kubelet_state),
             pod_logs: host.resolve_on_host(POD_LOGS.as_ref()),
         }
     }
 
-    /// `None` if the host's processes can't be listed.
+    /// `None` if neither the host's cgroups nor its processes can be read.
     pub async fn running_pods(&self) -> Option<RunningPods> {
+        self.running_pods_among(None).await
+    }
+
+    /// Like [`Self::running_pods`], but the answer holds only for this claim.
+    pub async fn running_pods_of(&self, record: &Record) -> Option<RunningPods> {
+        self.running_pods_among(Some(record.clone())).await
+    }
+
+    async fn running_pods_among(&self, only: Option<Record>) -> Option<RunningPods> {
         let containers = self.clone();
-        let pods = tokio::task::spawn_blocking(move || containers.read_running_pods()).await.ok()?;
+        let pods = spawn_blocking(move || containers.read_running_pods(only.as_ref())).await.ok()?;
         pods.inspect_err(|cause| tracing::warn!("cannot list the host's processes: {cause}")).ok()
     }
 
-    fn read_running_pods(&self) -> io::Result<RunningPods> {
-        // Read the kubelet's state first, so that each pod in it has either started before the processes are listed, or
+    fn read_running_pods(&self, only: Option<&Record>) -> io::Result<RunningPods> {
+        // Read the kubelet's state first, so that each pod in it has either started before the cgroups are read, or
         // never will.
         let by_uid = |claim: KubeletClaim| (claim.uid.clone(), claim);
         let kubelet = self.kubelet_claims().map(|claims| claims.into_iter().map(by_uid).collect());
-        let running =
-            processes(&self.proc)?.filter_map(|(id, process)| Some((pod_of(&process)?, id))).collect();
-        Ok(RunningPods { running, kubelet })
+        let pods = RunningPods { running: BTreeSet::new(), kubelet };
+        let is_wanted = |pod: &str| only.is_none_or(|record| pods.all_of(record).any(|own| own == pod));
+        let running = pod_cgroups::running_pods(&self.cgroups, is_wanted)
+            .or_else(|_| pods_of_processes(&self.proc).map(|pods| pods.into_keys().collect()))?;
+        Ok(RunningPods { running, ..pods })
     }
 
-    /// Whether a claim may have pods, and so justifies [`Self::running_pods`], which reads a file of every process.
+    /// The ID of a process of this pod. This reads a file of every process.
+    pub async fn process_in(&self, pod: &str) -> Option<u32> {
+        let proc = self.proc.clone();
+        spawn_blocking(move || pods_of_processes(&proc)).await.ok()?.ok()?.remove(pod)
+    }
+
+    /// Whether a claim may have pods, and so justifies [`Self::running_pods_of`].
     pub fn may_have_pods(&self, record: &Record) -> bool {
         !record.pods.is_empty() || self.kubelet_may_know(&record.uid)
     }
@@ -134,13 +155,17 @@ impl RunningPods {
     /// PodGroup names no pods, so only the kubelet knows them.
     pub fn may_run(&self, record: &Record) -> bool {
         let is_unreadable = self.kubelet.as_ref().is_err_and(|error| error.kind() != ErrorKind::NotFound);
-        self.process_of(record).is_some() || is_unreadable && record.pods.is_empty()
+        self.running_pod(record).is_some() || is_unreadable && record.pods.is_empty()
     }
 
-    /// The ID of a process of one of the claim's pods.
-    pub fn process_of(&self, record: &Record) -> Option<u32> {
+    /// The UID of one of the claim's pods that has a process.
+    pub fn running_pod<'a>(&'a self, record: &'a Record) -> Option<&'a String> {
+        self.all_of(record).find(|pod| self.running.contains(*pod))
+    }
+
+    fn all_of<'a>(&'a self, record: &'a Record) -> impl Iterator<Item = &'a String> {
         let later = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
-        record.pods.iter().map(|pod| &pod.uid).chain(later).find_map(|pod| self.running.get(pod).copied())
+        record.pods.iter().map(|pod| &pod.uid).chain(later)
     }
 
     /// The claim's pods that only the kubelet knows. Their UIDs stand in for their names.

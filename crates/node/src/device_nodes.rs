@@ -18,9 +18,9 @@ const GDS_NODES: u32 = 16;
 /// An additional NVIDIA kernel module. Containers get its device nodes only if the operator asks for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExtraModule {
-    /// /dev/gdrdrv
+    /// `/dev/gdrdrv`.
     Gdrcopy,
-    /// /dev/nvidia-fs*, for GPUDirect Storage
+    /// `/dev/nvidia-fs*`, for GPUDirect Storage.
     Gds,
 }
 

@@ -52,17 +52,13 @@ impl Process {
 }
 
 /// The processes that have one of these GPUs open, with or without a context. It fails if any process can't be checked.
-pub fn holders_of(containers: &Containers, node: &NodeSnapshot, gpus: &[&Gpu]) -> io::Result<Vec<Process>> {
+pub fn users_of(containers: &Containers, node: &NodeSnapshot, gpus: &[&Gpu]) -> io::Result<Vec<Process>> {
     let nodes = Vec::from_iter(gpus.iter().map(|gpu| node.device_nodes.parent(gpu)));
-    holders_of_nodes(containers, &node.device_nodes.directory, &nodes)
+    users_of_nodes(containers, &node.device_nodes.directory, &nodes)
 }
 
-/// Like [`holders_of`], for any device nodes. `dev` is the directory in which this process sees them.
-pub fn holders_of_nodes(
-    containers: &Containers,
-    dev: &Path,
-    nodes: &[DeviceNode],
-) -> io::Result<Vec<Process>> {
+/// Like [`users_of`], for any device nodes. `dev` is the directory in which this process sees them.
+pub fn users_of_nodes(containers: &Containers, dev: &Path, nodes: &[DeviceNode]) -> io::Result<Vec<Process>> {
     let files = Vec::from_iter(nodes.iter().flat_map(|own| stat(&dev.join(&own.name))));
     // Each container has its own file for a GPU, at any path, so the numbers tell. A dev root that an unprivileged user
     // has made has plain files instead.
@@ -82,6 +78,13 @@ pub fn users_of_vfio(containers: &Containers) -> io::Result<Vec<Process>> {
     })
 }
 
+/// The processes that have any of NVIDIA's device nodes open.
+pub fn users_of_the_driver(containers: &Containers) -> io::Result<Vec<Process>> {
+    with_open_file(containers, |descriptor| {
+        fs::read_link(descriptor).is_ok_and(|file| file.to_string_lossy().contains("/dev/nvidia"))
+    })
+}
+
 fn with_open_file(containers: &Containers, is_wanted: impl Fn(&Path) -> bool) -> io::Result<Vec<Process>> {
     let mut holders = Vec::new();
     for (id, directory) in processes(&containers.proc)? {
@@ -89,7 +92,15 @@ fn with_open_file(containers: &Containers, is_wanted: impl Fn(&Path) -> bool) ->
             Err(error) if error.kind() == ErrorKind::NotFound || !directory.exists() => continue,
             open => open?,
         };
-        if open.flatten().any(|descriptor| is_wanted(&descriptor.path())) {
+        let mut open = open.flatten().map(|descriptor| descriptor.path()).peekable();
+        // Without the right to trace a process, its descriptors can be listed, but each would seem to be closed.
+        if let Some(Err(error)) = open.peek().map(fs::read_link)
+            && error.kind() == ErrorKind::PermissionDenied
+            && fs::read_dir(directory.join("fd")).is_ok_and(|mut now| now.next().is_some())
+        {
+            return Err(io::Error::other(format!("process {id}: {error}")));
+        }
+        if open.any(|descriptor| is_wanted(&descriptor)) {
             holders.push(Process::of(containers, id));
         }
     }

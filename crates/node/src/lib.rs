@@ -31,6 +31,6 @@ pub use holdings::add_holdings;
 pub use host::Host;
 pub use host_dev::make as make_device_node;
 pub use in_root::exec_in_root;
-pub use scanner::{HOOK_FILE, Scan, Scanner, hook_source};
+pub use scanner::{HOOK_FILE, MPS_DAEMONS, Scan, Scanner, VOLUMES, hook_source};
 pub use snapshot::{NVML_LIBRARY, NodeSnapshot, NodeState};
 pub use unavailable::Unavailable;

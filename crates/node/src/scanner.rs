@@ -18,6 +18,11 @@ use crate::{fabric, host_dev, in_root, volume};
 /// keeps installing its own hook under that name, and that hook does not put staged mounts in place.
 pub const HOOK_FILE: &str = "gpu-dra-setup-hook";
 
+/// The directory of the library volumes, in the volume root.
+pub const VOLUMES: &str = "volumes";
+/// The directory of the MPS daemons, in the volume root.
+pub const MPS_DAEMONS: &str = "mps-daemons";
+
 /// The outcome of one scan.
 pub struct Scan {
     pub node: Result<NodeSnapshot, Unavailable>,
@@ -68,7 +73,7 @@ impl Scanner {
     }
 
     pub fn store_directory(&self) -> PathBuf {
-        self.volume_root.join("volumes")
+        self.volume_root.join(VOLUMES)
     }
 
     /// Installs the hook and returns its path. A claim's spec may refer to the hook before any driver is found.

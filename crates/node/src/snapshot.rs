@@ -56,6 +56,11 @@ pub struct NodeSnapshot {
 }
 
 impl NodeSnapshot {
+    /// The settings of the GPU with this UUID.
+    pub fn settings<'a>(&'a self, gpu: &'a str) -> nvidia::Settings<'a> {
+        nvidia::Settings::new(&self.nvml, self.volume.path(), gpu)
+    }
+
     /// The path of the NVML library in the snapshot's volume.
     pub fn library(&self) -> PathBuf {
         self.volume.path().join(NVML_LIBRARY)

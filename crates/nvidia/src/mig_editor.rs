@@ -37,6 +37,11 @@ pub struct Effort {
     pub may_stop_health_monitor: bool,
 }
 
+impl Effort {
+    /// For a change that a caller is waiting for. The kubelet gives a call 45 s.
+    pub const FULL: Self = Self { timeout: Duration::from_secs(30), may_stop_health_monitor: true };
+}
+
 /// Changes one GPU's MIG state, and locks the GPU against other editors. After an error, the next call starts
 /// a new worker.
 pub struct MigEditor<'a> {
@@ -69,9 +74,12 @@ impl<'a> MigEditor<'a> {
             mig if !mig.switchable => {
                 return if mig.enabled == enabled { Ok(()) } else { Err(MigError::NeedsReset) };
             }
-            _ => self.session = None,
+            _ => {}
         }
-        let mut outcome = self.switch(Access::SwitchingMode(self.gpu, effort.timeout), enabled)?;
+        let mut outcome = match self.switch_in_place(effort.timeout, enabled)? {
+            Some(outcome) => outcome,
+            None => self.switch(Access::SwitchingMode(self.gpu, effort.timeout), enabled)?,
+        };
         if outcome == ModeChange::InUse && self.nvml.wait_for_killed_workers() {
             outcome = self.switch(Access::SwitchingMode(self.gpu, effort.timeout), enabled)?;
         }
@@ -85,6 +93,15 @@ impl<'a> MigEditor<'a> {
             ModeChange::NeedsReset => Err(MigError::NeedsReset),
             ModeChange::InUse => Err(NvmlError::Refused(refusal.into()).into()),
         }
+    }
+
+    /// The running worker keeps the GPU awake. Without persistence mode, each new worker would wait seconds for it.
+    fn switch_in_place(&mut self, timeout: Duration, enabled: bool) -> Result<Option<ModeChange>, MigError> {
+        let Some(mut session) = self.session.take() else { return Ok(None) };
+        let outcome =
+            session.ask_for_mode_change(Request::SetMode { gpu: self.gpu.into(), enabled }, timeout)?;
+        self.session = (outcome == Some(ModeChange::Made)).then_some(session);
+        Ok(outcome)
     }
 
     fn switch(&mut self, access: Access<'_>, enabled: bool) -> Result<ModeChange, MigError> {

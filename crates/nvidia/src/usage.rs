@@ -1,4 +1,4 @@
-//! What runs on the GPUs now, for metrics.
+//! What runs on the GPUs now.
 
 use std::path::Path;
 

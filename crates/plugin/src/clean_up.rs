@@ -9,7 +9,6 @@ use std::time::Duration;
 use kubelet_plugin::OwnNode;
 use node::HOOK_FILE;
 use node::specs::names;
-use prepare::MPS_DIRECTORY;
 use process::Fatal;
 use store::Store;
 use tokio::time::{Instant, sleep, timeout};
@@ -24,7 +23,7 @@ const MPS_STOP_LIMIT: Duration = Duration::from_secs(40);
 
 /// The plugin's entries in the volume root. They are removed by name, since the directory may hold other files.
 const IN_VOLUME_ROOT: [&str; 5] =
-    ["volumes", MPS_DIRECTORY, HOOK_FILE, enforcement::HOOK_FILE, hook::PROGRAM];
+    [node::VOLUMES, node::MPS_DAEMONS, HOOK_FILE, enforcement::HOOK_FILE, hook::PROGRAM];
 
 pub fn clean_node(settings: &Settings) -> Result<(), Fatal> {
     run_and_report(clean(settings))
@@ -105,7 +104,7 @@ fn reason_to_keep(store: &Store, kernel: &nvidia::Kernel) -> Result<Option<Strin
     };
     let is_being_reset =
         |gpu: &String| store.repairs.is_under_way(gpu, &kernel.driver_load()).unwrap_or(false);
-    Ok(if node::device_plugins::go_driver(&store.directory)?.is_some() || store.takeover.is_due() {
+    Ok(if node::host::sockets::go_driver(&store.directory)?.is_some() || store.takeover.is_due() {
         Some("the node is still the Go driver's".into())
     } else if claims > 0 {
         Some(format!("{claims} claims are still prepared"))

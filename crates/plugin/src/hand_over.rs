@@ -17,6 +17,8 @@ use tokio::time::{Instant, sleep_until};
 
 /// The pause after a failure of the store.
 const RETRY: Duration = Duration::from_secs(10);
+/// How long a GPU without processes needs no further check while its samples stay the same.
+const IDLE_RECHECK: Duration = Duration::from_secs(60);
 
 pub async fn run(
     context: &Arc<Context>,
@@ -30,7 +32,7 @@ pub async fn run(
     // Each GPU has one check at a time, on its own thread, so that a hung GPU delays no other. The value is when the
     // next check is due, or `None` while one is running.
     let (mut schedule, mut checks) = (BTreeMap::<String, Option<Instant>>::new(), FuturesUnordered::new());
-    let mut fresh = Vec::<GpuUsage>::new();
+    let (mut fresh, mut idle) = (Vec::<GpuUsage>::new(), BTreeMap::<String, (GpuUsage, Instant)>::new());
     loop {
         let node = states.borrow_and_update().shared();
         // A faulty GPU stays closed, and its check follows its recovery.
@@ -40,13 +42,24 @@ pub async fn run(
         }));
         schedule.retain(|_, due| due.is_none_or(|due| due > Instant::now()));
         for (node, gpu) in gpus {
-            let sample = fresh.iter().find(|usage| usage.uuid == gpu.uuid).cloned();
+            let is_known = |usage: &GpuUsage| {
+                idle.get(&gpu.uuid).is_some_and(|(last, at)| last == usage && at.elapsed() < IDLE_RECHECK)
+            };
+            let sample = fresh.iter().find(|usage| usage.uuid == gpu.uuid && !is_known(usage)).cloned();
             if schedule.contains_key(&gpu.uuid)
                 || sample.is_none() && !prepare::hand_over::is_due(context, node, gpu)
             {
                 continue;
             }
             schedule.insert(gpu.uuid.clone(), None);
+            let is_idle = |usage: &&GpuUsage| {
+                usage.processes.as_ref().is_some_and(Vec::is_empty)
+                    && !prepare::hand_over::is_due(context, node, gpu)
+            };
+            match sample.as_ref().filter(is_idle) {
+                Some(usage) => idle.insert(gpu.uuid.clone(), (usage.clone(), Instant::now())),
+                None => idle.remove(&gpu.uuid),
+            };
             let (context, node, gpu) = (context.clone(), node.clone(), gpu.clone());
             checks.push(spawn_thread("a hand-over check", move || {
                 // A device plugin's pods have no claims, and its GPUs are withdrawn anyway.
@@ -62,7 +75,7 @@ pub async fn run(
         fresh.clear();
         let next = schedule.values().flatten().min().copied();
         tokio::select! {
-            changed = states.changed() => changed?,
+            changed = states.changed() => changed.map(|()| idle.clear())?,
             changed = releases.changed() => changed?,
             Ok(()) = samples.changed() => fresh = samples.borrow_and_update().clone(),
             Some(finished) = checks.next() => {

@@ -35,6 +35,7 @@ mod service;
 mod settings;
 mod spec_keeper;
 mod takeover;
+mod upgrade_spread;
 mod withheld;
 
 pub use clean_up::clean_node;

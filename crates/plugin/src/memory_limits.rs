@@ -11,7 +11,6 @@ use backon::{ExponentialBuilder, Retryable};
 use device_cgroup::Hierarchy;
 use hook::LimitRequest;
 use kubelet_plugin::ClaimRef;
-use nvidia::Settings;
 use prepare::Context;
 use process::Fatal;
 use process::supervisor::spawn_thread;
@@ -69,5 +68,5 @@ fn limit(hook: &UnixStream, context: &Context, host_root: &Path, runtime: &Handl
         .into_iter()
         .find_map(directory)
         .ok_or("the plugin can't see its cgroup")?;
-    Ok(Settings::new(&node.nvml, node.volume.path(), &held.uuid).limit_memory(&directory, mib.get() << 20)?)
+    Ok(node.settings(&held.uuid).limit_memory(&directory, mib.get() << 20)?)
 }

@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use prepare::MPS_DIRECTORY;
 use process::{Fatal, supervisor};
 
 /// The daemons end with this process.
 pub fn supervise_mps(volume_root: &Path, proc_root: &Path, is_unprivileged: bool) -> Result<(), Fatal> {
-    let directory = mps::Directory::new(volume_root.join(MPS_DIRECTORY), proc_root);
+    let directory = mps::Directory::new(volume_root.join(node::MPS_DAEMONS), proc_root);
     let usual = mps::Options::default();
     let how = mps::Options { privileged: usual.privileged && !is_unprivileged, ..usual };
     process::run(async |stop| {

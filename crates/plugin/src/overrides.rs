@@ -30,11 +30,13 @@ pub fn follow(mut own_node: OwnNode, store: Store) -> watch::Receiver<Option<Nod
                 .map_or_else(|| saved.clone(), NodeOverrides::of);
             if now != saved {
                 let (file, copy) = (store.overrides.clone(), now.clone());
-                saved = spawn_blocking(move || file.write(&copy).map(|()| copy))
-                    .await
-                    .ok()
-                    .and_then(Result::ok)
-                    .unwrap_or(saved);
+                match spawn_blocking(move || file.write(&copy)).await {
+                    Ok(Ok(())) => saved = now.clone(),
+                    Ok(Err(cause)) => {
+                        tracing::warn!("a start without the API server would use older settings: {cause}")
+                    }
+                    Err(_stopping) => return,
+                }
             }
             latest.send_if_modified(|known| known.replace(now) != *known);
             if own_node.metadata.changed().await.is_err() {

@@ -90,10 +90,7 @@ impl Owner<'_> {
         tasks.add("the pending releases", janitor::finish_releases(context));
         tasks.add("the janitor", janitor::sweep_regularly(context, &self.statuses));
         tasks.add("enforcement", self.enforcement.run(context.clone(), ownership.clone()));
-        tasks.add(
-            "maintenance",
-            maintenance::run(context.states.clone(), context.clone(), context.containers.proc.clone()),
-        );
+        tasks.add("maintenance", maintenance::run(context.states.clone(), context.clone()));
         for operation in &operations {
             tasks.add(
                 operation.reason(),

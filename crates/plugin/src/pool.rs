@@ -18,10 +18,11 @@ use node::{NodeSnapshot, NodeState};
 use prepare::Context;
 use process::Fatal;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::operations::{Operation, layout_of};
 use crate::settings::Settings;
+use crate::upgrade_spread::{UpgradeSpread, WAITING};
 use crate::withheld::{Lister, Sources, UNCHECKED, Withdrawals};
 
 /// How often to poll what no channel announces: device plugins, and which NVLink groups are in use.
@@ -60,6 +61,7 @@ impl PoolBuilder<'_> {
         let (mut metadata, mut conflicts) = (context.own_node.metadata.clone(), LogOnce::default());
         let (mut replanned, mut buses) = (self.replanned.clone(), context.buses.clone());
         let mut lister = Lister::default();
+        let mut spread = UpgradeSpread::new(context.store.published_driver.clone(), &context.node_name);
         loop {
             // Use one state for the poll and the pool. Otherwise a node that has just become ready could be published
             // without a check for device plugins.
@@ -74,7 +76,14 @@ impl PoolBuilder<'_> {
                 .ready()
                 .zip(latest.as_ref())
                 .map(|(node, latest)| self.withdrawals(node, &known, &checked, latest, &polled));
-            let withdrawals = withdrawals.unwrap_or_default();
+            let mut withdrawals = withdrawals.unwrap_or_default();
+            let (node, on_demand) =
+                (state.ready().filter(|_| latest.is_some()), self.settings.policy.on_demand);
+            let version = node.and_then(|node| node.inventory.driver_version.as_deref());
+            let turn = spread.wait(version, node.map_or(0, |node| count_devices(node, on_demand)));
+            for gpu in node.filter(|_| turn.is_some()).into_iter().flat_map(|node| node.known_gpus()) {
+                withdrawals.entry(gpu.uuid.clone()).or_insert((Withheld::Maintenance, WAITING.into()));
+            }
             let wanted = match (&state, &latest) {
                 (NodeState::Unknown, _) | (_, None) => None,
                 (NodeState::Maintenance(_), _) => Some(Pool::default()),
@@ -119,6 +128,7 @@ impl PoolBuilder<'_> {
                 Ok(()) = buses.changed() => {}
                 Ok(()) = overrides.changed() => {}
                 Ok(()) = replanned.changed() => {}
+                () = sleep_until(turn.unwrap_or_else(Instant::now)), if turn.is_some() => {}
                 changed = self.change_from(&polled, context) => changed?,
             }
         }
@@ -152,7 +162,7 @@ impl PoolBuilder<'_> {
             let groups: BTreeSet<_> = gpus.clone().filter_map(|gpu| gpu.nvlink_group.as_ref()).collect();
             let follows_holders = has_vfio || has_order && groups.len() > 1;
             let is_held = |uuid: &String| {
-                follows_holders && store.claims.holders(uuid).is_ok_and(|all| !all.is_empty())
+                follows_holders && !store.claims.holders(uuid).is_ok_and(|all| all.is_empty())
             };
             let stamp = finder.as_ref().map(|finder| finder.stamp()).unwrap_or_default();
             let found = finder.map(|finder| finder.follow(grace)).unwrap_or_default();
@@ -230,6 +240,11 @@ impl PoolBuilder<'_> {
         });
         pool
     }
+}
+
+fn count_devices(node: &NodeSnapshot, on_demand: bool) -> usize {
+    let usage = if on_demand { Use::OnDemand } else { Use::CurrentLayout };
+    node.inventory.gpus.iter().map(|gpu| node.catalogue().allocatable(gpu, usage).len()).sum()
 }
 
 fn is_tainted_whole(faults: &Faults, gpu: &str) -> bool {

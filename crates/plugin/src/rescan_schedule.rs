@@ -20,7 +20,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 /// The rescan interval if a scan lacks only a detail, or has MIG partitions, which can be recreated with the same IDs.
 const ROUTINE_SCAN: Duration = Duration::from_secs(60);
 /// How long the scanned fabric state and MIG mode are trusted, since no file shows a change to either. The health
-/// watch, if it runs, extends that time by confirming both.
+/// monitor, if it runs, extends that time by confirming both.
 const FABRIC_TRUST: Duration = Duration::from_secs(15);
 const MIG_MODE_TRUST: Duration = Duration::from_secs(60);
 /// The longest time between scans. It catches any other change that a GPU reports, such as a link going down.
@@ -36,7 +36,7 @@ pub struct RescanSchedule {
     scanned_at: Instant,
     /// How long the last scan is valid at most.
     life: Duration,
-    /// How long the last scan is valid without a confirmation from the health watch.
+    /// How long the last scan is valid without a confirmation from the health monitor.
     trust: Duration,
     retries: ExponentialBackoff,
 }
@@ -91,7 +91,7 @@ fn trust_in(inventory: &Inventory) -> Duration {
     }
 }
 
-/// How often the health watch should confirm a scan. This leaves a margin, since the watch confirms only after a probe.
+/// How often the health monitor should confirm a scan. This leaves a margin, since it confirms only after a probe.
 pub fn confirmation_interval(inventory: &Inventory) -> Duration {
     trust_in(inventory) * 2 / 3
 }

@@ -62,8 +62,8 @@ pub async fn wait_for_a_driver(
 }
 
 fn has_a_peer(directory: &Path) -> bool {
-    let sockets = node::device_plugins::live_sockets(directory).unwrap_or_default();
-    sockets.iter().any(|socket| socket.ends_with("@plugin.sock"))
+    let sockets = node::host::sockets::live_sockets(directory);
+    !sockets.is_ok_and(|sockets| sockets.iter().all(|socket| !socket.ends_with("@plugin.sock")))
 }
 
 fn obstacle(host: &Host, scanner: &mut Scanner, has_faults: bool) -> Option<String> {

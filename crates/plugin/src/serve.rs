@@ -152,7 +152,7 @@ async fn assemble<'a>(
         checks_health: fault_list.is_some(),
     };
     scan_loop.start(states)?;
-    let health = health::report(context.clone());
+    let health = health::report(context.clone(), fault_list.is_some());
     metrics::serve(
         &settings.metrics,
         client,

@@ -8,7 +8,7 @@ use cdi::SpecDir;
 use model::layout::Layout;
 use model::repair::RepairSettings;
 use node::Host;
-use prepare::{MPS_DIRECTORY, Policy};
+use prepare::Policy;
 use process::http::Endpoint;
 use store::{DomainClaims, Store};
 
@@ -61,7 +61,7 @@ pub struct Settings {
 
 impl Settings {
     pub(crate) fn mps_daemons(&self) -> mps::Directory {
-        mps::Directory::new(self.volume_root.join(MPS_DIRECTORY), &self.host.proc_root)
+        mps::Directory::new(self.volume_root.join(node::MPS_DAEMONS), &self.host.proc_root)
     }
 }
 

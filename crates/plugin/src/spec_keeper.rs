@@ -123,7 +123,7 @@ impl SpecKeeper {
                 Ok(is_done) => return !is_done,
                 Err(error) => error,
             };
-            // Leave GPU errors to the janitor, which retries less often: each try may interrupt the health watch on all
+            // Leave GPU errors to the janitor, which retries less often: each try may interrupt the health monitor on all
             // GPUs.
             let is_gpu_error = matches!(error, prepare::Error::Gpu(_));
             errors.push(error);

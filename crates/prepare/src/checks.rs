@@ -72,15 +72,19 @@ pub async fn check_devices(
             );
         }
     }
-    let (context, record, node) = (context.clone(), record.clone(), node.cloned());
-    let check = move || {
-        let device_plugins = context.find_device_plugins();
-        record
-            .devices
-            .iter()
-            .try_for_each(|device| check_device(&context, device, &device_plugins, node.as_deref()))?;
-        node.iter()
-            .try_for_each(|node| EFFECTS.iter().try_for_each(|effect| effect.check(&context, &record, node)))
+    // A plain claim needs no other thread here, which would add a tenth to its prepare.
+    let device_plugins = match context.device_plugins.clone().map(|finder| (finder.fresh(), finder)) {
+        None => DevicePlugins::default(),
+        Some((Some(found), _)) => found,
+        Some((None, finder)) => spawn_blocking(move || finder.find()).await.map_err(|_| Error::Bug)?,
     };
-    spawn_blocking(check).await.map_err(|_| Error::Bug)?
+    for device in &record.devices {
+        check_device(context, device, &device_plugins, node.map(Arc::as_ref))?;
+    }
+    let Some(node) = node else { return Ok(()) };
+    for effect in EFFECTS.into_iter().filter(|effect| effect.needs_check(record)) {
+        let (context, record, node) = (context.clone(), record.clone(), node.clone());
+        spawn_blocking(move || effect.check(&context, &record, &node)).await.map_err(|_| Error::Bug)??;
+    }
+    Ok(())
 }

@@ -2,10 +2,8 @@
 
 use model::repair::Restore;
 use node::NodeSnapshot;
-use nvidia::{Gpu, GpuInstance, MigEditor, PowerChange, SettingError, Settings};
+use nvidia::{Effort, Gpu, GpuInstance, MigEditor, PowerChange, SettingError};
 use process::Fatal;
-
-use crate::effects::FULL_EFFORT;
 
 /// A faulty GPU may not tell its settings. The second value names those that will be lost for that reason.
 pub fn read(node: &NodeSnapshot, gpu: &Gpu, has_persistenced: bool) -> (Restore, Vec<&'static str>) {
@@ -17,7 +15,7 @@ pub fn read(node: &NodeSnapshot, gpu: &Gpu, has_persistenced: bool) -> (Restore,
         lost.extend(matches!(answer, Err(SettingError::Nvml(_))).then_some(name));
         answer.ok()
     }
-    let (card, mut lost) = (settings(node, gpu), Vec::new());
+    let (card, mut lost) = (node.settings(&gpu.uuid), Vec::new());
     let is_others =
         |instance: &&GpuInstance| !node.holdings.made.contains(&(gpu.uuid.clone(), instance.placement));
     let restore = Restore {
@@ -34,7 +32,7 @@ pub fn read(node: &NodeSnapshot, gpu: &Gpu, has_persistenced: bool) -> (Restore,
 }
 
 pub fn apply(node: &NodeSnapshot, gpu: &Gpu, restore: &Restore) -> Result<(), Fatal> {
-    let card = settings(node, gpu);
+    let card = node.settings(&gpu.uuid);
     // First, because a GPU that nothing keeps open forgets its other settings.
     let persistence = if restore.persistence { card.set_persistence(true) } else { Ok(()) };
     create_partitions(node, gpu, &restore.instances)?;
@@ -58,7 +56,7 @@ fn create_partitions(node: &NodeSnapshot, gpu: &Gpu, wanted: &[GpuInstance]) -> 
     }
     let library = node.library();
     let mut editor = MigEditor::new(&node.nvml, &library, &gpu.uuid);
-    editor.set_mode(true, FULL_EFFORT)?;
+    editor.set_mode(true, Effort::FULL)?;
     let mig = editor.read()?;
     for GpuInstance { profile_id, placement, computes, .. } in wanted {
         let existing = mig.instance_at(*profile_id, *placement).map(|instance| instance.computes.len());
@@ -77,8 +75,4 @@ fn create_partitions(node: &NodeSnapshot, gpu: &Gpu, wanted: &[GpuInstance]) -> 
         }
     }
     Ok(())
-}
-
-pub fn settings<'a>(node: &'a NodeSnapshot, gpu: &'a Gpu) -> Settings<'a> {
-    Settings::new(&node.nvml, node.volume.path(), &gpu.uuid)
 }

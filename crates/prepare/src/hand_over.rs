@@ -14,7 +14,7 @@ use model::record::Record;
 use node::NodeSnapshot;
 use node::gpu_processes::Process;
 use nvidia::{Gpu, GpuUsage, ProcessUsage};
-use store::Error;
+use store::{Error, Store};
 
 use crate::context::Context;
 
@@ -37,7 +37,7 @@ pub(crate) fn leftovers_before_prepare(
     );
     let is_clean = is_checked && stored.as_ref().is_some_and(|state| state.leftovers.is_empty());
     // A device that is held already is not handed over: this is a retry, or a further share.
-    if is_clean || is_held(device, &store.claims.records_on(&gpu.uuid)?) {
+    if is_clean || is_held(device, &holders(store, gpu)?) {
         return Ok(None);
     }
     let state = stored.filter(|_| is_checked).map_or_else(|| check(context, node, gpu), Ok)?;
@@ -67,7 +67,7 @@ pub fn follow_up(
     let stored = || store.hand_overs.get(&gpu.uuid, &node.driver_load);
     let _lock = store.claims.lock_gpu(&gpu.uuid)?;
     if !is_due(context, node, gpu) {
-        let (mut state, holders) = (stored().unwrap_or_default(), store.claims.records_on(&gpu.uuid)?);
+        let (mut state, holders) = (stored().unwrap_or_default(), holders(store, gpu)?);
         let free = sample.map(|usage| free_devices(node, gpu, usage, &holders)).unwrap_or_default();
         if free.iter().all(|load| unclaimed_processes(context, load).is_empty()) {
             free.iter().for_each(|load| state.note_level(load));
@@ -116,10 +116,9 @@ pub fn free_devices<'a>(
 fn check(context: &Context, node: &NodeSnapshot, gpu: &Gpu) -> Result<HandOver, Error> {
     let store = &context.store;
     let mut released = store.hand_overs.releases(&gpu.uuid)?;
-    let (stored, holders) =
-        (store.hand_overs.get(&gpu.uuid, &node.driver_load), store.claims.records_on(&gpu.uuid)?);
     // A claim that still counts as a holder needs a later check.
-    released.retain(|uid| holders.iter().all(|holder| holder.uid != *uid));
+    released.retain(|uid| !store.claims.has(uid));
+    let (stored, holders) = (store.hand_overs.get(&gpu.uuid, &node.driver_load), holders(store, gpu)?);
     let before = stored.clone().unwrap_or_default();
     let leftovers = find_leftovers(context, node, gpu, &holders, &before);
 
@@ -155,7 +154,7 @@ fn find_leftovers(
     before: &HandOver,
 ) -> Vec<Leftover> {
     let whole = DeviceLocation::whole(&gpu.uuid);
-    if holders.iter().flat_map(Record::owned).any(|device| device.location() == whole) {
+    if holders.iter().any(|holder| has_all_of(holder, gpu)) {
         return Vec::new();
     }
     let usage = match GpuUsage::of(&node.nvml, &node.library(), gpu) {
@@ -202,6 +201,21 @@ fn report(context: &Context, gpu: &Gpu, before: &HandOver, now: &HandOver) {
     if earlier != withdrawn(now) {
         context.store.changes.note();
     }
+}
+
+/// The GPU's holders, up to the first that has all of it. No device is free then, however many more shares there are.
+fn holders(store: &Store, gpu: &Gpu) -> Result<Vec<Record>, Error> {
+    let mut holders = Vec::new();
+    for holder in store.claims.read_holders(&gpu.uuid)? {
+        if has_all_of(holders.push_mut(holder?), gpu) {
+            break;
+        }
+    }
+    Ok(holders)
+}
+
+fn has_all_of(holder: &Record, gpu: &Gpu) -> bool {
+    holder.owned().any(|device| device.location() == DeviceLocation::whole(&gpu.uuid))
 }
 
 fn is_held(location: &DeviceLocation, holders: &[Record]) -> bool {

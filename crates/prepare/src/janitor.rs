@@ -30,7 +30,10 @@ pub async fn finish_releases(context: &Arc<Context>) -> Result<Infallible, Fatal
     let mut changes = context.store.changes.subscribe();
     let mut reported = BTreeMap::<String, Arc<Mutex<BTreeSet<String>>>>::new();
     loop {
-        let pending = context.store.pending_releases.uids().unwrap_or_default();
+        let pending = context.store.pending_releases.uids().unwrap_or_else(|error| {
+            tracing::warn!("cannot list the pending releases: {error}");
+            Vec::new()
+        });
         reported.retain(|uid, _| pending.contains(uid));
         if pending.is_empty() {
             let _ = timeout(PEER_POLL, changes.changed()).await;
@@ -69,17 +72,19 @@ pub async fn sweep_regularly(context: &Arc<Context>, statuses: &StatusWriter) ->
         if std::mem::replace(&mut driver_load, now) != driver_load {
             statuses.add(context.store.claims.uids().unwrap_or_default());
         }
-        if let Err(error) = sweep(context).await {
+        for error in
+            [sweep_claims(context).await, sweep_effects(context).await].into_iter().filter_map(Result::err)
+        {
             tracing::warn!("cannot check the claims: {error}");
         }
         sleep(SWEEP_INTERVAL).await;
     }
 }
 
-async fn sweep(context: &Arc<Context>) -> Result<(), Fatal> {
+async fn sweep_claims(context: &Arc<Context>) -> Result<(), Fatal> {
     let (own, state) = (context.clone(), context.states.borrow().clone());
     let restore_claims = move || -> Result<_, Error> {
-        own.store.claims.remove_leftovers()?;
+        own.store.claims.remove_leftovers().unwrap_or_else(|error| tracing::warn!("{error}"));
         let uids = own.store.claims.uids()?;
         for error in uids.iter().filter_map(|uid| steps::restore(&own, uid, state.ready()).err()) {
             tracing::warn!("{error}");
@@ -95,12 +100,14 @@ async fn sweep(context: &Arc<Context>) -> Result<(), Fatal> {
             tokio::task::yield_now().await;
         }
     }
-    context.store.takeover.conclude()?;
+    Ok(context.store.takeover.conclude()?)
+}
 
-    // One effect's failure must not keep the other effects from being swept.
+/// One effect's failure does not keep the other effects from being swept.
+async fn sweep_effects(context: &Arc<Context>) -> Result<(), Fatal> {
     let (own, state) = (context.clone(), context.states.borrow().clone());
-    let sweep_effects = move || {
+    let sweep = move || {
         EFFECTS.iter().rev().map(|effect| effect.sweep(&own, state.ready())).fold(Ok(()), Result::and)
     };
-    Ok(spawn_blocking(sweep_effects).await??)
+    Ok(spawn_blocking(sweep).await??)
 }

@@ -21,7 +21,7 @@ mod steps;
 
 pub use claim_spec::{device_numbers, refresh_hooks};
 pub use context::{Context, Policy};
-pub use effects::{FULL_EFFORT, MPS_DIRECTORY, reconcile_fabric};
+pub use effects::reconcile_fabric;
 pub use error::Error;
 pub use prepare::Preparer;
 pub use release::unprepare;

@@ -23,7 +23,7 @@ use crate::status::StatusWriter;
 use crate::steps;
 
 const RETRY: Duration = Duration::from_millis(50);
-/// How often to check whether a conflicting claim is gone. Each check reads a file of every process on the host.
+/// How often to check whether a conflicting claim is gone. Each check may ask the API server.
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 const READINESS_POLL: Duration = Duration::from_millis(20);
 /// How long an effect may take to start, even past the prepare's deadline.

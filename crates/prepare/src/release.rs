@@ -81,12 +81,18 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
     if context.containers.may_have_pods(&record)
         && let pods = context
             .containers
-            .running_pods()
+            .running_pods_of(&record)
             .await
             .ok_or_else(|| Error::StillRunning("the host's processes can't be listed".into()))?
         && pods.may_run(&record)
     {
-        let process = pods.process_of(&record).map(|id| Process::of(&context.containers, id).to_string());
+        let cause = match pods.running_pod(&record) {
+            Some(pod) => match context.containers.process_in(pod).await {
+                Some(id) => Process::of(&context.containers, id).to_string(),
+                None => format!("the cgroup of the pod with UID {pod} has a process"),
+            },
+            None => "the kubelet's state can't be read".into(),
+        };
         // Record the claim's pods now, because the kubelet forgets them as soon as unprepare returns.
         let unrecorded = pods.unrecorded_pods(&record);
         if !unrecorded.is_empty() {
@@ -94,7 +100,7 @@ pub async fn release(context: &Arc<Context>, lock: &Arc<Lock>, uid: &str) -> Res
             let written = context.change(lock, move |context| Ok(context.store.claims.write(&record)?)).await;
             written.unwrap_or_else(|cause| tracing::warn!("cannot record the claim's pods: {cause}"));
         }
-        return Err(Error::StillRunning(process.unwrap_or("the kubelet's state can't be read".into())));
+        return Err(Error::StillRunning(cause));
     }
     let need = EFFECTS.iter().map(|effect| effect.undo_needs(context, &record)).max().unwrap_or_default();
     if EFFECTS.iter().any(|effect| effect.needs_detach(context, &record)) {
@@ -122,7 +128,10 @@ pub async fn reclaim(context: &Arc<Context>, uid: &str) -> bool {
 
 /// Retries a pending release. Returns `None` if the release is not pending, or is being tried already.
 pub async fn finish_release(context: &Arc<Context>, uid: &str) -> Option<Result<(), Error>> {
-    let lock = context.store.locks.try_claim(uid).ok()??;
+    let lock = match context.store.locks.try_claim(uid) {
+        Ok(lock) => lock?,
+        Err(error) => return Some(Err(error.into())),
+    };
     context.store.pending_releases.contains(uid).then_some(())?;
     let outcome = release(context, &Arc::new(lock), uid).await;
     Some(outcome.inspect(|()| tracing::info!(uid, "finished the release of a claim")))
@@ -152,7 +161,10 @@ pub async fn release_if_abandoned(context: &Arc<Context>, uid: &str, pods: &Runn
     let Ok(Some(lock)) = store.locks.try_claim(uid) else { return false };
     let is_same = store.claims.read(uid).is_ok_and(|now| now.as_ref() == Some(&record));
     let has_stopped = |pods: RunningPods| pods.usage(&record) != Usage::Possible;
-    if !is_same || !is_gone().await || !context.containers.running_pods().await.is_some_and(has_stopped) {
+    if !is_same
+        || !is_gone().await
+        || !context.containers.running_pods_of(&record).await.is_some_and(has_stopped)
+    {
         return false;
     }
     let message =

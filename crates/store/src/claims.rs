@@ -36,7 +36,7 @@ impl Claims {
         self.record_path(uid).try_exists().unwrap_or(true)
     }
 
-    /// The UIDs of all claims that have a record. A prepare lists them only when a GPU has just vanished.
+    /// The UIDs of all claims that have a record.
     pub fn uids(&self) -> Result<Vec<String>, Error> {
         list_stems(&self.directory.join("claims"))
     }
@@ -87,15 +87,18 @@ impl Claims {
 
     /// The records of the claims that own any part of a GPU. Fails if any of them can't be read.
     pub fn records_on(&self, gpu: &str) -> Result<Vec<Record>, Error> {
-        self.read_holders(gpu)?.into_iter().collect()
+        self.read_holders(gpu)?.collect()
     }
 
-    /// Like [`Self::records_on`], but returns a separate error for each record that can't be read.
-    pub fn read_holders(&self, gpu: &str) -> Result<Vec<Result<Record, Error>>, Error> {
+    /// Like [`Self::records_on`], but reads each record only when it is asked for, and gives each its own error.
+    pub fn read_holders(
+        &self,
+        gpu: &str,
+    ) -> Result<impl Iterator<Item = Result<Record, Error>> + use<'_>, Error> {
         let read = |uid: String| {
             self.read(&uid).map_err(|cause| Error::UnknownHolder(uid, cause.to_string())).transpose()
         };
-        Ok(self.holders(gpu)?.into_iter().filter_map(read).collect())
+        Ok(self.holders(gpu)?.into_iter().filter_map(read))
     }
 
     /// The UIDs of the claims that own any part of a GPU.
@@ -139,6 +142,8 @@ impl Claims {
                         )));
                     }
                     Some(_) => return Ok(Some((record.title(), other))),
+                    // All holders have been checked against that share, so hundreds of shares cost no more than one.
+                    None if record.owned().any(|theirs| theirs.stands_in_for(device)) => break,
                     None => {}
                 },
                 // A power cut can leave an index entry without its record.
@@ -167,8 +172,8 @@ impl Claims {
         Ok(())
     }
 
-    /// Writes the record without its index entries. It is synced to disk only if it has a partition to undo. A plain
-    /// claim changes nothing on the node, and after a power cut the kubelet prepares or unprepares it again.
+    /// Writes the record without its index entries. It is synced only if [`Record::must_be_synced`]. A plain claim
+    /// changes nothing on the node, and after a power cut the kubelet prepares or unprepares it again.
     pub fn write_record(&self, record: &Record) -> Result<(), Error> {
         if self.read_as_stored(&record.uid).is_ok_and(|stored| stored.as_ref() == Some(record)) {
             return Ok(());

@@ -36,6 +36,13 @@ pub struct DevicePluginGpus {
     pub ids: BTreeSet<String>,
 }
 
+/// The NVIDIA driver whose GPUs the node last published.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PublishedDriver {
+    pub driver_version: String,
+}
+
 #[derive(Clone)]
 pub struct Store {
     pub driver: DriverName,
@@ -53,6 +60,8 @@ pub struct Store {
     pub device_metadata: DeviceMetadata,
     /// Only the instance that owns the node writes it.
     pub usages: StoredFile<Usages>,
+    /// Only the instance that owns the node writes it.
+    pub published_driver: StoredFile<PublishedDriver>,
     pub vfio_bindings: VfioBindings,
     /// A writer holds the lock [`Locks::known_gpus`].
     pub known_gpus: StoredFile<KnownGpus>,
@@ -67,7 +76,7 @@ pub struct Store {
 
 impl Store {
     /// The names of the entries that the store or the Go driver keeps in the directory, with the locks last.
-    pub const ENTRIES: [&str; 23] = [
+    pub const ENTRIES: [&str; 25] = [
         "adopted.json",
         "checkpoint.json",
         "claims",
@@ -85,9 +94,11 @@ impl Store {
         "metadata",
         "mig",
         "pu.lock",
+        "published-driver.json",
         "repairs",
         "retired",
         "settings",
+        "usages.json",
         "vfio",
         "wishes.json",
         "locks",
@@ -110,6 +121,7 @@ impl Store {
             device_metadata: DeviceMetadata { directory: directory.join("metadata") },
             takeover: Takeover { directory: directory.clone(), claims: claims.clone() },
             usages: StoredFile::new(directory.join("usages.json"), false),
+            published_driver: StoredFile::new(directory.join("published-driver.json"), false),
             vfio_bindings: VfioBindings { directory: directory.join("vfio") },
             known_gpus: StoredFile::new(directory.join("known-gpus.json"), true),
             fabric_partitions: StoredFile::new(directory.join("fabric-partitions.json"), false),
@@ -153,5 +165,28 @@ impl Store {
     /// Where the hook asks the owning plugin pod for a container's memory limit.
     pub fn limits_socket(&self) -> PathBuf {
         self.directory.join(LIMITS_SOCKET)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_entries_that_an_uninstall_removes_include_every_stored_file() {
+        let store = Store::new("plugins".as_ref(), DriverName("d"));
+        let kernel_log = store.kernel_log::<()>();
+        for path in [
+            store.usages.path(),
+            store.published_driver.path(),
+            store.known_gpus.path(),
+            store.fabric_partitions.path(),
+            store.faults.path(),
+            store.overrides.path(),
+            store.device_plugin.path(),
+            kernel_log.path(),
+        ] {
+            assert!(Store::ENTRIES.iter().any(|name| store.directory.join(name) == path), "{path:?}");
+        }
     }
 }

@@ -2,15 +2,15 @@
 //!
 //! No record is synced, because a power cut ends the claim's containers, and the kubelet then prepares the claim again.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use model::DriverName;
 use model::domains::DomainClaim;
 
 use crate::device_metadata::DeviceMetadata;
 use crate::envelope::StoredFile;
-use crate::error::{Error, at};
+use crate::error::{Error, Unreadable, at};
 use crate::files::{empty_if_missing, list_stems, remove};
 use crate::locks::Locks;
 
@@ -48,6 +48,17 @@ impl DomainClaims {
     /// The file of a claim's record. The caller holds the claim's lock to change it.
     pub fn record(&self, uid: &str) -> StoredFile<DomainClaim> {
         StoredFile::new(self.directory.join(format!("claims/{uid}.json")), false)
+    }
+
+    /// Reads a claim's record. A damaged record counts as none, because only a power cut damages one.
+    pub fn read(&self, uid: &str) -> Result<Option<DomainClaim>, Error> {
+        let is_damage = |cause: &io::Error| {
+            matches!(cause.get_ref().and_then(|inner| inner.downcast_ref()), Some(Unreadable::Damaged(_)))
+        };
+        match self.record(uid).read() {
+            Err(Error::Io(_, cause)) if is_damage(&cause) => Ok(None),
+            other => other,
+        }
     }
 
     pub fn uids(&self) -> Result<Vec<String>, Error> {

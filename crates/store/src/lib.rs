@@ -22,10 +22,12 @@ mod repairs;
 mod retired_volumes;
 mod saved_settings;
 mod takeover;
+#[cfg(test)]
+mod tests;
 mod vfio_bindings;
 
 pub use device_metadata::DeviceMetadata;
-pub use directory::{DevicePluginGpus, Store};
+pub use directory::{DevicePluginGpus, PublishedDriver, Store};
 pub use domain_claims::DomainClaims;
 pub use envelope::StoredFile;
 pub use error::{Error, Unreadable};

@@ -6,11 +6,11 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bytes::Bytes;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
+use crate::grpc::frame;
 use crate::runtime::RUNTIME;
 use crate::wait::TIMEOUT;
 
@@ -205,11 +205,7 @@ async fn unary<T: Message + Default>(
         .header("te", "trailers")
         .body(())?;
     let (response, mut body) = client.ready().await?.send_request(head, false)?;
-    let message = request.encode_to_vec();
-    body.send_data(
-        Bytes::from([&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat()),
-        true,
-    )?;
+    body.send_data(frame(request), true)?;
 
     let (mut body, mut framed) = (response.await?.into_body(), Vec::new());
     while let Some(chunk) = body.data().await.transpose()? {

@@ -289,3 +289,21 @@ fn the_go_charts_other_values_and_the_usual_ones_give_objects_that_the_server_ac
     assert_eq!(all.matches(r#"{"port":6443,"protocol":"TCP"}"#).count(), 2);
     assert!(!created("admissionPolicy.enabled=false").contains("a-gpu-dra-configs"));
 }
+
+#[test]
+#[ignore = "needs the cluster: run hack/test"]
+fn the_controller_leaves_a_lost_node_after_a_minute_unless_its_tolerations_differ() {
+    let cluster = Cluster::empty();
+    for (tolerations, added) in [
+        ("[]", 2),
+        (r#"[{"operator": "Exists", "effect": "NoSchedule"}]"#, 2),
+        (r#"[{"operator": "Exists", "key": "node.kubernetes.io/unreachable"}]"#, 1),
+        (r#"[{"operator": "Exists"}]"#, 0),
+    ] {
+        let rendered = cluster.run(&format!(
+            "helm template a charts/gpu-dra --kube-version 1.34.0 -s templates/controller.yaml \
+             --set imex.enabled=true --set-json 'controller.tolerations={tolerations}'"
+        ));
+        assert_eq!(rendered.matches("tolerationSeconds: 60").count(), added, "{tolerations}");
+    }
+}

@@ -5,6 +5,7 @@
 mod compute_domain;
 pub mod domain_names;
 mod driver_name;
+pub mod prerequisites;
 mod taints;
 pub mod usage;
 pub mod withheld;
@@ -12,6 +13,9 @@ pub mod withheld;
 pub use compute_domain::{ComputeDomain, DomainStatus, NodeStatus, Readiness};
 pub use driver_name::DriverName;
 pub use taints::{FAULT_KINDS, is_about_health, tolerates};
+
+/// The container of the plugin's pod that serves GPUs.
+pub const GPU_CONTAINER: &str = "gpus";
 
 /// The start of each VFIO device's name.
 pub const VFIO_PREFIX: &str = "gpu-vfio-";

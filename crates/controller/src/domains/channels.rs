@@ -28,8 +28,8 @@ pub fn choose(
 
 /// Whether pods of the domain may run under the Go driver. A node without a report has never run this driver's plugin.
 pub fn has_go_pods(view: &View, namespace: &str, uid: &str) -> bool {
-    let is_gos = |node: &NodeView| node.report.as_ref().is_none_or(|report| report.has_go_claims);
-    view.nodes_of(namespace, uid).filter_map(|name| view.nodes.get(name)).any(is_gos)
+    let is_go_driver = |node: &NodeView| node.report.as_ref().is_none_or(|report| report.has_go_claims);
+    view.nodes_of(namespace, uid).filter_map(|name| view.nodes.get(name)).any(is_go_driver)
 }
 
 /// The assignment as it should be now. `quarantine` is in seconds.
@@ -59,7 +59,7 @@ pub fn possible_holder<'a>(assignment: &Assignment, view: &'a View, quarantine: 
         };
         // A node that was silent before the domain existed has never had its channel.
         let is_unsettled =
-            node.since >= assignment.since && (!node.is_heard || view.now - node.since < quarantine);
+            node.since >= assignment.since && (!node.is_reporting || view.now - node.since < quarantine);
         is_unsettled || report.lingering.contains(&assignment.channel)
     };
     view.nodes.iter().find(|(_, node)| may_hold(node)).map(|(name, _)| name.as_str())
@@ -101,7 +101,7 @@ mod tests {
     fn a_channel_is_free_only_when_no_claim_and_no_node_can_hold_it() {
         let is_freed = |change: fn(&mut View)| {
             let report = Some(NodeReport { clique: Some("c".into()), ..Default::default() });
-            let node = NodeView { report, is_heard: true, since: 50, ..Default::default() };
+            let node = NodeView { report, is_reporting: true, since: 50, ..Default::default() };
             let mut view = View { now: 200, nodes: [("x".into(), node)].into(), ..Default::default() };
             change(&mut view);
             let resting = advance(&assignment(10, Some("a"), 100), &view, 60);
@@ -112,8 +112,8 @@ mod tests {
         fn node(view: &mut View) -> &mut NodeView {
             view.nodes.get_mut("x").unwrap()
         }
-        fn set(view: &mut View, is_heard: bool, since: i64) {
-            (node(view).is_heard, node(view).since) = (is_heard, since);
+        fn set(view: &mut View, is_reporting: bool, since: i64) {
+            (node(view).is_reporting, node(view).since) = (is_reporting, since);
         }
         assert!(is_freed(|_| {}));
         assert!(is_freed(|view| set(view, false, 99)), "it was lost before the domain existed");

@@ -45,15 +45,15 @@ fn controllers(client: &Client) -> Mirror<String> {
         let (spec, running) = (deployment.spec?, deployment.status.and_then(|status| status.replicas));
         let mut commands =
             spec.template.spec.iter().flat_map(|pod| &pod.containers).flat_map(|own| &own.command);
-        let is_gos = commands.any(|command| command.first().is_some_and(|program| program == PROGRAM));
-        (is_gos && spec.replicas.max(running) > Some(0)).then_some(name)
+        let is_go_driver = commands.any(|command| command.first().is_some_and(|program| program == PROGRAM));
+        (is_go_driver && spec.replicas.max(running) > Some(0)).then_some(name)
     })
 }
 
 pub fn daemon_sets(client: &Client) -> Mirror<ObjectMeta> {
     mirror(Api::all(client.clone()), "", |set: PartialObjectMeta<DaemonSet>| {
         // Before v25.12 their names are generated.
-        let is_gos = set.labels().contains_key(DOMAIN_KEY) && has_finalizer(&set.metadata);
-        is_gos.then_some(set.metadata)
+        let is_go_driver = set.labels().contains_key(DOMAIN_KEY) && has_finalizer(&set.metadata);
+        is_go_driver.then_some(set.metadata)
     })
 }

@@ -4,6 +4,7 @@
 //! `status` decide, from a `View` of the cluster. `pass` has the others make the writes.
 
 mod assigner;
+mod backoff;
 mod channels;
 mod cliques;
 mod counts;

@@ -11,15 +11,16 @@ use model::domains::names::{self, CHANNEL_ANNOTATION, DOMAIN_KEY, NOT_READY_ANNO
 use model::domains::{Assignment, Clique, ComputeDomain, DomainStatus, Readiness};
 use serde_json::json;
 
+use super::backoff::WriteBackoff;
 use super::objects::{self, finalizer_patch, has_finalizer, label};
-use super::status::{self, Pace};
+use super::status;
 use super::view::View;
 use super::writer::{Writer, title, version_of};
 
 pub struct Server {
     events: Events,
     all_channels_namespaces: Vec<String>,
-    paces: HashMap<String, Pace>,
+    backoffs: HashMap<String, WriteBackoff>,
     /// Each domain's last written status.
     written: HashMap<String, DomainStatus>,
     /// Whether this pass has left something for later.
@@ -31,14 +32,14 @@ impl Server {
         Self {
             events,
             all_channels_namespaces: all_channels_namespaces.into(),
-            paces: HashMap::new(),
+            backoffs: HashMap::new(),
             written: HashMap::new(),
             is_waiting: false,
         }
     }
 
     pub fn begin_a_pass(&mut self, view: &View) {
-        self.paces.retain(|uid, _| view.domains.contains_key(uid));
+        self.backoffs.retain(|uid, _| view.domains.contains_key(uid));
         self.written.retain(|uid, _| view.domains.contains_key(uid));
         self.is_waiting = false;
     }
@@ -91,10 +92,12 @@ impl Server {
         }
         self.is_waiting = true;
         let is_urgent = readiness != domain.readiness();
-        let Some(pace) = Pace::after_a_write(self.paces.get(&uid).copied(), Instant::now(), is_urgent) else {
+        let Some(backoff) =
+            WriteBackoff::after_a_write(self.backoffs.get(&uid).copied(), Instant::now(), is_urgent)
+        else {
             return readiness;
         };
-        self.paces.insert(uid.clone(), pace);
+        self.backoffs.insert(uid.clone(), backoff);
 
         let (api, name) =
             (Api::<ComputeDomain>::namespaced(writer.client.clone(), &namespace), domain.name_any());

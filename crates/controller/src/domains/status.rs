@@ -1,14 +1,11 @@
-//! A domain's status, and how often it is written.
+//! A domain's status.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
 use model::domains::{Clique, NodeStatus, Readiness};
 
 use super::view::{NodeView, View};
 
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The most reasons that a domain's annotation and Event give.
 const MAX_REASONS: usize = 3;
 
@@ -37,7 +34,7 @@ pub fn of_nodes<'a>(
 }
 
 fn problem(node: &NodeView, has_own_daemons: bool) -> Option<String> {
-    if !node.is_heard {
+    if !node.is_reporting {
         let cause = if node.lost_since.is_some() {
             "it is unreachable or not Ready"
         } else {
@@ -60,43 +57,4 @@ pub fn summary(reasons: &[String]) -> Option<String> {
         .map(|more| format!("and {more} more"));
     let shown = Vec::from_iter(reasons.iter().take(MAX_REASONS).cloned().chain(more));
     (!shown.is_empty()).then(|| shown.join("; "))
-}
-
-/// Spaces a domain's writes ever wider while its nodes keep changing, so that a large job causes few.
-#[derive(Clone, Copy)]
-pub struct Pace {
-    written: Instant,
-    pause: Duration,
-}
-
-impl Pace {
-    /// The pace after a write at `now`, or `None` if that write must wait. A change between Ready and NotReady is urgent.
-    pub fn after_a_write(last: Option<Self>, now: Instant, is_urgent: bool) -> Option<Self> {
-        let pause = match last.map(|last| (now - last.written, last.pause)) {
-            Some((since, pause)) if since < if is_urgent { FIRST_PAUSE } else { pause } => return None,
-            Some((since, pause)) if since < 2 * LONGEST_PAUSE => LONGEST_PAUSE.min(2 * pause),
-            _ => FIRST_PAUSE,
-        };
-        Some(Self { written: now, pause })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn five_minutes_of_changes_take_few_writes_but_a_failure_does_not_wait() {
-        let (start, mut pace, mut writes) = (Instant::now(), None, 0);
-        let at = |seconds| start + Duration::from_secs(seconds);
-        for second in 0..300 {
-            if let Some(next) = Pace::after_a_write(pace, at(second), false) {
-                (pace, writes) = (Some(next), writes + 1);
-            }
-        }
-        assert_eq!(writes, 14);
-        assert!(Pace::after_a_write(pace, at(300), false).is_none());
-        assert!(Pace::after_a_write(pace, at(300), true).is_some());
-        assert_eq!(Pace::after_a_write(pace, at(400), false).unwrap().pause, FIRST_PAUSE);
-    }
 }

@@ -28,8 +28,8 @@ pub struct NodeView {
     /// Since when the Node has not been Ready, in seconds since 1970.
     pub lost_since: Option<i64>,
     /// Whether the Node is Ready and its plugin runs, so that its report is current.
-    pub is_heard: bool,
-    /// `is_heard` has not changed after this time.
+    pub is_reporting: bool,
+    /// `is_reporting` has not changed after this time.
     pub since: i64,
     pub daemon: Option<PodView>,
 }
@@ -96,8 +96,8 @@ pub struct Watches {
     templates: Mirror<ObjectMeta>,
     go_daemon_sets: Mirror<ObjectMeta>,
     classes: Mirror<()>,
-    /// Each node's `is_heard` and `since` in the last view.
-    heard: BTreeMap<String, (bool, i64)>,
+    /// Each node's `is_reporting` and `since` in the last view.
+    reporting: BTreeMap<String, (bool, i64)>,
 }
 
 impl Watches {
@@ -117,7 +117,7 @@ impl Watches {
             nodes: mirror_by(Api::all(client.clone()), "", ResourceExt::name_any, |node| {
                 Some(node_view(&node))
             }),
-            heard: BTreeMap::new(),
+            reporting: BTreeMap::new(),
             pods: mirror(Api::namespaced(client.clone(), namespace), "", own_pod),
             claims: mirror(Api::all(client.clone()), "", claim_view),
             config_maps: mirror_by(
@@ -164,15 +164,16 @@ impl Watches {
             if is_daemon {
                 node.daemon = node.daemon.take().into_iter().chain([pod]).max_by_key(|pod| pod.is_ready);
             } else {
-                node.is_heard |= pod.is_ready && node.lost_since.is_none();
+                node.is_reporting |= pod.is_ready && node.lost_since.is_none();
             }
         }
         for (name, node) in &mut view.nodes {
-            let known = self.heard.get(name).filter(|(is_heard, _)| *is_heard == node.is_heard);
+            let known =
+                self.reporting.get(name).filter(|(is_reporting, _)| *is_reporting == node.is_reporting);
             node.since = known.map_or(node.lost_since.unwrap_or(now), |(_, since)| *since);
         }
-        self.heard =
-            view.nodes.iter().map(|(name, node)| (name.clone(), (node.is_heard, node.since))).collect();
+        self.reporting =
+            view.nodes.iter().map(|(name, node)| (name.clone(), (node.is_reporting, node.since))).collect();
         for claim in claims?.into_values() {
             view.used_pools.extend(claim.pools);
             for (domain, node) in claim.domains {

@@ -24,7 +24,7 @@ pub fn install_program(source: &Path, target: &Path) -> Result<(), StoreError> {
         let lock = File::open(directory)?;
         lock.lock()?;
         let _ = fs::remove_file(&staged);
-        write::file(&staged, 0o755, |file| io::copy(&mut &program, file).map(drop))?;
+        write::file(&staged, 0o755, |file| io::copy(&mut &program, file).map(drop))?.sync_all()?;
         label::apply(&staged, Label::HostProgram)?;
         fs::rename(&staged, target)?;
         lock.sync_all()

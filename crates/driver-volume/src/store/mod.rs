@@ -86,11 +86,16 @@ impl Store {
             return Ok(volume);
         }
 
-        let name = format!("{}-{}", driver.version(), write::digest_of_content(driver)?);
-        let path = self.directory.join(&name);
-        let volume = Volume::open(path.clone()).or_else(|_| self.create(driver, path))?;
+        let prefix = format!("{}-", driver.version());
+        let path = || Ok(self.directory.join(prefix.clone() + &write::digest_of_content(driver)?));
+        let volume = if self.names()?.iter().any(|name| name.starts_with(&prefix)) {
+            let path = path()?;
+            Volume::open(path.clone()).or_else(|_| self.create(driver, || Ok(path)))?
+        } else {
+            self.create(driver, path)?
+        };
         // Best-effort: without this record, the next build only has to read the driver again.
-        let _ = fs::write(last_build, format!("{sources} {name}\n"));
+        let _ = fs::write(last_build, format!("{sources} {}\n", volume.name()));
         Ok(volume)
     }
 
@@ -140,19 +145,30 @@ impl Store {
         }
     }
 
-    fn create(&self, driver: &Driver, path: PathBuf) -> Result<Volume, StoreError> {
+    /// `path` runs during the copy, because the digest for a volume's name takes about as long.
+    fn create(
+        &self,
+        driver: &Driver,
+        path: impl FnOnce() -> Result<PathBuf, StoreError>,
+    ) -> Result<Volume, StoreError> {
         let scratch = self.directory.join(SCRATCH);
-        let placed = write::volume(driver, &scratch).and_then(|()| {
+        let written = std::thread::scope(|scope| {
+            let copy = std::thread::Builder::new().spawn_scoped(scope, || write::volume(driver, &scratch));
+            let (copy, path) = (copy.map_err(failed_to("write", &scratch))?, path());
+            copy.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(path)
+        });
+        let placed = written.and_then(|path| {
             // Containers may have a damaged volume mounted, so repair it in place instead of replacing its
             // directory.
             let place =
                 if path.is_dir() { write::move_into } else { |from: &Path, to: &Path| fs::rename(from, to) };
             place(&scratch, &path)
                 .and_then(|()| File::open(&self.directory)?.sync_all())
-                .map_err(failed_to("create", &path))
+                .map_err(failed_to("create", &path))?;
+            Ok(path)
         });
         let _ = fs::remove_dir_all(&scratch);
-        placed?;
+        let path = placed?;
         Volume::open(path.clone()).map_err(failed_to("open", &path))
     }
 

@@ -45,24 +45,30 @@ pub(super) fn volume(driver: &Driver, target: &Path) -> Result<(), StoreError> {
     for name in ["bin", "lib", "lib64"] {
         create_directories(&target.join(name)).map_err(failed_to("create", target))?;
     }
+    let mut unsynced = Vec::new();
     for (name, source) in &driver.sources {
+        let mut file = |path: &Path, mode, fill: &dyn Fn(&mut File) -> io::Result<()>| {
+            file(path, mode, fill).map(|written| unsynced.push(written))
+        };
         let path = target.join(name);
         let mode = if name.starts_with("bin/") || name.starts_with("lib") { 0o755 } else { 0o644 };
         let written = create_directories(path.parent().unwrap_or(target)).and_then(|()| match source {
-            Source::File(origin, identity) => file(&path, mode, |copy| {
+            Source::File(origin, identity) => file(&path, mode, &|copy| {
                 with_source(driver, origin, *identity, |mut original| io::copy(&mut original, copy))
             }),
-            Source::Program(origin, identity, interpreter) => file(&path, mode, |copy| {
+            Source::Program(origin, identity, interpreter) => file(&path, mode, &|copy| {
                 with_source(driver, origin, *identity, |mut original| io::copy(&mut original, copy))?;
                 let usual = format!("{:\0<1$}", driver.machine.loader(), interpreter.path.len());
                 copy.write_all_at(usual.as_bytes(), interpreter.offset)
             }),
-            Source::Text(text) => file(&path, mode, |copy| copy.write_all(text.as_bytes())),
+            Source::Text(text) => file(&path, mode, &|copy| copy.write_all(text.as_bytes())),
             Source::Link(link_target) => symlink(link_target, &path),
         });
         written.map_err(failed_to("write", &path))?;
     }
     file(&target.join(Manifest::FILE_NAME), 0o644, |file| file.write_all(manifest_text(driver).as_bytes()))
+        // The first sync also commits the other files' metadata, so syncing last is cheaper than after each file.
+        .and_then(|manifest| unsynced.iter().chain([&manifest]).try_for_each(File::sync_all))
         .and_then(|()| finish(target))
         .map_err(failed_to("finish", target))
 }
@@ -89,11 +95,14 @@ pub(super) fn create_directories(path: &Path) -> io::Result<()> {
     absent.into_iter().try_for_each(|directory| fs::set_permissions(directory, Permissions::from_mode(0o755)))
 }
 
-pub(super) fn file(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+pub(super) fn file(
+    path: &Path,
+    mode: u32,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<File> {
     let mut file = File::create_new(path)?;
     fill(&mut file)?;
-    file.set_permissions(Permissions::from_mode(mode))?;
-    file.sync_all()
+    file.set_permissions(Permissions::from_mode(mode)).map(|()| file)
 }
 
 /// Labels a tree for containers, and syncs its directories.

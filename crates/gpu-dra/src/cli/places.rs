@@ -45,7 +45,7 @@ pub struct PlaceOptions {
 impl PlaceOptions {
     pub fn on(self, host: Host) -> Installation {
         let store = Store::new(&self.kubelet_plugins_directory_path, DriverName::GPU);
-        let own = || Some(store.directory.clone()).filter(|directory| directory.join("volumes").is_dir());
+        let own = || Some(store.directory.clone()).filter(|directory| directory.join(node::VOLUMES).is_dir());
         let volume_root = self
             .volume_root
             .or_else(own)

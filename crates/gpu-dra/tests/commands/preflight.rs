@@ -103,12 +103,24 @@ fn with_the_go_driver_it_prints_that_release_and_keeps_its_name_out_of_the_shell
     assert!(passed && !text.contains("kubectl label"), "{text}");
     for part in [
         "the Go driver runs as nvidia/go",
-        r"helm get values 'a'\''; b' -n nvidia -o yaml > values.yaml",
-        "--set image.tag= --set resources.computeDomains.enabled=true --set 'resources.computeDomains.allChannelsNamespaces={ml}' -f values.yaml --take-ownership",
+        r"helm get values 'a'\''; b' -n nvidia -o yaml > go-driver-values.yaml",
+        "--set image.tag= --set resources.computeDomains.enabled=true --set 'resources.computeDomains.allChannelsNamespaces={ml}' -f go-driver-values.yaml --take-ownership",
         r"=Running' --timeout=10m &&",
         "stays with the device plugin",
         r"helm uninstall 'a'\''; b' -n nvidia",
     ] {
         assert_has(&text, part);
     }
+}
+
+#[test]
+fn without_commands_it_announces_none() {
+    let (passed, text) = preflight(|request| {
+        let container = json!({"name": "compute-domains", "args": ["compute-domain-kubelet-plugin -v 4"]});
+        let set =
+            daemon_set(json!({"namespace": "nvidia", "name": "go"}), json!({"containers": [container]}));
+        answer(request, &[("daemonsets", json!([set]))])
+    });
+    assert_has(&text, "Helm did not install the Go driver");
+    assert!(!passed && !text.contains("Once nothing fails"), "{text}");
 }

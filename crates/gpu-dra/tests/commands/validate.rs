@@ -238,7 +238,11 @@ fn a_selector_that_can_never_match_is_an_error_with_its_working_form() {
     ] {
         assert_eq!(found("gpu.nvidia.com", wrong), format!("error {}", expand(right)), "{wrong}");
     }
+    for class in ["mig.nvidia.com", "imex.nvidia.com"] {
+        assert_eq!(found(class, "A.clique == 'a.1'"), "error -", "{class}");
+    }
     for (class, sound) in [
+        ("gpu.nvidia.com", "A.clique == 'a.1'"),
         ("mig.nvidia.com", "A.profile == '1g.5gb'"),
         ("gpu.nvidia.com", "A.productName.contains('H100') || A.profile == '1g.5gb'"),
         ("gpu.nvidia.com", "A.type.upperAscii() == 'GPU' && !(A.type == 'mig' && A.profile == '1g.5gb')"),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use testkit::{Device, Host, assert_has, names_in, wait_for, wait_until};
 
 use crate::host_with;
+use crate::mig::{ON_DEMAND, wait_for_count};
 
 const NEWER: &str = "590.48.01";
 
@@ -118,4 +119,20 @@ fn without_nvidia_uvm_no_gpu_is_published_and_the_reason_is_given() {
     host.sim().update(|state| state.uvm_loaded = true).unwrap();
     host.wait_for_devices(&["gpu-0"]);
     kubelet.prepare(&claim).unwrap();
+}
+
+#[test]
+fn a_node_that_returns_with_a_new_driver_waits_for_its_turn_and_then_publishes() {
+    let host = host_with("h100", 2);
+    let (plugin, _) = host.start(&[ON_DEMAND]);
+    wait_for_count(&host, 52);
+    assert!(!plugin.log().contains("take turns"));
+    drop(plugin);
+    host.sim().install(&NEWER.parse().unwrap()).and_then(|()| host.sim().reboot()).unwrap();
+    host.api.wipe_slices();
+
+    let (plugin, _) = host.start(&[ON_DEMAND]);
+    plugin.wait_for_log("the nodes take turns");
+    wait_for_count(&host, 52);
+    assert_eq!(host.devices().unwrap()[0]["attributes"]["driverVersion"]["version"], "590.48.1");
 }

@@ -25,10 +25,10 @@ pub fn run(installation: &Installation, output: Output) -> Result<(), Fatal> {
 
 /// Returns an empty inventory during maintenance or if VFIO has every GPU, when the driver may be absent.
 fn inventory(local: &Local<'_>) -> Result<Inventory, Fatal> {
-    if local.node.kernel().has_only_gpus_for_vms() {
+    if local.host.kernel().has_only_gpus_for_vms() {
         return Ok(Inventory::default());
     }
-    let driver = local.node.search().find();
+    let driver = local.host.search().find();
     let volume = local.volume(driver.as_ref().ok());
     let library = local.library(volume.as_ref(), driver.as_ref().ok());
     match library.and_then(|library| local.gpus(&library)) {

@@ -91,7 +91,7 @@ impl NodeView {
             Ok(faults) => view.add_faults(faults, inventory),
             Err(cause) => view.problems.push(cause.clone()),
         }
-        let Some(store) = &local.store else { return view };
+        let Some(store) = &local.used_store else { return view };
         let mut uids = store
             .claims
             .uids()

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use api::cluster::prerequisites::CLASSES;
 use k8s_openapi::api::core::v1::{Node, NodeSystemInfo};
 use k8s_openapi::api::resource::v1::{
     Counter, CounterSet, Device, DeviceClass, DeviceTaint, ResourcePool, ResourceSlice, ResourceSliceSpec,
@@ -15,7 +16,6 @@ use model::DriverName;
 
 use super::settings::Settings;
 
-pub const CLASSES: [&str; 2] = ["gpu.nvidia.com", "mig.nvidia.com"];
 const TRIAL: &str = "trial";
 
 #[derive(Debug, thiserror::Error)]

@@ -25,7 +25,7 @@ pub fn gather(
     answers: &Access,
     report: &Report,
 ) -> Value {
-    let kernel = local.node.kernel();
+    let kernel = local.host.kernel();
     let host = answers.as_ref().ok().and_then(Answers::node_info).map(|info| {
         json!({"os": info.os_image, "kubelet": info.kubelet_version, "runtime": info.container_runtime_version})
     });
@@ -45,7 +45,7 @@ pub fn gather(
             "excluded": local.overrides.excluded,
             "faults": local.faults.as_ref().ok(),
             "volumes": local.volumes().and_then(|volumes| volumes.names().ok()),
-            "claims": local.store.as_ref().map(claims),
+            "claims": local.used_store.as_ref().map(claims),
         },
     })
 }

@@ -1,13 +1,12 @@
 //! The cluster's versions, device classes and optional features.
 
+use api::cluster::prerequisites::{CLASSES, FIRST_MINOR, FIRST_SOUND_KUBELET, minor_of};
 use k8s_openapi::api::resource::v1::{Device, ResourceSliceSpec};
 use semver::Version;
 
-use super::api_server::{Access, Answer, Answers, CLASSES, Refusal};
+use super::api_server::{Access, Answer, Answers, Refusal};
 use super::finding::{Finding, failed, note, ok, or_ok, unchecked};
 
-const FIRST_MINOR: u64 = 34;
-const FIRST_SOUND_KUBELET: (u64, u64) = (34, 2);
 const NO_ANSWERS: &str = "the API server could not be asked";
 
 pub fn versions(access: &Access, node_name: &str) -> Vec<Finding> {
@@ -23,14 +22,14 @@ pub fn versions(access: &Access, node_name: &str) -> Vec<Finding> {
 
 fn api_server(Answers { version, slices, .. }: &Answers) -> Finding {
     let detail = format!("the API server is {}.{}", version.major, version.minor);
-    match (version.minor.trim_end_matches('+').parse::<u64>(), slices) {
-        (Ok(..FIRST_MINOR), _) => failed(detail, format!("upgrade to Kubernetes 1.{FIRST_MINOR} or later")),
+    match (minor_of(version), slices) {
+        (Some(..FIRST_MINOR), _) => failed(detail, format!("upgrade to Kubernetes 1.{FIRST_MINOR} or later")),
         (_, Err(Refusal::NotFound(_))) => failed(
             format!("{detail}, but does not serve resource.k8s.io/v1"),
             "take out what turns it off in the API server's --runtime-config or --feature-gates",
         ),
-        (Ok(_), _) => ok(detail),
-        (Err(_), _) => unchecked(format!("{detail}, which is no version")),
+        (Some(_), _) => ok(detail),
+        (None, _) => unchecked(format!("{detail}, which is no version")),
     }
 }
 

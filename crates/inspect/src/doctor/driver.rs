@@ -14,7 +14,7 @@ pub fn files(
     found: &Result<Driver, Box<NotFound>>,
     saved: Option<&Volume>,
 ) -> Vec<Finding> {
-    let loaded = local.node.kernel().module_version();
+    let loaded = local.host.kernel().module_version();
     let driver = match (found, &loaded) {
         (_, None) if local.overrides.maintenance.is_some() => {
             return vec![note("no kernel module is loaded, as may be during maintenance")];
@@ -67,8 +67,8 @@ pub fn device_nodes(
     driver: Option<&Driver>,
     inventory: Option<&Inventory>,
 ) -> Vec<Finding> {
-    let (kernel, (dev, _)) = (local.node.kernel(), local.node.dev_directory());
-    let will_be_loaded = local.store.is_none()
+    let (kernel, (dev, _)) = (local.host.kernel(), local.host.dev_directory());
+    let will_be_loaded = local.used_store.is_none()
         && driver.is_some_and(|driver| driver.host_program("nvidia-modprobe").is_some());
     let nodes = match DeviceNodes::find(&kernel.majors(), &dev) {
         Ok(nodes) => nodes,

@@ -46,7 +46,7 @@ fn answers(Gpus { inventory, unmatched_exclusions }: &Gpus, local: &Local<'_>) -
         true => note(format!("{entry} in the annotation {EXCLUDE} matches no GPU")),
         false => note(format!("{entry} is excluded, and was not checked")),
     }));
-    let unregistered = fabric::unregistered(inventory, local.node, &mut Default::default());
+    let unregistered = fabric::unregistered(inventory, local.host, &mut Default::default());
     findings.extend(inventory.gpus.iter().filter_map(|gpu| {
         let cause = unregistered.get(&gpu.uuid)?;
         let fix =
@@ -88,7 +88,7 @@ pub fn health(local: &Local<'_>, inventory: Option<&Inventory>, node_name: &str)
         }
     });
     let recorded = match &local.faults {
-        _ if local.store.is_none() => not_installed(),
+        _ if local.used_store.is_none() => not_installed(),
         _ if !local.checks_health => {
             vec![unchecked("the gate NVMLDeviceHealthCheck is off, so no fault is recorded")]
         }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use node::device_plugins::live_sockets;
+use node::host::sockets::live_sockets;
 use node::host::{flag_value, host_processes};
 
 use super::api_server::Access;
@@ -47,7 +47,7 @@ fn kubelet_root(host_proc: &Path) -> Option<PathBuf> {
 /// Uses the slices as evidence of registration: the plugin publishes only once it is registered, and the kubelet
 /// removes an unregistered plugin's slices.
 pub fn registration(settings: &Settings, local: &Local<'_>, answers: &Access) -> Vec<Finding> {
-    if local.store.is_none() {
+    if local.used_store.is_none() {
         return not_installed();
     }
     let registry = &settings.registry_directory;

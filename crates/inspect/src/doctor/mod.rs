@@ -46,7 +46,7 @@ pub fn run(settings: &Settings, output: Output) -> Result<(), Fatal> {
 
     let cdi =
         runtime.block_on(Cdi::ask(&settings.installation.host, &mut Stamp::default())).unwrap_or_default();
-    let found = local.node.search().find();
+    let found = local.host.search().find();
     let report = examine(settings, &local, &found, &node_name, &answers, cdi);
     if let Some(path) = &settings.bundle {
         let bundle = text::json(&bundle::gather(&local, &found, &answers, &report))?;
@@ -78,7 +78,7 @@ fn examine(
     let gpus = local.library(volume.as_ref(), driver).and_then(|library| local.gpus(&library));
     let inventory = gpus.as_ref().and_then(|gpus| gpus.as_ref().ok()).map(|gpus| &gpus.inventory);
     let specs = specs::Specs::find(local.driver, settings.cdi_root.as_deref());
-    let host_proc = local.node.through_host_root("/proc".as_ref());
+    let host_proc = local.host.through_host_root("/proc".as_ref());
     let runtimes = runtime::Runtimes::on(&host_proc, answers.as_ref().ok().and_then(Answers::node_info), cdi);
     let unless_only_for_vms = |findings| match passthrough::is_only_for_vms(settings) {
         true => vec![finding::note("not needed while every GPU is on VFIO")],
@@ -100,7 +100,7 @@ fn examine(
         ("kubelet", kubelet::directories(settings, &host_proc)),
         ("registration", kubelet::registration(settings, local, answers)),
         ("cluster", cluster::versions(answers, node_name)),
-        ("classes", cluster::classes(answers, local.store.is_some())),
+        ("classes", cluster::classes(answers, local.used_store.is_some())),
         ("features", cluster::features(answers)),
         ("records", records::check(local)),
         ("enforcement", enforcement::check(settings)),

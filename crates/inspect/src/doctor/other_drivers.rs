@@ -5,8 +5,8 @@ use std::path::Path;
 
 use driver_volume::Root;
 use model::devices::gpu_name;
-use node::device_plugins::{self, Conflict, DevicePluginFinder};
-use node::host::Runtime;
+use node::device_plugins::{Conflict, DevicePluginFinder};
+use node::host::{Runtime, sockets};
 use nvidia::Inventory;
 
 use super::finding::{Finding, failed, note, ok, or_ok, unchecked};
@@ -20,7 +20,7 @@ const LEAK: &str = "so an image that sets NVIDIA_VISIBLE_DEVICES gets GPUs witho
 
 pub fn device_plugin(local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Finding> {
     let overrides = tokio::sync::watch::channel(Some(local.overrides.clone())).1;
-    let plugins = DevicePluginFinder::new(local.node, local.files, overrides).find();
+    let plugins = DevicePluginFinder::new(local.host, local.store, overrides).find();
     if let Some(Conflict::Unknown(cause)) = plugins.expected() {
         return vec![unchecked(format!("cannot tell, since {cause}"))];
     }
@@ -61,7 +61,7 @@ pub fn device_plugin(local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Fi
 }
 
 pub fn go_driver(local: &Local<'_>) -> Vec<Finding> {
-    vec![match device_plugins::go_driver(local.directory) {
+    vec![match sockets::go_driver(local.directory) {
         Ok(None) => ok("it does not run here"),
         Ok(Some(socket)) => failed(
             format!("the Go driver serves {}", socket.display()),
@@ -85,7 +85,7 @@ pub fn legacy_runtime(local: &Local<'_>, runtimes: &Runtimes) -> Vec<Finding> {
             )
         })
     });
-    let host = Root::open(&local.node.through_host_root("/".as_ref()));
+    let host = Root::open(&local.host.through_host_root("/".as_ref()));
     let as_hook = match &host {
         Ok(host) => {
             HOOK_DIRECTORIES.iter().flat_map(|directory| hooks_in(host, directory.as_ref())).collect()

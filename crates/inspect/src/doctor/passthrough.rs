@@ -19,7 +19,7 @@ pub fn vfio(settings: &Settings, local: &Local<'_>) -> Vec<Finding> {
     if !settings.installation.bus_features.passthrough {
         return Vec::new();
     }
-    let (kernel, mut findings) = (local.node.kernel(), Vec::new());
+    let (kernel, mut findings) = (local.host.kernel(), Vec::new());
     let gpus = kernel.pci_gpus();
     if gpus.is_empty() {
         return vec![unchecked("the PCI bus has no NVIDIA GPU")];
@@ -38,7 +38,7 @@ pub fn vfio(settings: &Settings, local: &Local<'_>) -> Vec<Finding> {
         }
     }
     if kernel.registered_pci_driver("vfio-pci").is_none() && kernel.vfio_container_node().is_none() {
-        findings.push(match local.store {
+        findings.push(match local.used_store {
             Some(_) => failed("the module vfio-pci is not loaded", "run `modprobe vfio-pci` on the host"),
             None => note("the module vfio-pci is not loaded; the plugin loads it"),
         });
@@ -54,10 +54,10 @@ pub fn fabric_partitions(settings: &Settings, local: &Local<'_>) -> Vec<Finding>
     if !settings.installation.bus_features.fabric_partitions {
         return Vec::new();
     }
-    if !local.node.kernel().has_managed_fabric() {
+    if !local.host.kernel().has_managed_fabric() {
         return vec![note("the node has no NVSwitch, so its claims need no fabric partition")];
     }
-    let manager = FabricManager { host: local.node.clone(), endpoint: settings.fabric_manager.clone() };
+    let manager = FabricManager { host: local.host.clone(), endpoint: settings.fabric_manager.clone() };
     vec![match manager.ask(Request::List) {
         Ok(all) => {
             let active = all.iter().filter(|partition| partition.is_active).count();

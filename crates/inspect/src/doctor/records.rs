@@ -7,7 +7,7 @@ use crate::local::Local;
 use output::text::counted;
 
 pub fn check(local: &Local<'_>) -> Vec<Finding> {
-    let Some(store) = &local.store else { return not_installed() };
+    let Some(store) = &local.used_store else { return not_installed() };
     let mut uids = match store.claims.uids() {
         Ok(uids) => uids,
         Err(error) => return vec![unchecked(error)],

@@ -42,7 +42,7 @@ impl Specs {
     }
 
     pub fn check(&self, local: &Local<'_>, inventory: Option<&Inventory>) -> Vec<Finding> {
-        let Some(store) = &local.store else { return not_installed() };
+        let Some(store) = &local.used_store else { return not_installed() };
         let specs = SpecDir::new(&self.directory, Format::Json);
         let base = match (
             specs.read(&names::base_file(self.driver)),
@@ -67,7 +67,7 @@ fn flaw(spec: &Spec, inventory: &Inventory, local: &Local<'_>) -> Option<String>
     let volumes = edits.mounts.iter().filter(|mount| mount.container_path == hook::Setup::staged_volume());
     let mut paths = volumes.map(|mount| &mount.host_path).chain(edits.hooks.iter().map(|hook| &hook.path));
     let uvm = edits.device_nodes.iter().find(|node| node.path.ends_with("nvidia-uvm")).map(|node| node.major);
-    let majors = uvm.zip(local.node.kernel().majors().named("nvidia-uvm").map(i64::from));
+    let majors = uvm.zip(local.host.kernel().majors().named("nvidia-uvm").map(i64::from));
     if let Some(gpu) = inventory.gpus.iter().find(|gpu| spec.device(&gpu.uuid).is_none()) {
         Some(format!("lacks {}", gpu_name(gpu)))
     } else if let Some(path) = paths.find(|path| !path.exists()) {
@@ -81,7 +81,7 @@ fn flaw(spec: &Spec, inventory: &Inventory, local: &Local<'_>) -> Option<String>
 /// Checks that each prepared claim has its spec, without which a container can't restart. Claims from before a reboot
 /// are skipped, since their next prepare writes the spec.
 fn of_claims(specs: &SpecDir, store: &Store, local: &Local<'_>) -> Vec<Finding> {
-    let boot_id = local.node.kernel().boot_id().unwrap_or_default();
+    let boot_id = local.host.kernel().boot_id().unwrap_or_default();
     let check = |uid: String| {
         let record = store.claims.read(&uid).ok()??;
         (record.boot_id == boot_id && record.is_complete() && !store.pending_releases.contains(&uid))

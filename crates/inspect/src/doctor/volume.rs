@@ -14,7 +14,7 @@ use crate::local::Local;
 pub fn volume(local: &Local<'_>, driver: Option<&Driver>, volume: Option<&Volume>) -> Vec<Finding> {
     let finding = match (volume, local.version(driver)) {
         (Some(volume), _) => ok(format!("{} has all of its files", volume.path().display())),
-        _ if local.store.is_none() => return not_installed(),
+        _ if local.used_store.is_none() => return not_installed(),
         (None, Some(version)) if driver.is_some() && local.overrides.maintenance.is_none() => {
             let names = local.volumes().and_then(|volumes| volumes.names().ok()).unwrap_or_default();
             let state = match names.iter().any(|name| name.starts_with(&format!("{version}-"))) {
@@ -38,13 +38,13 @@ pub fn hook(local: &Local<'_>) -> Vec<Finding> {
     let is_noexec =
         |path: &Path| statvfs(path).is_ok_and(|disk| disk.f_flag.contains(StatVfsMountFlags::NOEXEC));
     let finding = match (fs::read(&path), source) {
-        _ if local.store.is_none() => return not_installed(),
+        _ if local.used_store.is_none() => return not_installed(),
         (Err(_), _) if !has_volume() => unchecked("the plugin installs it after the first volume"),
         (Err(cause), _) => failed(format!("cannot read {name}: {cause}"), RESTART),
         _ if !is_executable => {
             failed(format!("{name} is not executable"), format!("run `chmod 755 {name}` on the host"))
         }
-        _ if is_noexec(&path) || is_noexec(&local.node.through_host_root(&path)) => {
+        _ if is_noexec(&path) || is_noexec(&local.host.through_host_root(&path)) => {
             failed(format!("{name} is on a noexec mount"), RESTART)
         }
         (Ok(installed), Ok(source)) if installed == source => ok(format!("{name} is whole and executable")),

@@ -1,23 +1,43 @@
 //! The checks that concern no single node.
 
+use api::cluster::prerequisites::{CLASSES, FIRST_MINOR, minor_of};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::DeviceClass;
+use k8s_openapi::apimachinery::pkg::version::Info;
 use kube::{Client, ResourceExt};
 use output::finding::{Finding, failed, note, ok, or_ok};
 use output::text::{counted, some_of};
 
 use super::nodes::Node;
-use crate::access::{Refusal, ask, gather};
+use crate::access::{Refusal, gather};
 use crate::workloads::{requested_resources, title};
 
-const CLASSES: [&str; 2] = ["gpu.nvidia.com", "mig.nvidia.com"];
+/// Up to this many nodes with shared counters slow the scheduler too little to mention.
+const MAX_NODES_WITH_COUNTERS: usize = 30;
 
-pub async fn version(client: &Client) -> Result<Finding, Refusal> {
-    let version = ask("read the cluster's version", client.apiserver_version()).await?;
+pub fn version(version: &Info) -> Finding {
     let detail = format!("the API server is {}.{}", version.major, version.minor);
-    Ok(match version.minor.trim_end_matches('+').parse::<u32>() {
-        Ok(34..) => ok(detail),
-        _ => failed(detail, "upgrade to Kubernetes 1.34 or later"),
+    match minor_of(version) {
+        Some(FIRST_MINOR..) => ok(detail),
+        _ => failed(detail, format!("upgrade to Kubernetes 1.{FIRST_MINOR} or later")),
+    }
+}
+
+/// Whether this version's scheduler lacks the fix of kubernetes/kubernetes#138917.
+pub fn is_slowed_by_counters(version: &Info) -> bool {
+    matches!(minor_of(version), Some(35 | 36))
+}
+
+/// The warning for a scheduler that [`is_slowed_by_counters`], if enough nodes have them.
+pub fn scheduler(nodes_with_counters: usize) -> Option<Finding> {
+    (nodes_with_counters > MAX_NODES_WITH_COUNTERS).then(|| {
+        note(format!(
+            "{nodes_with_counters} nodes publish shared counters, which slows the scheduling of every pod with a ResourceClaim.\n\
+             The scheduler of Kubernetes 1.35 and 1.36 converts all of their slices for each node that it tries, so its \
+             time grows with the square of their number.\n\
+             List fewer profiles in the Helm value mig.profiles, give most nodes a declared MIG layout, or use a \
+             scheduler with the fix of kubernetes/kubernetes#138917. See docs/performance.md"
+        ))
     })
 }
 

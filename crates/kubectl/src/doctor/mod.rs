@@ -7,14 +7,21 @@ mod nodes;
 use output::finding::{Report, unchecked};
 use output::{Fatal, Output, print, text};
 
-use crate::access::{Access, gather};
+use crate::access::{Access, ask, gather};
 
 pub fn run(access: &Access, output: Output) -> Result<(), Fatal> {
     let report = access.run(async |client| {
-        let mut findings = vec![cluster::version(&client).await?.of("cluster")];
+        let version = ask("read the cluster's version", client.apiserver_version()).await?;
+        let mut findings = vec![cluster::version(&version).of("cluster")];
         let (nodes, classes) =
             (gather(&client, "", |node| Some(nodes::Node::of(&node))).await, gather(&client, "", Some).await);
-        let plugins = nodes::plugins(&client).await;
+        let is_slowed = cluster::is_slowed_by_counters(&version);
+        let plugins = nodes::plugins(&client, is_slowed).await;
+        if is_slowed && let Ok(plugins) = &plugins {
+            findings.extend(
+                cluster::scheduler(plugins.nodes_with_counters.len()).map(|finding| finding.of("scheduler")),
+            );
+        }
         let serves_gpus = plugins.as_ref().map_or(true, |plugins| plugins.serves_gpus);
         match (&classes, &nodes) {
             _ if !serves_gpus => {}

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use api::cluster::withheld;
+use api::cluster::{GPU_CONTAINER, withheld};
 use futures::StreamExt;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{self, Pod};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::{AttachParams, ListParams};
 use kube::{Api, Client, ResourceExt};
-use output::finding::{Entry, Report, failed, note, unchecked};
+use output::finding::{Entry, Report, failed, unchecked};
 use tokio::io::AsyncReadExt;
 
 use crate::access::{Refusal, ask, gather, list};
@@ -21,7 +21,6 @@ const NODES_AT_ONCE: usize = 32;
 /// Longer than a node's doctor takes for a GPU that hangs.
 const NODE_LIMIT: Duration = Duration::from_secs(180);
 const MAX_REPORT_BYTES: u64 = 1 << 20;
-const CONTAINER: &str = "gpus";
 
 pub struct Node {
     name: String,
@@ -47,6 +46,8 @@ pub struct Plugins {
     pods: BTreeMap<String, PluginPod>,
     /// The nodes that have a ResourceSlice with devices.
     publishers: BTreeSet<String>,
+    /// The nodes that have a ResourceSlice with shared counters.
+    pub nodes_with_counters: BTreeSet<String>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -57,13 +58,14 @@ struct PluginPod {
     name: String,
 }
 
-pub async fn plugins(client: &Client) -> Result<Plugins, Refusal> {
+/// Other drivers' slices are listed only with `of_all_drivers`, and count only for their shared counters.
+pub async fn plugins(client: &Client, of_all_drivers: bool) -> Result<Plugins, Refusal> {
     let mut plugins = Plugins::default();
     for set in
         gather(client, "", |set: DaemonSet| Some(set).filter(|set| containers_of(set).any(is_plugin))).await?
     {
         plugins.is_installed = true;
-        plugins.serves_gpus |= containers_of(&set).any(|container| container.name == CONTAINER);
+        plugins.serves_gpus |= containers_of(&set).any(|container| container.name == GPU_CONTAINER);
         let labels = set.spec.iter().flat_map(|spec| spec.selector.match_labels.iter().flatten());
         let labels = Vec::from_iter(labels.map(|(key, value)| format!("{key}={value}"))).join(",");
         let add = |pod: Pod| {
@@ -80,11 +82,16 @@ pub async fn plugins(client: &Client) -> Result<Plugins, Refusal> {
         let pods = Api::namespaced(client.clone(), &set.namespace().unwrap_or_default());
         list(&pods, ListParams::default().labels(&labels), add).await?;
     }
-    let slices = ListParams::default().fields(&format!("spec.driver={DRIVER_NAME}")).limit(50);
+    let field_selector = (!of_all_drivers).then(|| format!("spec.driver={DRIVER_NAME}"));
+    let slices = ListParams { field_selector, ..Default::default() }.limit(50);
     let add = |ResourceSlice { spec, .. }| {
-        plugins
-            .publishers
-            .extend(spec.node_name.filter(|_| spec.devices.is_some_and(|devices| !devices.is_empty())))
+        let Some(node) = spec.node_name else { return };
+        if spec.shared_counters.is_some_and(|sets| !sets.is_empty()) {
+            plugins.nodes_with_counters.insert(node.clone());
+        }
+        if spec.driver == DRIVER_NAME && spec.devices.is_some_and(|devices| !devices.is_empty()) {
+            plugins.publishers.insert(node);
+        }
     };
     list(&Api::all(client.clone()), slices, add).await?;
     Ok(plugins)
@@ -121,7 +128,9 @@ pub async fn examine(client: &Client, nodes: &[Node], plugins: &Plugins) -> Vec<
                 vec![failed("the node has GPUs, but no plugin pod", fix).of("plugin")]
             }
             Some(_) if !plugins.serves_gpus => {
-                vec![note("only ComputeDomains are served, which `status` shows").of("plugin")]
+                let reason =
+                    "only ComputeDomains are served, so no GPU was checked; `status` shows the domains";
+                vec![unchecked(reason).of("nodes")]
             }
             Some(pod) => {
                 findings_of(client, pod).await.unwrap_or_else(|cause| vec![unchecked(cause).of("nodes")])
@@ -141,7 +150,7 @@ pub async fn examine(client: &Client, nodes: &[Node], plugins: &Plugins) -> Vec<
 
 async fn findings_of(client: &Client, pod: &PluginPod) -> Result<Vec<Entry>, String> {
     let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace);
-    let parameters = AttachParams::default().container(CONTAINER).stderr(false);
+    let parameters = AttachParams::default().container(GPU_CONTAINER).stderr(false);
     let started = pods.exec(&pod.name, ["gpu-dra", "doctor", "-o", "json"], &parameters);
     let mut process =
         ask("run commands in the plugin's pods", started).await.map_err(|refusal| refusal.to_string())?;
@@ -152,7 +161,7 @@ async fn findings_of(client: &Client, pod: &PluginPod) -> Result<Vec<Entry>, Str
     read.map_err(|_| "its doctor did not end in time")?.map_err(|cause| cause.to_string())?;
     let mut report: Report = serde_json::from_slice(&bytes)
         .map_err(|_| "its doctor gave no report; run it in the plugin's pod")?;
-    // The pod's account can't read the classes, and this command has.
+    // The pod's account can't read the DeviceClasses, so this command checks them itself.
     report.findings.retain(|entry| entry.check != "classes");
     Ok(report.findings)
 }

@@ -12,6 +12,8 @@ use crate::access::Access;
 /// Helm's annotations on each object of a release.
 pub const RELEASE: &str = "meta.helm.sh/release-name";
 const RELEASE_NAMESPACE: &str = "meta.helm.sh/release-namespace";
+/// The file for the Go driver's values. The user may have a `values.yaml` of their own.
+pub const VALUES_FILE: &str = "go-driver-values.yaml";
 const DEPLOY_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
 const NODES_AT_ONCE: usize = 20;
 const MIG_RESOURCE: &str = "nvidia.com/mig-";
@@ -54,8 +56,8 @@ pub fn of(stack: &Stack, access: &Access, Target { image, chart }: &Target) -> V
             return steps;
         };
         steps = vec![
-            helm(&["get", "values", release, "-n", namespace, "-o", "yaml"]) + " > values.yaml",
-            helm(&[&install[..], &["-f", "values.yaml", "--take-ownership", "--force-conflicts"]].concat()),
+            helm(&["get", "values", release, "-n", namespace, "-o", "yaml"]) + " > " + VALUES_FILE,
+            helm(&[&install[..], &["-f", VALUES_FILE, "--take-ownership", "--force-conflicts"]].concat()),
             exist,
             wait,
             helm(&["uninstall", release, "-n", namespace]),

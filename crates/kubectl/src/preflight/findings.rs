@@ -1,14 +1,14 @@
 //! What would break.
 
+use api::cluster::prerequisites::{FIRST_MINOR, FIRST_SOUND_KUBELET};
 use kube::ResourceExt;
 use output::finding::{Entry, Finding, Report, failed, note, ok, unchecked};
 use output::text::{counted, some_of};
 use semver::Version;
 
+use super::commands::{RELEASE, VALUES_FILE};
 use super::stack::{GpuNode, Stack};
 use crate::workloads::{containers_of, title, variable};
-
-const FIRST_SOUND_KUBELET: (u64, u64) = (34, 2);
 
 type Test<'a> = &'a dyn Fn(&GpuNode) -> bool;
 
@@ -30,7 +30,7 @@ fn present(stack: &Stack) -> Vec<Finding> {
     let parts = stack.device_plugins().map(|set| ("NVIDIA's device plugin", Some(set))).chain(drivers);
     let parts = parts.filter_map(|(name, set)| Some(ok(format!("{name} runs as {}", title(set?)))));
     let version = match stack.minor {
-        Some(minor @ 34..) => ok(format!(
+        Some(minor @ FIRST_MINOR..) => ok(format!(
             "the cluster has Kubernetes 1.{minor}, and {}",
             counted(stack.nodes.len(), "GPU node")
         )),
@@ -103,10 +103,13 @@ fn go_driver(stack: &Stack) -> Vec<Finding> {
         (has("ALT_PROC_DEVICES_PATH", "/"), "altProcDevices"),
     ] {
         findings.extend(is_set.then(|| {
-            failed(format!("the Go driver has {value}, which gpu-dra lacks"), "remove it from values.yaml")
+            failed(
+                format!("the Go driver has {value}, which gpu-dra lacks"),
+                format!("remove it from {VALUES_FILE}"),
+            )
         }));
     }
-    if !set.annotations().contains_key(super::commands::RELEASE) {
+    if !set.annotations().contains_key(RELEASE) {
         let fix = "follow the migration guide with the values that you installed it with";
         findings.push(failed("Helm did not install the Go driver, so no command can be printed", fix));
     }

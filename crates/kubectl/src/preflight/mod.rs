@@ -29,7 +29,8 @@ pub fn run(access: &Access, target: &Target, output: Output) -> Result<(), Fatal
         Output::Text => {
             let commands =
                 String::from_iter(preflight.commands.iter().map(|line| format!("  {}\n", printable(line))));
-            print(&format!("{}\nOnce nothing fails, run:\n{commands}", preflight.report.to_text()))?;
+            let heading = if commands.is_empty() { "" } else { "\nOnce nothing fails, run:\n" };
+            print(&format!("{}{heading}{commands}", preflight.report.to_text()))?;
         }
     }
     preflight.report.outcome()

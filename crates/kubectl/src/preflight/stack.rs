@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use api::cluster::ComputeDomain;
+use api::cluster::prerequisites::minor_of;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Container, Node, NodeSystemInfo, Pod};
 use k8s_openapi::api::resource::v1::{
@@ -19,7 +20,7 @@ use crate::workloads::{
 };
 
 pub struct Stack {
-    pub minor: Option<u32>,
+    pub minor: Option<u64>,
     /// Whether the API server has the gate `DRAExtendedResource`.
     pub serves_resources: Result<bool, Refusal>,
     pub nodes: Vec<GpuNode>,
@@ -65,7 +66,7 @@ impl Stack {
         ];
         let hosts = BTreeSet::from_iter(if_served(gather(client, "", node_of_slice).await)?);
         Ok(Self {
-            minor: version.minor.trim_end_matches('+').parse().ok(),
+            minor: minor_of(&version),
             serves_resources: keeps_resource_names(client).await,
             nodes: gather(client, "", |node| GpuNode::of(&node, &hosts)).await?,
             domains: if_served(gather(client, "", Some).await)?,

@@ -32,7 +32,7 @@ const ATTRIBUTES: [(&str, Type, &[DeviceType]); 18] = [
     ("driverVersion", Type::Version, FOR_CUDA),
     ("cudaDriverVersion", Type::Version, FOR_CUDA),
     ("nvlinkGroup", Type::Text, &[Gpu]),
-    ("clique", Type::Text, &[Gpu, Mig, ImexChannel]),
+    ("clique", Type::Text, &[Gpu]),
     ("channel", Type::Int, &[ImexChannel]),
     ("vendorID", Type::Text, &[Vfio]),
     ("deviceID", Type::Text, &[Vfio]),

@@ -34,14 +34,11 @@ pub fn partitionable(catalogue: Catalogue<'_>, gpu: &Gpu, allocatable: &[Allocat
 
     let consuming = |candidate: &Allocatable<'_>| {
         let mut device = device(catalogue.inventory, candidate);
-        let mut counters = match candidate.kind {
-            Kind::Existing(_) => return device,
-            Kind::OnDemand(profile, placement) => counters(profile.resources, placement),
-            Kind::Whole => {
-                device.capacity = Some(capacities(free));
-                counters(free, mig.whole())
-            }
-        };
+        let Some((resources, placement)) = usage(candidate) else { return device };
+        if matches!(candidate.kind, Kind::Whole) {
+            device.capacity = Some(capacities(free));
+        }
+        let mut counters = counters(resources, placement);
         counters.retain(|_, counter| counter.value != count(0));
         Device {
             consumes_counters: Some(vec![DeviceCounterConsumption { counter_set: set.clone(), counters }]),

@@ -14,7 +14,8 @@ use super::counters;
 use super::location::DeviceLocation;
 
 /// Builds the pool of these GPUs' devices, and of the GPUs that only the bus shows. `held` has the UUIDs of the GPUs
-/// that claims hold, `profiles` limits the partitions on demand unless it is empty, and `taints` returns the taints for a device's location.
+/// that claims hold, `profiles` limits the partitions on demand unless it is empty, and `taints` returns the
+/// taints for a device's location.
 pub fn pool(
     catalogue: Catalogue<'_>,
     gpus: &[(&Gpu, Use)],

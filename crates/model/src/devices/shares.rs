@@ -25,11 +25,11 @@ pub enum Shares {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MpsForShares {
-    /// Only a claim that asks for MPS gets it
+    /// Only a claim that asks for MPS gets it.
     Off,
-    /// Clients with another user ID wait until those before them have ended
+    /// Clients with another user ID wait until those before them have ended.
     SingleUser,
-    /// Clients of all users run at once
+    /// Clients of all users run at once.
     MultiUser,
 }
 

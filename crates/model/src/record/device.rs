@@ -136,11 +136,21 @@ impl HeldDevice {
     /// Whether two claims can't hold these two devices at once. Shares of one device conflict if their sharing configs
     /// differ, which the scheduler does not check.
     pub fn excludes(&self, other: &Self) -> bool {
-        let daemon =
-            |device: &Self| device.mps.as_ref().map(|mps| (mps.daemon.clone(), mps.multi_user, mps.is_share));
-        let agree = daemon(self) == daemon(other)
+        let agree = self.daemon() == other.daemon()
             && self.time_slice.zip(other.time_slice).is_none_or(|(a, b)| a == b);
         self.overlaps(other) && !(self.is_share_of_same(other) && agree)
+    }
+
+    /// Whether this share is so like `new` that whatever [excludes](Self::excludes) `new` also excludes this share.
+    pub fn stands_in_for(&self, new: &Self) -> bool {
+        let place = |device: &Self| device.kind.partition().map(|own| (own.placement, own.shared_compute));
+        self.is_share_of_same(new)
+            && (place(self), self.daemon()) == (place(new), new.daemon())
+            && (new.time_slice.is_none() || new.time_slice == self.time_slice)
+    }
+
+    fn daemon(&self) -> Option<(&str, bool, bool)> {
+        self.mps.as_ref().map(|mps| (mps.daemon.as_str(), mps.multi_user, mps.is_share))
     }
 
     /// The memory that the driver must limit each container to.

@@ -6,6 +6,7 @@ mod nodes;
 mod options;
 mod running;
 mod shared;
+mod threads;
 mod transcript;
 mod worker;
 
@@ -25,7 +26,8 @@ use crate::error::Error;
 use crate::files::{self, failed_to};
 
 /// Waits until no other supervisor is running, and then runs the requested daemons forever. Exit after an
-/// error: the daemons end with this process, and the next supervisor starts them again.
+/// error: the daemons end with this process, and the next supervisor starts them again. A panic in one of
+/// the supervisor's threads ends the process.
 pub fn supervise(directory: &Directory, options: Options) -> Result<Infallible, Error> {
     if !options.privileged {
         tracing::warn!(
@@ -64,8 +66,7 @@ fn wake_workers(shared: &Arc<Shared>) -> Result<(), Error> {
         if let Entry::Vacant(entry) = workers.entry(id.clone()) {
             let (waker, wakes) = mpsc::sync_channel(1);
             let worker = Worker::new(shared.clone(), &id, waker.clone())?;
-            std::thread::Builder::new()
-                .spawn(move || worker.run(&wakes))
+            threads::spawn(move || worker.run(&wakes))
                 .map_err(failed_to("start a thread for", &shared.directory.specs().join(&id)))?;
             entry.insert(waker);
         }

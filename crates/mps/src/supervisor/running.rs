@@ -15,9 +15,9 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use rustix::thread::UnshareFlags;
 
 use super::control::Control;
-use super::leftovers;
 use super::options::Options;
 use super::transcript::Transcript;
+use super::{leftovers, threads};
 use crate::DaemonSpec;
 use crate::run_directory::RunDirectory;
 
@@ -82,7 +82,7 @@ impl Running {
                 missed_probes: 0,
                 _volume: volume,
             };
-            std::thread::Builder::new().spawn(move || {
+            threads::spawn(move || {
                 let ended = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
                 while matches!(rustix::process::waitid(WaitId::Pid(pid), ended), Err(Errno::INTR)) {}
                 let _ = waker.try_send(());

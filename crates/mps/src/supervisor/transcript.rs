@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, PipeReader, Read};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::threads;
+
 const KEPT_LINES: usize = 5;
 const MAX_LINE_BYTES: u64 = 300;
 /// The prefixes of routine lines, which every command and every start print.
@@ -32,7 +34,7 @@ impl Transcript {
     pub(super) fn follow(output: PipeReader) -> io::Result<Self> {
         let recent = Arc::<Mutex<RecentLines>>::default();
         let (writer, span) = (Self(recent.clone()), tracing::Span::current());
-        std::thread::Builder::new().spawn(move || {
+        threads::spawn(move || {
             let (_span, mut output, mut line) = (span.entered(), BufReader::new(output), Vec::new());
             while matches!(output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line), Ok(1..)) {
                 writer.recent().add(&String::from_utf8_lossy(&std::mem::take(&mut line)));

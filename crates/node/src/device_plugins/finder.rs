@@ -53,11 +53,13 @@ impl DevicePluginFinder {
     }
 
     pub fn find(&self) -> DevicePlugins {
-        let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        match latest {
-            Some((at, stamp, found)) if at.elapsed() < FRESH_FOR && stamp.is_current() => found,
-            _ => self.search(),
-        }
+        self.fresh().unwrap_or_else(|| self.search())
+    }
+
+    /// Returns the result of the last search if that still holds, which takes only two `stat`s.
+    pub fn fresh(&self) -> Option<DevicePlugins> {
+        let (at, stamp, found) = self.latest.lock().unwrap_or_else(PoisonError::into_inner).clone()?;
+        (at.elapsed() < FRESH_FOR && stamp.is_current()).then_some(found)
     }
 
     /// Returns the result of the last search, without any I/O.

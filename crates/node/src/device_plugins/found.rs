@@ -8,8 +8,8 @@ use nvidia::{Gpu, Kernel};
 
 use super::checkpoint::Checkpoint;
 use super::device_id::DeviceId;
-use super::sockets::live_sockets;
-use crate::host::{pod_of, processes};
+use crate::host::pods_of_processes;
+use crate::host::sockets::live_sockets;
 
 /// The node's GPUs that device plugins control at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -128,10 +128,9 @@ fn advertised_ids<'a>(sockets: &'a [String], checkpoint: &'a Checkpoint) -> Vec<
 /// processes can't be listed, every pod counts as running.
 fn still_running<'a, T>(mut pods: BTreeMap<&'a str, T>, host_proc: &Path) -> BTreeMap<&'a str, T> {
     if !pods.is_empty()
-        && let Ok(processes) = processes(host_proc)
+        && let Ok(running) = pods_of_processes(host_proc)
     {
-        let running: BTreeSet<_> = processes.filter_map(|(_, process)| pod_of(&process)).collect();
-        pods.retain(|pod, _| running.contains(*pod));
+        pods.retain(|pod, _| running.contains_key(*pod));
     }
     pods
 }

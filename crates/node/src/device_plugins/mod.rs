@@ -8,11 +8,9 @@ mod checkpoint;
 mod device_id;
 mod finder;
 mod found;
-mod sockets;
 #[cfg(test)]
 mod tests;
 
 pub use checkpoint::is_gpu_resource;
 pub use finder::DevicePluginFinder;
 pub use found::{Conflict, DevicePlugins};
-pub use sockets::{go_driver, live_sockets};

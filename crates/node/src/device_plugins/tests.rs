@@ -7,8 +7,8 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::device_id::DeviceId;
-use super::sockets::KUBELET_SOCKET;
 use super::*;
+use crate::host::sockets::KUBELET_SOCKET;
 
 const UUID: &str = "GPU-5b1e0000-0000-0000-0000-000000000001";
 const POD: &str = "00000000-0000-0000-0000-000000000007";

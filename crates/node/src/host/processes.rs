@@ -1,7 +1,11 @@
 //! The host's processes, and the pods that they are in.
 
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+
+use rustix::io::Errno;
 
 /// The length of a static pod's UID, which is a bare hash. Other pod UIDs are longer, because they have dashes.
 const SHORTEST_UID: usize = 32;
@@ -15,10 +19,27 @@ pub fn processes(proc: &Path) -> io::Result<impl Iterator<Item = (u32, PathBuf)>
 /// The UID of a process's pod, from its `cgroup` file. Unlike `environ`, that file is readable while the process is
 /// stuck in the NVIDIA driver.
 pub fn pod_of(process: &Path) -> Option<String> {
-    pod_in(&fs::read_to_string(process.join("cgroup")).ok()?)
+    read_pod(process).ok()?
 }
 
-fn pod_in(cgroups: &str) -> Option<String> {
+/// One process of each pod that has any, by the pod's UID. It fails if a process that still exists can't be read.
+pub fn pods_of_processes(proc: &Path) -> io::Result<BTreeMap<String, u32>> {
+    let with_id = |(id, process): (u32, PathBuf)| Some(read_pod(&process).transpose()?.map(|pod| (pod, id)));
+    processes(proc)?.filter_map(with_id).collect()
+}
+
+fn read_pod(process: &Path) -> io::Result<Option<String>> {
+    match fs::read(process.join("cgroup")) {
+        Err(error)
+            if error.kind() == ErrorKind::NotFound || Errno::from_io_error(&error) == Some(Errno::SRCH) =>
+        {
+            Ok(None)
+        }
+        read => Ok(pod_in(&String::from_utf8_lossy(&read?))),
+    }
+}
+
+pub(super) fn pod_in(cgroups: &str) -> Option<String> {
     cgroups.split(['/', '\n', ':']).find_map(pod_of_cgroup)
 }
 
@@ -48,6 +69,19 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn a_process_that_has_ended_is_told_from_one_that_cannot_be_read() {
+        let (proc, uid) = (tempfile::tempdir().unwrap(), "a".repeat(SHORTEST_UID));
+        testkit::write(proc.path().join("1/comm"), "");
+        testkit::write(
+            proc.path().join("2/cgroup"),
+            [format!("0::/kubepods/pod{uid}/").as_bytes(), b"\xff"].concat(),
+        );
+        assert_eq!(pods_of_processes(proc.path()).unwrap(), [(uid, 2)].into());
+        fs::create_dir(proc.path().join("1/cgroup")).unwrap();
+        assert!(pods_of_processes(proc.path()).is_err());
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-pub(super) const KUBELET_SOCKET: &str = "kubelet.sock";
+pub(crate) const KUBELET_SOCKET: &str = "kubelet.sock";
 
 /// The Go driver's socket, if the Go driver is listening in the plugin directory that it shares with this driver.
 pub fn go_driver(plugin_directory: &Path) -> io::Result<Option<PathBuf>> {

@@ -83,9 +83,7 @@ impl BusScanner {
             let of_binding =
                 binding.iter().filter_map(|binding| store.claims.read(&binding.claim).transpose());
             let by_address = store.claims.read_holders(&vfio_uuid(gpu.pci.address))?;
-            for record in
-                store.claims.read_holders(&gpu.uuid)?.into_iter().chain(by_address).chain(of_binding)
-            {
+            for record in store.claims.read_holders(&gpu.uuid)?.chain(by_address).chain(of_binding) {
                 let Ok(record) = record else {
                     gpu.is_withheld = true;
                     continue;

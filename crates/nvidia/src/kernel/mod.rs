@@ -17,9 +17,11 @@ use self::capabilities::CapabilityFiles;
 pub use self::log::{KernelLog, Logged};
 pub use self::majors::Majors;
 use self::pci_bus::PciBus;
-use self::text_files::{field, list, read, read_from_driver};
+use self::text_files::{field, list, read, read_constant, read_from_driver};
 use self::version::parse_module_version;
 use crate::types::{Capability, DeviceNumber, PciAddress};
+
+const VERSION: &str = "driver/nvidia/version";
 
 /// A GPU as `/proc/driver/nvidia/gpus` describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,12 +49,12 @@ impl Kernel {
 
     /// An ID that is unique to this boot.
     pub fn boot_id(&self) -> Option<String> {
-        read(&self.proc.join("sys/kernel/random/boot_id"))
+        read_constant(self.proc.join("sys/kernel/random/boot_id"), "")
     }
 
     /// The version of the loaded kernel module.
     pub fn module_version(&self) -> Option<String> {
-        parse_module_version(&read(&self.proc.join("driver/nvidia/version"))?)
+        parse_module_version(&read(&self.proc.join(VERSION))?)
     }
 
     /// An ID that changes whenever the kernel module is reloaded or the node reboots.
@@ -63,7 +65,13 @@ impl Kernel {
             let born = module.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
             format!("{}.{}", module.ino(), born.unwrap_or_default().as_nanos())
         });
-        [self.boot_id(), self.module_version(), identity].map(Option::unwrap_or_default).join(" ")
+        let version = match &identity {
+            Some(identity) => {
+                read_constant(self.proc.join(VERSION), identity).as_deref().and_then(parse_module_version)
+            }
+            None => self.module_version(),
+        };
+        [self.boot_id(), version, identity].map(Option::unwrap_or_default).join(" ")
     }
 
     /// The capability that `nvidia-imex` needs. `None` if the driver has no IMEX support.
@@ -157,5 +165,34 @@ impl Kernel {
 
     pub(crate) fn capability_files(&self) -> CapabilityFiles {
         CapabilityFiles::new(&self.proc)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_cannot_be_read_looks_like_neither_a_reboot_nor_a_reload() {
+        let root = tempfile::tempdir().unwrap();
+        let (kernel, path) = (Kernel::new(root.path(), root.path()), |name| root.path().join(name));
+        let version =
+            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 22:23:56 UTC 2024";
+        let files =
+            [("sys/kernel/random/boot_id", "boot"), (VERSION, version), ("module/nvidia/initstate", "")];
+        for (name, text) in files {
+            fs::create_dir_all(path(name).parent().unwrap())
+                .and_then(|()| fs::write(path(name), text))
+                .unwrap();
+        }
+        let load = kernel.driver_load();
+        assert!(load.starts_with("boot 550.54.15 "), "{load}");
+
+        files.iter().for_each(|(name, _)| fs::remove_file(path(name)).unwrap());
+        assert_eq!((kernel.boot_id().as_deref(), kernel.driver_load()), (Some("boot"), load));
+        fs::remove_dir(path("module/nvidia")).unwrap();
+        assert_eq!(kernel.driver_load(), "boot  ");
     }
 }

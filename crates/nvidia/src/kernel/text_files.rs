@@ -1,6 +1,6 @@
 //! Reading the small text files of `/proc` and `/sys`. A file that can't be read counts as absent.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -21,6 +21,17 @@ pub(super) fn read(path: &Path) -> Option<String> {
     let mut bytes = Vec::with_capacity(2048);
     File::open(path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
     Some(String::from_utf8_lossy(&bytes).trim_end().into())
+}
+
+/// Reads a file that can't change while `epoch` stays the same. If the read fails, as for a lack of file descriptors, the
+/// last content stands, so that the failure does not look like a change.
+pub(super) fn read_constant(path: PathBuf, epoch: &str) -> Option<String> {
+    static LAST: Mutex<BTreeMap<PathBuf, (String, String)>> = Mutex::new(BTreeMap::new());
+    let (text, mut last) = (read(&path), LAST.lock().unwrap_or_else(PoisonError::into_inner));
+    match text {
+        Some(text) => Some(text).inspect(|text| drop(last.insert(path, (epoch.into(), text.clone())))),
+        None => last.get(&path).filter(|(then, _)| then == epoch).map(|(_, text)| text.clone()),
+    }
 }
 
 /// Reads, with a timeout, a file whose content the driver fetches from the GPU. A file whose last read is

@@ -8,7 +8,7 @@
 use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use backon::{BlockingRetryable, ConstantBuilder};
@@ -70,7 +70,9 @@ impl<'a> Access<'a> {
 #[derive(Default)]
 pub(crate) struct NvmlGuard {
     workers: Option<RangeLocks>,
-    _preemptible_locks: Option<RangeLocks>,
+    preemptible_locks: Option<RangeLocks>,
+    /// For a worker that changes its only GPU: the locks' directory, and that GPU's byte.
+    only_gpu: Option<(PathBuf, Bytes)>,
     /// For a preemptible worker: the bytes of the workers' file that a mode change would lock, and when to
     /// start checking them.
     preemptible: Option<(Vec<Bytes>, Instant)>,
@@ -101,6 +103,9 @@ impl NvmlGuard {
         match access {
             Access::Reading => guard.workers = Some(lock(&workers, &[(Mode::Shared, &all)], limit)?),
             Access::Changing(_) => {
+                if let Some(&[address]) = only {
+                    guard.only_gpu = Some((directory.into(), byte_of(address)));
+                }
                 guard.workers =
                     Some(lock(&workers, &[(Mode::Shared, &all), (Mode::Shared, &[CHANGE])], limit)?);
             }
@@ -110,11 +115,11 @@ impl NvmlGuard {
                 // other workers.
                 let first = [(Mode::Shared, &[CHANGE, DRIVER][..]), (Mode::Exclusive, &own)];
                 guard.workers = Some(lock(&workers, &first, timeout)?);
-                guard._preemptible_locks = Some(lock(&preemptible, &[(Mode::Exclusive, &own)], timeout)?);
+                guard.preemptible_locks = Some(lock(&preemptible, &[(Mode::Exclusive, &own)], timeout)?);
             }
             Access::Yielding | Access::Monitoring | Access::ReplacingMonitor => {
                 let workers = guard.workers.insert(lock(&workers, &[(Mode::Shared, &all)], limit)?);
-                guard._preemptible_locks = Some(lock(&preemptible, &[(Mode::Shared, &all)], limit)?);
+                guard.preemptible_locks = Some(lock(&preemptible, &[(Mode::Shared, &all)], limit)?);
                 // A short read polls instead, because inotify instances are scarce.
                 let grace = if let Access::Yielding = access { READING_GRACE } else { Duration::ZERO };
                 guard.inotify = grace.is_zero().then(|| on_opening_of(&preemptible).ok()).flatten();
@@ -123,6 +128,27 @@ impl NvmlGuard {
             }
         }
         Ok(guard)
+    }
+
+    /// Gives an [`Access::Changing`] worker the locks of [`Access::SwitchingMode`]. Returns false if the worker has
+    /// several GPUs open, because two such workers would wait for each other.
+    pub(super) fn begin_mode_change(&mut self, timeout: Duration) -> Result<bool, NvmlError> {
+        let Some(((directory, own), workers)) = self.only_gpu.as_ref().zip(self.workers.as_ref()) else {
+            return Ok(false);
+        };
+        wait_for_lock(&directory.join(WORKERS_FILE), timeout, || workers.try_set(Mode::Exclusive, *own))?;
+        self.preemptible_locks =
+            Some(lock(&directory.join(PREEMPTIBLE_FILE), &[(Mode::Exclusive, &[*own])], timeout)?);
+        Ok(true)
+    }
+
+    /// Lets other workers open the GPU again.
+    pub(super) fn end_mode_change(&mut self) -> Result<(), NvmlError> {
+        self.preemptible_locks = None;
+        let shared = self.only_gpu.as_ref().zip(self.workers.as_ref());
+        shared.map_or(Ok(()), |((directory, own), workers)| {
+            workers.try_set(Mode::Shared, *own).map_err(|cause| failed(directory, cause.into()))
+        })
     }
 
     /// Blocks until the worker has written. Fails with `ResourceBusy` if a mode change is waiting for this

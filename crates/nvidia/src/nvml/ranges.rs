@@ -48,13 +48,19 @@ impl RangeLocks {
 
     /// Takes all of the locks, or none.
     pub(super) fn try_all(&self, wanted: &[(Mode, &[Bytes])]) -> Result<(), TryLockError> {
-        let mut each =
-            wanted.iter().flat_map(|(mode, all)| all.iter().map(|bytes| bytes.request(*mode as i16)));
-        match each.try_for_each(|request| fcntl(&self.0, FcntlArg::F_OFD_SETLK(&request)).map(drop)) {
-            Ok(()) => Ok(()),
-            Err(Errno::EAGAIN | Errno::EACCES) => {
-                Err(self.release().map_or_else(TryLockError::Error, |()| TryLockError::WouldBlock))
-            }
+        let mut each = wanted.iter().flat_map(|(mode, all)| all.iter().map(|bytes| (*mode, *bytes)));
+        let taken = each.try_for_each(|(mode, bytes)| self.try_set(mode, bytes));
+        if let Err(TryLockError::WouldBlock) = taken {
+            self.release().map_err(TryLockError::Error)?;
+        }
+        taken
+    }
+
+    /// Takes one lock, or changes its mode. If that fails, all locks stay as they were.
+    pub(super) fn try_set(&self, mode: Mode, bytes: Bytes) -> Result<(), TryLockError> {
+        match fcntl(&self.0, FcntlArg::F_OFD_SETLK(&bytes.request(mode as i16))) {
+            Ok(_) => Ok(()),
+            Err(Errno::EAGAIN | Errno::EACCES) => Err(TryLockError::WouldBlock),
             Err(error) => Err(TryLockError::Error(error.into())),
         }
     }

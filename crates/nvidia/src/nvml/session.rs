@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::client::{Deadlines, Nvml};
 use super::lock::{Access, NvmlGuard};
-use super::protocol::{GpuId, Numbered, Request, SystemFacts};
+use super::protocol::{GpuId, ModeChange, Numbered, Request, SystemFacts};
 use crate::types::{Gpu, NvmlError, PciAddress};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
@@ -122,6 +122,20 @@ impl Session {
     /// Whether another worker is changing this GPU's MIG mode, or is waiting to.
     pub(crate) fn is_mode_changing(&self, gpu: PciAddress) -> bool {
         self.guard.is_mode_changing(gpu)
+    }
+
+    /// Asks for a change of the MIG mode in this worker. Returns `None` if that takes a worker of its own. After an error,
+    /// the session must be dropped.
+    pub(crate) fn ask_for_mode_change(
+        &mut self,
+        request: Request,
+        timeout: Duration,
+    ) -> Result<Option<ModeChange>, NvmlError> {
+        if !self.guard.begin_mode_change(timeout)? {
+            return Ok(None);
+        }
+        let outcome = self.ask(request)?;
+        self.guard.end_mode_change().map(|()| Some(outcome))
     }
 
     /// Runs queries concurrently, and returns their answers in the same order.

@@ -16,8 +16,6 @@ pub struct Memory {
 pub struct Utilization {
     /// The share of time in which a kernel ran.
     pub compute_percent: u32,
-    /// The share of time in which memory was read or written.
-    pub memory_percent: u32,
 }
 
 /// One MIG device's load.

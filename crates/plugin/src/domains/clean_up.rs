@@ -51,7 +51,7 @@ async fn clean(settings: &Settings) -> Result<Option<String>, Fatal> {
     // Without the GPU plugin, nothing else removes what the scans have made.
     if !gpu_store.directory.join("claims").exists() {
         let made = [
-            volume_root.join("volumes"),
+            volume_root.join(node::VOLUMES),
             volume_root.join(node::HOOK_FILE),
             gpu_store.locks.directory.clone(),
         ];

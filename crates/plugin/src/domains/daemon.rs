@@ -66,7 +66,7 @@ pub async fn check_hosts_daemon(node: &NodeSnapshot, socket: &Path) -> Result<()
 }
 
 /// Describes an `nvidia-imex` outside the IMEX pod. The kernel allows one on a node.
-pub fn rival(context: &Context, own_pod: &str) -> Option<String> {
+pub fn other_daemon(context: &Context, own_pod: &str) -> Option<String> {
     let is_daemon = |(_, directory): &(u32, PathBuf)| {
         std::fs::read_to_string(directory.join("comm"))
             .is_ok_and(|name| name.trim_end() == imex::PROCESS_NAME)

@@ -25,7 +25,7 @@ pub async fn wait_until_it_has_stopped(
 ) -> Result<(), Fatal> {
     let (settings, claims) = (&context.settings, &context.settings.claims);
     let is_running =
-        || !node::device_plugins::go_driver(&claims.directory).is_ok_and(|socket| socket.is_none());
+        || !node::host::sockets::go_driver(&claims.directory).is_ok_and(|socket| socket.is_none());
     // A node that has been served before needs no API server to go on.
     if is_running() || !claims.is_serving() {
         claims.set_serving(false)?;

@@ -73,11 +73,15 @@ pub async fn run(
 async fn sweep(context: &Context, uid: &str) -> Result<Option<DomainClaim>, Fatal> {
     let claims = &context.settings.claims;
     let (file, node) = (claims.record(uid), context.states.borrow().shared());
-    let record = file.read().ok().flatten();
+    let record = claims.read(uid)?;
     let has_ended = record.as_ref().is_some_and(|record| record.has_ended);
     // The checks may wait for the API server, so the lock is taken only after them.
-    let lock_if_unchanged =
-        || claims.locks.try_claim(uid).map(|lock| lock.filter(|_| file.read().ok().flatten() == record));
+    let lock_if_unchanged = || {
+        claims
+            .locks
+            .try_claim(uid)
+            .map(|lock| lock.filter(|_| claims.read(uid).is_ok_and(|now| now == record)))
+    };
     let live = record.as_ref().filter(|record| !has_ended && record.boot_id == context.boot_id());
     if let (Some(live), Some(node), Some(_lock)) = (live, node, lock_if_unchanged()?) {
         context.write_spec(live, &node)?;
@@ -86,16 +90,20 @@ async fn sweep(context: &Context, uid: &str) -> Result<Option<DomainClaim>, Fata
         return Ok(None);
     }
     let identity = record.as_ref().map_or_else(|| Record::new(uid, "", Vec::new()), DomainClaim::identity);
-    let is_gone =
-        match context.containers.running_pods().await.map_or(Usage::Possible, |pods| pods.usage(&identity)) {
-            Usage::Possible => false,
-            Usage::Forgotten => true,
-            Usage::Stopped(_) if has_ended => true,
-            Usage::Stopped(claim) => matches!(
-                context.claims.allocation(&claim).await,
-                Err(ClaimError::Missing | ClaimError::Recreated(_) | ClaimError::Unallocated)
-            ),
-        };
+    let is_gone = match context
+        .containers
+        .running_pods_of(&identity)
+        .await
+        .map_or(Usage::Possible, |pods| pods.usage(&identity))
+    {
+        Usage::Possible => false,
+        Usage::Forgotten => true,
+        Usage::Stopped(_) if has_ended => true,
+        Usage::Stopped(claim) => matches!(
+            context.claims.allocation(&claim).await,
+            Err(ClaimError::Missing | ClaimError::Recreated(_) | ClaimError::Unallocated)
+        ),
+    };
     if is_gone && let Some(_lock) = lock_if_unchanged()? {
         context.remove_spec(uid)?;
         file.remove()?;
@@ -109,7 +117,7 @@ fn remove_old_volumes(context: &Context) -> Result<(), Fatal> {
     let node =
         context.states.borrow().shared().filter(|_| !settings.gpu_store.directory.join("claims").exists());
     let Some(node) = node else { return Ok(()) };
-    let volumes = driver_volume::Store::open(settings.volume_root.join("volumes"))?;
+    let volumes = driver_volume::Store::open(settings.volume_root.join(node::VOLUMES))?;
     for name in volumes.names()?.into_iter().filter(|name| name != node.volume.name()) {
         volumes.remove(&name)?;
     }

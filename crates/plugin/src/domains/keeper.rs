@@ -107,9 +107,9 @@ impl Keeper {
         if let Status::Supervised(_, daemon) = &status {
             report.started = daemon.started;
             if daemon.state == State::Failed {
-                daemon_problem = daemon::rival(&context, &daemon.pod).or(daemon_problem);
+                daemon_problem = daemon::other_daemon(&context, &daemon.pod).or(daemon_problem);
             }
-            // A crash is over in a moment, but has ended the node's jobs. A crash loop is the node's standing problem.
+            // Report each crash, because it ends the node's jobs, and the daemon may be back before the node's report shows it.
             let earlier = self.failures.replace(daemon.failures);
             if earlier.is_some_and(|earlier| earlier < daemon.failures) && !Jobs(context.clone()).is_idle() {
                 let message =

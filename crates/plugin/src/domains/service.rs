@@ -232,14 +232,14 @@ impl Service {
     fn commit(&self, record: &DomainClaim, node: &NodeSnapshot) -> Result<Option<String>, Fatal> {
         let (context, settings) = (&*self.context, &self.context.settings);
         // The controller never gives out a channel that may be in use, unless its ConfigMaps were deleted.
-        let others =
-            settings.claims.uids()?.into_iter().flat_map(|uid| settings.claims.record(&uid).read()).flatten();
-        let is_rival = |other: &DomainClaim| {
+        let others: Result<Vec<_>, _> =
+            settings.claims.uids()?.iter().map(|uid| settings.claims.read(uid)).collect();
+        let conflicts = |other: &DomainClaim| {
             let collides =
                 |(domain, channel)| record.own_channels().any(|own| own.1 == channel && own.0 != domain);
             other.boot_id == record.boot_id && other.own_channels().any(collides)
         };
-        if others.into_iter().any(|other| is_rival(&other)) {
+        if others?.iter().flatten().any(conflicts) {
             return Ok(Some("a container of another ComputeDomain still has this domain's channel".into()));
         }
         let file = settings.claims.record(&record.uid);
@@ -284,9 +284,10 @@ impl Service {
         let _lock = claims.locks.claim(uid).await?;
         context.remove_spec(uid)?;
         let file = claims.record(uid);
-        let ended = match file.read().ok().flatten().filter(DomainClaim::has_channels) {
+        let ended = match claims.read(uid)?.filter(DomainClaim::has_channels) {
             Some(mut record) => {
-                let (pods, identity) = (context.containers.running_pods().await, record.identity());
+                let identity = record.identity();
+                let pods = context.containers.running_pods_of(&identity).await;
                 // The kubelet is about to forget the pods that joined the claim after its prepare.
                 record.pods.extend(pods.iter().flat_map(|pods| pods.unrecorded_pods(&identity)));
                 pods.is_none_or(|pods| pods.may_run(&identity))

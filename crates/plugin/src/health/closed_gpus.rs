@@ -15,14 +15,14 @@ const PROMPT_ANSWER: Duration = Duration::from_millis(300);
 type Answer = Result<Option<RecoveryAction>, NvmlError>;
 
 #[derive(Default)]
-pub struct ClosedGpus {
+pub struct ClosedGpuProbes {
     /// The scan after which each GPU was last probed.
     probed_after: BTreeMap<String, Instant>,
     /// At most one for each GPU, because a probe that times out logs an XID itself.
     in_flight: BTreeMap<String, Receiver<Answer>>,
 }
 
-impl ClosedGpus {
+impl ClosedGpuProbes {
     /// Probes each of the `closed` GPUs once after each scan that shows it. Returns the answers that have arrived.
     pub fn probe(&mut self, closed: &BTreeSet<String>, node: &Arc<NodeSnapshot>) -> Vec<HealthEvent> {
         self.probed_after.retain(|uuid, _| closed.contains(uuid));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use kubelet_plugin::{DeviceHealth, Health};
 use model::devices::{Bus, BusGpu, DeviceLocation, Use};
-use model::faults::Faults;
+use model::faults::{Checked, Faults};
 use node::NodeState;
 use prepare::Context;
 use process::supervisor;
@@ -13,17 +13,21 @@ use store::Store;
 use tokio::sync::watch;
 use tokio::task::JoinError;
 
+use crate::withheld::UNCHECKED;
+
 /// Spawns a task on the current runtime that updates the report whenever the node's state or its faults change.
-pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
+pub fn report(context: Arc<Context>, checks_health: bool) -> watch::Receiver<Vec<DeviceHealth>> {
     let (mut states, mut faults) = (context.states.clone(), context.faults.clone());
-    let mut buses = context.buses.clone();
+    let (mut buses, mut checks) = (context.buses.clone(), context.checked.clone());
     let (latest, report) = watch::channel(Vec::new());
     supervisor::spawn("the report of the devices' health", async move {
         loop {
+            // Read `checks` before `faults`, since a GPU counts as checked only after its faults are known.
+            let checked = Some(checks.borrow_and_update().clone()).filter(|_| checks_health);
             let (state, known) = (states.borrow_and_update().clone(), faults.borrow_and_update().clone());
             let (own, bus) = (context.clone(), buses.borrow_and_update().clone());
             let list = tokio::task::spawn_blocking(move || {
-                devices(&state, &bus, &known, &own.store, own.policy.on_demand)
+                devices(&state, &bus, &known, checked.as_ref(), &own.store, own.policy.on_demand)
             });
             let devices = match list.await.map_err(JoinError::try_into_panic) {
                 Ok(devices) => devices,
@@ -40,6 +44,7 @@ pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
                 changed = states.changed() => if changed.is_err() { return },
                 Ok(()) = faults.changed() => {}
                 Ok(()) = buses.changed() => {}
+                Ok(()) = checks.changed() => {}
             }
         }
     });
@@ -47,16 +52,23 @@ pub fn report(context: Arc<Context>) -> watch::Receiver<Vec<DeviceHealth>> {
 }
 
 /// Returns the health of every allocatable device, and of devices that claims hold on GPUs which the scan lacks.
+/// `checked` is `None` if health checks are off.
 fn devices(
     state: &NodeState,
     bus: &Bus,
     faults: &Faults,
+    checked: Option<&Checked>,
     store: &Store,
     on_demand: bool,
 ) -> BTreeMap<String, Health> {
     let otherwise = |location: &DeviceLocation| match state {
         NodeState::Ready(node) if node.inventory.gpu(&location.gpu).is_some() => {
-            node.unregistered.get(&location.gpu).cloned().map_or(Health::Healthy, Health::Unhealthy)
+            match (node.unregistered.get(&location.gpu), checked) {
+                (Some(cause), _) => Health::Unhealthy(cause.clone()),
+                (None, Some(checked)) if checked.covers(&location.gpu) => Health::Healthy,
+                (None, Some(_)) => Health::Unknown(UNCHECKED.into()),
+                (None, None) => Health::Unknown("health checks are off".into()),
+            }
         }
         NodeState::Ready(node) if node.inventory.silent.is_empty() && node.inventory.unlisted == 0 => {
             Health::Unknown("the GPU is excluded, or gone".into())

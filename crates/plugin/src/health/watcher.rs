@@ -15,7 +15,7 @@ use process::supervisor;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::closed_gpus::ClosedGpus;
+use super::closed_gpus::ClosedGpuProbes;
 use super::fault_list::FaultList;
 use super::tracker::{FaultTracker, Round};
 use crate::metrics::Metrics;
@@ -73,7 +73,7 @@ impl Watcher {
         let ((alive, owner), mut progress) = (watch::channel(()), checked.subscribe());
         let run = Run {
             tracker: FaultTracker::new(fault_list, settings, context.clone(), resets, metrics),
-            closed: ClosedGpus::default(),
+            closed: ClosedGpuProbes::default(),
             samples,
             context,
             states: states.clone(),
@@ -84,7 +84,7 @@ impl Watcher {
             owner,
         };
         let runtime = Handle::current();
-        supervisor::spawn_thread("the health watch", move || run.run(&runtime))?;
+        supervisor::spawn_thread("the health monitor", move || run.run(&runtime))?;
         let first_check = async {
             loop {
                 let is_done = match &*states.borrow_and_update() {
@@ -112,7 +112,7 @@ impl Watcher {
 
 struct Run {
     tracker: FaultTracker,
-    closed: ClosedGpus,
+    closed: ClosedGpuProbes,
     samples: watch::Sender<Vec<GpuUsage>>,
     context: Arc<Context>,
     states: watch::Receiver<NodeState>,

@@ -5,8 +5,7 @@ use std::time::Duration;
 use kubelet_plugin::NodeMetadata;
 use model::devices::gpu_name;
 use model::layout::{self, Layout, Target, Verdict};
-use nvidia::{Gpu, Mig, MigEditor, MigError};
-use prepare::FULL_EFFORT;
+use nvidia::{Effort, Gpu, Mig, MigEditor, MigError};
 use process::Fatal;
 
 use super::operation::{LockedGpu, Operation};
@@ -121,8 +120,8 @@ fn change(editor: &mut MigEditor<'_>, mig: &Mig, target: &Target) -> Result<(), 
     let (kept, doomed): (Vec<_>, Vec<_>) =
         mig.instances.iter().partition(|instance| target.keeps(mig, instance));
     doomed.iter().try_for_each(|instance| editor.destroy(instance.id))?;
-    let Target::Partitions(partitions) = target else { return editor.set_mode(false, FULL_EFFORT) };
-    editor.set_mode(true, FULL_EFFORT)?;
+    let Target::Partitions(partitions) = target else { return editor.set_mode(false, Effort::FULL) };
+    editor.set_mode(true, Effort::FULL)?;
     for (profile, placement) in
         partitions.iter().filter(|(_, at)| kept.iter().all(|instance| instance.placement != *at))
     {

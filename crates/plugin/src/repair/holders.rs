@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use backon::{BlockingRetryable, ConstantBuilder};
-use node::gpu_processes::{PERSISTENCED, Process, WORKER, holders_of};
+use node::gpu_processes::{PERSISTENCED, Process, WORKER, users_of};
 use nvidia::Gpu;
 use prepare::Context;
 use process::Fatal;
@@ -61,7 +61,7 @@ fn others_on(context: &Context, locked: &LockedGpu<'_>, gpus: &[&Gpu]) -> Result
 }
 
 fn all_on(context: &Context, locked: &LockedGpu<'_>, gpus: &[&Gpu]) -> Result<Vec<Process>, Fatal> {
-    Ok(holders_of(&context.containers, locked.node, gpus)
+    Ok(users_of(&context.containers, locked.node, gpus)
         .map_err(|cause| format!("cannot tell which processes have it open: {cause}"))?)
 }
 

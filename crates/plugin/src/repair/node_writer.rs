@@ -11,8 +11,8 @@ use serde_json::json;
 use super::dcgm;
 use super::plan::Plan;
 
-pub const REBOOT_REQUIRED: &str = "GpuRebootRequired";
-pub const REPLACEMENT_REQUIRED: &str = "GpuReplacementRequired";
+const REBOOT_REQUIRED: &str = "GpuRebootRequired";
+const REPLACEMENT_REQUIRED: &str = "GpuReplacementRequired";
 
 /// Returns what could not be written. One failure keeps nothing else from being written.
 pub async fn write(

@@ -47,7 +47,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Otherwise the job only restores what an interrupted reset has lost.
+    /// Whether the job resets the GPU. If not, it only restores what an interrupted reset has lost.
     pub fn resets(&self) -> bool {
         self.is_automatic || !self.requests.is_empty()
     }

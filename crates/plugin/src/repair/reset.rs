@@ -161,7 +161,7 @@ impl Reset {
             store.repairs.update(&gpu.uuid, attempt).map_or_else(Fatal::from, |_| cause)
         };
         for (gpu, _) in gpus.iter().zip(restores).filter(|(_, restore)| restore.persistence) {
-            gpu_state::settings(node, gpu)
+            node.settings(&gpu.uuid)
                 .set_persistence(false)
                 .map_err(|cause| count(format!("cannot turn persistence mode off: {cause}").into()))?;
         }

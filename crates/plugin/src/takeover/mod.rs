@@ -41,7 +41,7 @@ impl Takeover {
         let lock = File::options().create(true).append(true).open(&path);
         let lock = lock.map_err(|cause| format!("cannot open {}: {cause}", path.display()))?;
         let mut has_warned = false;
-        while self.is_running() || lock.try_lock_shared().is_err() {
+        while self.is_running().unwrap_or(true) || lock.try_lock_shared().is_err() {
             if !std::mem::replace(&mut has_warned, true) {
                 let message = "the Go driver is still running on this node, so this plugin waits. Uninstall it, \
                                and its claims will be taken over";
@@ -62,7 +62,7 @@ impl Takeover {
         let mut was_running = false;
         loop {
             tokio::time::sleep(RETURN_POLL).await;
-            if !std::mem::replace(&mut was_running, self.is_running()) && was_running {
+            if !std::mem::replace(&mut was_running, self.is_running().unwrap_or(false)) && was_running {
                 let message = "the Go driver has started on this node, which this plugin serves. No GPU pod \
                                can start until one of the two is uninstalled";
                 self.events.warn("GoDriverRunning", message);
@@ -70,8 +70,8 @@ impl Takeover {
         }
     }
 
-    fn is_running(&self) -> bool {
-        node::device_plugins::go_driver(&self.store.directory).is_ok_and(|socket| socket.is_some())
+    fn is_running(&self) -> io::Result<bool> {
+        Ok(node::host::sockets::go_driver(&self.store.directory)?.is_some())
     }
 
     /// Turns the checkpoint's claims into records, once. If the plugin is killed meanwhile, the next scan does the

@@ -36,6 +36,11 @@ pub trait Effect: Sync {
         Ok(())
     }
 
+    /// Whether `check` has work for this claim.
+    fn needs_check(&self, record: &Record) -> bool {
+        false
+    }
+
     /// A check that may be slow. It holds no GPU's lock, the kubelet can cancel it, and it must change nothing.
     fn check(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
         Ok(())

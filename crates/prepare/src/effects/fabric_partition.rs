@@ -87,7 +87,7 @@ pub fn reconcile(context: &Context) -> Result<(), Error> {
     let _lock = context.store.locks.fabric()?;
     let Some(mut fabric) = Fabric::read(context)? else { return Ok(()) };
     let mut outcome = Ok(());
-    for record in live_claims(context)? {
+    for record in live_claims(context)?.into_iter().filter(|record| !record.salvaged) {
         if let Ok(id) = fabric.partition_of(&record)
             && !fabric.active.contains(&id)
         {
@@ -197,13 +197,14 @@ fn modules(bus: &Bus, supported: &FabricPartitions, record: &Record) -> Result<B
     record.devices.iter().filter(|device| device.owns_nvlinks()).map(module).collect()
 }
 
-/// The claims whose partition was activated in this boot, with those that have ended.
+/// The claims whose partition may have been activated in this boot, with those that have ended.
 fn active_claims(context: &Context) -> Result<Vec<Record>, Error> {
     let (claims, boot_id) = (&context.store.claims, context.boot_id());
     let mut records: Vec<_> =
         claims.uids()?.iter().filter_map(|uid| claims.read(uid).transpose()).collect::<Result<_, _>>()?;
     records.retain(|record| {
-        record.boot_id == boot_id && record.fabric.as_ref().is_some_and(|held| held.is_active)
+        record.salvaged
+            || record.boot_id == boot_id && record.fabric.as_ref().is_some_and(|held| held.is_active)
     });
     Ok(records)
 }

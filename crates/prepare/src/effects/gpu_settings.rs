@@ -8,7 +8,7 @@ use api::{Config, Interval};
 use model::plan::Draft;
 use model::record::{DeviceKind, Record};
 use node::NodeSnapshot;
-use nvidia::{ComputeMode, SettingError, Settings, TimeSlice};
+use nvidia::{ComputeMode, SettingError, TimeSlice};
 use store::{GpuSettings, Store};
 
 use super::effect::{DriverNeed, Effect};
@@ -83,7 +83,7 @@ fn reconcile(store: &Store, gpu: &str, node: &NodeSnapshot) -> Result<(), Error>
     // In exclusive mode, a program that bypasses the MPS daemon fails instead of running without limits.
     let is_exclusive = devices.clone().any(|device| device.mps.is_some() && device.kind == DeviceKind::Gpu);
 
-    let card = Settings::new(&node.nvml, node.volume.path(), gpu);
+    let card = node.settings(gpu);
     let tuner = Tuner { store, gpu, driver_load: &node.driver_load, may_restore };
     let slice = tuner.reconcile(
         time_slice,

@@ -40,10 +40,11 @@ enum ChannelError {
 pub struct Imex;
 
 impl Effect for Imex {
+    fn needs_check(&self, record: &Record) -> bool {
+        record.channels().next().is_some()
+    }
+
     fn check(&self, context: &Context, record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
-        if record.channels().next().is_none() {
-            return Ok(());
-        }
         check_daemon(context, Some(node), !context.store.claims.has(&record.uid))?;
         // The check starts NVML, so a prepare that waits for a held channel must not repeat it.
         drop(context.store.claims.lock_if_free(record)?);

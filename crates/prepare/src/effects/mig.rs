@@ -3,7 +3,7 @@
 //! Each step is written to the record on disk before it runs. A GPU instance is destroyed only if the record shows that
 //! it belongs to the claim.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,8 +18,6 @@ use super::effect::{DriverNeed, Effect};
 use crate::context::Context;
 use crate::error::Error;
 
-/// The effort for a MIG mode change that a caller is waiting for. The kubelet gives a call 45 s.
-pub const FULL_EFFORT: Effort = Effort { timeout: Duration::from_secs(30), may_stop_health_monitor: true };
 /// The effort for an optional mode change, which only saves a later claim some time.
 const LIGHT_EFFORT: Effort = Effort { timeout: Duration::from_secs(3), may_stop_health_monitor: false };
 
@@ -77,9 +75,9 @@ impl<'a> Partitioner<'a> {
                     Ok(())
                 }
                 DeviceKind::Vfio(_) if self.node.inventory.gpu(&device.uuid).is_none() => Ok(()),
-                DeviceKind::Gpu | DeviceKind::Vfio(_) => {
-                    self.make_whole(&device.uuid, FULL_EFFORT).map_err(about(&device.name))
-                }
+                DeviceKind::Gpu | DeviceKind::Vfio(_) => self
+                    .make_whole(&mut self.editor(&device.uuid), &device.uuid, Effort::FULL)
+                    .map_err(about(&device.name)),
                 DeviceKind::Mig(HeldPartition { on_demand: None, .. }) | DeviceKind::ImexChannel(_) => Ok(()),
                 DeviceKind::Mig(_) => self.make(record, at, &mut made_now),
             }
@@ -95,28 +93,30 @@ impl<'a> Partitioner<'a> {
 
     /// Destroys the partitions that were created for the record's devices at these indexes.
     fn undo(&self, record: &mut Record, devices: &[usize]) -> Result<(), Error> {
+        let mut by_gpu = BTreeMap::<_, Vec<_>>::new();
+        devices.iter().for_each(|at| by_gpu.entry(record.devices[*at].uuid.clone()).or_default().push(*at));
         // One busy partition must not keep the others from being destroyed.
-        let destroyed = devices
-            .iter()
-            .map(|at| {
-                if self
-                    .stages_of_sharers(record, *at, false)?
-                    .iter()
-                    .any(|stage| matches!(stage, Stage::Made { .. }))
-                {
-                    return self.advance(record, *at, Stage::Absent);
-                }
-                let uuid = record.devices[*at].uuid.clone();
-                self.destroy(&mut self.editor(&uuid), record, *at)
-            })
-            .fold(Ok(()), Result::and);
-        for gpu in BTreeSet::from_iter(devices.iter().map(|at| &record.devices[*at].uuid)) {
+        let mut outcome = Ok(());
+        for (uuid, own) in by_gpu {
+            let mut gpu = self.editor(&uuid);
+            for at in own {
+                outcome = outcome.and(self.leave(&mut gpu, record, at));
+            }
             // A failure is harmless: the next claim for the whole GPU also turns MIG mode off.
-            if let Err(error) = self.restore_mode(gpu) {
-                tracing::warn!("{gpu} stays in MIG mode for now: {error}");
+            if let Err(error) = self.restore_mode(&mut gpu, &uuid) {
+                tracing::warn!("{uuid} stays in MIG mode for now: {error}");
             }
         }
-        destroyed
+        outcome
+    }
+
+    /// Destroys a partition, unless another share still has it.
+    fn leave(&self, gpu: &mut MigEditor<'_>, record: &mut Record, at: usize) -> Result<(), Error> {
+        let sharers = self.stages_of_sharers(record, at, false)?;
+        if sharers.iter().any(|stage| matches!(stage, Stage::Made { .. })) {
+            return self.advance(record, at, Stage::Absent);
+        }
+        self.destroy(gpu, record, at)
     }
 
     /// Turns MIG mode off on the idle GPUs where this driver turned it on. Takes the GPUs' locks itself.
@@ -125,7 +125,7 @@ impl<'a> Partitioner<'a> {
         for uuid in gpus.map(|gpu| &gpu.uuid).filter(|uuid| self.store.mig_modes.is_ours(uuid)) {
             let _lock = self.store.claims.lock_gpu(uuid)?;
             if self.store.claims.holders(uuid)?.is_empty()
-                && let Err(error) = self.restore_mode(uuid)
+                && let Err(error) = self.restore_mode(&mut self.editor(uuid), uuid)
             {
                 tracing::debug!("{uuid} stays in MIG mode for now: {error}");
             }
@@ -162,7 +162,7 @@ impl<'a> Partitioner<'a> {
             }
             if !mig.enabled {
                 self.store.mig_modes.set_ours(&device.uuid, true)?;
-                self.switch(&mut gpu, &device.uuid, true, FULL_EFFORT).map_err(&failed)?;
+                self.switch(&mut gpu, &device.uuid, true, Effort::FULL).map_err(&failed)?;
             }
             self.advance(record, at, Stage::Creating)?;
             if let Err(error) = gpu.create(on_demand.profile_id, placement) {
@@ -239,26 +239,25 @@ impl<'a> Partitioner<'a> {
     }
 
     /// Turns MIG mode off. The last scan may predate this driver's own switch to MIG mode, so the store is checked too.
-    fn make_whole(&self, uuid: &str, effort: Effort) -> Result<(), MigError> {
+    fn make_whole(&self, gpu: &mut MigEditor<'_>, uuid: &str, effort: Effort) -> Result<(), MigError> {
         if !self.store.mig_modes.is_ours(uuid)
             && self.node.inventory.gpu(uuid).is_none_or(|gpu| !gpu.mig.enabled)
         {
             return Ok(());
         }
-        let mut gpu = self.editor(uuid);
         if !gpu.read()?.instances.is_empty() {
             return Err(MigError::Unusable("someone else has partitioned it; recreate the pod".into()));
         }
-        self.switch(&mut gpu, uuid, false, effort)?;
+        self.switch(gpu, uuid, false, effort)?;
         // If this write fails, the next claim only makes one more NVML query.
         let _ = self.store.mig_modes.set_ours(uuid, false);
         self.store.changes.note();
         Ok(())
     }
 
-    fn restore_mode(&self, uuid: &str) -> Result<(), MigError> {
-        let is_due = self.store.mig_modes.is_ours(uuid) && self.editor(uuid).read()?.instances.is_empty();
-        if is_due { self.make_whole(uuid, LIGHT_EFFORT) } else { Ok(()) }
+    fn restore_mode(&self, gpu: &mut MigEditor<'_>, uuid: &str) -> Result<(), MigError> {
+        let is_due = self.store.mig_modes.is_ours(uuid) && gpu.read()?.instances.is_empty();
+        if is_due { self.make_whole(gpu, uuid, LIGHT_EFFORT) } else { Ok(()) }
     }
 
     /// Switches MIG mode. If the GPU turns out to need a reset, its devices for the other mode are no longer published.

@@ -16,9 +16,6 @@ mod vfio;
 pub use effect::{DriverNeed, Effect, Readiness};
 pub use fabric_partition::reconcile as reconcile_fabric;
 pub use metadata::mount as metadata_mount;
-pub use mig::FULL_EFFORT;
-
-pub use self::mps::MPS_DIRECTORY;
 
 /// A prepare applies the effects in this order, and a release undoes them in reverse.
 pub const EFFECTS: [&dyn Effect; 11] = [

@@ -3,7 +3,7 @@
 use model::plan::Draft;
 use model::record::{FoundPower, HeldDevice, HeldPower, Record};
 use node::NodeSnapshot;
-use nvidia::{Bounds, PowerChange, PowerRanges, SettingError, Settings};
+use nvidia::{Bounds, PowerChange, PowerRanges, SettingError};
 
 use super::effect::{DriverNeed, Effect};
 use super::share::fraction_of;
@@ -65,7 +65,7 @@ impl Effect for Power {
         for device in record.devices.iter_mut().filter(|device| found(device, &node.driver_load).is_none()) {
             let Some(power) = &mut device.power else { continue };
             let ranges =
-                settings(node, &device.uuid).power_ranges().map_err(|cause| failed(&device.name, cause))?;
+                node.settings(&device.uuid).power_ranges().map_err(|cause| failed(&device.name, cause))?;
             check(power, &ranges, &device.name).map_err(refused)?;
             power.found = Some(FoundPower {
                 driver_load: node.driver_load.clone(),
@@ -113,7 +113,7 @@ impl Effect for Power {
                 power.memory_mhz.and(Some(PowerChange::MemoryClock(None))),
             ];
             for change in unlocks.into_iter().chain([limit]).flatten() {
-                match settings(node, &device.uuid).change_power(change) {
+                match node.settings(&device.uuid).change_power(change) {
                     Ok(()) | Err(SettingError::NotSupported(_)) => {}
                     Err(cause) => outcome = Err(failed(&device.name, cause)),
                 }
@@ -139,7 +139,7 @@ fn follow_administrator(device: &mut HeldDevice, node: &NodeSnapshot) -> Result<
     let Some(own) = found(device, &node.driver_load).and_then(|(power, _)| own_limit(power)) else {
         return Ok(());
     };
-    let ranges = settings(node, &device.uuid).power_ranges().map_err(|cause| failed(&device.name, cause))?;
+    let ranges = node.settings(&device.uuid).power_ranges().map_err(|cause| failed(&device.name, cause))?;
     let found = device.power.as_mut().and_then(|power| power.found.as_mut());
     if let Some((found, now)) = found.zip(ranges.limit_milliwatts.filter(|now| *now != own)) {
         found.milliwatts = found.milliwatts.min(Some(now));
@@ -156,7 +156,7 @@ fn set_wanted(record: &Record, node: &NodeSnapshot) -> Result<(), Error> {
             power.memory_mhz.map(|range| PowerChange::MemoryClock(Some(range))),
         ];
         for change in changes.into_iter().flatten() {
-            settings(node, &device.uuid).change_power(change).map_err(|cause| failed(&device.name, cause))?;
+            node.settings(&device.uuid).change_power(change).map_err(|cause| failed(&device.name, cause))?;
         }
     }
     Ok(())
@@ -181,10 +181,6 @@ fn check(power: &HeldPower, ranges: &PowerRanges, device: &str) -> Result<(), Re
         Some(limit) => Err(Refusal::AboveLimit(WATTS, limit / 1000)),
         None => Ok(()),
     }
-}
-
-fn settings<'a>(node: &'a NodeSnapshot, gpu: &'a str) -> Settings<'a> {
-    Settings::new(&node.nvml, node.volume.path(), gpu)
 }
 
 fn refused(refusal: Refusal) -> Error {

@@ -34,7 +34,7 @@ fn a_crash_a_new_address_a_new_controller_and_a_lost_node_each_end_in_the_right_
     cluster.run(&format!("{} --field-selector spec.nodeName=node-2", IMEX_PODS.replace("get", "delete")));
     cluster.run("kubectl delete computedomain gone --wait=false");
     cluster.apply(&domain("new", "Single"));
-    // node-2 is lost below, and Kubernetes takes five minutes to move a pod off a lost node.
+    // node-2 is lost below, and the controller would take a minute to leave it.
     cluster.run("kubectl cordon node-2; kubectl -n gpu-dra scale deployment gpu-dra-controller --replicas 1");
     cluster.wait_for(
         "kubectl -n gpu-dra get pods -l gpu-dra-component=controller -o jsonpath={..nodeName}",

@@ -1,6 +1,7 @@
 //! `gpu-dra doctor`, on a healthy node and on broken ones.
 
 mod cluster;
+mod fleet;
 mod hardware;
 mod installation;
 mod other_drivers;

@@ -146,3 +146,25 @@ fn a_claim_that_is_reserved_for_a_pod_group_is_kept_while_its_containers_run() {
     drop(pod);
     wait_until("the release", || host.claim_files().is_empty());
 }
+
+#[test]
+fn the_pods_cgroup_tells_whether_it_runs_and_no_process_is_read_once_that_is_empty() {
+    let host = host_with("h100", 2);
+    let (_plugin, kubelet) = host.start(&[]);
+    let [running, ended] = [0, 1].map(|gpu| host.claim(&format!("claim-{gpu}"), &[&format!("gpu-{gpu}")]));
+    let events = [(&running, 1), (&ended, 0)].map(|(claim, populated)| {
+        let events =
+            host.path(format!("host/sys/fs/cgroup/kubepods/pod{}/cgroup.events", host.run_pod(claim).uid));
+        testkit::write(&events, format!("populated {populated}\n"));
+        kubelet.prepare(claim).map(|_| events).unwrap()
+    });
+    testkit::write(host.path("host/sys/fs/cgroup/cgroup.controllers"), "");
+    // Reading this process would fail, which keeps any claim.
+    std::fs::create_dir_all(host.path("host/proc/1/cgroup")).unwrap();
+
+    kubelet.unprepare(&running).and_then(|()| kubelet.unprepare(&ended)).unwrap();
+    host.wait_for_event("the cgroup of the pod with UID");
+    assert_eq!(testkit::names_in(host.state("claims")), ["uid-claim-0.json"]);
+    testkit::write(&events[0], "populated 0\n");
+    wait_until("the release", || host.claim_files().is_empty());
+}

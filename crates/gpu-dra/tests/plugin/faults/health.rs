@@ -28,8 +28,11 @@ fn an_xid_taints_its_gpu_alone_and_reaches_the_kubelet_an_event_and_a_metric() {
     wait_for_taints(&host, &["gpu-1 xid=48"]);
     host.wait_for_event("gpu-1 is unschedulable: XID 48 (double-bit ECC error)");
     for version in ["v1alpha1", "v1"] {
-        let health =
-            wait_for("the report", || kubelet.health(version), |health| health["gpu-1"] != "Healthy");
+        let health = wait_for(
+            "the report",
+            || kubelet.health(version),
+            |health| health["gpu-1"].starts_with("Unhealthy"),
+        );
         assert_eq!(
             [&health["gpu-0"], &health["gpu-1"]],
             ["Healthy", "Unhealthy: XID 48 (double-bit ECC error)"]
@@ -121,7 +124,8 @@ fn an_xid_in_a_partition_costs_only_what_overlaps_it() {
         .into_iter()
         .chain(["gpu-1-mig-3g40gb-9-4 xid=48".into()]);
     assert_eq!(tainted, expected.collect::<Vec<_>>());
-    let health = wait_for("the report", || kubelet.health("v1"), |health| health[&small(6)] != "Healthy");
+    let health =
+        wait_for("the report", || kubelet.health("v1"), |health| health[&small(6)].starts_with("Unhealthy"));
     assert_eq!(health[&small(5)], "Healthy");
     kubelet.prepare(&host.claim("b", &[&small(5)])).unwrap();
 }
@@ -353,4 +357,12 @@ fn a_gpu_that_is_lost_while_a_prepare_waits_for_its_lock_fails_that_prepare() {
         drop(second);
         assert_has(prepare.join().unwrap().unwrap_err(), "the node no longer shows gpu-1");
     });
+}
+
+#[test]
+fn a_gpu_that_nothing_checks_is_not_reported_as_healthy() {
+    let host = host_with("h100", 1);
+    let (_plugin, kubelet) = host.start(&["--feature-gates=NVMLDeviceHealthCheck=false"]);
+    let health = wait_for("the report", || kubelet.health("v1"), |health| health.contains_key("gpu-0"));
+    assert_eq!(health["gpu-0"], "Unknown: health checks are off");
 }

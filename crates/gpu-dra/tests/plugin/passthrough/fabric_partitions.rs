@@ -124,6 +124,20 @@ fn the_claims_partitions_outlast_each_kind_of_restart_of_fabric_manager() {
 }
 
 #[test]
+fn a_claim_whose_record_is_lost_keeps_its_partition_through_a_restart_of_fabric_manager() {
+    let host = host_with_fabric();
+    let (_plugin, kubelet) = host.start(&[GATES]);
+    kubelet.prepare(&host.claim("lost", &["gpu-0"])).unwrap();
+    for file in ["claims/uid-lost.json".into(), format!("holders/{}/uid-lost", host.uuid(0))] {
+        testkit::write(host.state(&file), "{");
+    }
+    host.sim().take_journal();
+    host.sim().set_fabric_manager(Service::Resuming).unwrap();
+    kubelet.prepare(&host.claim("next", &["gpu-1"])).unwrap();
+    assert_eq!(host.sim().take_journal(), ["resume [3]", "activate 5"]);
+}
+
+#[test]
 fn a_library_that_hangs_fails_only_its_call() {
     let host = host_with_fabric();
     let (_plugin, kubelet) = host.start(&[GATES, "--nvml-timeout=4"]);

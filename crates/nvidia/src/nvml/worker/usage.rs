@@ -39,8 +39,7 @@ pub(super) fn usage(gpu: &Device<'_>) -> Result<UsageFacts, String> {
     Ok(UsageFacts {
         uuid: named("nvmlDeviceGetUUID", gpu.uuid())?,
         memory: memory(gpu),
-        utilization: (gpu.utilization_rates().ok())
-            .map(|rates| Utilization { compute_percent: rates.gpu, memory_percent: rates.memory }),
+        utilization: (gpu.utilization_rates().ok()).map(|rates| Utilization { compute_percent: rates.gpu }),
         partitions: partitions.into_iter().flatten().collect(),
         can_attribute_memory: graphics.is_ok() && !may_be_numa_node,
         processes: processes(gpu, graphics.ok().flatten().unwrap_or_default()).filter(|_| is_complete),

@@ -15,9 +15,6 @@ use super::effect::{Effect, Readiness};
 use crate::context::Context;
 use crate::error::Error;
 
-/// The daemons' directory, relative to the volume root.
-pub const MPS_DIRECTORY: &str = "mps-daemons";
-
 pub struct Mps;
 
 impl Effect for Mps {

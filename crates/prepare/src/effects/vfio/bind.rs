@@ -51,7 +51,7 @@ impl Binder<'_> {
             kernel.pci_details(self.address).ok_or(self.not_now("it is no longer on the PCI bus"))?;
         let group = details.usable_group().map_err(|cause| self.not_now(cause))?;
         let binding = match stored()? {
-            // Such a binding was damaged, and lacks what it takes to close the GPU and to restore it.
+            // A binding without a claim was damaged, and lacks what it takes to close the GPU and to restore it.
             Some(binding) if binding.claim.is_empty() && details.driver == Some(PciDriver::Nvidia) => {
                 context.store.vfio_bindings.file(self.address).remove()?;
                 context.store.changes.note();

@@ -140,7 +140,7 @@ fn verify(
         }
         Some(_) => {}
         // The Go driver does the same. Some cards have no persistence mode.
-        None => drop(gpu_state::settings(&node, gpu).set_persistence(true)),
+        None => drop(node.settings(&gpu.uuid).set_persistence(true)),
     }
     Ok(Checks::Passed)
 }

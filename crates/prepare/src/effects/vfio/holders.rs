@@ -3,7 +3,7 @@
 use std::io;
 
 use node::DeviceNode;
-use node::gpu_processes::{Process, holders_of_nodes, users_of_vfio};
+use node::gpu_processes::{Process, users_of_nodes, users_of_vfio};
 use node::vfio::RebindError;
 use nvidia::{PciAddress, PciDriver};
 
@@ -30,7 +30,7 @@ impl OpenNodes {
     }
 
     pub fn holders(&self, context: &Context) -> io::Result<Vec<Process>> {
-        holders_of_nodes(&context.containers, &context.rebinder.host.dev_directory().0, &self.0)
+        users_of_nodes(&context.containers, &context.rebinder.host.dev_directory().0, &self.0)
     }
 
     /// Says why the GPU can't be unbound, unless it has only holders for which `will_close` is true.

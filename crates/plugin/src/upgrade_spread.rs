@@ -1,0 +1,102 @@
+//! Spreads a fleet's slice writes after an upgrade of the NVIDIA driver, whose version is in every device.
+
+use std::time::Duration;
+
+use model::hash::fnv1a;
+use store::{PublishedDriver, StoredFile};
+use tokio::time::Instant;
+
+/// The writes spread over this time for each device of a node, so 5,000 nodes write 20,000 devices a second.
+const PER_DEVICE: Duration = Duration::from_millis(250);
+const LONGEST: Duration = Duration::from_secs(60);
+pub const WAITING: &str =
+    "its NVIDIA driver is new, and the nodes take turns to publish that within a minute";
+
+pub struct UpgradeSpread {
+    file: StoredFile<PublishedDriver>,
+    /// The node's place among all nodes, from 0 to 1.
+    turn: f64,
+    published: Option<String>,
+    /// Whether the last pool had GPUs of NVIDIA's driver.
+    has_gpus: bool,
+    due: Option<Instant>,
+}
+
+impl UpgradeSpread {
+    pub fn new(file: StoredFile<PublishedDriver>, node_name: &str) -> Self {
+        let published = file.read().ok().flatten().map(|driver| driver.driver_version);
+        // The hash's low bits differ most between names that differ only at their ends.
+        let turn = f64::from(u16::try_from(fnv1a(node_name.as_bytes()) % 997).unwrap_or(0)) / 997.0;
+        Self { file, turn, published, has_gpus: false, due: None }
+    }
+
+    /// Returns until when a pool of this many devices must wait. `version` is `None` without a usable driver.
+    ///
+    /// Only a node that has withdrawn its GPUs waits, so no published device is ever out of date because of this.
+    pub fn wait(&mut self, version: Option<&str>, devices: usize) -> Option<Instant> {
+        let had_gpus = std::mem::replace(&mut self.has_gpus, false);
+        let Some(version) = version else {
+            self.due = None;
+            return None;
+        };
+        if self.published.as_ref().is_some_and(|published| published != version) && !had_gpus {
+            let window = PER_DEVICE.saturating_mul(devices.try_into().unwrap_or(u32::MAX)).min(LONGEST);
+            let due = *self.due.get_or_insert_with(|| {
+                let wait = window.mul_f64(self.turn);
+                tracing::info!("driver {version} is new, and the nodes take turns to publish that; this one waits {wait:.1?}");
+                Instant::now() + wait
+            });
+            if Instant::now() < due {
+                return Some(due);
+            }
+        }
+        (self.has_gpus, self.due) = (true, None);
+        if self.published.replace(version.into()).is_none_or(|published| published != version) {
+            // Without the file, the node only misses its turn after the next upgrade.
+            let _ = self.file.write(&PublishedDriver { driver_version: version.into() });
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn start(directory: &tempfile::TempDir, node: &str) -> UpgradeSpread {
+        UpgradeSpread::new(StoredFile::new(directory.path().join(format!("{node}.json")), false), node)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_fleet_that_returns_at_once_with_a_new_driver_publishes_evenly() {
+        let (directory, mut by_sixth) = (tempfile::tempdir().unwrap(), [0; 6]);
+        for node in (0..600).map(|number| format!("gpu-node-{number}")) {
+            assert_eq!(start(&directory, &node).wait(Some("550"), 500), None, "a first start");
+            assert_eq!(start(&directory, &node).wait(Some("550"), 500), None, "a restart");
+            let wait = start(&directory, &node)
+                .wait(Some("570"), 500)
+                .map_or(Duration::ZERO, |due| due - Instant::now());
+            by_sixth[usize::try_from(wait.as_secs() / 10).unwrap()] += 1;
+        }
+        assert!(by_sixth.iter().all(|nodes| (70..130).contains(nodes)), "{by_sixth:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_node_waits_once_and_only_while_its_gpus_are_withdrawn() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut spread = start(&directory, "node-1");
+        assert_eq!(
+            [spread.wait(Some("550"), 8), spread.wait(Some("560"), 8), spread.wait(None, 0)],
+            [None; 3]
+        );
+        let due = spread.wait(Some("570"), 8).unwrap();
+        assert!(due - Instant::now() < 8 * PER_DEVICE);
+        tokio::time::advance((due - Instant::now()) / 2).await;
+        assert_eq!(spread.wait(Some("570"), 8), Some(due));
+        tokio::time::sleep_until(due).await;
+        assert_eq!(
+            [spread.wait(Some("570"), 8), spread.wait(None, 0), spread.wait(Some("570"), 8)],
+            [None; 3]
+        );
+    }
+}
