@@ -40,16 +40,16 @@ def run(root: Path | None, go: GoDriver | None, parts: list[str], runs: int) -> 
             case "containers":
                 return each(lambda driver: _container_start(api, driver), commands)
             case "rest":
-                checking = [ours, *([[*commands[1], HEALTH_CHECK]] if go else [])]
-                with_checks = each(lambda driver: rest.figures(api, driver), checking)
-                return with_checks + each(rest.memory, [go.command(root)] if go else [])
+                with_ours = each(lambda driver: rest.figures(api, driver, rest.OUR_PROBES), [ours])
+                checking = [[*command, HEALTH_CHECK] for command in commands[1:]]
+                return with_ours + each(lambda driver: rest.figures(api, driver, rest.GO_PROBES), checking)
             case _:
                 programs = [[drivers.PROGRAMS / "gpu-dra", drivers.PROGRAMS / "gpu-dra-hook"]]
                 programs += [[go.plugin, go.hook]] if go else []
                 return joined([[_size(own) for own in programs], in_turns(_volume, [root], TURNS)])
 
     results = [joined(map(part, parts)) for _ in range(runs)]
-    print_runs(["gpu-dra", "Go, no rate limit", "Go, as shipped"][: len(results[0])], results)
+    print_runs(["gpu-dra", "Go, no rate limit, and at rest with its health check", "Go, as shipped"][: len(results[0])], results)
 
 
 def _container_start(api: Api, driver: Driver) -> Figures:

@@ -29,7 +29,7 @@ pub struct Access {
 impl Access {
     /// Connects, and runs `work`. An error may have the cluster's text, so it is made safe for a terminal.
     pub(crate) fn run<T>(&self, work: impl AsyncFnOnce(Client) -> Result<T, Fatal>) -> Result<T, Fatal> {
-        // The worker receives a list's next page while this thread decodes the last.
+        // The worker receives a list's next page while this thread decodes the previous page.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let outcome = runtime.block_on(async {
             let client =

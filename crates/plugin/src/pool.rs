@@ -77,10 +77,15 @@ impl PoolBuilder<'_> {
                 .zip(latest.as_ref())
                 .map(|(node, latest)| self.withdrawals(node, &known, &checked, latest, &polled));
             let mut withdrawals = withdrawals.unwrap_or_default();
-            let (node, on_demand) =
-                (state.ready().filter(|_| latest.is_some()), self.settings.policy.on_demand);
-            let version = node.and_then(|node| node.inventory.driver_version.as_deref());
-            let turn = spread.wait(version, node.map_or(0, |node| count_devices(node, on_demand)));
+            let ready = state.ready().zip(latest.as_ref());
+            let count_devices = || {
+                let all =
+                    |(node, latest)| self.pool(node, &bus, &known, &Withdrawals::new(), latest, &polled);
+                ready.map_or(0, |ready| all(ready).all_devices().count())
+            };
+            let node = ready.map(|(node, _)| node);
+            let turn =
+                spread.wait(node.and_then(|node| node.inventory.driver_version.as_deref()), count_devices);
             for gpu in node.filter(|_| turn.is_some()).into_iter().flat_map(|node| node.known_gpus()) {
                 withdrawals.entry(gpu.uuid.clone()).or_insert((Withheld::Maintenance, WAITING.into()));
             }
@@ -240,11 +245,6 @@ impl PoolBuilder<'_> {
         });
         pool
     }
-}
-
-fn count_devices(node: &NodeSnapshot, on_demand: bool) -> usize {
-    let usage = if on_demand { Use::OnDemand } else { Use::CurrentLayout };
-    node.inventory.gpus.iter().map(|gpu| node.catalogue().allocatable(gpu, usage).len()).sum()
 }
 
 fn is_tainted_whole(faults: &Faults, gpu: &str) -> bool {

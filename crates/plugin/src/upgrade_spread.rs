@@ -30,19 +30,19 @@ impl UpgradeSpread {
         Self { file, turn, published, has_gpus: false, due: None }
     }
 
-    /// Returns until when a pool of this many devices must wait. `version` is `None` without a usable driver.
+    /// Returns until when the GPUs must stay withdrawn. `version` is `None` without a usable driver.
     ///
-    /// Only a node that has withdrawn its GPUs waits, so no published device is ever out of date because of this.
-    pub fn wait(&mut self, version: Option<&str>, devices: usize) -> Option<Instant> {
+    /// GPUs that this plugin has published already are updated at once, so no published device is ever out of date.
+    pub fn wait(&mut self, version: Option<&str>, count_devices: impl FnOnce() -> usize) -> Option<Instant> {
         let had_gpus = std::mem::replace(&mut self.has_gpus, false);
         let Some(version) = version else {
             self.due = None;
             return None;
         };
         if self.published.as_ref().is_some_and(|published| published != version) && !had_gpus {
-            let window = PER_DEVICE.saturating_mul(devices.try_into().unwrap_or(u32::MAX)).min(LONGEST);
             let due = *self.due.get_or_insert_with(|| {
-                let wait = window.mul_f64(self.turn);
+                let window = PER_DEVICE.saturating_mul(count_devices().try_into().unwrap_or(u32::MAX));
+                let wait = window.min(LONGEST).mul_f64(self.turn);
                 tracing::info!("driver {version} is new, and the nodes take turns to publish that; this one waits {wait:.1?}");
                 Instant::now() + wait
             });
@@ -52,8 +52,9 @@ impl UpgradeSpread {
         }
         (self.has_gpus, self.due) = (true, None);
         if self.published.replace(version.into()).is_none_or(|published| published != version) {
-            // Without the file, the node only misses its turn after the next upgrade.
-            let _ = self.file.write(&PublishedDriver { driver_version: version.into() });
+            // An outdated file would make each restart wait. Without a file, the next upgrade is published at once.
+            let written = self.file.write(&PublishedDriver { driver_version: version.into() });
+            let _ = written.or_else(|_| self.file.remove());
         }
         None
     }
@@ -71,10 +72,10 @@ mod tests {
     async fn a_fleet_that_returns_at_once_with_a_new_driver_publishes_evenly() {
         let (directory, mut by_sixth) = (tempfile::tempdir().unwrap(), [0; 6]);
         for node in (0..600).map(|number| format!("gpu-node-{number}")) {
-            assert_eq!(start(&directory, &node).wait(Some("550"), 500), None, "a first start");
-            assert_eq!(start(&directory, &node).wait(Some("550"), 500), None, "a restart");
+            assert_eq!(start(&directory, &node).wait(Some("550"), || 500), None, "a first start");
+            assert_eq!(start(&directory, &node).wait(Some("550"), || 500), None, "a restart");
             let wait = start(&directory, &node)
-                .wait(Some("570"), 500)
+                .wait(Some("570"), || 500)
                 .map_or(Duration::ZERO, |due| due - Instant::now());
             by_sixth[usize::try_from(wait.as_secs() / 10).unwrap()] += 1;
         }
@@ -86,16 +87,16 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let mut spread = start(&directory, "node-1");
         assert_eq!(
-            [spread.wait(Some("550"), 8), spread.wait(Some("560"), 8), spread.wait(None, 0)],
+            [spread.wait(Some("550"), || 8), spread.wait(Some("560"), || 8), spread.wait(None, || 0)],
             [None; 3]
         );
-        let due = spread.wait(Some("570"), 8).unwrap();
+        let due = spread.wait(Some("570"), || 8).unwrap();
         assert!(due - Instant::now() < 8 * PER_DEVICE);
         tokio::time::advance((due - Instant::now()) / 2).await;
-        assert_eq!(spread.wait(Some("570"), 8), Some(due));
+        assert_eq!(spread.wait(Some("570"), || 8), Some(due));
         tokio::time::sleep_until(due).await;
         assert_eq!(
-            [spread.wait(Some("570"), 8), spread.wait(None, 0), spread.wait(Some("570"), 8)],
+            [spread.wait(Some("570"), || 8), spread.wait(None, || 0), spread.wait(Some("570"), || 8)],
             [None; 3]
         );
     }

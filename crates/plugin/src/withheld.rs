@@ -16,9 +16,11 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use crate::upgrade_spread::WAITING;
+
 /// A list must have lasted this long, so that a start or a hand-over costs no write. It also paces the retries.
 const SETTLE_TIME: Duration = Duration::from_secs(3);
-/// The first health check may take that long on GPUs that are not in persistence mode.
+/// The first health check may take that long on GPUs that are not in persistence mode, and so may a new driver's turn.
 const FIRST_CHECK_TIME: Duration = Duration::from_secs(60);
 pub const UNCHECKED: &str = "its health has not been checked yet";
 const MAX_REASON_CHARS: usize = 300;
@@ -185,7 +187,7 @@ pub async fn annotate(
             }
             continue;
         };
-        let is_starting = wanted.iter().any(|gpu| gpu.reason == UNCHECKED);
+        let is_starting = wanted.iter().any(|gpu| [UNCHECKED, WAITING].contains(&gpu.reason.as_str()));
         tokio::select! {
             changed = lists.changed() => changed?,
             () = sleep(if is_starting { FIRST_CHECK_TIME } else { SETTLE_TIME }) => {

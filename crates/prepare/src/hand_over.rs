@@ -117,7 +117,8 @@ fn check(context: &Context, node: &NodeSnapshot, gpu: &Gpu) -> Result<HandOver, 
     let store = &context.store;
     let mut released = store.hand_overs.releases(&gpu.uuid)?;
     // A claim that still counts as a holder needs a later check.
-    released.retain(|uid| !store.claims.has(uid));
+    let indexed = store.claims.holders(&gpu.uuid)?;
+    released.retain(|uid| !(indexed.contains(uid) && store.claims.has(uid)));
     let (stored, holders) = (store.hand_overs.get(&gpu.uuid, &node.driver_load), holders(store, gpu)?);
     let before = stored.clone().unwrap_or_default();
     let leftovers = find_leftovers(context, node, gpu, &holders, &before);

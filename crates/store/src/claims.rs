@@ -142,7 +142,7 @@ impl Claims {
                         )));
                     }
                     Some(_) => return Ok(Some((record.title(), other))),
-                    // All holders have been checked against that share, so hundreds of shares cost no more than one.
+                    // Every other holder is compatible with that share, and therefore with `device`.
                     None if record.owned().any(|theirs| theirs.stands_in_for(device)) => break,
                     None => {}
                 },

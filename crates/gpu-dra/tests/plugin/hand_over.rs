@@ -197,3 +197,14 @@ fn one_flag_turns_the_check_off_and_publishes_what_it_had_withdrawn() {
     use_device(&host, &kubelet, "gpu-0", || {});
     kubelet.prepare(&host.claim("next", &["gpu-0"])).unwrap();
 }
+
+#[test]
+fn a_check_is_done_once_the_claim_has_left_this_gpu_even_if_it_now_has_another() {
+    let host = host_with("h100", 2);
+    let (_plugin, kubelet) = host.start(&[]);
+    kubelet.prepare(&host.claim("moved", &["gpu-1"])).unwrap();
+    let due = host.state(&format!("hand-over/{}/uid-moved", host.uuid(0)));
+    testkit::write(&due, "");
+    kubelet.prepare(&host.claim("next", &["gpu-0"])).unwrap();
+    assert!(!due.exists());
+}

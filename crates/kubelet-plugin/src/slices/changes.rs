@@ -64,8 +64,8 @@ pub(super) fn between<'a>(
     Changes { delete: stored, write: write.collect() }
 }
 
-/// Whether a slice's update is right before and after the updates of the other slices. It is not if a device moves to
-/// another slice, or if the slice has counters that other slices' devices consume.
+/// Whether the pool stays valid whichever of its slices are updated before this one. That fails if a device moves to
+/// another slice, or if the slice's counters change, which other slices' devices may consume.
 fn is_independent(
     old: &ResourceSliceSpec,
     new: &ResourceSliceSpec,

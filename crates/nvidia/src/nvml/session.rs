@@ -124,7 +124,7 @@ impl Session {
         self.guard.is_mode_changing(gpu)
     }
 
-    /// Asks for a change of the MIG mode in this worker. Returns `None` if that takes a worker of its own. After an error,
+    /// Asks for a change of the MIG mode in this worker. Returns `None` if this worker has several GPUs open. After an error,
     /// the session must be dropped.
     pub(crate) fn ask_for_mode_change(
         &mut self,
