@@ -49,7 +49,12 @@ def run(root: Path | None, go: GoDriver | None, parts: list[str], runs: int) -> 
                 return joined([[_size(own) for own in programs], in_turns(_volume, [root], TURNS)])
 
     results = [joined(map(part, parts)) for _ in range(runs)]
-    print_runs(["gpu-dra", "Go, no rate limit, and at rest with its health check", "Go, as shipped"][: len(results[0])], results)
+    print_runs(
+        ["gpu-dra", "Go, no rate limit, and at rest with its health check", "Go, as shipped"][
+            : len(results[0])
+        ],
+        results,
+    )
 
 
 def _container_start(api: Api, driver: Driver) -> Figures:

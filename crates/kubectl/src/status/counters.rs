@@ -52,7 +52,8 @@ pub fn slot(name: &str, prefix: &str) -> Option<u64> {
 
 /// Parses a quantity. The API server has checked the syntax, so a failure means that the value is too large.
 pub fn amount(text: &str) -> Quantity {
-    text.parse().unwrap_or(i64::MAX.into())
+    // Most counters are plain integers, which are far cheaper to parse.
+    text.parse::<i64>().map(Quantity::from).or_else(|_| text.parse()).unwrap_or(i64::MAX.into())
 }
 
 pub fn subtract(from: &mut Amounts, taken: &Amounts) {

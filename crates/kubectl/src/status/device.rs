@@ -1,5 +1,6 @@
 //! A compact form of one published device, since a large cluster has 200,000 of them.
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
 use std::rc::Rc;
@@ -113,9 +114,9 @@ impl<'a> Compactor<'a> {
 }
 
 /// Returns the shared copy of a value, and adds it if it is new.
-fn intern<T: Eq + Hash + ?Sized>(known: &mut HashSet<Rc<T>>, value: impl Into<Rc<T>>) -> Rc<T> {
-    let value = value.into();
-    known.get(&value).cloned().unwrap_or_else(|| {
+fn intern<T: Eq + Hash + ?Sized>(known: &mut HashSet<Rc<T>>, value: impl Borrow<T> + Into<Rc<T>>) -> Rc<T> {
+    known.get(value.borrow()).cloned().unwrap_or_else(|| {
+        let value = value.into();
         known.insert(value.clone());
         value
     })

@@ -177,6 +177,19 @@ fn a_prepared_claim_keeps_its_hardware_or_is_refused() {
 }
 
 #[test]
+fn only_an_adopted_claim_finds_its_partition_under_another_name_and_then_only_by_its_uuid() {
+    let node = Node::new();
+    let mut earlier = node.plan(&[result("gpu-1-mig-1g-19-0")], None).unwrap();
+    earlier.devices[0].name = "gpu-1-mig-19-0-1".into();
+    assert!(node.device("gpu-1-mig-19-0-1", Some(&earlier)).is_err());
+    earlier.devices[0].adopted_ids = vec!["id".into()];
+    assert!(node.device("gpu-1-mig-19-0-1", Some(&earlier)).is_ok());
+
+    let recreated = Node { inventory: inventory([partitioned(1, "MIG-second")]), ..node };
+    assert!(recreated.device("gpu-1-mig-19-0-1", Some(&earlier)).is_err());
+}
+
+#[test]
 fn a_vfio_claim_follows_its_card_and_takes_no_other_at_the_same_address() {
     let mut node = Node::new();
     let known = node.plan(&[result("gpu-vfio-0")], None).unwrap();

@@ -98,6 +98,7 @@ fn a_record_is_synced_and_set_up_again_whenever_it_has_changed_a_gpu() {
         let found = (own.must_be_synced(), own.needs_set_up(), own.is_complete());
         assert_eq!(found, (must_be_synced, needs_set_up, is_complete), "{part}");
         assert_eq!(own.owned_gpus(), ["GPU-0"].into());
+        assert_eq!(own.devices[0].kind.is_for_cuda(), part.get("vfio").or(part.get("channel")).is_none());
         assert_eq!(own.is_only_vfio(), part.get("vfio").is_some());
         assert_eq!(
             own.channels().count() + own.daemons().len(),

@@ -131,6 +131,15 @@ fn a_damaged_record_comes_back_from_its_latest_copy_or_else_holds_its_gpus_whole
 }
 
 #[test]
+fn the_copy_follows_the_record_of_a_claim_with_one_gpu_too() {
+    let ((_plugins, store), mut a) = (new_store(), record("a", &["G0"]));
+    store.claims.acquire(&a).unwrap();
+    a.devices[0].power = Some(Default::default());
+    store.claims.write(&a).unwrap();
+    assert_eq!(store.claims.salvage("a").unwrap(), a);
+}
+
+#[test]
 fn a_holder_that_cannot_be_read_still_holds_and_one_without_a_record_does_not() {
     let (_plugins, store) = new_store();
     let (path, b) = (store.directory.join("claims/a.json"), record("b", &["G0"]));

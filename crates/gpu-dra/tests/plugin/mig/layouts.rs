@@ -158,3 +158,23 @@ fn a_gpu_that_apply_cannot_change_stays_published_and_undeclared_ones_are_cut_on
     assert_eq!((mig_mode(&host, 0), partitions(&host, 1)), ((false, false), vec!["7g.40gb@0".into()]));
     assert_eq!(partitions(&host, 2), NOTHING);
 }
+
+#[test]
+fn nothing_is_cut_while_the_schedulers_last_allocations_may_still_arrive() {
+    let host = host_with("h100", 1);
+    let _running = host.start(&["--mig-layout-mode=apply", "--mig-settle-time=300", "--mig-layout=1g.10gb"]);
+    host.wait_for_devices(&[]);
+    std::thread::sleep(Duration::from_secs(3));
+    assert_eq!(mig_mode(&host, 0), (false, false));
+}
+
+#[test]
+fn a_gpu_that_is_allocated_for_passthrough_is_not_cut() {
+    let host = crate::passthrough::host_with_iommu("h100", 2);
+    host.claim("vm", &["gpu-vfio-0"]);
+    let layout = ["--mig-layout-mode=apply", "--mig-settle-time=1", "--mig-layout=7g.80gb"];
+    let _running = host.start(&[&layout[..], &["--feature-gates=PassthroughSupport=true"]].concat());
+    host.wait_for_event("gpu-0 is withdrawn, but not yet repartitioned: claim default/vm has gpu-vfio-0");
+    host.wait_for_event("gpu-1 has been repartitioned");
+    assert_eq!(mig_mode(&host, 0), (false, false));
+}

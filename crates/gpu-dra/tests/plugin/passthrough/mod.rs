@@ -14,7 +14,7 @@ use crate::host_with;
 
 pub const VFIO: &str = "--feature-gates=PassthroughSupport=true";
 
-fn host_with_iommu(profile: &str, gpus: u32) -> Host {
+pub fn host_with_iommu(profile: &str, gpus: u32) -> Host {
     let host = host_with(profile, gpus);
     host.sim().set_iommu(Iommu::Iommufd).unwrap();
     host

@@ -64,6 +64,16 @@ fn a_process_that_has_the_gpu_open_is_named_and_nothing_changes() {
 }
 
 #[test]
+fn a_process_that_has_the_name_of_the_plugins_workers_prevents_a_reset_too() {
+    let (host, _plugin, _) = start("h100", 1, &[]);
+    let pod = host.start_named_process("team", "job", "exe");
+    link(pod.process.join("fd/7"), host.path("root/dev/nvidia0"));
+    ask_for_reset(&host, "gpu-0");
+    host.wait_for_event("(\"exe\") in pod team/job has it open");
+    assert_eq!(resets(&host), [0]);
+}
+
+#[test]
 fn a_holder_that_only_the_driver_sees_costs_no_attempt() {
     let (host, _plugin, _) = start("h100", 1, &["--max-resets=1", "--reset-interval=10"]);
     let unseen = File::open(host.path("root/gpu-sim/holders/0")).unwrap();

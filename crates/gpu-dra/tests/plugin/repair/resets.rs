@@ -160,6 +160,24 @@ fn a_claim_that_was_allocated_before_the_withdrawal_waits_for_the_restore() {
 }
 
 #[test]
+fn a_second_reset_keeps_its_own_record_until_the_gpu_is_restored() {
+    let host = host_with("h100", 1);
+    host.sim().partition(0, "1g.10gb@0").unwrap();
+    let _running = host.start(&[]);
+    ask_for_reset(&host, "gpu-0@1");
+    host.wait_for_event("the reset of gpu-0 has succeeded");
+    wait_for_count(&host, 1);
+
+    host.sim().fail("nvmlDeviceCreateGpuInstanceWithPlacement", Effect::Unknown, None).unwrap();
+    host.sim().fail(CALL, Effect::Delay(3000), None).unwrap();
+    ask_for_reset(&host, "gpu-0@2");
+    host.wait_for_event("cannot restore the partitions and settings of gpu-0");
+    host.sim().repair().unwrap();
+    wait_for_count(&host, 1);
+    assert_eq!((resets(&host), partitions(&host, 0).len()), (vec![2], 1));
+}
+
+#[test]
 fn a_gpu_with_no_fault_stays_withdrawn_until_it_passes_the_checks_after_its_reset() {
     let host = host_with("h100", 1);
     let (_plugin, kubelet) = host.start(&[]);
