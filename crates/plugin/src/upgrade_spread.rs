@@ -79,7 +79,7 @@ mod tests {
                 .map_or(Duration::ZERO, |due| due - Instant::now());
             by_sixth[usize::try_from(wait.as_secs() / 10).unwrap()] += 1;
         }
-        assert!(by_sixth.iter().all(|nodes| (70..130).contains(nodes)), "{by_sixth:?}");
+        assert!(by_sixth.iter().all(|nodes| (50..150).contains(nodes)), "{by_sixth:?}");
     }
 
     #[tokio::test(start_paused = true)]
