@@ -44,7 +44,7 @@ pub fn check_device(
     }
     // After a reboot, the kubelet can ask before the fabric manager has registered the GPU.
     let unregistered = node.and_then(|node| node.unregistered.get(&device.uuid).cloned());
-    let conflict = || Some(device_plugins.conflict(node?.inventory.gpu(&device.uuid)?)?.to_string());
+    let conflict = || Some(device_plugins.conflict(node?.known_gpu(&device.uuid)?)?.to_string());
     unregistered.or_else(conflict).map_or(Ok(()), |cause| Err(Unusable::NotNow(device.name.clone(), cause)))
 }
 

@@ -4,14 +4,14 @@
 
 use std::sync::Arc;
 
-use model::record::Record;
+use model::record::{HeldDevice, Record};
 use node::NodeSnapshot;
 use store::Unreadable;
 
 use crate::claim_spec;
 use crate::context::Context;
 use crate::effects::EFFECTS;
-use crate::error::Error;
+use crate::error::{Error, Unusable};
 
 /// Prepares the claim. Every call repeats every step, which completes whatever a kill or a reboot left undone.
 /// `node` may be `None` if the claim has only VFIO devices.
@@ -24,6 +24,10 @@ pub fn prepare(
         return Ok(());
     }
     let gpus = context.store.claims.lock_if_free(record)?;
+    // This comes before the record is written, because a reset does not end while a record holds its GPU.
+    if let Some(device) = device_in_reset(context, record, node.map(Arc::as_ref))? {
+        return Err(Unusable::NotNow(device.name.clone(), "its GPU is being reset".into()).into());
+    }
     if let Some(node) = node {
         if record.needs_set_up() {
             record.driver_load.clone_from(&node.driver_load);
@@ -41,6 +45,21 @@ pub fn prepare(
         return Err(Error::Unprepared);
     }
     claim_spec::write(context, record, node.map(Arc::as_ref))
+}
+
+/// The first of the claim's devices whose GPU is being reset. The caller also holds the GPUs' locks.
+fn device_in_reset<'a>(
+    context: &Context,
+    record: &'a Record,
+    node: Option<&NodeSnapshot>,
+) -> Result<Option<&'a HeldDevice>, Error> {
+    let driver_load = node.map_or_else(|| context.kernel.driver_load(), |node| node.driver_load.clone());
+    for device in record.owned() {
+        if context.store.repairs.is_under_way(&device.uuid, &driver_load)? {
+            return Ok(Some(device));
+        }
+    }
+    Ok(None)
 }
 
 /// Writes the record and applies the effects. The caller also holds the GPUs' locks.
@@ -69,11 +88,9 @@ pub fn release(
     claim_spec::remove(context, uid)?;
     if let Some((record, node)) = record.as_mut().zip(node) {
         let _gpus = store.claims.lock_gpus(record)?;
-        for device in record.owned() {
-            // The restore after the reset would bring this claim's settings back.
-            if store.repairs.is_under_way(&device.uuid, &node.driver_load)? {
-                return Err(Error::Gpu(format!("the GPU of {} is being reset", device.name).into()));
-            }
+        // The restore after the reset would bring this claim's settings back.
+        if let Some(device) = device_in_reset(context, record, Some(node))? {
+            return Err(Error::Gpu(format!("the GPU of {} is being reset", device.name).into()));
         }
         let undone = Vec::from_iter(EFFECTS.iter().rev().map(|effect| effect.undo(context, record, node)));
         // The first effect's error is reported, because a busy partition must make the release pending.

@@ -1,6 +1,6 @@
 //! Parses the IDs that device plugins give to a GPU, a partition or a replica.
 
-use nvidia::{Gpu, PciAddress};
+use nvidia::{Gpu, GpuInstance, PciAddress};
 
 const UUID_LENGTH: usize = "GPU-".len() + 36;
 
@@ -12,6 +12,25 @@ pub enum DeviceId {
     Address(PciAddress),
     /// An unrecognised ID, which could mean any GPU.
     Unknown,
+}
+
+/// Everything by which a device plugin may name one GPU or a part of it.
+pub struct GpuIds<'a> {
+    pub uuid: &'a str,
+    pub minor: u32,
+    pub pci_address: Option<PciAddress>,
+    pub instances: &'a [GpuInstance],
+}
+
+impl<'a> From<&'a Gpu> for GpuIds<'a> {
+    fn from(gpu: &'a Gpu) -> Self {
+        Self {
+            uuid: &gpu.uuid,
+            minor: gpu.minor,
+            pci_address: gpu.pci_address,
+            instances: &gpu.mig.instances,
+        }
+    }
 }
 
 impl DeviceId {
@@ -34,10 +53,10 @@ impl DeviceId {
         parsed.unwrap_or(Self::Unknown)
     }
 
-    pub fn may_be_on(&self, gpu: &Gpu) -> bool {
-        let mut partitions = gpu.mig.instances.iter().flat_map(|instance| &instance.computes);
+    pub fn may_be_on(&self, gpu: &GpuIds<'_>) -> bool {
+        let mut partitions = gpu.instances.iter().flat_map(|instance| &instance.computes);
         match self {
-            Self::Uuid(uuid) => gpu.uuid == *uuid || partitions.any(|partition| partition.uuid == *uuid),
+            Self::Uuid(uuid) => gpu.uuid == uuid || partitions.any(|partition| partition.uuid == *uuid),
             Self::Minor(minor) => gpu.minor == *minor,
             Self::Address(address) => gpu.pci_address.is_none_or(|own| own == *address),
             Self::Unknown => true,

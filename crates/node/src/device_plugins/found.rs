@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use nvidia::{Gpu, Kernel};
+use nvidia::Kernel;
 
 use super::checkpoint::Checkpoint;
-use super::device_id::DeviceId;
+use super::device_id::{DeviceId, GpuIds};
 use crate::host::pods_of_processes;
 use crate::host::sockets::live_sockets;
 
@@ -89,8 +89,9 @@ impl DevicePlugins {
     }
 
     /// Why this GPU must be left to a device plugin. `None` if no device plugin has any part of it.
-    pub fn conflict(&self, gpu: &Gpu) -> Option<Conflict> {
-        let has_it = |ids: &BTreeSet<DeviceId>| ids.iter().any(|id| id.may_be_on(gpu));
+    pub fn conflict<'a>(&self, gpu: impl Into<GpuIds<'a>>) -> Option<Conflict> {
+        let gpu = gpu.into();
+        let has_it = |ids: &BTreeSet<DeviceId>| ids.iter().any(|id| id.may_be_on(&gpu));
         let user = |users: &BTreeMap<String, BTreeSet<DeviceId>>| {
             users.iter().find(|(_, ids)| has_it(ids)).map(|(name, _)| name.clone())
         };

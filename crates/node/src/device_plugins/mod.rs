@@ -12,5 +12,6 @@ mod found;
 mod tests;
 
 pub use checkpoint::is_gpu_resource;
+pub use device_id::GpuIds;
 pub use finder::DevicePluginFinder;
 pub use found::{Conflict, DevicePlugins};

@@ -127,7 +127,7 @@ impl Attempt {
         // In the order in which they are locked.
         let all = BTreeMap::from_iter(peers.iter().copied().chain([gpu]).map(|gpu| (&gpu.uuid, gpu)));
         let (store, device_plugins) = (&context.store, context.find_device_plugins());
-        if let Some(conflict) = all.values().find_map(|gpu| device_plugins.conflict(gpu)) {
+        if let Some(conflict) = all.values().find_map(|gpu| device_plugins.conflict(*gpu)) {
             return Err(conflict.into());
         }
         let _locks = all.keys().map(|uuid| store.claims.lock_gpu(uuid)).collect::<Result<Vec<_>, _>>()?;

@@ -1,4 +1,4 @@
-//! Keeps a claim waiting while its device is being reset, or has leftovers from earlier users.
+//! Keeps a claim waiting while its device has leftovers from earlier users.
 
 use model::record::{HeldDevice, Record};
 use node::NodeSnapshot;
@@ -35,9 +35,6 @@ impl Effect for CleanGpu {
 }
 
 fn obstacle(context: &Context, device: &HeldDevice, node: &NodeSnapshot) -> Result<Option<String>, Error> {
-    if context.store.repairs.is_under_way(&device.uuid, &node.driver_load)? {
-        return Ok(Some("its GPU is being reset".into()));
-    }
     // Only a claim that tolerates a fault gets this far with one, and it is there to diagnose the GPU as it is.
     let is_faulty = context.faults.borrow().at(&device.location()).next().is_some();
     match node.inventory.gpu(&device.uuid).filter(|_| context.policy.checks_hand_over && !is_faulty) {

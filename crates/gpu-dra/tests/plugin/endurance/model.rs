@@ -200,13 +200,15 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
     assert_eq!(orphaned, [&""; 0]);
 }
 
+/// The text of each file in one of the plugin's directories.
+pub fn stored(host: &Host, directory: &str) -> Vec<String> {
+    let read = |name| std::fs::read_to_string(host.state(directory).join(name)).unwrap_or_default();
+    names_in(host.state(directory)).into_iter().map(read).collect()
+}
+
 /// Whether any file in one of the plugin's directories has all of these texts.
 pub fn is_stored(host: &Host, directory: &str, texts: &[&str]) -> bool {
-    let read = |name| std::fs::read_to_string(host.state(directory).join(name)).unwrap_or_default();
-    names_in(host.state(directory))
-        .into_iter()
-        .map(read)
-        .any(|file| texts.iter().all(|text| file.contains(text)))
+    stored(host, directory).iter().any(|file| texts.iter().all(|text| file.contains(text)))
 }
 
 pub fn wait_until_the_node_is_as_new(host: &Host) {

@@ -91,10 +91,11 @@ impl Tally {
 }
 
 struct Simulation {
-    host: Host,
     plugin: Option<(Plugin, Kubelet)>,
     mps: Option<MpsPod>,
     device_plugin: Option<DevicePlugin>,
+    /// Dropped after the processes, which print their logs from its directory if the test fails.
+    host: Host,
     /// Whether a plugin may have seen a device plugin since the last kill, and so may still wait for its return.
     had_device_plugin: bool,
     dice: Dice,
@@ -481,7 +482,8 @@ impl Simulation {
     fn finish_resets(&mut self) {
         self.host.annotate(json!({}));
         self.unblock_resets();
-        wait_until("the end of the resets", || !model::is_stored(&self.host, "repairs", &[model::UNDER_WAY]));
+        let are_over = |files: &Vec<String>| files.iter().all(|file| !file.contains(model::UNDER_WAY));
+        wait_for("the end of the resets", || model::stored(&self.host, "repairs"), are_over);
     }
 
     /// An interrupted reset is not finished while a device plugin hands out its GPU.
@@ -494,9 +496,12 @@ impl Simulation {
             Some(plugin) if self.dice.below(3) == 0 => plugin.stop_or_resume(),
             Some(_) => self.device_plugin = None,
             None => {
+                // A device plugin finds its GPUs with NVML, which shows only those on NVIDIA's driver.
+                let state = self.host.sim().state().unwrap();
+                let gpus = Vec::from_iter((0..3).filter(|gpu| state.driver_of(*gpu, 0) == Some("nvidia")));
                 self.tally.device_plugins += 1;
                 self.had_device_plugin = true;
-                self.device_plugin = Some(DevicePlugin::start(&self.host, self.dice.below(3)));
+                self.device_plugin = Some(DevicePlugin::start(&self.host, gpus[self.dice.below(gpus.len())]));
             }
         }
     }

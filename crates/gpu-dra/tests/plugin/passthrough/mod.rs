@@ -1,6 +1,7 @@
 //! GPUs that are passed through with VFIO, and Fabric Manager's partitions.
 
 mod binding;
+mod conflicts;
 mod fabric_partitions;
 mod faults;
 mod publishing;

@@ -21,7 +21,7 @@ fn resets(host: &Host) -> Vec<u32> {
     host.sim().state().unwrap().gpus.iter().map(|gpu| gpu.resets).collect()
 }
 
-fn ask_for_reset(host: &Host, entries: &str) {
+pub fn ask_for_reset(host: &Host, entries: &str) {
     host.annotate(json!({"gpu.nvidia.com/reset": entries}));
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use backon::{BlockingRetryable, ConstantBuilder};
 use model::record::{DeviceKind, HeldVfio, Record};
 use model::vfio::{Binding, FormerGpu, Function};
+use node::device_plugins::GpuIds;
 use node::gpu_processes::{PERSISTENCED, Process, WORKER};
 use node::{NodeSnapshot, vfio};
 use nvidia::{IommuGroup, PciAddress, PciDetails, PciDriver, Settings};
@@ -123,10 +124,10 @@ impl Binder<'_> {
             return closed.map(|()| None).map_err(|cause| self.not_now(cause));
         };
         let store = &context.store;
+        // The earlier checks miss a reset and a holder if the claim knows the GPU only by its address.
         if store.repairs.is_under_way(&gpu.uuid, &node.driver_load)? {
             return Err(self.not_now("its GPU is being reset"));
         }
-        // The claim may know the GPU only by its address.
         if let Some(other) = store.claims.records_on(&gpu.uuid)?.iter().find(|other| other.uid != self.claim)
         {
             return Err(self.not_now(format!("claim {} holds its GPU", other.title())));
@@ -149,6 +150,12 @@ impl Binder<'_> {
     /// Has `nvidia-persistenced` and the plugin's own workers close the GPU.
     fn close(&self, gpu: &FormerGpu, open: &OpenNodes) -> Result<(), Error> {
         let node = self.node.ok_or(self.not_now("NVIDIA's driver has it, and does not answer"))?;
+        // No scan shows a GPU that has a binding, so the usual check misses it after an interrupted prepare.
+        let ids =
+            GpuIds { uuid: &gpu.uuid, minor: gpu.minor, pci_address: Some(self.address), instances: &[] };
+        if let Some(conflict) = self.context.find_device_plugins().conflict(ids) {
+            return Err(self.not_now(conflict.to_string()));
+        }
         let failed = |cause: String| {
             Error::Gpu(format!("cannot take {} from NVIDIA's driver: {cause}", self.name).into())
         };
