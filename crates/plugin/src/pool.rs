@@ -72,12 +72,10 @@ impl PoolBuilder<'_> {
             let latest = metadata.borrow_and_update().clone();
             // Read `checks` before `faults`, since a GPU counts as checked only after its faults are known.
             let (checked, known) = (checks.borrow_and_update().clone(), faults.borrow_and_update().clone());
-            let withdrawals = state
-                .ready()
-                .zip(latest.as_ref())
-                .map(|(node, latest)| self.withdrawals(node, &known, &checked, latest, &polled));
-            let mut withdrawals = withdrawals.unwrap_or_default();
             let ready = state.ready().zip(latest.as_ref());
+            let mut withdrawals = ready
+                .map(|(node, latest)| self.withdrawals(node, &known, &checked, latest, &polled))
+                .unwrap_or_default();
             let count_devices = || {
                 let all =
                     |(node, latest)| self.pool(node, &bus, &known, &Withdrawals::new(), latest, &polled);

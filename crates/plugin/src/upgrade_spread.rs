@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use model::hash::fnv1a;
+use sha2::{Digest, Sha256};
 use store::{PublishedDriver, StoredFile};
 use tokio::time::Instant;
 
@@ -25,8 +25,9 @@ pub struct UpgradeSpread {
 impl UpgradeSpread {
     pub fn new(file: StoredFile<PublishedDriver>, node_name: &str) -> Self {
         let published = file.read().ok().flatten().map(|driver| driver.driver_version);
-        // The hash's low bits differ most between names that differ only at their ends.
-        let turn = f64::from(u16::try_from(fnv1a(node_name.as_bytes()) % 997).unwrap_or(0)) / 997.0;
+        // Node names often differ only in their last digits, which a simpler hash spreads unevenly.
+        let hash = Sha256::digest(node_name);
+        let turn = f64::from(u16::from_be_bytes([hash[0], hash[1]])) / 65536.0;
         Self { file, turn, published, has_gpus: false, due: None }
     }
 
@@ -79,7 +80,7 @@ mod tests {
                 .map_or(Duration::ZERO, |due| due - Instant::now());
             by_sixth[usize::try_from(wait.as_secs() / 10).unwrap()] += 1;
         }
-        assert!(by_sixth.iter().all(|nodes| (50..150).contains(nodes)), "{by_sixth:?}");
+        assert!(by_sixth.iter().all(|nodes| (70..130).contains(nodes)), "{by_sixth:?}");
     }
 
     #[tokio::test(start_paused = true)]

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use testkit::{Device, Host, assert_has, names_in, wait_for, wait_until};
 
@@ -131,8 +131,13 @@ fn a_node_that_returns_with_a_new_driver_waits_for_its_turn_and_then_publishes()
     host.sim().install(&NEWER.parse().unwrap()).and_then(|()| host.sim().reboot()).unwrap();
     host.api.wipe_slices();
 
-    let (plugin, _) = host.start(&[ON_DEMAND]);
-    plugin.wait_for_log("the nodes take turns");
+    let (started, (plugin, _)) = (Instant::now(), host.start(&[ON_DEMAND]));
     wait_for_count(&host, 52);
+    // The node's name gives it that turn.
+    assert_has(plugin.log(), "this one waits 2.8s");
+    assert!(
+        started.elapsed() > Duration::from_millis(2750),
+        "the GPUs were published before the node's turn"
+    );
     assert_eq!(host.devices().unwrap()[0]["attributes"]["driverVersion"]["version"], "590.48.1");
 }
