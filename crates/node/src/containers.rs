@@ -170,8 +170,7 @@ impl RunningPods {
 
     /// The claim's pods that only the kubelet knows. Their UIDs stand in for their names.
     pub fn unrecorded_pods(&self, record: &Record) -> Vec<Pod> {
-        let all = self.known(record).into_iter().flat_map(|claim| &claim.pods).flat_map(BTreeMap::keys);
-        let unrecorded = all.filter(|uid| record.pods.iter().all(|pod| pod.uid != **uid));
+        let unrecorded = self.all_of(record).filter(|uid| record.pods.iter().all(|pod| pod.uid != **uid));
         unrecorded.map(|uid| Pod { name: uid.clone(), uid: uid.clone() }).collect()
     }
 
