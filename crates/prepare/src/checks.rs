@@ -9,7 +9,7 @@ use model::record::{HeldDevice, Record};
 use node::NodeSnapshot;
 use node::device_plugins::DevicePlugins;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::sleep;
 
 use crate::context::Context;
 use crate::effects::EFFECTS;
@@ -54,7 +54,6 @@ pub async fn check_devices(
     record: &Record,
     node: Option<&Arc<NodeSnapshot>>,
 ) -> Result<(), Error> {
-    let mut checked = context.checked.clone();
     // The health monitor leaves a GPU alone once a VFIO claim has begun to take it.
     let is_watched = |device: &&HeldDevice| {
         node.is_some_and(|node| node.inventory.gpu(&device.uuid).is_some())
@@ -64,13 +63,7 @@ pub async fn check_devices(
                 .is_some_and(|gpu| gpu.is_passed_through && device.kind.vfio().is_some())
     };
     for device in record.owned().filter(is_watched) {
-        let waited =
-            timeout(FIRST_CHECK_LIMIT, checked.wait_for(|checked| checked.covers(&device.uuid))).await;
-        if !waited.is_ok_and(|found| found.is_ok()) {
-            return Err(
-                Unusable::NotNow(device.name.clone(), "its health has not been checked yet".into()).into()
-            );
-        }
+        wait_for_first_check(context, device).await?;
     }
     // A plain claim needs no other thread here, which would add a tenth to its prepare.
     let device_plugins = match context.device_plugins.clone().map(|finder| (finder.fresh(), finder)) {
@@ -87,4 +80,17 @@ pub async fn check_devices(
         spawn_blocking(move || effect.check(&context, &record, &node)).await.map_err(|_| Error::Bug)??;
     }
     Ok(())
+}
+
+async fn wait_for_first_check(context: &Context, device: &HeldDevice) -> Result<(), Unusable> {
+    let (mut checked, mut states) = (context.checked.clone(), context.states.clone());
+    let is_gone = |node: &NodeSnapshot| node.known_gpu(&device.uuid).is_none();
+    let cause = tokio::select! {
+        biased;
+        Ok(_) = checked.wait_for(|checked| checked.covers(&device.uuid)) => return Ok(()),
+        // No check will come for a GPU that has been excluded since the scan, or that a VFIO claim has taken.
+        Ok(_) = states.wait_for(|state| state.ready().is_some_and(is_gone)) => "the node no longer shows its GPU",
+        () = sleep(FIRST_CHECK_LIMIT) => "its health has not been checked yet",
+    };
+    Err(Unusable::NotNow(device.name.clone(), cause.into()))
 }

@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use node::NodeState;
 use process::{Fatal, supervisor};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
@@ -66,6 +67,7 @@ pub async fn sweep_regularly(context: &Arc<Context>, statuses: &StatusWriter) ->
     let _ = context.node().await;
     let mut driver_load = None;
     loop {
+        let was_ready = context.states.borrow().ready().is_some();
         // Write all statuses at start-up, in case an earlier plugin left one unwritten, and after a driver reload,
         // which gives partitions new UUIDs.
         let now = Some(context.kernel.driver_load());
@@ -77,7 +79,16 @@ pub async fn sweep_regularly(context: &Arc<Context>, statuses: &StatusWriter) ->
         {
             tracing::warn!("cannot check the claims: {error}");
         }
-        sleep(SWEEP_INTERVAL).await;
+        let _ = timeout(SWEEP_INTERVAL, return_of_the_driver(context, was_ready)).await;
+    }
+}
+
+/// A GPU that came back from VFIO while the node had no usable driver stays withheld until the next sweep.
+async fn return_of_the_driver(context: &Context, was_ready: bool) {
+    let (mut states, is_ready) = (context.states.clone(), |state: &NodeState| state.ready().is_some());
+    let was_away = !was_ready || states.wait_for(|state| !is_ready(state)).await.is_ok();
+    if !was_away || states.wait_for(is_ready).await.is_err() {
+        std::future::pending().await
     }
 }
 

@@ -1,6 +1,7 @@
 //! NVML as slow as on real GPUs, under the default deadlines. The tests assert an order, never a speed.
 
 use std::fs::File;
+use std::time::Duration;
 
 use gpu_sim::model::state::{CHANGING, HANGING};
 use gpu_sim::{Effect, Latency};
@@ -77,4 +78,20 @@ fn a_mode_change_that_does_not_end_stalls_neither_claims_nor_the_watch_on_other_
         stalled.join().unwrap().unwrap();
     });
     assert_eq!([0, 1].map(|gpu| partitions(&host, gpu).len()), [1, 1]);
+}
+
+#[test]
+fn a_prepare_stops_waiting_for_the_first_health_check_of_a_gpu_that_has_gone() {
+    let host = host_with("h100", 2);
+    host.sim().fail("nvmlDeviceRegisterEvents", Effect::Hang, None).unwrap();
+    let ((_plugin, kubelet), claim) = (host.start(&["--nvml-timeout=300"]), host.claim("a", &["gpu-0"]));
+    wait_until("the health monitor's start", || host.path("root").join(HANGING).exists());
+    let refusal = std::thread::scope(|scope| {
+        let prepare = scope.spawn(|| kubelet.prepare(&claim));
+        std::thread::sleep(Duration::from_secs(1));
+        host.annotate(serde_json::json!({"gpu.nvidia.com/exclude": "gpu-0"}));
+        prepare.join().unwrap().unwrap_err()
+    });
+    // On a busy machine, the GPU may be gone before the prepare starts.
+    assert!(["no longer shows", "has no device"].iter().any(|cause| refusal.contains(cause)), "{refusal}");
 }

@@ -104,7 +104,8 @@ pub trait Effect: Sync {
     /// Runs after the undo, just before the record is removed. It holds no GPU's lock, and must be quick.
     fn on_release(&self, context: &Context, record: &Record) {}
 
-    /// Cleans up state that no record refers to any more. The janitor runs this once a minute, without holding a lock.
+    /// Cleans up state that no record refers to any more. The janitor runs this once a minute and when the driver
+    /// returns, without holding a lock.
     fn sweep(&self, context: &Context, node: Option<&NodeSnapshot>) -> Result<(), Error> {
         Ok(())
     }

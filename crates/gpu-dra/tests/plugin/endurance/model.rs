@@ -200,10 +200,10 @@ pub fn check_nothing_leaks(host: &Host, workloads: &[Workload]) {
     assert_eq!(orphaned, [&""; 0]);
 }
 
-/// The text of each file in one of the plugin's directories.
+/// The text of each file in one of the plugin's directories, without the half-written files that a kill leaves.
 pub fn stored(host: &Host, directory: &str) -> Vec<String> {
     let read = |name| std::fs::read_to_string(host.state(directory).join(name)).unwrap_or_default();
-    names_in(host.state(directory)).into_iter().map(read).collect()
+    names_in(host.state(directory)).into_iter().filter(|name| !name.ends_with(".new")).map(read).collect()
 }
 
 /// Whether any file in one of the plugin's directories has all of these texts.

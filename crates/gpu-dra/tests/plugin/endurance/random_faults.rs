@@ -453,6 +453,10 @@ impl Simulation {
         wait_until("the unloading", || sim.unload().is_ok());
         sim.load().and_then(|()| sim.partition(OPERATORS_GPU, OPERATORS_LAYOUT)).unwrap();
         self.wait_for_health();
+        // An abandoned claim may have given its GPU back during the maintenance, when it could not be checked.
+        wait_until("the checks after VFIO", || {
+            !model::is_stored(&self.host, "vfio", &[r#""isUndone":true"#])
+        });
         let load = self.driver_load();
         for workload in self.workloads.iter_mut().filter(|workload| workload.is_running()) {
             wait_for("its devices", || model::what_it_lacks(&self.host, workload), Option::is_none);

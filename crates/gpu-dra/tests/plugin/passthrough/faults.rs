@@ -226,13 +226,11 @@ fn a_gpu_that_comes_back_during_maintenance_gets_its_settings_afterwards() {
     kubelet.prepare(&claim).unwrap();
     drop(plugin);
     host.annotate(serde_json::json!({"gpu.nvidia.com/maintenance": "true"}));
-    let (plugin, kubelet) = host.start(&[VFIO]);
+    let (_plugin, kubelet) = host.start(&[VFIO]);
     kubelet.unprepare(&claim).unwrap();
     wait_until("the claim's end", || host.claim_files().is_empty());
     assert_eq!((drivers(&host, 0).as_str(), names_in(host.state("vfio")).len()), (AS_BEFORE, 1));
 
-    drop(plugin);
     host.annotate(serde_json::json!({}));
-    let _running = host.start(&[VFIO]);
     assert_is_back(&host);
 }
