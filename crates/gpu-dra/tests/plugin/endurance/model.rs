@@ -211,6 +211,11 @@ pub fn is_stored(host: &Host, directory: &str, texts: &[&str]) -> bool {
     stored(host, directory).iter().any(|file| texts.iter().all(|text| file.contains(text)))
 }
 
+/// Whether a GPU is back from VFIO, and the plugin has yet to check it.
+pub fn awaits_checks_after_vfio(host: &Host) -> bool {
+    is_stored(host, "vfio", &[r#""isUndone":true"#])
+}
+
 pub fn wait_until_the_node_is_as_new(host: &Host) {
     wait_until("the operator's partitions", || {
         host.sim().partitions(OPERATORS_GPU).unwrap().join(" ") == OPERATORS_LAYOUT
@@ -224,6 +229,7 @@ pub fn wait_until_the_node_is_as_new(host: &Host) {
         is_whole
             && has_no_daemon
             && crate::passthrough::drivers(host, 0) == "nvidia"
+            && !awaits_checks_after_vfio(host)
             && host.claim_files().is_empty()
             && names_in(host.path("cdi")).len() == 1
     });

@@ -210,6 +210,7 @@ impl Simulation {
 
     fn make(&mut self, calls: &[Call], kill_after: Option<Duration>) {
         let (kubelet, files) = (self.plugin.as_ref().unwrap().1.clone(), self.host.claim_files());
+        let awaited_checks = model::awaits_checks_after_vfio(&self.host);
         let (host, workloads, plugin) = (&self.host, &self.workloads, &mut self.plugin);
         let run = |call: &Call| -> (Option<testkit::Pod>, Option<Prepared>) {
             match *call {
@@ -255,12 +256,16 @@ impl Simulation {
                     // A daemon that failed while its GPU was away reports that until its next try.
                     let has_old_failure =
                         self.workloads[at].has_files(&files) && error.contains("no CUDA-capable device");
+                    // NVML does not show a GPU that is on VFIO, and one that is back is withheld until it is checked.
+                    let is_about_vfio = ["has no device", "no longer shows", "from VFIO", "being given back"]
+                        .iter()
+                        .any(|cause| error.contains(cause));
+                    let needs_vfios_gpu = self.workloads[at].hardware.iter().any(|device| device.gpu == 0);
                     assert!(
                         self.is_troubled
                             || has_old_failure
                             || has_conflict && error.contains("is held by")
-                            // NVML does not show a GPU that another claim has on VFIO.
-                            || has_conflict && (error.contains("has no device") || error.contains("no longer shows") || error.contains("from VFIO"))
+                            || is_about_vfio && (has_conflict || awaited_checks && needs_vfios_gpu)
                             || error.contains("its GPU is being reset")
                             || self.had_device_plugin && error.contains("device plugin"),
                         "nothing explains this: {error}"
@@ -454,9 +459,7 @@ impl Simulation {
         sim.load().and_then(|()| sim.partition(OPERATORS_GPU, OPERATORS_LAYOUT)).unwrap();
         self.wait_for_health();
         // An abandoned claim may have given its GPU back during the maintenance, when it could not be checked.
-        wait_until("the checks after VFIO", || {
-            !model::is_stored(&self.host, "vfio", &[r#""isUndone":true"#])
-        });
+        wait_until("the checks after VFIO", || !model::awaits_checks_after_vfio(&self.host));
         let load = self.driver_load();
         for workload in self.workloads.iter_mut().filter(|workload| workload.is_running()) {
             wait_for("its devices", || model::what_it_lacks(&self.host, workload), Option::is_none);
