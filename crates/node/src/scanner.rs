@@ -176,6 +176,7 @@ impl Scanner {
             unregistered: fabric::unregistered(&inventory, &self.host, files),
             inventory,
             holdings: Holdings::default(),
+            restores: Default::default(),
             nvml,
             volume,
             hook,

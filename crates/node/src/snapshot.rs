@@ -44,6 +44,8 @@ pub struct NodeSnapshot {
     pub unregistered: BTreeMap<String, String>,
     /// What claims hold. Empty until the plugin has read the claims' records.
     pub holdings: Holdings,
+    /// Each GPU's last restore after a reset when the scan began. The scanner leaves this empty for the plugin to fill.
+    pub restores: BTreeMap<String, Vec<u8>>,
     pub nvml: Nvml,
     pub volume: Volume,
     pub hook: PathBuf,

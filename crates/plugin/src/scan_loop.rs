@@ -89,6 +89,7 @@ impl ScanLoop {
             };
             self.scanner.exclude(&excluded);
             let (begun, changes) = (Instant::now(), self.context.store.changes.latest());
+            let restores = self.context.store.restores.all();
             self.scanner.leave_closed(self.bus_scanner.passed_through().unwrap_or_default());
             let Scan { node, warnings, freshness } = self.scanner.scan();
             let bus = self.scan_bus(node.as_ref().ok(), &excluded);
@@ -97,7 +98,8 @@ impl ScanLoop {
                 Err(cause) => (self.context.bus(), Err(cause)),
             };
             let earlier = states.borrow().clone();
-            let mut node = node.and_then(|node| self.complete(node, earlier.ready(), &bus));
+            let mut node =
+                node.and_then(|node| self.complete(NodeSnapshot { restores, ..node }, earlier.ready(), &bus));
             if let Some(node) = node.as_mut().ok().filter(|_| self.context.store.changes.latest() != changes)
             {
                 let Some(earlier) = earlier.ready().filter(|_| discarded >= MAX_DISCARDED_SCANS) else {
@@ -169,6 +171,10 @@ impl ScanLoop {
         let is_for_containers =
             |gpu: &&nvidia::Gpu| bus.gpu(&gpu.uuid).is_none_or(|own| !own.is_passed_through);
         node.unresponsive = known.filter(is_silent).filter(is_for_containers).cloned().collect();
+        // Such a GPU keeps the partitions of its last scan. Those of claims that have ended since are no operator's.
+        let made = earlier.iter().flat_map(|earlier| &earlier.holdings.made);
+        let is_unresponsive = |uuid: &String| node.unresponsive.iter().any(|gpu| gpu.uuid == *uuid);
+        node.holdings.made = made.filter(|(uuid, _)| is_unresponsive(uuid)).cloned().collect();
         Ok(node::add_holdings(&self.context.store, node)?)
     }
 

@@ -129,6 +129,15 @@ impl Context {
         Ok(records)
     }
 
+    /// Whether the GPU is being reset, or was when `node` was scanned. Such a scan may lack the GPU's partitions.
+    pub(crate) fn is_in_reset(&self, gpu: &str, node: Option<&NodeSnapshot>) -> Result<bool, store::Error> {
+        let Some(node) = node else {
+            return self.store.repairs.is_under_way(gpu, &self.kernel.driver_load());
+        };
+        Ok(self.store.repairs.is_under_way(gpu, &node.driver_load)?
+            || self.store.restores.latest(gpu).as_ref() != node.restores.get(gpu))
+    }
+
     pub fn find_device_plugins(&self) -> DevicePlugins {
         self.device_plugins.as_ref().map(|finder| finder.find()).unwrap_or_default()
     }

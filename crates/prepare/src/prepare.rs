@@ -215,10 +215,8 @@ fn gpu_in_reset(
     node: &NodeSnapshot,
 ) -> Option<String> {
     let is_in_reset = |name: &str| {
-        node.known_gpus().any(|gpu| {
-            is_on(name, gpu)
-                && context.store.repairs.is_under_way(&gpu.uuid, &node.driver_load).unwrap_or(false)
-        })
+        node.known_gpus()
+            .any(|gpu| is_on(name, gpu) && context.is_in_reset(&gpu.uuid, Some(node)).unwrap_or(false))
     };
     let mut results = context.store.driver.results_in(&allocation.as_ref().ok()?.devices);
     results.find(|result| is_in_reset(&result.device)).map(|result| result.device.clone())

@@ -53,9 +53,8 @@ fn device_in_reset<'a>(
     record: &'a Record,
     node: Option<&NodeSnapshot>,
 ) -> Result<Option<&'a HeldDevice>, Error> {
-    let driver_load = node.map_or_else(|| context.kernel.driver_load(), |node| node.driver_load.clone());
     for device in record.owned() {
-        if context.store.repairs.is_under_way(&device.uuid, &driver_load)? {
+        if context.is_in_reset(&device.uuid, node)? {
             return Ok(Some(device));
         }
     }

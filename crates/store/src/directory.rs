@@ -23,6 +23,7 @@ use crate::locks::Locks;
 use crate::mig_modes::MigModes;
 use crate::pending_releases::PendingReleases;
 use crate::repairs::Repairs;
+use crate::restores::Restores;
 use crate::retired_volumes::RetiredVolumes;
 use crate::saved_settings::SavedSettings;
 use crate::takeover::Takeover;
@@ -56,6 +57,7 @@ pub struct Store {
     pub retired_volumes: RetiredVolumes,
     pub takeover: Takeover,
     pub repairs: Repairs,
+    pub restores: Restores,
     pub hand_overs: HandOvers,
     pub device_metadata: DeviceMetadata,
     /// Only the instance that owns the node writes it.
@@ -76,7 +78,7 @@ pub struct Store {
 
 impl Store {
     /// The names of the entries that the store or the Go driver keeps in the directory, with the locks last.
-    pub const ENTRIES: [&str; 25] = [
+    pub const ENTRIES: [&str; 26] = [
         "adopted.json",
         "checkpoint.json",
         "claims",
@@ -96,6 +98,7 @@ impl Store {
         "pu.lock",
         "published-driver.json",
         "repairs",
+        "restored",
         "retired",
         "settings",
         "usages.json",
@@ -117,6 +120,7 @@ impl Store {
             saved_settings: SavedSettings { directory: directory.join("settings") },
             retired_volumes: RetiredVolumes { directory: directory.join("retired") },
             repairs: Repairs { directory: directory.join("repairs"), writing: Default::default() },
+            restores: Restores { directory: directory.join("restored") },
             hand_overs: HandOvers { directory: directory.join("hand-over"), changed: Default::default() },
             device_metadata: DeviceMetadata { directory: directory.join("metadata") },
             takeover: Takeover { directory: directory.clone(), claims: claims.clone() },
@@ -147,6 +151,7 @@ impl Store {
             "metadata",
             "mig",
             "repairs",
+            "restored",
             "settings",
             "vfio",
         ] {

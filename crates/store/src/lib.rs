@@ -19,6 +19,7 @@ mod mig_modes;
 mod pending_releases;
 mod record_file;
 mod repairs;
+mod restores;
 mod retired_volumes;
 mod saved_settings;
 mod takeover;

@@ -81,6 +81,7 @@ impl Operation for Reset {
         let mut outcome = Ok(());
         for (gpu, restore) in gpus.iter().zip(&restores) {
             let restored = self.restore(locked, gpu, restore, succeeded.is_some());
+            locked.store.restores.note(&gpu.uuid);
             let finished = FinishedReset { succeeded, restored: restored.is_ok().then(Instant::now) };
             self.repairer.resets.send_modify(|resets| resets.extend([(gpu.uuid.clone(), finished)]));
             outcome = outcome.and(restored);

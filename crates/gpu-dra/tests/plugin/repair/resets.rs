@@ -211,3 +211,54 @@ fn an_ended_claims_power_limit_does_not_outlast_an_interrupted_reset() {
     wait_for_count(&host, 1);
     assert_eq!(host.sim().state().unwrap().gpus[0].power, Power::default());
 }
+
+#[test]
+fn an_ended_claims_partition_is_not_restored_on_a_gpu_that_has_not_answered_since() {
+    let (host, flags) = (host_with("h100", 1), [ON_DEMAND, "--skip-hand-over-check", "-v=5"]);
+    let ((plugin, kubelet), claim) = (host.start(&flags), host.claim("a", &[&small(0)]));
+    kubelet.prepare(&claim).unwrap();
+    let scan = |excluded: &str| {
+        let scans = || plugin.log().matches("scanned the node").count();
+        let before = scans();
+        host.annotate(serde_json::json!({"gpu.nvidia.com/exclude": excluded}));
+        wait_until("a scan", || scans() > before);
+    };
+    // The first scan may have begun before the partition was there.
+    ["gpu-7", "gpu-8"].into_iter().for_each(scan);
+    host.sim().fail("nvmlDeviceGetHandleByIndex", Effect::Unknown, Some(0)).unwrap();
+    ["gpu-7", "gpu-8"].into_iter().for_each(scan);
+    kubelet.unprepare(&claim).unwrap();
+    assert!(host.claim_files().is_empty() && partitions(&host, 0).is_empty());
+    ["gpu-7", "gpu-8"].into_iter().for_each(scan);
+    // `nvidia-smi` needs the first call too, so another one keeps the GPU from answering now.
+    host.sim().fail("nvmlDeviceGetMigMode", Effect::Unknown, Some(0)).unwrap();
+    host.sim().update(|state| drop(state.faults.remove(0))).unwrap();
+
+    ask_for_reset(&host, "gpu-0");
+    wait_until("the reset", || resets(&host) == [1]);
+    host.sim().repair().unwrap();
+    wait_until("its end", || host.devices().is_some_and(|devices| !devices.is_empty()));
+    assert_eq!(partitions(&host, 0), NOTHING);
+}
+
+#[test]
+fn the_other_plugin_of_a_rollout_plans_no_claim_from_a_scan_that_it_made_during_a_reset() {
+    let host = host_with("h100", 1);
+    host.sim().partition(0, "1g.10gb@0").unwrap();
+    host.sim().fail("nvmlDeviceCreateGpuInstanceWithPlacement", Effect::Unknown, None).unwrap();
+    let _owner = host.start(&[ON_DEMAND]);
+    let published = wait_for("the slices", || host.devices(), Option::is_some);
+    ask_for_reset(&host, "gpu-0");
+    host.wait_for_event("cannot restore the partitions and settings of gpu-0");
+    let ((other, kubelet), claim) = (host.start(&[ON_DEMAND]), host.claim("a", &[&small(0)]));
+    assert_has(kubelet.prepare(&claim).unwrap_err(), "its GPU is being reset");
+
+    other.while_stopped(|| {
+        host.sim().repair().unwrap();
+        wait_for("the partition", || host.devices(), |now| *now == published);
+        host.sim().fail("nvmlSystemGetCudaDriverVersion", Effect::Hang, None).unwrap();
+    });
+    assert_has(kubelet.prepare(&claim).unwrap_err(), "its GPU is being reset");
+    host.sim().repair().unwrap();
+    wait_for("the prepare", || kubelet.prepare(&claim), Result::is_ok).unwrap();
+}

@@ -125,7 +125,7 @@ impl Binder<'_> {
         };
         let store = &context.store;
         // The earlier checks miss a reset and a holder if the claim knows the GPU only by its address.
-        if store.repairs.is_under_way(&gpu.uuid, &node.driver_load)? {
+        if context.is_in_reset(&gpu.uuid, Some(node))? {
             return Err(self.not_now("its GPU is being reset"));
         }
         if let Some(other) = store.claims.records_on(&gpu.uuid)?.iter().find(|other| other.uid != self.claim)
