@@ -121,9 +121,7 @@ pub fn check_no_device_has_two_owners(workloads: &[Workload]) {
 /// Returns the first of a workload's partitions, settings and MPS daemons that the node does not have.
 pub fn what_it_lacks(host: &Host, workload: &Workload) -> Option<String> {
     let state = host.sim().state().unwrap();
-    let daemon_specs = names_in(host.state("mps-daemons/wishes"));
-    let read = |id| std::fs::read_to_string(host.state("mps-daemons/wishes").join(id)).unwrap_or_default();
-    let served: String = daemon_specs.iter().map(read).collect();
+    let served = stored(host, "mps-daemons/wishes").concat();
     workload.hardware.iter().find_map(|device @ Hardware { name, gpu, slices, partition }| {
         if state.driver_of(*gpu, 0) != Some(if device.is_vfio() { "vfio-pci" } else { "nvidia" }) {
             return Some(format!("the driver of {name}"));
@@ -225,12 +223,12 @@ pub fn wait_until_the_node_is_as_new(host: &Host) {
             .iter()
             .all(|gpu| (&gpu.mig, gpu.settings) == (&Default::default(), Default::default()));
         let has_no_daemon =
-            ["wishes", "run"].iter().all(|name| names_in(host.state("mps-daemons").join(name)).is_empty());
+            ["mps-daemons/wishes", "mps-daemons/run"].iter().all(|name| stored(host, name).is_empty());
         is_whole
             && has_no_daemon
             && crate::passthrough::drivers(host, 0) == "nvidia"
             && !awaits_checks_after_vfio(host)
             && host.claim_files().is_empty()
-            && names_in(host.path("cdi")).len() == 1
+            && names_in(host.path("cdi")).iter().filter(|name| !name.ends_with(".tmp")).count() == 1
     });
 }

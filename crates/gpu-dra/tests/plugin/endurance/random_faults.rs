@@ -98,6 +98,8 @@ struct Simulation {
     host: Host,
     /// Whether a plugin may have seen a device plugin since the last kill, and so may still wait for its return.
     had_device_plugin: bool,
+    /// Whether a rollout's old plugin may give a GPU back from VFIO, which the new one sees only in its next scan.
+    is_scan_behind: bool,
     dice: Dice,
     workloads: Vec<Workload>,
     claims_made: u64,
@@ -210,7 +212,7 @@ impl Simulation {
 
     fn make(&mut self, calls: &[Call], kill_after: Option<Duration>) {
         let (kubelet, files) = (self.plugin.as_ref().unwrap().1.clone(), self.host.claim_files());
-        let awaited_checks = model::awaits_checks_after_vfio(&self.host);
+        let was_returning = self.is_scan_behind || model::awaits_checks_after_vfio(&self.host);
         let (host, workloads, plugin) = (&self.host, &self.workloads, &mut self.plugin);
         let run = |call: &Call| -> (Option<testkit::Pod>, Option<Prepared>) {
             match *call {
@@ -265,7 +267,7 @@ impl Simulation {
                         self.is_troubled
                             || has_old_failure
                             || has_conflict && error.contains("is held by")
-                            || is_about_vfio && (has_conflict || awaited_checks && needs_vfios_gpu)
+                            || is_about_vfio && (has_conflict || was_returning && needs_vfios_gpu)
                             || error.contains("its GPU is being reset")
                             || self.had_device_plugin && error.contains("device plugin"),
                         "nothing explains this: {error}"
@@ -311,6 +313,7 @@ impl Simulation {
     fn restart(&mut self, meanwhile: impl FnOnce(&Host)) {
         self.plugin = None;
         self.tally.kills += 1;
+        self.is_scan_behind = false;
         // A kernel finishes a call whose process has died, and so must the simulator.
         wait_until("the workers' end", || {
             File::open(self.host.path("root/gpu-sim/clients")).unwrap().try_lock().is_ok()
@@ -326,6 +329,7 @@ impl Simulation {
     /// The old plugin still publishes and cleans up, while the new one gets the calls.
     fn roll_out(&mut self) {
         self.tally.rollouts += 1;
+        self.is_scan_behind = !model::stored(&self.host, "vfio").is_empty();
         // With NVML failing, the new plugin would rightly halt the rollout.
         let flags = Vec::from_iter(FLAGS.into_iter().chain(self.is_troubled.then_some("--force-rollout")));
         let _old = self.plugin.replace(self.host.start(&flags));
@@ -570,6 +574,7 @@ fn no_interleaving_of_calls_kills_reboots_and_faults_breaks_an_invariant() {
         mps: Some(MpsPod::start(&host)),
         device_plugin: None,
         had_device_plugin: false,
+        is_scan_behind: false,
         host,
         dice: Dice(seed),
         workloads: Vec::new(),
