@@ -10,8 +10,10 @@ use serde_json::json;
 use testkit::{Availability, Host, Kubelet, Plugin, Prepared, wait_for, wait_until};
 
 use super::device_plugin::DevicePlugin;
+use super::dice::Dice;
 use super::model::{self, Hardware, OPERATORS_GPU, OPERATORS_LAYOUT, Phase, Sharing, Workload};
 use super::setting;
+use super::tally::Tally;
 use crate::host_with;
 use crate::sharing::{MpsPod, mps, time_slicing};
 
@@ -39,55 +41,10 @@ const FLAGS: [&str; 6] = [
 ];
 const MOST_WORKLOADS: usize = 7;
 
-/// SplitMix64, so that a seed means the same in every release.
-struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, limit: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        usize::try_from((mixed ^ mixed >> 31) % limit as u64).unwrap()
-    }
-}
-
 #[derive(Clone, Copy)]
 enum Call {
     Prepare(usize),
     Unprepare(usize),
-}
-
-#[derive(Debug, Default)]
-struct Tally {
-    prepared: u64,
-    refused: u64,
-    unprepared: u64,
-    kills: u64,
-    calls_cut_short: u64,
-    reboots: u64,
-    nvml_faults: u64,
-    damaged_records: u64,
-    abandoned: u64,
-    rollouts: u64,
-    unaided_recoveries: u64,
-    prepared_with_mps: u64,
-    passed_through: u64,
-    driver_reloads: u64,
-    device_plugins: u64,
-    resets: u64,
-}
-
-impl Tally {
-    fn is_varied(&self) -> bool {
-        self.kills.min(self.prepared) >= 15
-            && self
-                .prepared_with_mps
-                .min(self.passed_through)
-                .min(self.driver_reloads)
-                .min(self.device_plugins)
-                .min(self.resets)
-                > 0
-    }
 }
 
 struct Simulation {

@@ -173,7 +173,7 @@ fn a_gpu_that_is_allocated_for_passthrough_is_not_cut() {
     let host = crate::passthrough::host_with_iommu("h100", 2);
     host.claim("vm", &["gpu-vfio-0"]);
     let layout = ["--mig-layout-mode=apply", "--mig-settle-time=1", "--mig-layout=7g.80gb"];
-    let _running = host.start(&[&layout[..], &["--feature-gates=PassthroughSupport=true"]].concat());
+    let _running = host.start(&[&layout[..], &[crate::passthrough::VFIO]].concat());
     host.wait_for_event("gpu-0 is withdrawn, but not yet repartitioned: claim default/vm has gpu-vfio-0");
     host.wait_for_event("gpu-1 has been repartitioned");
     assert_eq!(mig_mode(&host, 0), (false, false));

@@ -223,13 +223,14 @@ fn an_ended_claims_partition_is_not_restored_on_a_gpu_that_has_not_answered_sinc
         host.annotate(serde_json::json!({"gpu.nvidia.com/exclude": excluded}));
         wait_until("a scan", || scans() > before);
     };
-    // The first scan may have begun before the partition was there.
-    ["gpu-7", "gpu-8"].into_iter().for_each(scan);
+    // The first of two scans may have begun before the last change.
+    let rescan = || ["gpu-7", "gpu-8"].into_iter().for_each(scan);
+    rescan();
     host.sim().fail("nvmlDeviceGetHandleByIndex", Effect::Unknown, Some(0)).unwrap();
-    ["gpu-7", "gpu-8"].into_iter().for_each(scan);
+    rescan();
     kubelet.unprepare(&claim).unwrap();
     assert!(host.claim_files().is_empty() && partitions(&host, 0).is_empty());
-    ["gpu-7", "gpu-8"].into_iter().for_each(scan);
+    rescan();
     // `nvidia-smi` needs the first call too, so another one keeps the GPU from answering now.
     host.sim().fail("nvmlDeviceGetMigMode", Effect::Unknown, Some(0)).unwrap();
     host.sim().update(|state| drop(state.faults.remove(0))).unwrap();
